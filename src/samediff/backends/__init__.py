@@ -1,0 +1,1 @@
+"""A graph and feeds in, arrays out."""

@@ -1,0 +1,101 @@
+"""Turns what the user feeds into checked values, and results into what the user keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samediff.core.checks import shape_text
+from samediff.core.dtypes import as_array
+from samediff.core.errors import FeedError, ShapeError, UnknownNameError, quoted
+from samediff.core.lists import TensorList
+from samediff.core.sizes import Symbol, as_symbol
+from samediff.core.types import ListType, OptionalType, TensorType, ValueType
+from samediff.graph.graph import Graph
+from samediff.graph.inference import located
+from samediff.graph.variable import SDVariable, VariableType
+
+
+def keys_for(graph: Graph, inputs: Sequence[SDVariable], keys: Sequence[Any]) -> list[Any]:
+    """The fed key that holds each of `inputs`, which may belong to a copy of `graph`."""
+    by_name: dict[str, Any] = {}
+    for key in keys:
+        if key not in graph:
+            if isinstance(key, SDVariable):
+                graph[key]  # raises, and says why
+            if {key, f"{key}:0", str(key).removesuffix(":0")} & graph.pruned_inputs:
+                continue
+            raise UnknownNameError.among("placeholder", key, (x.name for x in graph.inputs))
+        variable = graph[key]
+        if variable.variable_type is not VariableType.PLACEHOLDER:
+            advice = "Assign to its `value` instead." if variable.weight else "It is computed."
+            raise FeedError(f"{variable.name!r} is no placeholder, so it cannot be fed. {advice}")
+        if by_name.setdefault(variable.name, key) is not key:
+            raise FeedError(
+                f"{variable.name!r} is fed twice, as {by_name[variable.name]!r} and {key!r}."
+            )
+    if missing := [x for x in inputs if x.name not in by_name]:
+        needed = ", ".join(f"{x.name!r} ({x.type})" for x in missing)
+        raise FeedError(
+            f"no value is fed for {needed}. The feeds are {quoted(by_name) or 'empty'}."
+        )
+    return [by_name[x.name] for x in inputs]
+
+
+def require_mapping(feeds: object) -> Mapping[Any, Any]:
+    if not isinstance(feeds, Mapping):
+        raise FeedError(
+            f"feeds map names to arrays, as in {{'x': array}}, but found {type(feeds).__name__}."
+        )
+    return feeds
+
+
+def checked_values(inputs: Sequence[SDVariable], values: Sequence[Any]) -> list[Any]:
+    """The values in their placeholders' types, dense and aligned, with their shapes checked."""
+    sizes: dict[Symbol, tuple[int, str]] = {}
+    checked = []
+    for x, value in zip(inputs, values):
+        with located(f"feed {x.name!r}"):
+            checked.append(_converted(x.type, value))
+            if isinstance(x.type, TensorType) and x.shape is not None:
+                _check_shape(x, checked[-1].shape, sizes)
+    return checked
+
+
+def _converted(kind: ValueType, value: Any) -> Any:
+    if isinstance(kind, OptionalType):
+        return None if value is None or kind.element is None else _converted(kind.element, value)
+    if isinstance(kind, ListType):
+        elements = (_converted(kind.element, element) for element in value)
+        return TensorList.of(kind.dtype, elements, kind.depth)
+    return np.require(as_array(value, kind.dtype), requirements=["C", "A", "E"])
+
+
+def _check_shape(
+    x: SDVariable, shape: tuple[int, ...], sizes: dict[Symbol, tuple[int, str]]
+) -> None:
+    declared = x.dims
+    if len(shape) != len(declared) or any(
+        isinstance(size, int) and size != found for size, found in zip(declared, shape)
+    ):
+        advice = " Add a batch axis with array[None]." if len(shape) + 1 == len(declared) else ""
+        raise ShapeError(
+            f"found {shape_text(shape)}, but it must be {shape_text(declared)}.{advice}"
+        )
+    for size, found in zip(declared, shape):
+        if (symbol := as_symbol(size)) is not None:
+            earlier, name = sizes.setdefault(symbol, (found, x.name))
+            if earlier != found:
+                raise ShapeError(
+                    f"{shape_text(shape)} makes {size} {found}, but {name!r} makes it {earlier}. "
+                    "Feed the same size to both."
+                )
+
+
+def handed_over(value: Any) -> Any:
+    """A result as the caller's own: it shares no memory with a feed, a weight or another result."""
+    if isinstance(value, TensorList):
+        return [handed_over(element) for element in value]
+    return None if value is None else np.array(value, order="C")

@@ -1,0 +1,1 @@
+"""Data types, symbolic sizes, value types and errors."""

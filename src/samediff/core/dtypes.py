@@ -1,0 +1,100 @@
+"""Data types are NumPy dtypes, with the narrow floats and integers of ml_dtypes."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from samediff.core.errors import DataTypeError, FeedError
+
+DataType: TypeAlias = np.dtype[Any]
+DataTypeLike: TypeAlias = npt.DTypeLike
+Array: TypeAlias = npt.NDArray[Any]
+
+BOOL: DataType = np.dtype(np.bool_)
+INT32: DataType = np.dtype(np.int32)
+INT64: DataType = np.dtype(np.int64)
+UINT64: DataType = np.dtype(np.uint64)
+FLOAT16: DataType = np.dtype(np.float16)
+BFLOAT16: DataType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DataType = np.dtype(np.float32)
+FLOAT64: DataType = np.dtype(np.float64)
+STRING: DataType = np.dtype(object)  # each element is a Python str
+
+
+def as_dtype(spec: DataTypeLike) -> DataType:
+    """The data type that a name, a Python type or a dtype stands for, in native byte order."""
+    if isinstance(spec, str) and spec == "string":
+        return STRING
+    try:
+        dtype = np.dtype(spec)
+    except (TypeError, ValueError):
+        raise DataTypeError(
+            f"{spec!r} is not a data type. Use a name such as 'float32', 'int64' or 'bool'."
+        ) from None
+    if dtype.kind in "UST":
+        return STRING
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def dtype_name(dtype: DataType) -> str:
+    """The name that `as_dtype` reads back."""
+    return "string" if dtype == STRING else dtype.name
+
+
+def is_float(dtype: DataType) -> bool:
+    return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
+
+
+def is_integer(dtype: DataType) -> bool:
+    return dtype.kind in "iu" or (dtype.kind == "V" and "int" in dtype.name)
+
+
+def working_type(dtype: DataType) -> DataType:
+    """The type that arithmetic is carried out in: float32 for every narrower float."""
+    return FLOAT32 if dtype.itemsize < 4 and is_float(dtype) else dtype
+
+
+def extremes(dtype: DataType) -> tuple[float, float]:
+    """The values that no other of this type is below, and above."""
+    if is_integer(dtype):
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+        return int(limits.min), int(limits.max)
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+def as_array(value: object, dtype: DataType | None = None) -> Array:
+    """`value` as an array, cast to `dtype` if given, unless that changes an integer's value.
+
+    Without a `dtype`, arrays keep their type and Python floats become float32.
+    """
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise FeedError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
+    found = as_dtype(array.dtype)
+    if found == STRING:
+        array = _as_strings(array)
+    if dtype is None:
+        dtype = FLOAT32 if found == FLOAT64 and not hasattr(value, "dtype") else found
+    if array.dtype == dtype:
+        return array
+    if array.size and ((found == STRING) != (dtype == STRING) or found.kind == "c" != dtype.kind):
+        raise DataTypeError(f"found {dtype_name(found)} values, but {dtype_name(dtype)} is needed.")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    if (is_integer(dtype) or dtype == BOOL) and (changed := cast != array).any():
+        raise DataTypeError(
+            f"{dtype.name} is needed, and cannot hold the value {array[changed].flat[0]}. "
+            f"If it should be rounded, convert it first with astype('{dtype.name}')."
+        )
+    return cast
+
+
+def _as_strings(array: Array) -> Array:
+    strings = (array.astype(str) if array.dtype.kind == "S" else array).astype(object, copy=False)
+    for element in strings.flat:
+        if not isinstance(element, str):
+            raise DataTypeError(f"found {element!r}, which is no number, string or array.")
+    return strings

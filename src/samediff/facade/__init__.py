@@ -1,0 +1,1 @@
+"""`SameDiff`, the class that users hold. It delegates, and holds no algorithm."""

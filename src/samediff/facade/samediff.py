@@ -1,0 +1,16 @@
+"""`SameDiff`, put together from its parts."""
+
+from samediff.facade.building import Building
+from samediff.facade.saving import Saving
+from samediff.graph.graph import Graph
+
+
+class SameDiff(Building, Saving):
+    """A graph that can be built, run, differentiated, edited, trained and saved.
+
+    `backend` is "compiled" (machine code) or "reference" (NumPy). `threads` defaults to the cores
+    that the process may use. `precision` permits faster, coarser products where the CPU has them.
+    """
+
+
+Graph.scratch = SameDiff

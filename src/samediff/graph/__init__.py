@@ -1,0 +1,1 @@
+"""The graph, its variables, and the contract that every op keeps."""

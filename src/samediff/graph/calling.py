@@ -1,0 +1,168 @@
+"""Calling an op: on variables it adds a node, and on arrays it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from samediff.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    Array,
+    DataType,
+    as_array,
+    as_dtype,
+    is_integer,
+)
+from samediff.core.errors import ArgumentError, DataTypeError, SameDiffError, ShapeError
+from samediff.core.lists import TensorList
+from samediff.graph.evaluation import evaluate_op
+from samediff.graph.registry import op_named
+from samediff.graph.variable import SDVariable
+
+if TYPE_CHECKING:
+    from samediff.graph.graph import Graph
+    from samediff.graph.op import DynamicCustomOp
+
+# A sequence of integers and scalar variables stands for the vector that they make up.
+Operand: TypeAlias = SDVariable | npt.ArrayLike | Sequence["int | SDVariable"] | None
+
+
+def call(
+    op: DynamicCustomOp,
+    operands: Sequence[Any],
+    *,
+    graph: Graph | None = None,
+    name: str | None = None,
+    out: Array | Sequence[Array] | None = None,
+) -> list[Any]:
+    """Apply `op` in `graph`, or in that of the variables among the operands, or else eagerly."""
+    operands = list(operands)
+    while operands and operands[-1] is None:
+        operands.pop()
+    graph = graph_of(operands) if graph is None else graph
+    try:
+        operands = _harmonised(op, operands)
+    except SameDiffError as error:
+        error.where = f"{op.op_name} {name!r}" if name else op.op_name
+        raise
+    if graph is None:
+        results = evaluate_op(op, operands)
+        if out is not None:
+            return _written(op, results, out)
+        return [_owned(result, operands) for result in results]
+    if out is not None:
+        op.refuse("out= is for arrays. In a graph, the compiler decides where results go.")
+    if all(isinstance(operand, SDVariable) for operand in operands):
+        return list(graph.add_node(op, operands, name).outputs)
+    with graph.undoing_on_error():
+        variables = [as_variable(graph, operand) for operand in operands]
+        return list(graph.add_node(op, variables, name).outputs)
+
+
+def graph_of(operands: Sequence[Any]) -> Graph | None:
+    for operand in operands:
+        if isinstance(operand, SDVariable):
+            return operand.graph
+        if _holds_variables(operand):
+            return graph_of(operand)
+    return None
+
+
+def as_variable(graph: Graph, operand: Any) -> SDVariable:
+    if isinstance(operand, SDVariable):
+        return operand
+    if operand is None:
+        return graph.add_node(op_named("absent"), []).outputs[0]
+    if _holds_variables(operand):
+        return op_named("size_vector").outputs(*map(_as_size, operand))[0]
+    return graph.literal(operand)
+
+
+def _as_size(item: Any) -> Any:
+    return item if isinstance(item, SDVariable) else as_array(item, INT64)
+
+
+def _holds_variables(operand: Any) -> bool:
+    return isinstance(operand, list | tuple) and any(isinstance(x, SDVariable) for x in operand)
+
+
+def _harmonised(op: DynamicCustomOp, operands: list[Any]) -> list[Any]:
+    """The operands with scalars and arrays cast to the type of the tensors beside them."""
+    if all(isinstance(operand, SDVariable) for operand in operands):
+        return operands
+    positions = range(len(operands)) if op.same_type_inputs is None else op.same_type_inputs
+    peers = {
+        position: operands[position]
+        for position in positions
+        if position < len(operands) and _is_tensor_like(operands[position])
+    }
+    dtype = _common_type(list(peers.values()))
+    has_variable = any(isinstance(peer, SDVariable) for peer in peers.values())
+    result: list[Any] = []
+    for position, operand in enumerate(operands):
+        if isinstance(operand, SDVariable):
+            promoted = position in peers and dtype == FLOAT32 and _is_whole(operand.dtype)
+            floats = any(type(peer) is float for peer in peers.values())
+            result.append(operand.cast_to(FLOAT32) if promoted and floats else operand)
+        elif not _is_tensor_like(operand):
+            result.append(operand)
+        elif position not in peers:
+            is_empty_list = isinstance(operand, list | tuple) and not operand
+            result.append(as_array(operand, INT64 if is_empty_list else None))
+        else:
+            # Eagerly, arrays play the part of variables: they keep their types.
+            keeps = not has_variable and isinstance(operand, np.ndarray)
+            promoted = keeps and dtype == FLOAT32 and _is_whole(operand.dtype)
+            floats = any(type(peer) is float for peer in peers.values())
+            result.append(as_array(operand, None if keeps and not (promoted and floats) else dtype))
+    return result
+
+
+def _common_type(peers: Sequence[Any]) -> DataType | None:
+    variables = [peer for peer in peers if isinstance(peer, SDVariable)]
+    typed = variables or [peer for peer in peers if hasattr(peer, "dtype")]
+    if not typed:
+        dtypes = [as_array(peer).dtype for peer in peers]
+        return FLOAT32 if FLOAT32 in dtypes else INT64 if INT64 in dtypes else None
+    dtype = as_dtype(getattr(typed[0], "dtype"))  # noqa: B009
+    return FLOAT32 if _is_whole(dtype) and any(type(peer) is float for peer in peers) else dtype
+
+
+def _is_whole(dtype: DataType) -> bool:
+    return is_integer(dtype) or dtype == BOOL
+
+
+def _is_tensor_like(operand: Any) -> bool:
+    return not (operand is None or isinstance(operand, TensorList) or _holds_variables(operand))
+
+
+def _owned(result: Any, inputs: Sequence[Any]) -> Any:
+    """A result that the caller may write to without changing an input."""
+    if not isinstance(result, np.ndarray):
+        return result
+    shared = any(isinstance(x, np.ndarray) and np.may_share_memory(result, x) for x in inputs)
+    return result.copy() if shared or not result.flags.writeable else result
+
+
+def _written(op: DynamicCustomOp, results: list[Any], out: Array | Sequence[Array]) -> list[Any]:
+    targets: list[Any] = list(out) if isinstance(out, list | tuple) else [out]
+    if len(targets) != len(results):
+        op.refuse(f"it has {len(results)} outputs, but out= holds {len(targets)} arrays.")
+    for target, result in zip(targets, results):
+        if not isinstance(target, np.ndarray) or not target.flags.writeable:
+            raise ArgumentError("out= must be a writable NumPy array.", op.op_name)
+        if (target.shape, target.dtype) != (result.shape, result.dtype):
+            kind = ShapeError if target.shape != result.shape else DataTypeError
+            raise kind(
+                f"the result is {result.dtype}{list(result.shape)}, but out= is "
+                f"{target.dtype}{list(target.shape)}. They must agree.",
+                op.op_name,
+            )
+    for target, result in zip(targets, [_owned(result, targets) for result in results]):
+        target[...] = result
+    return targets

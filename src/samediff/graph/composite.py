@@ -1,0 +1,139 @@
+"""Ops that are defined by other ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samediff.core.dtypes import FLOAT32, INT64, DataType, as_dtype
+from samediff.core.errors import DataTypeError, NotKnownYetError, SameDiffError
+from samediff.core.sizes import Shape, fresh_size, next_serial
+from samediff.core.types import ABSENT, TensorType, ValueType, type_of
+from samediff.graph.graph import Graph
+from samediff.graph.op import DynamicCustomOp, Gradients
+from samediff.graph.registry import op_named
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.variable import Node, SDVariable
+
+
+@dataclass(frozen=True)
+class CompositeOp(DynamicCustomOp):
+    """An op that carries only `decompose`. Its types, gradient and compiled form follow from that.
+
+    It may still give a `do_diff`, for stability or speed. If `decompose` asks for a rank, a size or
+    a value that is not known yet (`ndim`, `fixed_dim`, `fixed_value`), it is asked again later.
+    """
+
+    def decompose(self, *inputs: Any, **_: Any) -> SDVariable | Sequence[SDVariable]:
+        """The outputs, built from other ops. An input that was left out arrives as None."""
+        raise NotImplementedError
+
+    def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
+        """`decompose`, from a node's inputs to a list of outputs."""
+        result = self.decompose(*(None if x.type == ABSENT else x for x in inputs))
+        return [result] if isinstance(result, SDVariable) else list(result)
+
+    def definition(self, inputs: Sequence[ValueType]) -> Subgraph:
+        """The decomposition for inputs of these types."""
+        return _remembered(self, tuple(inputs))[1]
+
+    def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
+        try:
+            serial, _, kinds = _remembered(self, inputs)
+        except NotKnownYetError:
+            return self.infer_unexpanded(*inputs)
+        if any(symbol.serial > serial for kind in kinds for symbol in kind.symbols):
+            # Sizes that depend on data differ from node to node, so each needs symbols of its own.
+            return _expanded(self, inputs)[1]
+        return kinds
+
+    def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
+        """What can be said of the outputs while `decompose` has to wait: only their data types."""
+        if type(self).calculate_output_data_types is CompositeOp.calculate_output_data_types:
+            dtypes = self._probed_data_types(inputs)
+        else:
+            dtypes = self.calculate_output_data_types(*(kind.dtype for kind in inputs))
+        return [TensorType(dtype, None) for dtype in dtypes]
+
+    def calculate_output_data_types(self, *inputs: Any, **_: Any) -> list[DataType]:
+        self.check_input_count(len(inputs))
+        return self._probed_data_types([TensorType(as_dtype(dtype), None) for dtype in inputs])
+
+    def calculate_output_shape(self, *inputs: Any, **_: Any) -> list[Shape]:
+        peers = range(len(inputs)) if self.same_type_inputs is None else self.same_type_inputs
+
+        def shapes(dtype: DataType) -> list[Shape]:
+            kinds = [
+                TensorType(dtype if i in peers else INT64, tuple(s)) for i, s in enumerate(inputs)
+            ]
+            return [kind.dims for kind in self.infer(*kinds) if isinstance(kind, TensorType)]
+
+        try:
+            return shapes(FLOAT32)
+        except DataTypeError:
+            return shapes(INT64)
+
+    def _probed_data_types(self, inputs: Sequence[ValueType]) -> list[DataType]:
+        """Data types do not depend on ranks, so any rank at which the op decomposes tells them."""
+        for rank in (None, 2, 4, 1, 3, 5, 0):
+            shape = None if rank is None else (fresh_size(),) * rank
+            guess = [
+                TensorType(x.dtype, shape) if isinstance(x, TensorType) and x.shape is None else x
+                for x in inputs
+            ]
+            try:
+                return [kind.dtype for kind in _expanded(self, guess)[1]]
+            except DataTypeError:
+                raise
+            except (SameDiffError, ValueError, IndexError):
+                continue
+        return [inputs[0].dtype]
+
+    def reference(self, *inputs: Any, **_: Any) -> Sequence[Any]:
+        try:
+            definition = self.definition(list(map(_outline, inputs)))
+        except NotKnownYetError:
+            definition = _expanded(self, [type_of(x, math.inf) for x in inputs])[0]
+        return definition.evaluate(inputs)
+
+    def do_diff(self, node: Node, *grads: Any, **_: Any) -> Gradients:
+        return self.pull_back(node, grads, [x.is_differentiable for x in node.inputs])
+
+    def pull_back(self, node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        if type(self).do_diff is CompositeOp.do_diff:
+            return deferred_gradients(node, grads, wanted)
+        return super().pull_back(node, grads, wanted)
+
+
+def deferred_gradients(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """The gradients of `node` as one node, which is worked out when it is decomposed."""
+    seeded = [grad is not None for grad in grads]
+    op = op_named("gradient", op=node.op, seeded=seeded, wanted=wanted)
+    results = iter(op.outputs(*node.inputs, *(grad for grad in grads if grad is not None)))
+    return [next(results) if is_wanted else None for is_wanted in wanted]
+
+
+def _outline(value: Any) -> ValueType:
+    """A value's type, with the elements of what looks like a shape: those seldom change."""
+    is_shape = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == INT64
+    return type_of(value, 12 if is_shape else -1)
+
+
+def _expanded(op: CompositeOp, inputs: Sequence[ValueType]) -> tuple[Subgraph, list[ValueType]]:
+    graph = Graph.scratch()
+    parameters = [graph.add_input(kind) for kind in inputs]
+    outputs = op.expand(parameters)
+    return Subgraph.between(parameters, outputs), [y.type for y in outputs]
+
+
+@functools.lru_cache(maxsize=8192)
+def _remembered(
+    op: CompositeOp, inputs: tuple[ValueType, ...]
+) -> tuple[int, Subgraph, list[ValueType]]:
+    """`_expanded`, after the serial number that its own symbols are above."""
+    return next_serial(), *_expanded(op, inputs)

@@ -1,0 +1,85 @@
+"""Evaluates ops with NumPy: for eager calls, the reference back end and host steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from samediff.core.errors import SameDiffError, ShapeError
+from samediff.core.types import TensorType, ValueType, type_of
+
+if TYPE_CHECKING:
+    from samediff.graph.op import DynamicCustomOp
+
+
+class Run(NamedTuple):
+    """What sets one run apart from another with the same feeds."""
+
+    number: int  # random ops draw from it
+    training: bool
+
+
+_run: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+def current_run() -> Run:
+    """The run in progress. An eager call counts as the first run, in inference mode."""
+    return _run.get() or Run(0, training=False)
+
+
+@contextmanager
+def running(run: Run) -> Iterator[None]:
+    token = _run.set(run)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _run.reset(token)
+
+
+def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = None) -> list[Any]:
+    """The outputs of one op, with the checks that inference makes when a node is added."""
+    try:
+        op.check_input_count(len(inputs))
+        # A composite or a subgraph's owner is checked through the ops inside it.
+        is_checked = not hasattr(op, "decompose") and not hasattr(op, "subgraphs")
+        expected = op.infer(*map(type_of, inputs)) if is_checked else None
+        with np.errstate(all="ignore"):
+            results = op.reference(*inputs)
+        results = [results] if isinstance(results, np.ndarray | np.generic) else results
+        outputs = [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
+        if expected is not None:
+            _verify(outputs, expected)
+    except SameDiffError as error:
+        found = ", ".join(str(type_of(value, 0)) for value in inputs)
+        error.where = (
+            op.op_name + (f" {name!r}" if name else "") + (f" of {found}" if found else "")
+        )
+        raise
+    return outputs
+
+
+def _verify(outputs: Sequence[Any], expected: Sequence[ValueType]) -> None:
+    """Compiled code trusts inference, so a `reference` that departs from it must not get far."""
+
+    def agrees(value: Any, kind: ValueType) -> bool:
+        if not isinstance(kind, TensorType):
+            return True
+        if not isinstance(value, np.ndarray) or value.dtype != kind.dtype:
+            return False
+        return kind.shape is None or (
+            value.ndim == kind.rank
+            and all(a == b for a, b in zip(value.shape, kind.shape) if isinstance(b, int))
+        )
+
+    if len(outputs) != len(expected) or not all(map(agrees, outputs, expected)):
+        found = (type_of(x, 0) if isinstance(x, np.ndarray) else type(x).__name__ for x in outputs)
+        raise ShapeError(
+            f"its `reference` returned {', '.join(map(str, found))}, but it declares "
+            f"{', '.join(map(str, expected))}. Make `calculate_output_shape` and "
+            "`calculate_output_data_types` agree with it."
+        )

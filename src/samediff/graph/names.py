@@ -1,0 +1,38 @@
+"""A table of uniquely named things."""
+
+from collections.abc import Container
+from typing import TypeVar
+
+from samediff.core.errors import GraphError
+
+T = TypeVar("T")
+
+
+class Names(dict[str, T]):
+    """A dictionary that also generates names: `add`, `add_1`, `add_2`, ..."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self._kind = kind
+        self._counts: dict[str, int] = {}
+        self.reserved: set[str] = set()
+
+    def unused(self, base: str, also_taken: Container[str] = ()) -> str:
+        name = base
+        while name in self or name in self.reserved or name in also_taken:
+            count = self._counts[base] = self._counts.get(base, 0) + 1
+            name = f"{base}_{count}"
+        return name
+
+    def require_unused(self, name: str) -> None:
+        if name in self:
+            raise GraphError(f"a {self._kind} is already named {name!r}. Choose another name.")
+
+    def rename(self, old: str, new: str) -> None:
+        """Keeps the entry's place, since the order of a graph's inputs is part of its signature."""
+        if next(reversed(self)) == old:
+            self[new] = self.pop(old)
+        else:
+            entries = [(new if name == old else name, thing) for name, thing in self.items()]
+            self.clear()
+            self.update(entries)

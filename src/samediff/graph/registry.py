@@ -1,0 +1,55 @@
+"""Ops by name. A class enters when it is defined, by declaring an `op_name`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from samediff.core.dtypes import DataTypeLike
+from samediff.core.errors import GraphError, SameDiffError, UnknownNameError
+
+if TYPE_CHECKING:
+    from samediff.graph.op import DynamicCustomOp
+
+_classes: dict[str, type[DynamicCustomOp]] = {}
+REGISTRY: Mapping[str, type[DynamicCustomOp]] = MappingProxyType(_classes)
+
+
+def register(op_class: type[DynamicCustomOp]) -> None:
+    """A user's op may be defined again, as in a notebook; one of samediff's may not."""
+    earlier = _classes.get(op_class.op_name)
+    if earlier is not None and earlier.__module__.startswith("samediff."):
+        raise GraphError(
+            f"{op_class.__name__} cannot be named {op_class.op_name!r}: samediff's "
+            f"{earlier.__name__} has that name. Choose another op_name."
+        )
+    _classes[op_class.op_name] = op_class
+
+
+def op_class(name: str) -> type[DynamicCustomOp]:
+    found = _classes.get(name) or _classes.get(str(name).lower())
+    if found is None:
+        raise UnknownNameError.among("op", name, _classes)
+    return found
+
+
+def op_named(name: str, /, **properties: Any) -> DynamicCustomOp:
+    """An op from its properties, for the layers that cannot import its class."""
+    return _classes[name](**properties)
+
+
+def make_op(
+    name: str,
+    i_args: Sequence[int] = (),
+    t_args: Sequence[float] = (),
+    b_args: Sequence[bool] = (),
+    d_args: Sequence[DataTypeLike] = (),
+) -> DynamicCustomOp:
+    """Any registered op, from its name and ND4J's four argument lists."""
+    found = op_class(name)
+    try:
+        return found.from_arguments(i_args, t_args, b_args, d_args)
+    except SameDiffError as error:
+        error.where = found.op_name
+        raise

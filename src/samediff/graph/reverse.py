@@ -1,0 +1,117 @@
+"""Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from samediff.core.errors import NotKnownYetError, SameDiffError
+from samediff.core.types import ListType, TensorType, ValueType
+from samediff.graph.composite import CompositeOp, deferred_gradients
+from samediff.graph.graph import describe, nodes_needed_for
+from samediff.graph.op import DynamicCustomOp, Gradients
+from samediff.graph.registry import op_named
+from samediff.graph.variable import Node, SDVariable
+
+
+def backpropagate(
+    seeds: Iterable[tuple[SDVariable, SDVariable]],
+    wrt: Sequence[SDVariable],
+    given: Iterable[SDVariable] = (),
+) -> list[SDVariable | None]:
+    """The gradient for each of `wrt` (None where it is zero), from (output, cotangent) pairs.
+
+    The sweep goes no further back than the `given` variables.
+    """
+    totals: dict[SDVariable, SDVariable] = {}
+
+    def accumulate(variable: SDVariable, grad: SDVariable) -> None:
+        totals[variable] = add_gradients(totals[variable], grad) if variable in totals else grad
+
+    for output, cotangent in seeds:
+        accumulate(output, cotangent)
+    nodes = nodes_needed_for(totals, given)
+    active = varying_with(wrt, nodes)
+    for node in reversed(nodes):
+        grads = [totals.get(y) for y in node.outputs]
+        wanted = [x in active for x in node.inputs]
+        if any(wanted) and any(grad is not None for grad in grads):
+            for x, grad in zip(node.inputs, _pull_back(node, grads, wanted)):
+                if grad is not None and x in active:
+                    accumulate(x, grad)
+    return [totals.get(x) for x in wrt]
+
+
+def varying_with(wrt: Iterable[SDVariable], nodes: Iterable[Node]) -> set[SDVariable]:
+    """`wrt`, and the float outputs of `nodes` that depend on it through floats alone."""
+    active = set(wrt)
+    for node in nodes:
+        if any(x in active for x in node.inputs):
+            active.update(y for y in node.outputs if y.is_differentiable)
+    return active
+
+
+def add_gradients(total: SDVariable, grad: SDVariable | None) -> SDVariable:
+    if grad is None:
+        return total
+    return op_named("add_lists" if isinstance(total.type, ListType) else "add")(total, grad)
+
+
+def or_zeros(grad: SDVariable | None, like: SDVariable) -> SDVariable:
+    return op_named("zeros_like")(like) if grad is None else grad
+
+
+def _pull_back(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+    try:
+        with node.graph.undoing_on_error():
+            return node.op.pull_back(node, grads, wanted)
+    except NotKnownYetError:
+        return deferred_gradients(node, grads, wanted)
+    except SameDiffError as error:
+        error.where = f"the gradient of {describe(node.op, node.name, node.inputs)}"
+        raise
+
+
+@dataclass(frozen=True)
+class Gradient(CompositeOp):
+    """The backward pass of `op`, put off until ranks are known and composites are taken apart.
+
+    It takes the op's inputs, then a cotangent for each `seeded` output, and gives a gradient for
+    each `wanted` input. It repeats the forward pass, which lowering merges with the original.
+    """
+
+    op_name = "gradient"
+    same_type_inputs = ()
+
+    op: DynamicCustomOp
+    seeded: tuple[bool, ...]
+    wanted: tuple[bool, ...]
+
+    def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
+        return [
+            kind.without_elements() if isinstance(kind, TensorType) else kind
+            for kind, is_wanted in zip(inputs, self.wanted)
+            if is_wanted
+        ]
+
+    def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
+        return self.decompose(*inputs)
+
+    def decompose(self, *inputs: Any) -> list[SDVariable]:
+        count = len(self.wanted)
+        # An input may stand in two places, or be computed from another: each gets a copy to end at.
+        identity = op_named("identity")
+        xs = [identity(x) if is_wanted else x for x, is_wanted in zip(inputs, self.wanted)]
+        wrt = [x for x, is_wanted in zip(xs, self.wanted) if is_wanted]
+        cotangents = iter(inputs[count:])
+        grads = [next(cotangents) if is_seeded else None for is_seeded in self.seeded]
+        op = self.op
+        if isinstance(op, CompositeOp) and type(op).do_diff is CompositeOp.do_diff:
+            seeds = [(y, grad) for y, grad in zip(op.expand(xs), grads) if grad is not None]
+            results = backpropagate(seeds, wrt, given=xs)
+        else:
+            node = xs[0].graph.add_node(op, xs)
+            found = dict(zip(xs, op.pull_back(node, grads, self.wanted)))
+            results = [found.get(x) for x in wrt]
+        return list(map(or_zeros, results, wrt))

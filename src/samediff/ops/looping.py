@@ -1,0 +1,161 @@
+"""The loop, and its gradient: a second loop that runs back along a tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from samediff.core.dtypes import Array
+from samediff.core.errors import GraphError
+from samediff.core.sizes import as_symbol, next_serial
+from samediff.core.types import OptionalType, TensorType, ValueType, either, forget_symbols_after
+from samediff.graph.graph import Graph
+from samediff.graph.op import Gradients
+from samediff.graph.reverse import add_gradients, backpropagate, or_zeros, varying_with
+from samediff.graph.subgraph import Subgraph, trace
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.branching import ControlFlow
+from samediff.ops.lists import Pop, Push, empty_list_for
+from samediff.ops.shapes import Identity, shape_of, zeros_like
+
+
+@dataclass(frozen=True)
+class While(ControlFlow):
+    """Takes (condition, *state, *invariants), and gives the state once the condition is false.
+
+    `body` maps (*state, *invariants) to (condition, *state).
+    """
+
+    op_name = "while"
+
+    body: Subgraph
+
+    @property
+    def state_count(self) -> int:
+        return len(self.body.outputs) - 1
+
+    def infer(self, condition: ValueType, *inputs: ValueType) -> Sequence[ValueType]:
+        self.require_condition(condition)
+        invariants = inputs[self.state_count :]
+
+        def step(state: Sequence[ValueType]) -> Sequence[ValueType]:
+            again, *results = self.body.infer([*state, *invariants])
+            self.require_condition(again)
+            return results
+
+        return settled_types(inputs[: self.state_count], step)
+
+    def reference(self, condition: Array, *inputs: Any) -> Sequence[Any]:
+        state, invariants = list(inputs[: self.state_count]), inputs[self.state_count :]
+        while self.holds(condition):
+            condition, *state = self.body.evaluate([*state, *invariants])
+        return state
+
+    def pull_back(self, node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        """Only the state is taped. Each step back computes its forward step again from that."""
+        graph, (condition, *inputs), count = node.graph, node.inputs, self.state_count
+        invariants = inputs[count:]
+        active = self._active_inputs([x.type for x in (*node.outputs, *invariants)], wanted[1:])
+        carried = [i for i in active if i < count]
+
+        def forward(steps: SDVariable, *values: SDVariable) -> list[SDVariable]:
+            state, tapes = values[:count], values[count:]
+            again, *results = self.body.inline(graph, [*state, *invariants])
+            return [again, steps + 1, *results, *map(Push(), tapes, state)]
+
+        def backward(steps: SDVariable, *values: SDVariable) -> list[SDVariable]:
+            tapes, state = zip(*(Pop().outputs(tape) for tape in values[:count]))
+            cotangents, sums = values[count : count + len(carried)], values[count + len(carried) :]
+            xs = [*state, *map(Identity(), invariants)]
+            results = self.body.inline(graph, xs)[1:]
+            seeds = [(results[i], _shaped_like(g, results[i])) for i, g in zip(carried, cotangents)]
+            wrt = [xs[i] for i in active]
+            found = backpropagate(seeds, wrt, given=xs)
+            passed = map(or_zeros, found[: len(carried)], wrt)
+            return [
+                steps > 1,
+                steps - 1,
+                *tapes,
+                *passed,
+                *map(add_gradients, sums, found[len(carried) :]),
+            ]
+
+        empty = [empty_list_for(graph, y.type) for y in node.outputs]
+        steps, *ends = build_while(condition, [graph.literal(0), *inputs[:count], *empty], forward)
+        start = [
+            or_zeros(grads[i], ends[i]) if i < count else zeros_like(inputs[i]) for i in active
+        ]
+        totals = build_while(steps > 0, [steps, *ends[count:], *start], backward)[1 + count :]
+        found = {i: _shaped_like(total, inputs[i]) for i, total in zip(active, totals)}
+        return [None, *map(found.get, range(len(inputs)))]
+
+    def _active_inputs(self, kinds: Sequence[ValueType], wanted: Sequence[bool]) -> list[int]:
+        """The inputs of the body that vary, in some step, with a wanted input of the loop."""
+        graph = Graph.scratch()
+        xs = [graph.add_input(kind) for kind in kinds]
+        results = self.body.inline(graph, xs)[1:]
+        active = {x for x, is_wanted in zip(xs, wanted) if is_wanted}
+        while True:
+            varying = varying_with(active, graph.nodes)
+            reached = {x for x, y in zip(xs, results) if y in varying}
+            if reached <= active:
+                return [i for i, x in enumerate(xs) if x in active]
+            active |= reached
+
+
+def _shaped_like(grad: SDVariable, x: SDVariable) -> SDVariable:
+    """Tells inference that a gradient has its variable's shape, which a loop may have hidden."""
+    if not isinstance(x.type, TensorType) or grad.shape == x.shape:
+        return grad
+    return grad.reshape(shape_of(x))
+
+
+def settled_types(
+    initial: Sequence[ValueType], step: Callable[[Sequence[ValueType]], Sequence[ValueType]]
+) -> list[ValueType]:
+    """The narrowest types that hold for a loop's state before, and after any number of steps."""
+    start = next_serial()
+    state = [kind.without_elements() if isinstance(kind, TensorType) else kind for kind in initial]
+    while True:
+        results = step(state)
+        if len(results) != len(state):
+            raise GraphError(
+                f"the loop carries {len(state)} values, but its body gives {len(results)}."
+            )
+        joined = [either(a, forget_symbols_after(start, b)) for a, b in zip(state, results)]
+        if all(_outline(a, start) == _outline(b, start) for a, b in zip(state, joined)):
+            return state
+        state = joined
+
+
+def _outline(kind: ValueType, start: int) -> object:
+    """`kind` without the identity of its open sizes, which are new at every step of inference."""
+    if isinstance(kind, OptionalType) and kind.element is not None:
+        return OptionalType, _outline(kind.element, start)
+    if not isinstance(kind, TensorType):
+        return kind
+    return kind.shape and tuple(
+        None if (symbol := as_symbol(size)) and symbol.serial > start else size
+        for size in kind.shape
+    )
+
+
+def build_while(
+    condition: SDVariable,
+    state: Sequence[SDVariable],
+    body: Callable[..., Sequence[SDVariable]],
+    name: str | None = None,
+) -> list[SDVariable]:
+    """Add a `While`. `body(*state)` builds (condition, *state), and may read outer variables.
+
+    If shapes change from step to step, `body` is called again with those sizes left open.
+    """
+    traces = []
+
+    def step(kinds: Sequence[ValueType]) -> list[ValueType]:
+        traces.append(trace(condition.graph, kinds, body))
+        return [y.type for y in traces[-1].results[1:]]
+
+    settled_types([x.type for x in state], step)
+    return While(traces[-1].subgraph()).outputs(condition, *state, *traces[-1].captured, name=name)

@@ -1,0 +1,42 @@
+"""Local response normalisation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from samediff.core.dtypes import working_type
+from samediff.graph.arguments import b_arg, i_arg, t_arg
+from samediff.graph.composite import CompositeOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.windows import place_windows
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalResponseNormalization(CompositeOp):
+    """x / (bias + alpha * s) ** beta, where s sums the squares of the channels within `depth`.
+
+    Channels lie along `axis`. With `even`, the window takes one more channel above, as ONNX's
+    even sizes do.
+    """
+
+    op_name = "lrn"
+
+    alpha: float = t_arg(1, default=1.0)
+    beta: float = t_arg(2, default=0.5)
+    bias: float = t_arg(0, default=1.0)
+    depth: int = i_arg(0)
+    axis: int = i_arg(1, default=-1)
+    even: bool = b_arg(0, default=False)
+
+    def validate(self) -> None:
+        self.require_at_least(0, "depth")
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        wide = x.cast_to(working_type(self.require_float(x.dtype)))
+        axis = self.require_axis(self.axis, x.dims)
+        below, above = self.depth, self.depth + self.even
+        if isinstance(channels := x.dims[axis], int):  # a wider window would add only padding
+            below, above = min(below, channels), min(above, channels)
+        taps = place_windows(wide, [axis], [below + 1 + above], pads=[below, above]).unfold(wide)
+        energy = (taps * taps).sum(-1)
+        return (wide * (self.bias + self.alpha * energy) ** -self.beta).cast_to(x.dtype)

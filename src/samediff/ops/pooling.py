@@ -1,0 +1,142 @@
+"""Max, average and p-norm pooling, over any number of spatial axes."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+from samediff.core.dtypes import INT32, working_type
+from samediff.graph.arguments import b_arg, i_arg, t_arg
+from samediff.graph.composite import CompositeOp
+from samediff.graph.op import Gradients
+from samediff.graph.variable import Dim, Node, SDVariable
+from samediff.ops.arithmetic import maximum
+from samediff.ops.logic import where
+from samediff.ops.reductions import attains
+from samediff.ops.shapes import stop_gradient
+from samediff.ops.sources import Iota
+from samediff.ops.windows import Padding, Windows, place_windows, spatial_axes
+
+
+class Pooling2DType(enum.Enum):
+    """What a pooling makes of the taps of each window."""
+
+    MAX = 0
+    AVG = 1
+    PNORM = 2
+
+
+@dataclass(frozen=True)
+class Pool(CompositeOp):
+    """The properties that all poolings share. `place_windows` explains them."""
+
+    kernel: tuple[int, ...] = i_arg(0)
+    strides: tuple[int, ...] = i_arg(1, default=())
+    dilations: tuple[int, ...] = i_arg(2, default=())
+    pads: tuple[int, ...] = i_arg(3, default=())
+    padding: Padding = i_arg(4, default="explicit")
+    ceil_mode: bool = b_arg(0, default=False)
+    channels_last: bool = b_arg(1, default=False)
+
+    def validate(self) -> None:
+        self.require_at_least(1, "kernel", "strides", "dilations")
+        self.require_at_least(0, "pads")
+
+    def windows(self, x: SDVariable) -> Windows:
+        geometry = (
+            self.kernel,
+            self.strides,
+            self.dilations,
+            self.pads,
+            self.padding,
+            self.ceil_mode,
+        )
+        return place_windows(x, spatial_axes(x, self.channels_last), *geometry)
+
+
+def _ones(x: SDVariable, windows: Windows, sizes: list[Dim]) -> SDVariable:
+    """Ones on the spatial axes of `x`, whose windows tell taps inside from padding."""
+    shape = [dict(zip(windows.axes, sizes)).get(axis, 1) for axis in range(x.ndim)]
+    return x.graph.literal(1, INT32).broadcast_to(shape)
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    """The largest tap of each window. NaN wins, and padding never does.
+
+    The whole gradient goes to the first maximum in row-major order.
+    """
+
+    op_name = "max_pool"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        self.require_numeric(x.dtype)
+        windows = self.windows(x)
+        return windows.unfold(x, -math.inf).max(windows.tap_axes)
+
+    def winners(self, x: SDVariable, y: SDVariable) -> SDVariable:
+        """The row-major number of the tap that each element of the result `y` came from."""
+        windows = self.windows(x)
+        wins = attains(windows.unfold(x, -math.inf), y.expand_dims(windows.tap_axes))
+        if windows.overhangs:
+            wins &= windows.unfold(_ones(x, windows, windows.sizes)) > 0
+        return where(wins, self._tap_numbers(x), math.prod(self.kernel)).min(windows.tap_axes)
+
+    def _tap_numbers(self, x: SDVariable) -> SDVariable:
+        return Iota()(x.graph.literal(math.prod(self.kernel))).cast_to(INT32).reshape(self.kernel)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        (x,), (y,) = node.inputs, node.outputs
+        windows = self.windows(x)
+        won = self.winners(x, y).expand_dims(windows.tap_axes).eq(self._tap_numbers(x))
+        return [windows.fold(where(won, grad.expand_dims(windows.tap_axes), 0))]
+
+
+@dataclass(frozen=True)
+class AveragePool(Pool):
+    """The mean of the taps inside the input or, with `count_padding`, inside its padding too."""
+
+    op_name = "average_pool"
+
+    count_padding: bool = b_arg(2, default=False)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        wide, windows = x.cast_to(working_type(self.require_float(x.dtype))), self.windows(x)
+        total = windows.unfold(wide).sum(windows.tap_axes)
+        if not windows.overhangs or (self.count_padding and not self.ceil_mode):
+            return (total / math.prod(self.kernel)).cast_to(x.dtype)
+        if self.count_padding:  # the overhang that ceil_mode adds still does not count
+            sizes = [a + n + b for a, n, b in zip(windows.before, windows.sizes, windows.after)]
+            windows = windows._replace(before=[0] * len(sizes), sizes=sizes)
+        taps = windows.unfold(_ones(x, windows, windows.sizes)).sum(windows.tap_axes)
+        return (total / maximum(taps, 1).cast_to(wide.dtype)).cast_to(x.dtype)
+
+
+@dataclass(frozen=True)
+class NormPool(Pool):
+    """(sum of abs(tap) ** p) ** (1 / p) over each window. A window of zeros has a zero gradient."""
+
+    op_name = "norm_pool"
+
+    p: float = t_arg(0, default=2.0)
+
+    def validate(self) -> None:
+        super().validate()
+        if not 0 < self.p < math.inf:
+            self.refuse(f"p must be positive and finite, not {self.p}.")
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        wide, windows = x.cast_to(working_type(self.require_float(x.dtype))), self.windows(x)
+        taps, axes = windows.unfold(wide), windows.tap_axes
+        # Dividing by the largest tap keeps the powers from overflowing, or from vanishing.
+        largest = stop_gradient(abs(taps).max(axes))
+        scale = where((largest > 0) & (largest < math.inf), largest, 1)
+        ratios = taps / scale.expand_dims(axes)
+        if self.p == 2:  # smooth at zero, where abs would lose the second derivative
+            powers = ratios * ratios
+        else:
+            powers = where(ratios.eq(0), 0, abs(where(ratios.eq(0), 1, ratios)) ** self.p)
+        total = powers.sum(axes)
+        root = where(total.eq(0), 0, where(total.eq(0), 1, total) ** (1 / self.p))
+        return (scale * root).cast_to(x.dtype)

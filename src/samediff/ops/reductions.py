@@ -1,0 +1,251 @@
+"""Reductions along axes, and running totals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from samediff.core.dtypes import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Array,
+    DataType,
+    extremes,
+    is_float,
+    working_type,
+)
+from samediff.core.errors import ShapeError
+from samediff.core.sizes import Shape
+from samediff.core.types import TensorType
+from samediff.graph.arguments import b_arg, i_arg
+from samediff.graph.composite import CompositeOp
+from samediff.graph.op import DynamicCustomOp, Gradients
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.arithmetic import TruncateDivide
+from samediff.ops.dims import as_number, dim_product
+from samediff.ops.logic import where
+from samediff.ops.shapes import shape_of
+from samediff.ops.sources import Iota
+
+
+@dataclass(frozen=True)
+class AlongAxes(DynamicCustomOp):
+    """The properties of every reduction: `axes` (None for all) and whether they stay, as size 1."""
+
+    axes: tuple[int, ...] | None = i_arg(0, default=None)
+    keepdims: bool = b_arg(0, default=False)
+
+    def count(self, x: SDVariable) -> SDVariable:
+        """How many elements of `x` go into each result, in its working type."""
+        count = dim_product(x.dim(axis) for axis in self.require_axes(self.axes, x.dims))
+        return as_number(count, x.cast_to(working_type(x.dtype)))
+
+    def with_axes_kept(self, reduced: SDVariable, x: SDVariable) -> SDVariable:
+        """A result, or its gradient, shaped to broadcast against the input `x`."""
+        if self.keepdims or self.axes is None:
+            return reduced
+        return reduced.expand_dims(self.require_axes(self.axes, x.dims))
+
+
+@dataclass(frozen=True)
+class Reduce(AlongAxes):
+    """A primitive reduction. It keeps the type, and gives its identity for no elements."""
+
+    function: ClassVar[np.ufunc]
+
+    def identity(self, dtype: DataType) -> float:
+        return float(self.function.identity)
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [self.require_numeric(x)]
+
+    def output_shapes(self, x: TensorType) -> list[Shape]:
+        if self.axes is None and not self.keepdims:
+            return [()]
+        axes = self.require_axes(self.axes, x.dims)
+        kept = (1 if axis in axes else size for axis, size in enumerate(x.dims))
+        return [tuple(size for axis, size in enumerate(kept) if self.keepdims or axis not in axes)]
+
+    def reference(self, x: Array) -> list[Array]:
+        # NumPy adds pairwise only along a contiguous axis; float64 is accurate along any.
+        is_sum = self.function is np.add and is_float(x.dtype)
+        dtype = FLOAT64 if is_sum else working_type(x.dtype)
+        initial = np.array(self.identity(dtype)).astype(dtype)
+        result = self.function.reduce(x, self.axes, dtype, keepdims=self.keepdims, initial=initial)
+        return [np.asarray(result).astype(x.dtype)]
+
+    def known_elements(self, x: TensorType) -> Array | None:
+        if x.known is None or self.function.identity is None or None in x.elements.flat:
+            return None
+        return np.asarray(self.function.reduce(x.elements, self.axes), object)
+
+
+@dataclass(frozen=True)
+class ReduceSum(Reduce):
+    """The sum."""
+
+    op_name = "reduce_sum"
+    function = np.add
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        (x,) = node.inputs
+        return [self.with_axes_kept(grad, x).broadcast_to(shape_of(x))]
+
+
+@dataclass(frozen=True)
+class ReduceProd(Reduce):
+    """The product."""
+
+    op_name = "reduce_prod"
+    function = np.multiply
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        # The product of all other elements, with zeros set apart so that nothing divides by one.
+        (x,) = node.inputs
+        is_zero = x.eq(0)
+        factors, zeros, flags = where(is_zero, 1, x), where(is_zero, x, 0), is_zero.cast_to(INT64)
+        other_zeros = flags.sum(self.axes, True) - flags
+        only_other_zero = where(other_zeros.eq(1), zeros.sum(self.axes, True) - zeros, 0)
+        others = factors.prod(self.axes, True) / factors
+        return [
+            self.with_axes_kept(grad, x) * others * where(other_zeros.eq(0), 1, only_other_zero)
+        ]
+
+
+@dataclass(frozen=True)
+class ReduceExtremum(Reduce):
+    """NaN wins over any number. Elements that tie share the gradient."""
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [BOOL if x == BOOL else self.require_numeric(x)]
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        (x,), (y,) = node.inputs, node.outputs
+        wins = attains(x, self.with_axes_kept(y, x))
+        ties = wins.cast_to(working_type(x.dtype)).sum(self.axes, True).cast_to(x.dtype)
+        return [where(wins, self.with_axes_kept(grad, x) / ties, 0)]
+
+
+def attains(x: SDVariable, extremum: SDVariable) -> SDVariable:
+    """Where `x` is the maximum or minimum that it went into."""
+    return x.eq(extremum) | x.neq(x) if is_float(x.dtype) else x.eq(extremum)
+
+
+@dataclass(frozen=True)
+class ReduceMax(ReduceExtremum):
+    """The largest element; of booleans, whether any is true."""
+
+    op_name = "reduce_max"
+    function = np.maximum
+
+    def identity(self, dtype: DataType) -> float:
+        return extremes(dtype)[0]
+
+
+@dataclass(frozen=True)
+class ReduceMin(ReduceExtremum):
+    """The smallest element; of booleans, whether all are true."""
+
+    op_name = "reduce_min"
+    function = np.minimum
+
+    def identity(self, dtype: DataType) -> float:
+        return extremes(dtype)[1]
+
+
+@dataclass(frozen=True)
+class ReduceMean(AlongAxes, CompositeOp):
+    """The mean. That of integers is truncated."""
+
+    op_name = "reduce_mean"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        if not is_float(self.require_numeric(x.dtype)):
+            wide = x.cast_to(INT64 if x.dtype.itemsize < 8 else x.dtype)
+            total = wide.sum(self.axes, self.keepdims)
+            return TruncateDivide()(total, self.count(wide)).cast_to(x.dtype)
+        total = x.cast_to(working_type(x.dtype)).sum(self.axes, self.keepdims)
+        return (total / self.count(x)).cast_to(x.dtype)
+
+
+def positions_along(x: SDVariable, axis: int) -> SDVariable:
+    """Each element's index along `axis`, shaped to broadcast against `x`."""
+    size = x.dim(axis)
+    positions = Iota()(x.graph.literal(size) if isinstance(size, int) else size)
+    return positions.reshape([size] + [1] * (x.ndim - 1 - axis % x.ndim))
+
+
+@dataclass(frozen=True)
+class ArgExtremum(CompositeOp):
+    """An int64 index along `axis`, or into the flattened input. Of ties, the first or `last`."""
+
+    reduction: ClassVar[type[ReduceExtremum]]
+
+    axis: int | None = i_arg(0, default=None)
+    keepdims: bool = b_arg(0, default=False)
+    last: bool = b_arg(1, default=False)
+
+    def calculate_output_data_types(self, *inputs: Any) -> list[DataType]:
+        return [INT64]
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        if self.axis is None:
+            index = self.replace(axis=0, keepdims=False)(x.reshape(-1))
+            return index.reshape([1] * x.ndim) if self.keepdims else index
+        axis = self.require_axis(self.axis, x.dims)
+        if x.dims[axis] == 0:
+            raise ShapeError(f"axis {axis} is empty, so no index can be chosen.")
+        wins, positions = attains(x, self.reduction((axis,), True)(x)), positions_along(x, axis)
+        if self.last:
+            return where(wins, positions, -1).max(axis, self.keepdims)
+        return where(wins, positions, x.dim(axis)).min(axis, self.keepdims)
+
+
+@dataclass(frozen=True)
+class ArgMax(ArgExtremum):
+    """Where the largest element is."""
+
+    op_name = "argmax"
+    reduction = ReduceMax
+
+
+@dataclass(frozen=True)
+class ArgMin(ArgExtremum):
+    """Where the smallest element is."""
+
+    op_name = "argmin"
+    reduction = ReduceMin
+
+
+@dataclass(frozen=True)
+class CumSum(DynamicCustomOp):
+    """The running total along one axis, of the elements so far or (`exclusive`) those before."""
+
+    op_name = "cumsum"
+
+    exclusive: bool = i_arg(0, default=False)
+    reverse: bool = i_arg(1, default=False)
+    axis: int = i_arg(2, default=0)
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [self.require_numeric(x)]
+
+    def calculate_output_shape(self, x: Shape) -> list[Shape]:
+        self.require_axis(self.axis, x)
+        return [tuple(x)]
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        direction = -1 if self.reverse else 1
+        rows = np.moveaxis(x, self.axis, 0)[::direction]
+        totals = np.cumsum(rows, 0, working_type(x.dtype))
+        if self.exclusive:
+            totals = np.concatenate([np.zeros_like(totals[:1]), totals[:-1]])
+        return [np.moveaxis(totals[::direction], 0, self.axis).astype(x.dtype)]
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        # An input feeds every total from its position on, so the gradient runs the other way.
+        return [self.replace(reverse=not self.reverse)(grad)]

@@ -1,0 +1,166 @@
+"""Roots, exponentials and their kin: the primitives that other float functions are made of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samediff.core.dtypes import Array, DataType
+from samediff.graph.op import Gradients
+from samediff.graph.variable import SDVariable
+from samediff.ops.elementwise import Binary, FloatUnary
+
+
+def _special(name: str) -> Callable[[Array], Any]:
+    def function(x: Array) -> Any:
+        import scipy.special
+
+        return getattr(scipy.special, name)(x)
+
+    return function
+
+
+def _erf_slope(x: SDVariable) -> SDVariable:
+    return 2 / math.sqrt(math.pi) * Exp()(-(x * x))
+
+
+@dataclass(frozen=True)
+class Sqrt(FloatUnary):
+    """The square root."""
+
+    op_name = "sqrt"
+    function = np.sqrt
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * 0.5 / y]
+
+
+@dataclass(frozen=True)
+class Exp(FloatUnary):
+    """e to the power x."""
+
+    op_name = "exp"
+    c_function = "exp"
+    function = np.exp
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * y]
+
+
+@dataclass(frozen=True)
+class Expm1(FloatUnary):
+    """exp(x) - 1, accurate near zero."""
+
+    op_name = "expm1"
+    c_function = "expm1"
+    function = np.expm1
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * Exp()(x)]
+
+
+@dataclass(frozen=True)
+class Log(FloatUnary):
+    """The natural logarithm."""
+
+    op_name = "log"
+    c_function = "log"
+    function = np.log
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad / x]
+
+
+@dataclass(frozen=True)
+class Log1p(FloatUnary):
+    """log(1 + x), accurate near zero."""
+
+    op_name = "log1p"
+    c_function = "log1p"
+    function = np.log1p
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad / (1 + x)]
+
+
+@dataclass(frozen=True)
+class Tanh(FloatUnary):
+    """The hyperbolic tangent."""
+
+    op_name = "tanh"
+    c_function = "tanh"
+    function = np.tanh
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * (1 - y * y)]
+
+
+@dataclass(frozen=True)
+class Erf(FloatUnary):
+    """The error function."""
+
+    op_name = "erf"
+    c_function = "erf"
+    function = _special("erf")
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * _erf_slope(x)]
+
+
+@dataclass(frozen=True)
+class Erfc(FloatUnary):
+    """1 - erf(x), accurate for large x."""
+
+    op_name = "erfc"
+    c_function = "erfc"
+    function = _special("erfc")
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [-grad * _erf_slope(x)]
+
+
+@dataclass(frozen=True)
+class Sin(FloatUnary):
+    """The sine."""
+
+    op_name = "sin"
+    c_function = "sin"
+    function = np.sin
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * Cos()(x)]
+
+
+@dataclass(frozen=True)
+class Cos(FloatUnary):
+    """The cosine."""
+
+    op_name = "cos"
+    c_function = "cos"
+    function = np.cos
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [-grad * Sin()(x)]
+
+
+@dataclass(frozen=True)
+class Atan2(Binary):
+    """The angle of the point (b, a), from -pi to pi."""
+
+    op_name = "atan2"
+    c_function = "atan2"
+    function = np.arctan2
+
+    def calculate_output_data_types(self, a: DataType, b: DataType) -> list[DataType]:
+        return [self.require_float(a, b)]
+
+    def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, b: SDVariable) -> Gradients:
+        share = grad / (a * a + b * b)
+        return [share * b, -(share * a)]
+
+
+sqrt, exp, log, tanh, erf = Sqrt(), Exp(), Log(), Tanh(), Erf()

@@ -1,0 +1,1 @@
+"""Updaters, schedules, evaluation and the training loop."""

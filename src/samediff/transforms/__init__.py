@@ -1,0 +1,1 @@
+"""Graph to graph: copying, rewriting, decomposing and finding weights."""
