@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS ?= not slow
 
 .PHONY: demo test lint
 
@@ -7,7 +8,7 @@ demo: .venv/.runtime
 	$(BIN)/samediff demo
 
 test: .venv/.test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m '$(MARKS)'
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
