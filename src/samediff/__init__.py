@@ -5,6 +5,8 @@ from samediff.core.errors import SameDiffError
 from samediff.facade.samediff import SameDiff
 from samediff.graph.arguments import b_arg, d_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
+from samediff.graph.foreign import Attributes, Input, Onnx, TensorFlow
+from samediff.graph.identity import OpType
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.registry import make_op
 from samediff.graph.variable import Node, SDVariable, VariableType
@@ -22,12 +24,17 @@ from samediff.ops.namespaces.eager import (
 )
 
 __all__ = [
+    "Attributes",
     "CompositeOp",
     "DynamicCustomOp",
+    "Input",
     "Node",
+    "Onnx",
+    "OpType",
     "SDVariable",
     "SameDiff",
     "SameDiffError",
+    "TensorFlow",
     "VariableType",
     "b_arg",
     "base",

@@ -87,6 +87,8 @@ class Running(Graph):
 
     def _default_losses(self) -> list[SDVariable]:
         """What is differentiated when no loss is named."""
+        if losses := self.loss_variables:
+            return losses
         if len(outputs := self.outputs) != 1:
             found = quoted(y.name for y in outputs[:8]) or "none"
             raise GradientError(f"no loss is named, and the outputs are {found}. Pass loss=.")

@@ -181,6 +181,11 @@ class Property(NamedTuple):
 @functools.cache
 def properties_of(op_class: type) -> tuple[Property, ...]:
     """The fields of an op class, in the order in which it declares them."""
+    name = op_class.__name__
+    if not hasattr(op_class, "op_name"):
+        raise ArgumentError(f'{name} needs a name: add op_name = "{name.lower()}" to the class.')
+    if any(isinstance(value, dataclasses.Field) for value in vars(op_class).values()):
+        raise ArgumentError(f"{name} has properties, so put @dataclass(frozen=True) above it.")
     hints = typing.get_type_hints(op_class)
     return tuple(
         Property(
@@ -212,7 +217,19 @@ def write_list(op: object, list_name: ListName) -> tuple[Any, ...]:
     return tuple(map(kind, numbers))  # type: ignore[call-overload]
 
 
-def read_list(op_class: type, list_name: ListName, arguments: Sequence[Any]) -> dict[str, Any]:
+def least_length(op_class: type, list_name: ListName) -> int:
+    """How long an argument list must be, to reach its last field without a default."""
+    fields = properties_in(op_class, list_name)
+    needed = [
+        field.required and not (field is fields[-1] and isinstance(field.codec, _Tuple | _Text))
+        for field in fields
+    ]
+    return max((count for count, is_needed in enumerate(needed, 1) if is_needed), default=0)
+
+
+def read_list(
+    op_class: type, list_name: ListName, arguments: Sequence[Any], least: int = 0
+) -> dict[str, Any]:
     """The properties that an argument list gives. Trailing ones with defaults may be left out."""
     fields, numbers = properties_in(op_class, list_name), deque(arguments)
     properties: dict[str, Any] = {}
@@ -222,9 +239,11 @@ def read_list(op_class: type, list_name: ListName, arguments: Sequence[Any]) -> 
             exact = takes_the_rest and bool(arguments or not fields[:-1])
             if numbers or field.required or (exact and len(properties) == len(fields) - 1):
                 properties[field.name] = field.codec.read(numbers, field is fields[-1])
-        problem = "too many" if numbers else ""
+        problem = "too many" if numbers else "too few" if len(arguments) < least else ""
     except IndexError:
         problem = "too few"
+    except (TypeError, ValueError):
+        problem = "malformed"
     if problem:
         names = ", ".join(field.name for field in fields)
         raise ArgumentError(f"{list_name} {list(arguments)} are {problem}: it takes [{names}].")

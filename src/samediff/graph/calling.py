@@ -20,7 +20,9 @@ from samediff.core.dtypes import (
 )
 from samediff.core.errors import ArgumentError, DataTypeError, SameDiffError, ShapeError
 from samediff.core.lists import TensorList
+from samediff.core.types import type_of
 from samediff.graph.evaluation import evaluate_op
+from samediff.graph.inference import located
 from samediff.graph.registry import op_named
 from samediff.graph.variable import SDVariable
 
@@ -51,6 +53,8 @@ def call(
         error.where = f"{op.op_name} {name!r}" if name else op.op_name
         raise
     if graph is None:
+        if out is not None and operands and out is operands[0]:
+            _require_in_place(op)
         results = evaluate_op(op, operands)
         if out is not None:
             return _written(op, results, out)
@@ -58,10 +62,31 @@ def call(
     if out is not None:
         op.refuse("out= is for arrays. In a graph, the compiler decides where results go.")
     if all(isinstance(operand, SDVariable) for operand in operands):
-        return list(graph.add_node(op, operands, name).outputs)
-    with graph.undoing_on_error():
-        variables = [as_variable(graph, operand) for operand in operands]
-        return list(graph.add_node(op, variables, name).outputs)
+        node = graph.add_node(op, operands, name)
+    else:
+        with graph.undoing_on_error():
+            node = graph.add_node(op, [as_variable(graph, x) for x in operands], name)
+    if op.is_loss:
+        graph.add_loss_variable(node.outputs[0])
+    return list(node.outputs)
+
+
+def check(op: DynamicCustomOp, operands: Sequence[Any]) -> None:
+    """Raise what `call` would before it computes, and leave no node behind."""
+    graph = graph_of(operands)
+    if graph is None:
+        with located(op.op_name):
+            op.check_input_count(len(operands))
+            op.infer(*map(type_of, _harmonised(op, list(operands))))
+        return
+    mark = graph.mark()
+    call(op, operands)
+    graph.remove(graph.nodes_since(mark))
+
+
+def _require_in_place(op: DynamicCustomOp) -> None:
+    if not op.runs_in_place and op.is_exec_special:
+        op.refuse("it cannot overwrite its input. Give out= another array, or leave it out.")
 
 
 def graph_of(operands: Sequence[Any]) -> Graph | None:

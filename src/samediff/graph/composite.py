@@ -15,7 +15,7 @@ from samediff.core.errors import DataTypeError, NotKnownYetError, SameDiffError
 from samediff.core.sizes import Shape, fresh_size, next_serial
 from samediff.core.types import ABSENT, TensorType, ValueType, type_of
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp, Gradients
+from samediff.graph.op import DynamicCustomOp, Gradients, input_counts
 from samediff.graph.registry import op_named
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
@@ -42,6 +42,16 @@ class CompositeOp(DynamicCustomOp):
         """The decomposition for inputs of these types."""
         return _remembered(self, tuple(inputs))[1]
 
+    @property
+    def is_exec_special(self) -> bool:
+        kind: type = type(self)
+        shapes = [(fresh_size(), fresh_size())] * input_counts(kind)[0]
+        try:
+            steps = self.definition(self._typical(FLOAT32, shapes)).steps
+        except SameDiffError:
+            return True
+        return not shapes or any(step.inputs and step.op.is_exec_special for step in steps)
+
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
         try:
             serial, _, kinds = _remembered(self, inputs)
@@ -65,12 +75,8 @@ class CompositeOp(DynamicCustomOp):
         return self._probed_data_types([TensorType(as_dtype(dtype), None) for dtype in inputs])
 
     def calculate_output_shape(self, *inputs: Any, **_: Any) -> list[Shape]:
-        peers = range(len(inputs)) if self.same_type_inputs is None else self.same_type_inputs
-
         def shapes(dtype: DataType) -> list[Shape]:
-            kinds = [
-                TensorType(dtype if i in peers else INT64, tuple(s)) for i, s in enumerate(inputs)
-            ]
+            kinds = self._typical(dtype, [tuple(shape) for shape in inputs])
             return [kind.dims for kind in self.infer(*kinds) if isinstance(kind, TensorType)]
 
         try:

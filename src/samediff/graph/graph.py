@@ -55,6 +55,7 @@ class Graph:
         self._scope = ""
         self._symbols: dict[str, SizeExpr] = {}
         self._outputs: list[SDVariable] | None = None
+        self._losses: dict[SDVariable, None] = {}
         # Raised by each edit, and so the key of everything that was compiled from the graph.
         self.version = 0
         # If a list, it gains each size that must be found non-negative at run time.
@@ -124,6 +125,18 @@ class Graph:
     def outputs(self, references: Iterable[Reference]) -> None:
         self._outputs = self.resolve(references)
         self.version += 1
+
+    @property
+    def loss_variables(self) -> list[SDVariable]:
+        """What is summed to differentiate or train, when no loss is named. Loss ops add theirs."""
+        return list(self._losses)
+
+    @loss_variables.setter
+    def loss_variables(self, references: Reference | Iterable[Reference]) -> None:
+        self._losses = dict.fromkeys(map(_checked_loss, self.resolve(references)))
+
+    def add_loss_variable(self, reference: Reference) -> None:
+        self._losses[_checked_loss(self[reference])] = None
 
     def resolve(self, references: Reference | Iterable[Reference]) -> list[SDVariable]:
         """The variables that one or several names or variables stand for."""
@@ -305,7 +318,9 @@ class Graph:
                 x.consumers.pop(node, None)
             for y in node.outputs:
                 del self._variables[y.name]
+                self._losses.pop(y, None)
         for variable in variables:
+            self._losses.pop(variable, None)
             del self._variables[variable.name]
 
     @contextmanager
@@ -427,3 +442,11 @@ def _checked_name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise GraphError(f"a name must be a string that is not empty, not {name!r:.60}.")
     return name
+
+
+def _checked_loss(variable: SDVariable) -> SDVariable:
+    if not is_float(variable.tensor_type.dtype):
+        raise DataTypeError(
+            f"{variable.name!r} is {variable.type}, but a loss must be a float. Use cast_to."
+        )
+    return variable

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, overload
 
 import numpy as np
 
-from samediff.core.checks import shape_text
 from samediff.core.dtypes import (
     BOOL,
+    FLOAT32,
     INT64,
-    STRING,
     Array,
     DataType,
     as_dtype,
-    dtype_name,
-    is_float,
-    is_integer,
 )
 from samediff.core.errors import (
     ArgumentError,
     DataTypeError,
     GradientError,
     NotKnownYetError,
-    ShapeError,
+    SameDiffError,
     UnknownNameError,
     UnsupportedError,
+    quoted,
 )
 from samediff.core.sizes import Shape
 from samediff.core.types import TensorType, ValueType
-from samediff.graph import arguments, calling, registry
+from samediff.graph import arguments, calling, records, registry
+from samediff.graph.foreign import Attributes, FormatMapping, mapped_properties
+from samediff.graph.identity import Descriptor, OpType, name_hash, signed
+from samediff.graph.requirements import Requirements
 from samediff.graph.variable import Node, SDVariable
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ Gradients: TypeAlias = Sequence[SDVariable | None]
 
 
 @dataclass(frozen=True)
-class DynamicCustomOp:
+class DynamicCustomOp(Requirements):
     """An op: an immutable value, whose dataclass fields are its properties.
 
     Calling it on arrays computes a result; calling it on variables adds a node to their graph.
@@ -56,6 +57,22 @@ class DynamicCustomOp:
 
     op_name: ClassVar[str]
 
+    # The foreign op types that import as this op. A class gives either the singular or the plural.
+    onnx_name: ClassVar[str | None] = None
+    onnx_names: ClassVar[tuple[str, ...]] = ()
+    tensorflow_name: ClassVar[str | None] = None
+    tensorflow_names: ClassVar[tuple[str, ...]] = ()
+    mappings_for_function: ClassVar[tuple[FormatMapping, ...]] = ()
+
+    # ND4J's number for a legacy op; None for a custom one.
+    legacy_number: ClassVar[int | None] = None
+    # How many integer and float arguments ND4J asks for, if more than the fields without defaults.
+    least_arguments: ClassVar[tuple[int, int]] = (0, 0)
+    # Whether `out=` may be the first input even though the op is not elementwise.
+    runs_in_place: ClassVar[bool] = False
+    # Whether calling the op in a graph makes its first output one of the graph's loss variables.
+    is_loss: ClassVar[bool] = False
+
     # The inputs that share a data type, to which a Python scalar or an array among them is cast.
     # None means all of them.
     same_type_inputs: ClassVar[tuple[int, ...] | None] = None
@@ -66,8 +83,14 @@ class DynamicCustomOp:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "op_name" in vars(cls):
-            registry.register(cls)
+        if "op_name" not in vars(cls):
+            return
+        for singular in ("onnx_name", "tensorflow_name"):  # a claim is not inherited
+            one, many = vars(cls).get(singular), vars(cls).get(singular + "s", ())
+            names = tuple(dict.fromkeys([one, *many] if one else many))
+            setattr(cls, singular, names[0] if names else None)
+            setattr(cls, singular + "s", names)
+        registry.register(cls)
 
     def __post_init__(self) -> None:
         kind: type = type(self)
@@ -83,14 +106,103 @@ class DynamicCustomOp:
     def validate(self) -> None:
         """Refuse properties that make no sense, whatever the inputs."""
 
+    # Identity
+
+    @property
+    def op_type(self) -> OpType:
+        return OpType.CUSTOM if self.legacy_number is None else OpType.TRANSFORM
+
+    @property
+    def op_hash(self) -> int | None:
+        """ND4J's hash of the name. A legacy op has none."""
+        return name_hash(self.op_name) if self.legacy_number is None else None
+
+    @property
+    def op_num(self) -> int:
+        """A legacy op's number, or the low half of a custom op's hash."""
+        number = self.legacy_number
+        return signed(name_hash(self.op_name), 32) if number is None else number
+
+    @property
+    def descriptor(self) -> Descriptor:
+        kind: type = type(self)
+        i_args, t_args = self._least_arguments()
+        in_place = self.runs_in_place or not self.is_exec_special
+        inputs = input_counts(kind)[0]
+        return Descriptor(self.op_hash, inputs, self._least_outputs(), i_args, t_args, in_place)
+
+    @property
+    def is_exec_special(self) -> bool:
+        """False if the op is elementwise."""
+        return True
+
+    def to_custom_op(self) -> DynamicCustomOp:
+        """The custom op that does the same. A legacy op names its successor here."""
+        return self
+
+    @classmethod
+    def _least_arguments(cls) -> tuple[int, int]:
+        i_args, t_args = cls.least_arguments
+        kind: type = cls
+        return (
+            max(i_args, arguments.least_length(kind, "i_args")),
+            max(t_args, arguments.least_length(kind, "t_args")),
+        )
+
+    def _least_outputs(self) -> int:
+        kind: type = type(self)
+        for dtype in (FLOAT32, INT64, BOOL):
+            with contextlib.suppress(SameDiffError):
+                return len(self.infer(*self._typical(dtype, [None] * input_counts(kind)[0])))
+        return -1
+
+    def _typical(self, dtype: DataType, shapes: Sequence[Shape | None]) -> list[TensorType]:
+        """Inputs of these shapes: of `dtype` where they share a type, and elsewhere indices."""
+        peers = range(len(shapes)) if self.same_type_inputs is None else self.same_type_inputs
+        return [TensorType(dtype if i in peers else INT64, s) for i, s in enumerate(shapes)]
+
     # Properties
 
     @classmethod
     def from_arguments(cls, *lists: Sequence[Any]) -> DynamicCustomOp:
         """The op that `i_args`, `t_args`, `b_args` and `d_args` describe."""
         properties: dict[str, Any] = {}
-        for list_name, values in zip(arguments.LIST_NAMES, lists):
-            properties |= arguments.read_list(cls, list_name, values)
+        for list_name, values, least in zip(
+            arguments.LIST_NAMES, lists, (*cls.least_arguments, 0, 0)
+        ):
+            properties |= arguments.read_list(cls, list_name, values, least)
+        return cls._from_properties(properties)
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> DynamicCustomOp:
+        """The op, of whichever class, that `to_dict` describes."""
+        return records.op_from_record(record)
+
+    @classmethod
+    def init_from_onnx(cls, attrs: Attributes) -> DynamicCustomOp:
+        """The op for an ONNX node. Override this where `mappings_for_function` is not enough."""
+        return cls._from_properties(
+            mapped_properties(cls, cls.mappings_for_function, "onnx", attrs)
+        )
+
+    @classmethod
+    def init_from_tensorflow(cls, attrs: Attributes) -> DynamicCustomOp:
+        """The op for a TensorFlow node, as `init_from_onnx`."""
+        return cls._from_properties(
+            mapped_properties(cls, cls.mappings_for_function, "tensorflow", attrs)
+        )
+
+    @classmethod
+    def _from_properties(cls, properties: Mapping[str, Any]) -> DynamicCustomOp:
+        kind: type = cls
+        fields = {field.name: field for field in arguments.properties_of(kind)}
+        for name in properties.keys() - fields.keys():
+            raise UnknownNameError.among(f"property of {cls.op_name}", name, fields)
+        if missing := [n for n, field in fields.items() if field.required and n not in properties]:
+            raise ArgumentError(
+                f"nothing gives {quoted(missing)}. Pass every property: {cls.__name__}(...).",
+                cls.op_name,
+            )
         return cls(**properties)
 
     @property
@@ -108,6 +220,16 @@ class DynamicCustomOp:
     @property
     def d_args(self) -> tuple[DataType, ...]:
         return arguments.write_list(self, "d_args")
+
+    @property
+    def extra_args(self) -> tuple[float, ...]:
+        """A legacy op's one untyped argument list. A custom op has none."""
+        return () if self.legacy_number is None else (*self.i_args, *self.t_args)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The name, the properties and the argument lists, as data that JSON can hold."""
+        lists = {name: records.encoded(getattr(self, name)) for name in arguments.LIST_NAMES}
+        return records.op_to_record(self) | lists
 
     def properties_for_function(self) -> dict[str, Any]:
         """The properties by name, in the order in which the class declares them."""
@@ -134,6 +256,10 @@ class DynamicCustomOp:
     def outputs(self, *inputs: Operand, name: str | None = None) -> list[SDVariable]:
         """Add a node, and return its outputs as a list however many they are."""
         return calling.call(self, inputs, name=name)
+
+    def assert_valid_for_execution(self, *inputs: Operand) -> None:
+        """Raise what a call on these variables or arrays would, short of computing anything."""
+        calling.check(self, inputs)
 
     # Inference
 
@@ -194,65 +320,6 @@ class DynamicCustomOp:
         zeros_like = registry.op_named("zeros_like")
         filled = (zeros_like(y) if grad is None else grad for y, grad in zip(node.outputs, grads))
         return self.do_diff(node, *filled)
-
-    # Checks that ops share
-
-    def refuse(self, reason: str) -> NoReturn:
-        raise ArgumentError(reason, self.op_name)
-
-    def require_at_least(self, least: float, *names: str) -> None:
-        """For `validate`: these properties, or each of their items, are `least` or more."""
-        for name in names:
-            value = getattr(self, name)
-            if any(item < least for item in (value if isinstance(value, tuple) else [value])):
-                self.refuse(f"{name} must be at least {least}, not {value}.")
-
-    def require_axis(self, axis: int, shape: Sequence[object]) -> int:
-        """`axis` counted from the front."""
-        if not -len(shape) <= axis < len(shape):
-            advice = f"Use {-len(shape)} to {len(shape) - 1}." if shape else "A scalar has no axes."
-            raise ShapeError(f"shape {shape_text(shape)} has no axis {axis}. {advice}")
-        return axis % len(shape)
-
-    def require_axes(self, axes: Sequence[int] | None, shape: Sequence[object]) -> tuple[int, ...]:
-        """Distinct `axes` counted from the front. None stands for all."""
-        if axes is None:
-            return tuple(range(len(shape)))
-        result = tuple(self.require_axis(axis, shape) for axis in axes)
-        if len(set(result)) < len(result):
-            raise ShapeError(f"axes {list(axes)} name one axis twice.")
-        return result
-
-    def require_rank(self, shape: Sequence[object], layout: str) -> None:
-        """`shape` has one axis for each name in `layout`, such as "N, C, H, W"."""
-        if len(shape) != (rank := layout.count(",") + 1):
-            raise ShapeError(f"it needs rank {rank}, [{layout}], but found {shape_text(shape)}.")
-
-    def require_same_type(self, *dtypes: DataType) -> DataType:
-        if any(dtype != dtypes[0] for dtype in dtypes):
-            names = " and ".join(dict.fromkeys(dtype_name(as_dtype(dtype)) for dtype in dtypes))
-            raise DataTypeError(f"the inputs mix {names}. Convert to one type with cast_to.")
-        return as_dtype(dtypes[0])
-
-    def require_float(self, *dtypes: DataType) -> DataType:
-        return self._require_kind(dtypes, is_float, "floats")
-
-    def require_integer(self, *dtypes: DataType) -> DataType:
-        return self._require_kind(dtypes, is_integer, "integers")
-
-    def require_bool(self, *dtypes: DataType) -> DataType:
-        return self._require_kind(dtypes, lambda dtype: dtype == BOOL, "booleans")
-
-    def require_numeric(self, *dtypes: DataType) -> DataType:
-        return self._require_kind(dtypes, lambda dtype: dtype not in (BOOL, STRING), "numbers")
-
-    def _require_kind(
-        self, dtypes: Sequence[DataType], accepts: Callable[[DataType], bool], kind: str
-    ) -> DataType:
-        dtype = self.require_same_type(*dtypes)
-        if not accepts(dtype):
-            raise DataTypeError(f"it needs {kind}, not {dtype_name(dtype)}. Convert with cast_to.")
-        return dtype
 
 
 @functools.cache

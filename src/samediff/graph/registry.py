@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from samediff.core.dtypes import DataTypeLike
 from samediff.core.errors import GraphError, SameDiffError, UnknownNameError
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 _classes: dict[str, type[DynamicCustomOp]] = {}
 REGISTRY: Mapping[str, type[DynamicCustomOp]] = MappingProxyType(_classes)
+
+Format: TypeAlias = Literal["onnx", "tensorflow"]
+_claims: dict[tuple[Format, str], type[DynamicCustomOp]] = {}
 
 
 def register(op_class: type[DynamicCustomOp]) -> None:
@@ -25,6 +28,15 @@ def register(op_class: type[DynamicCustomOp]) -> None:
             f"{earlier.__name__} has that name. Choose another op_name."
         )
     _classes[op_class.op_name] = op_class
+    for key in [key for key, claimant in _claims.items() if claimant is earlier]:
+        del _claims[key]
+    _claims.update({("onnx", name): op_class for name in op_class.onnx_names})
+    _claims.update({("tensorflow", name): op_class for name in op_class.tensorflow_names})
+
+
+def op_claiming(format: Format, op_type: str) -> type[DynamicCustomOp] | None:
+    """The class that a foreign op type imports as. The latest claim wins, so a user's does."""
+    return _claims.get((format, op_type))
 
 
 def op_class(name: str) -> type[DynamicCustomOp]:
