@@ -5,15 +5,21 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from samediff.core.dtypes import working_type
-from samediff.graph.arguments import b_arg, i_arg
+from samediff.graph.arguments import b_arg, i_arg, t_arg
+from samediff.graph.calling import Operand
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.arithmetic import maximum
+from samediff.ops.arithmetic import maximum, minimum
 from samediff.ops.logic import where
 from samediff.ops.shapes import stop_gradient
-from samediff.ops.transcendental import erf, exp, log, tanh
+from samediff.ops.slicing import concat
+from samediff.ops.transcendental import Expm1, Log1p, erf, exp, log, tanh
+from samediff.ops.widening import FloatLayer
+
+
+def clamp(x: SDVariable, low: Operand, high: Operand) -> SDVariable:
+    return minimum(maximum(x, low), high)
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,123 @@ class Relu(CompositeOp):
 
 
 @dataclass(frozen=True)
-class Sigmoid(CompositeOp):
+class Relu6(CompositeOp):
+    """x clipped to [0, 6], with a zero gradient at both ends."""
+
+    op_name = "relu6"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return clamp(x, 0, 6)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        (y,) = node.outputs
+        return [where((y <= 0) | (y >= 6), 0, grad)]
+
+
+@dataclass(frozen=True)
+class CRelu(CompositeOp):
+    """relu(x) and relu(-x), joined along `axis`."""
+
+    op_name = "crelu"
+
+    axis: int = i_arg(0, default=-1)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return Relu()(concat([x, -x], self.axis))
+
+
+@dataclass(frozen=True)
+class ThresholdedRelu(FloatLayer):
+    """x where it is above `theta`, and 0 elsewhere."""
+
+    op_name = "thresholdedrelu"
+
+    theta: float = t_arg(0, default=1.0)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return where(x <= self.theta, 0, x)
+
+
+@dataclass(frozen=True)
+class LeakyRelu(FloatLayer):
+    """x where it is positive, and alpha * x elsewhere."""
+
+    op_name = "leakyrelu"
+
+    alpha: float = t_arg(0, default=0.01)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return where(x > 0, x, self.alpha * x)
+
+
+@dataclass(frozen=True)
+class PRelu(CompositeOp):
+    """x where it is positive, and slope * x elsewhere. The slope broadcasts against x.
+
+    With `shared_axes`, it is instead laid out over the axes after the first that are not shared.
+    """
+
+    op_name = "prelu"
+
+    shared_axes: tuple[int, ...] = i_arg(0, default=())
+
+    def decompose(self, x: SDVariable, slope: SDVariable) -> SDVariable:
+        if self.shared_axes:
+            shared = self.require_axes(self.shared_axes, x.dims)
+            slope = slope.reshape([1 if i in shared else x.dim(i) for i in range(1, x.ndim)])
+        return where(x > 0, x, slope * x)
+
+
+@dataclass(frozen=True)
+class Elu(FloatLayer):
+    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
+
+    op_name = "elu"
+
+    alpha: float = t_arg(0, default=1.0)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        # The inner choice keeps an overflow on the unused side out of the gradient.
+        return where(x > 0, x, self.alpha * Expm1()(where(x > 0, 0, x)))
+
+
+@dataclass(frozen=True)
+class Celu(FloatLayer):
+    """alpha * elu(x / alpha), whose slope is continuous for any alpha."""
+
+    op_name = "celu"
+
+    alpha: float = t_arg(0, default=1.0)
+
+    def validate(self) -> None:
+        if self.alpha == 0:
+            self.refuse("alpha cannot be 0, since x is divided by it.")
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return where(x > 0, x, self.alpha * Expm1()(where(x > 0, 0, x) / self.alpha))
+
+
+@dataclass(frozen=True)
+class Selu(FloatLayer):
+    """scale * elu(x, alpha). The defaults keep a mean of 0 and a variance of 1."""
+
+    op_name = "selu"
+
+    alpha: float = t_arg(0, default=1.6732632423543772)
+    scale: float = t_arg(1, default=1.0507009873554805)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return self.scale * Elu(self.alpha)(x)
+
+
+@dataclass(frozen=True)
+class Sigmoid(FloatLayer):
     """1 / (1 + exp(-x))."""
 
     op_name = "sigmoid"
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        wide = x.cast_to(working_type(self.require_float(x.dtype)))
-        return (1 / (1 + exp(-wide))).cast_to(x.dtype)
+        return 1 / (1 + exp(-x))
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         (y,) = node.outputs
@@ -46,7 +161,102 @@ class Sigmoid(CompositeOp):
 
 
 @dataclass(frozen=True)
-class Gelu(CompositeOp):
+class HardSigmoid(FloatLayer):
+    """alpha * x + beta, clipped to [0, 1], with a zero gradient at both ends."""
+
+    op_name = "hard_sigmoid"
+
+    alpha: float = t_arg(0, default=0.2)
+    beta: float = t_arg(1, default=0.5)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return clamp(self.alpha * x + self.beta, 0, 1)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        (y,) = node.outputs
+        return [where((y <= 0) | (y >= 1), 0, self.alpha * grad)]
+
+
+@dataclass(frozen=True)
+class HardTanh(FloatLayer):
+    """x clipped to [-1, 1], with a zero gradient at both ends."""
+
+    op_name = "hardtanh"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return clamp(x, -1, 1)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        return [where(abs(node.outputs[0]) >= 1, 0, grad)]
+
+
+@dataclass(frozen=True)
+class Softplus(FloatLayer):
+    """log(1 + exp(x)), without overflow."""
+
+    op_name = "softplus"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return maximum(x, 0) + Log1p()(exp(-abs(x)))
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        return [grad * Sigmoid()(node.inputs[0])]
+
+
+@dataclass(frozen=True)
+class LogSigmoid(FloatLayer):
+    """The logarithm of the sigmoid, accurate where that underflows."""
+
+    op_name = "logsigmoid"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return -Softplus()(-x)
+
+
+@dataclass(frozen=True)
+class Softsign(FloatLayer):
+    """x / (1 + abs(x))."""
+
+    op_name = "softsign"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x / (1 + abs(x))
+
+
+@dataclass(frozen=True)
+class Swish(FloatLayer):
+    """x * sigmoid(alpha * x), also called SiLU."""
+
+    op_name = "swish"
+
+    alpha: float = t_arg(0, default=1.0)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x * Sigmoid()(x if self.alpha == 1 else self.alpha * x)
+
+
+@dataclass(frozen=True)
+class HardSwish(FloatLayer):
+    """x * relu6(x + 3) / 6."""
+
+    op_name = "hard_swish"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x * HardSigmoid(1 / 6, 0.5)(x)
+
+
+@dataclass(frozen=True)
+class Mish(FloatLayer):
+    """x * tanh(softplus(x))."""
+
+    op_name = "mish"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x * tanh(Softplus()(x))
+
+
+@dataclass(frozen=True)
+class Gelu(FloatLayer):
     """x times the normal distribution function of x, or the usual tanh approximation of that."""
 
     op_name = "gelu"
@@ -60,7 +270,7 @@ class Gelu(CompositeOp):
 
 
 @dataclass(frozen=True)
-class Softmax(CompositeOp):
+class Softmax(FloatLayer):
     """exp(x), scaled to sum to 1 along `axis`."""
 
     op_name = "softmax"
@@ -68,10 +278,8 @@ class Softmax(CompositeOp):
     axis: int = i_arg(0, default=-1)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        powers = exp(
-            _below_maximum(x.cast_to(working_type(self.require_float(x.dtype))), self.axis)
-        )
-        return (powers * (1 / powers.sum(self.axis, keepdims=True))).cast_to(x.dtype)
+        powers = exp(_below_maximum(x, self.axis))
+        return powers * (1 / powers.sum(self.axis, keepdims=True))
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         (y,) = node.outputs
@@ -79,7 +287,7 @@ class Softmax(CompositeOp):
 
 
 @dataclass(frozen=True)
-class LogSoftmax(CompositeOp):
+class LogSoftmax(FloatLayer):
     """The logarithm of the softmax, accurate where that underflows."""
 
     op_name = "log_softmax"
@@ -87,8 +295,8 @@ class LogSoftmax(CompositeOp):
     axis: int = i_arg(0, default=-1)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        shifted = _below_maximum(x.cast_to(working_type(self.require_float(x.dtype))), self.axis)
-        return (shifted - log(exp(shifted).sum(self.axis, keepdims=True))).cast_to(x.dtype)
+        shifted = _below_maximum(x, self.axis)
+        return shifted - log(exp(shifted).sum(self.axis, keepdims=True))
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         return [grad - exp(node.outputs[0]) * grad.sum(self.axis, keepdims=True)]

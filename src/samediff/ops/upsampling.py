@@ -48,3 +48,21 @@ class Upsampling3d(CompositeOp):
         self.require_rank(x.dims, "N, C, D, H, W" if self.ncdhw else "N, D, H, W, C")
         scales = self.scale_d, self.scale_h, self.scale_w
         return repeat_elements(x, dict(enumerate(scales, 2 if self.ncdhw else 1)))
+
+
+@dataclass(frozen=True)
+class Upsampling2d(CompositeOp):
+    """Repeats each pixel along height and width, in [N, C, H, W] or [N, H, W, C]."""
+
+    op_name = "upsampling2d"
+
+    scale_h: int = i_arg(0)
+    scale_w: int = i_arg(1)
+    nchw: bool = i_arg(2, default=False)
+
+    def validate(self) -> None:
+        self.require_at_least(1, "scale_h", "scale_w")
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        self.require_rank(x.dims, "N, C, H, W" if self.nchw else "N, H, W, C")
+        return repeat_elements(x, dict(enumerate((self.scale_h, self.scale_w), 1 + self.nchw)))

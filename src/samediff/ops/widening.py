@@ -1,0 +1,30 @@
+"""Layers of several steps, which would round at each of them in a 16-bit float."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samediff.core.dtypes import is_float, working_type
+from samediff.core.types import ABSENT
+from samediff.graph.composite import CompositeOp
+from samediff.graph.variable import SDVariable
+
+
+@dataclass(frozen=True)
+class FloatLayer(CompositeOp):
+    """A composite on floats whose `decompose` sees narrow ones as float32.
+
+    Its float results take the type of the first of `same_type_inputs`. The others need only share
+    that input's working type, so float16 images may come with float32 statistics.
+    """
+
+    def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
+        places = range(len(inputs)) if self.same_type_inputs is None else self.same_type_inputs
+        peers = [i for i in places if i < len(inputs) and inputs[i].type != ABSENT]
+        dtype = inputs[peers[0]].dtype
+        wide = self.require_float(*(working_type(inputs[i].dtype) for i in peers))
+        results = super().expand(
+            [x.cast_to(wide) if i in peers else x for i, x in enumerate(inputs)]
+        )
+        return [y.cast_to(dtype) if is_float(y.dtype) else y for y in results]
