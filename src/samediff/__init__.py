@@ -10,6 +10,7 @@ from samediff.graph.identity import OpType
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.registry import make_op
 from samediff.graph.variable import Node, SDVariable, VariableType
+from samediff.loading import load
 from samediff.ops.namespaces.eager import (
     base,
     bitwise,
@@ -44,6 +45,7 @@ __all__ = [
     "i_arg",
     "image",
     "linalg",
+    "load",
     "loss",
     "make_op",
     "math",

@@ -1,0 +1,320 @@
+"""From nodes to ops, and from the graphs and functions that hold them to subgraphs.
+
+Nothing here looks at types, so a body is translated once, whatever it is later applied to.
+"""
+
+from __future__ import annotations
+
+import functools
+import graphlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
+
+from samediff.core.errors import FileError, SameDiffError, UnsupportedError, quoted
+from samediff.core.types import ABSENT, TensorType, ValueType
+from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
+from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
+from samediff.formats.onnx.op import OnnxOp
+from samediff.formats.onnx.reading import array_of, dense_array
+from samediff.formats.onnx.source import (
+    Key,
+    NodeSource,
+    constant_tensor,
+    own_tensors,
+    stored_number,
+    subgraphs_of,
+)
+from samediff.formats.onnx.table import Meaning, equivalent, translation
+from samediff.formats.onnx.translations.sources import literal_op
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.variable import SDVariable
+from samediff.ops.sources import Absent
+
+
+@dataclass(frozen=True, repr=False)
+class OnnxFunction(OnnxOp):
+    """An ONNX op that is defined by a function: the model's own `body`, or else its schema's."""
+
+    op_name = "onnx_function"
+
+    body: Subgraph | None = None
+
+    def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
+        return (self.body or self._standard_body(inputs)).inline(inputs[0].graph, inputs)
+
+    def _standard_body(self, inputs: Sequence[SDVariable]) -> Subgraph:
+        schema, kinds = self.schema(), [x.type for x in inputs]
+        node = self.proto(kinds)
+        if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+            for kind in kinds:
+                if isinstance(kind, TensorType):
+                    kind.dims  # noqa: B018  (the body may depend on ranks, so it waits for them)
+            text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                schema.context_dependent_function_opset_versions[-1],  # type: ignore[attr-defined]
+                node.SerializeToString(),
+                [type_to_onnx(kind).SerializeToString() for kind in kinds],
+            )
+        else:
+            text = schema.get_function_with_opset_version(schema.function_opset_versions[-1])  # type: ignore[attr-defined]
+        function = FunctionProto.FromString(text)
+        if not function.node:
+            raise UnsupportedError("ONNX has no definition for these inputs and attributes.")
+        defaults = (a.default_value for a in schema.attributes.values() if a.default_value.type)
+        function.attribute_proto.extend(defaults)
+        translator = Translator({self.domain: self.opset})
+        body = translator.function_body(function, node)
+        translator.require_complete()
+        return body
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def listed(names: Iterable[str]) -> list[str]:
+    """Inputs or outputs, without those left out at the end."""
+    names = list(names)
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def describe(node: NodeProto) -> str:
+    return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
+
+
+@dataclass(frozen=True)
+class Translator:
+    """Translates nodes in one context: the model's graph, or one call of a function."""
+
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], FunctionProto] = field(default_factory=dict)
+    # The attributes of the call, which a function's nodes may refer to.
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    # The function's inputs that the call left out.
+    omitted: Collection[str] = ()
+    missing: Counter[str] = field(default_factory=Counter)
+
+    def require_complete(self) -> None:
+        if self.missing:
+            found = ", ".join(f"{name} ({count})" for name, count in self.missing.most_common())
+            raise UnsupportedError(
+                f"these ops are not supported: {found}. To add one, subclass samediff.CompositeOp "
+                "and set its `onnx_name`. To leave them out, pass outputs= to load."
+            )
+
+    def translate(self, nodes: Iterable[NodeProto]) -> list[NodeSource]:
+        """Each node that is no stored value, producers first."""
+        sources = []
+        for node in nodes:
+            tensor = constant_tensor(node)
+            if tensor is None or stored_number(tensor) is None:
+                try:
+                    sources.append(self._source(node))
+                except SameDiffError as error:
+                    error.where = error.where if subgraphs_of(node) else describe(node)
+                    raise
+        return _sorted(sources)
+
+    def _source(self, node: NodeProto) -> NodeSource:
+        reads: list[Key] = [*listed("" if x in self.omitted else x for x in node.input)]
+        domain, protos = _domain(node.domain), self._resolved(node.attribute)
+        if domain not in self.opsets:
+            raise FileError(f"the model imports no opset for its domain {node.domain!r}.")
+        attributes = {a.name: _value(a) for a in protos if a.type != AttributeProto.GRAPH}
+        if graphs := {a.name: a.g for a in protos if a.type == AttributeProto.GRAPH}:
+            bodies = {name: self._graph_body(graph) for name, graph in graphs.items()}
+            captured = list(dict.fromkeys(key for body in bodies.values() for key in body.captured))
+            attributes |= {name: body.subgraph(captured) for name, body in bodies.items()}
+            reads += [""] * (len(node.input) - len(reads)) + captured
+        count = max(len(listed(node.output)), 1)
+        generic = (node.op_type, domain, self.opsets[domain], tuple(attributes.items()), count)
+        op = _tabled(*generic)
+        if op is None and (function := self.functions.get((domain, node.op_type, node.overload))):
+            op = OnnxFunction(*generic, self.function_body(function, node))
+        if op is None:
+            op = _standard_function(*generic)
+        if op is None:
+            self.missing[f"{domain}.{node.op_type}".lstrip(".")] += 1
+            op = OnnxOp(*generic)
+        return NodeSource(node, op, tuple(reads))
+
+    def _resolved(self, attributes: Iterable[AttributeProto]) -> list[AttributeProto]:
+        resolved = []
+        for attribute in attributes:
+            if not attribute.ref_attr_name:
+                resolved.append(attribute)
+            elif attribute.ref_attr_name in self.arguments:
+                resolved.append(AttributeProto())
+                resolved[-1].CopyFrom(self.arguments[attribute.ref_attr_name])
+                resolved[-1].name = attribute.name
+        return resolved
+
+    def _graph_body(self, graph: GraphProto) -> _Body:
+        tensors = {name: (stored_number(tensor), tensor) for name, tensor in own_tensors(graph)}
+        stored = {name: number for name, (number, _) in tensors.items() if number is not None}
+        literals = [
+            helper.make_node("Constant", [], [tensor.name], value=tensor)
+            for tensor in graph.initializer
+            if tensor.name not in stored
+        ]
+        initialized = {tensor.name for tensor in graph.initializer}
+        parameters = [x.name for x in graph.input if x.name not in initialized]
+        sources = self.translate([*literals, *graph.node])
+        return _Body(parameters, sources, [y.name for y in graph.output], stored)
+
+    def function_body(self, function: FunctionProto, call: NodeProto) -> Subgraph:
+        """What `call` computes, from the inputs that it lists."""
+        inputs = listed("" if x in self.omitted else x for x in call.input)
+        arguments = {a.name: a for a in (*function.attribute_proto, *self._resolved(call.attribute))}
+        given = {name for name, actual in zip(function.input, inputs) if actual}
+        inner = replace(
+            self,
+            opsets={**self.opsets, **opsets_of(function.opset_import)},
+            # Without itself, so that a function that calls itself is reported and not followed.
+            functions={key: f for key, f in self.functions.items() if f is not function},
+            arguments=arguments,
+            omitted=set(function.input) - given,
+        )
+        sources, count = inner.translate(function.node), len(listed(call.output))
+        if len(inputs) > len(function.input) or count > len(function.output):
+            raise FileError(f"it has more inputs or outputs than the function {function.name!r}.")
+        # An output that the call leaves out need not be computed, and then any value will do.
+        computed = {name for source in sources for name in source.proto.output} | given
+        outputs = [
+            name if wanted or name in computed else function.input[0]
+            for name, wanted in zip(function.output[:count], call.output)
+        ]
+        body = _Body(function.input[: len(inputs)], sources, outputs, {})
+        if body.captured:
+            raise FileError(f"nothing in {function.name!r} defines {body.captured[0]!r}.")
+        return body.subgraph([])
+
+
+@dataclass(frozen=True)
+class _Body:
+    """A translated graph or function, before its values are numbered."""
+
+    parameters: Sequence[str]
+    sources: Sequence[NodeSource]
+    outputs: Sequence[str]
+    stored: Mapping[Key, int] | Mapping[str, int]
+
+    def _key(self, key: Key) -> Key:
+        return self.stored.get(key, key)  # type: ignore[arg-type]
+
+    @property
+    def captured(self) -> list[Key]:
+        own = {"", *self.parameters, *(y for source in self.sources for y in source.proto.output)}
+        reads = [*(key for source in self.sources for key in source.reads), *self.outputs]
+        return list(dict.fromkeys(self._key(key) for key in reads if key not in own))
+
+    def subgraph(self, captured: Sequence[Key]) -> Subgraph:
+        input_count = count = len(self.parameters) + len(captured)
+        numbers = {key: number for number, key in enumerate(captured, len(self.parameters))}
+        numbers |= {name: number for number, name in enumerate(self.parameters)}
+        steps = []
+        if any("" in source.reads for source in self.sources):
+            steps.append(Step(Absent(), (), 1))
+            numbers[""], count = count, count + 1
+        for source in self.sources:
+            node, outputs = source.proto, listed(source.proto.output) or [""]
+            reads = tuple(numbers[self._key(key)] for key in source.reads)
+            steps.append(Step(source.op, reads, len(outputs), node.name or outputs[-1], source))
+            numbers |= {name: number for number, name in enumerate(outputs, count) if name}
+            count += len(outputs)
+        results = tuple(numbers[self._key(name)] for name in self.outputs)
+        return Subgraph(input_count, tuple(steps), results)
+
+
+def _sorted(sources: list[NodeSource]) -> list[NodeSource]:
+    """Files should list producers first, but those of some optimisers do not."""
+    places: dict[Key, int] = {y: i for i, s in enumerate(sources) for y in s.proto.output if y}
+    needs = {i: [places[key] for key in s.reads if key in places] for i, s in enumerate(sources)}
+    if all(place < i for i, needed in needs.items() for place in needed):
+        return sources
+    try:
+        return [sources[i] for i in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        where = describe(sources[error.args[1][0]].proto)
+        raise FileError("it depends on its own output. The file is damaged.", where) from None
+
+
+def _value(attribute: AttributeProto) -> Any:
+    """An attribute as `OnnxOp` holds it."""
+    try:
+        value = helper.get_attribute_value(attribute)
+    except ValueError:
+        value = None
+    match attribute.type:
+        case AttributeProto.INT | AttributeProto.FLOAT:
+            return value
+        case AttributeProto.INTS | AttributeProto.FLOATS:
+            return tuple(value)
+        case AttributeProto.STRING:
+            return value.decode(errors="replace")
+        case AttributeProto.STRINGS:
+            return tuple(item.decode(errors="replace") for item in value)
+        case AttributeProto.TENSOR:
+            return literal_op(array_of(value))
+        case AttributeProto.SPARSE_TENSOR:
+            return literal_op(dense_array(value))
+        case AttributeProto.TYPE_PROTO:
+            return str(type_from_onnx(value))
+    raise UnsupportedError(f"its attribute {attribute.name!r} is of a kind that is not supported.")
+
+
+@functools.lru_cache(maxsize=4096)
+def _tabled(
+    op_type: str, domain: str, opset: int, attributes: tuple[tuple[str, Any], ...], count: int
+) -> DynamicCustomOp | None:
+    """The op that the tables give for a node."""
+    direct, composed = (table.find(domain, op_type, opset) for table in (equivalent, translation))
+    if direct is not None:
+        _require_read(attributes, direct.attribute_names)
+        keywords = direct.keywords(dict(attributes), output_count=count)
+        _require_given(direct, keywords)
+        op: DynamicCustomOp | None = direct.function(**keywords)
+        if op is not None and (count == 1 or "output_count" in keywords):
+            return op
+    if composed is None:
+        return None
+    _require_read(attributes, composed.attribute_names)
+    return OnnxOp(op_type, domain, opset, attributes, count)
+
+
+def _standard_function(
+    op_type: str, domain: str, opset: int, attributes: tuple[tuple[str, Any], ...], count: int
+) -> OnnxFunction | None:
+    if not onnx.defs.has(op_type, opset, domain):
+        return None
+    schema: Any = onnx.defs.get_schema(op_type, opset, domain)
+    has_body = schema.has_function or schema.has_context_dependent_function
+    if not has_body or any(isinstance(value, Subgraph) for _, value in attributes):
+        return None
+    _require_read(attributes, schema.attributes.keys())
+    return OnnxFunction(op_type, domain, opset, attributes, count)
+
+
+def _require_read(attributes: Iterable[tuple[str, Any]], known: Collection[str]) -> None:
+    if unread := [name for name, _ in attributes if name not in known]:
+        raise UnsupportedError(
+            f"its attribute {unread[0]!r} is unknown, and ignoring it could give wrong answers. "
+            "Export the model again without it."
+        )
+
+
+def _require_given(meaning: Meaning, keywords: Mapping[str, Any]) -> None:
+    parameters = meaning.signature.parameters.values()
+    if absent := [p.name for p in parameters if p.default is p.empty and p.name not in keywords]:
+        raise FileError(f"it lacks the attributes {quoted(absent)}.")

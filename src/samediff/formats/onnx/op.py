@@ -1,0 +1,117 @@
+"""The op that stands for an ONNX node with no single equivalent among ours."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper, numpy_helper
+
+from samediff.core.errors import ArgumentError
+from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, ValueType
+from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
+from samediff.formats.onnx.table import Meaning, translation
+from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.variable import SDVariable
+from samediff.ops.sources import Literal, StringLiteral
+
+
+@dataclass(frozen=True)
+class OnnxOp(CompositeOp):
+    """An ONNX op type, with the meaning that it has at `opset`.
+
+    `attributes` holds (name, value) pairs. A value is a number, a string, a tuple of those, a
+    literal op (for a tensor) or a `Subgraph`, whose captured values follow the node's own inputs.
+    """
+
+    op_name = "onnx"
+    same_type_inputs = ()
+
+    op_type: str
+    domain: str
+    opset: int
+    attributes: tuple[tuple[str, Any], ...]
+    output_count: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "attributes", _frozen(self.attributes))
+
+    @property
+    def meaning(self) -> Meaning | None:
+        return translation.find(self.domain, self.op_type, self.opset)
+
+    def decompose(self, *inputs: SDVariable | None) -> Sequence[SDVariable]:
+        meaning = self.meaning
+        assert meaning is not None
+        graph = next(x.graph for x in inputs if x is not None)
+        result = meaning.function(*inputs, **self._keywords(meaning, graph, inputs))
+        outputs = [result] if isinstance(result, SDVariable) else list(result)
+        if len(outputs) < self.output_count:
+            raise ArgumentError(f"it gives {len(outputs)} outputs, not {self.output_count}.")
+        return outputs[: self.output_count]
+
+    def _keywords(self, meaning: Meaning, graph: Graph, inputs: Sequence[Any]) -> dict[str, Any]:
+        attributes = dict(self.attributes)
+        for name in attributes.keys() & meaning.input_names:
+            value = attributes[name]
+            attributes[name] = graph.literal(value, np.int64 if value == () else None)
+        keywords = meaning.keywords(attributes, output_count=self.output_count)
+        try:
+            bound = meaning.signature.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise ArgumentError(f"its inputs and attributes do not fit: {error}.") from None
+        for name, value in bound.arguments.items():
+            if value is None and meaning.signature.parameters[name].default is not None:
+                raise ArgumentError(f"its input {name!r} cannot be left out.")
+        return keywords
+
+    def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
+        """ONNX's own inference knows the data types."""
+        if not onnx.defs.has(self.op_type, self.opset, self.domain):
+            return [TensorType(inputs[0].dtype, None)] * self.output_count
+        node, schema = self.proto(inputs), self.schema()
+        kinds = {name: type_to_onnx(_bare(kind)) for name, kind in zip(node.input, inputs)}
+        try:
+            found = onnx.shape_inference.infer_node_outputs(schema, node, kinds)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+            found = {}
+        return [
+            _bare(type_from_onnx(found[name]) if name in found else inputs[0])
+            for name in node.output
+        ]
+
+    def schema(self) -> onnx.defs.OpSchema:
+        return onnx.defs.get_schema(self.op_type, self.opset, self.domain)
+
+    def proto(self, inputs: Sequence[ValueType]) -> NodeProto:
+        """A node of this op, without its subgraphs, on inputs named x0, x1, ..."""
+        names = ["" if kind == ABSENT else f"x{i}" for i, kind in enumerate(inputs)]
+        outputs = [f"y{i}" for i in range(self.output_count)]
+        node = helper.make_node(self.op_type, names, outputs, domain=self.domain)
+        for name, value in self.attributes:
+            if isinstance(value, Literal | StringLiteral):
+                value = numpy_helper.from_array(value.reference()[0])
+            if not isinstance(value, Subgraph) and value != ():
+                node.attribute.append(helper.make_attribute(name, value))
+        return node
+
+    def __repr__(self) -> str:
+        attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes)
+        return f"{self.domain or 'onnx'}.{self.op_type}({attributes})"
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _bare(kind: ValueType) -> ValueType:
+    """Only the data type."""
+    if isinstance(kind, OptionalType):
+        return kind
+    return ListType(kind.dtype) if isinstance(kind, ListType) else TensorType(kind.dtype, None)

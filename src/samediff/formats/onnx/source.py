@@ -1,0 +1,96 @@
+"""What a graph remembers of the ONNX file that it came from, so that it can be written back.
+
+The file is kept as a skeleton: every initializer and tensor-valued `Constant`, at any depth, is
+*hollow*. In place of its data it holds the number of the stored value that now has them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+
+# How a node refers to a value: by its name in the file ("" if left out), or a stored value's number.
+Key: TypeAlias = str | int
+
+_NUMBER = "samediff.stored"
+_DATA_FIELDS = (
+    "raw_data",
+    "float_data",
+    "double_data",
+    "int32_data",
+    "int64_data",
+    "uint64_data",
+    "string_data",
+    "external_data",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class NodeSource:
+    """A node's `source`. The node is unedited while its op equals `op`.
+
+    `reads` lines up with the node's inputs: those that `proto` lists, less empty ones at the end,
+    then whatever its subgraphs capture. The node's outputs line up with `proto.output` likewise.
+    """
+
+    proto: NodeProto
+    op: DynamicCustomOp
+    reads: tuple[Key, ...]
+
+
+@dataclass(eq=False)
+class ModelSource:
+    """A graph's `source`: the skeleton, and the stored values by number (None if pruned away)."""
+
+    model: ModelProto
+    stored: list[SDVariable | None] = field(default_factory=list)
+    # The numbers of the stored values whose data lay in files of their own.
+    external: frozenset[int] = frozenset()
+    # The variable that each name in the top-level graph became.
+    variables: dict[str, SDVariable] = field(default_factory=dict)
+
+
+def make_hollow(tensor: TensorProto, number: int) -> None:
+    for name in _DATA_FIELDS:
+        tensor.ClearField(name)  # type: ignore[arg-type]
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key=_NUMBER, value=str(number))
+
+
+def stored_number(tensor: TensorProto) -> int | None:
+    """The number that a hollow tensor holds. None for any other."""
+    return next((int(entry.value) for entry in tensor.external_data if entry.key == _NUMBER), None)
+
+
+def constant_tensor(node: NodeProto) -> TensorProto | None:
+    """The value of a tensor-valued `Constant` node. None for any other node."""
+    if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or len(node.output) != 1:
+        return None
+    values = [a.t for a in node.attribute if a.name == "value" and not a.ref_attr_name]
+    return values[0] if len(values) == len(node.attribute) == 1 else None
+
+
+def subgraphs_of(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def own_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    """The initializers and `Constant` tensors of one graph, by the names that nodes use."""
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        if (tensor := constant_tensor(node)) is not None:
+            yield node.output[0], tensor
+
+
+def all_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    """`own_tensors`, followed by those of the subgraphs."""
+    yield from own_tensors(graph)
+    for node in graph.node:
+        for subgraph in subgraphs_of(node):
+            yield from all_tensors(subgraph)

@@ -1,0 +1,150 @@
+"""Arithmetic, comparison and logic."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from samediff.core.dtypes import FLOAT64, is_float, working_type
+from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.translations.operands import chosen
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.registry import op_class, op_named
+from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import FloorMod, TruncateDivide, TruncateMod, maximum, minimum
+from samediff.ops.logic import ShiftLeft, ShiftRight, where
+
+# The ops that have no attributes, and one of ours with the same meaning.
+SAME = {
+    "Abs": "abs",
+    "Acos": "acos",
+    "Acosh": "acosh",
+    "Add": "add",
+    "And": "and",
+    "Asin": "asin",
+    "Asinh": "asinh",
+    "Atan": "atan",
+    "Atanh": "atanh",
+    "BitwiseAnd": "and",
+    "BitwiseNot": "not",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "Ceil": "ceil",
+    "Cos": "cos",
+    "Cosh": "cosh",
+    "Equal": "equals",
+    "Erf": "erf",
+    "Exp": "exp",
+    "Expm1": "expm1",
+    "Floor": "floor",
+    "Identity": "identity",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Log": "log",
+    "Log1p": "log1p",
+    "MatMul": "matmul",
+    "Mul": "multiply",
+    "Neg": "neg",
+    "Not": "not",
+    "Or": "or",
+    "Relu": "relu",
+    "Round": "round",
+    "Sigmoid": "sigmoid",
+    "Sign": "sign",
+    "Sin": "sin",
+    "Sinh": "sinh",
+    "Sqrt": "sqrt",
+    "Sub": "subtract",
+    "Tan": "tan",
+    "Tanh": "tanh",
+    "Where": "where",
+    "Xor": "xor",
+}
+
+
+def _enter(op_type: str, name: str) -> None:
+    equivalent(op_type)(lambda: op_class(name)())
+
+
+for _op_type, _name in SAME.items():
+    _enter(_op_type, _name)
+
+
+@translation("Div")
+def divide(a: SDVariable, b: SDVariable) -> SDVariable:
+    return a / b if is_float(a.dtype) else TruncateDivide()(a, b)
+
+
+@equivalent("Mod")
+def modulo(*, fmod: int = 0) -> DynamicCustomOp:
+    return TruncateMod() if fmod else FloorMod()
+
+
+@translation("Pow")
+def power(x: SDVariable, exponent: SDVariable) -> SDVariable:
+    if is_float(exponent.dtype) and not is_float(x.dtype):
+        return (x.cast_to(FLOAT64) ** exponent.cast_to(FLOAT64)).cast_to(x.dtype)
+    return x ** exponent.cast_to(x.dtype)
+
+
+@translation("Reciprocal")
+def reciprocal(x: SDVariable) -> SDVariable:
+    return 1 / x
+
+
+@translation("Sum")
+def total(first: SDVariable, *others: SDVariable) -> SDVariable:
+    return functools.reduce(SDVariable.add, others, first)
+
+
+@translation("Mean")
+def mean(first: SDVariable, *others: SDVariable) -> SDVariable:
+    return total(first, *others) / (1 + len(others))
+
+
+@translation("Max")
+def largest(first: SDVariable, *others: SDVariable) -> SDVariable:
+    return functools.reduce(maximum, others, first)
+
+
+@translation("Min")
+def smallest(first: SDVariable, *others: SDVariable) -> SDVariable:
+    return functools.reduce(minimum, others, first)
+
+
+@translation("Clip")
+def clip(x: SDVariable, min: SDVariable | None = None, max: SDVariable | None = None) -> SDVariable:
+    # Unlike a maximum, this gives an input that lies on a bound the whole gradient.
+    if min is not None:
+        low = min.cast_to(x.dtype).reshape(())
+        x = where(x < low, low, x)
+    if max is not None:
+        high = max.cast_to(x.dtype).reshape(())
+        x = where(x > high, high, x)
+    return x
+
+
+@translation("Greater")
+def greater(a: SDVariable, b: SDVariable) -> SDVariable:
+    return a > b
+
+
+@translation("GreaterOrEqual")
+def greater_or_equal(a: SDVariable, b: SDVariable) -> SDVariable:
+    return a >= b
+
+
+@translation("IsNaN")
+def is_nan(x: SDVariable) -> SDVariable:
+    return x.neq(x)
+
+
+@translation("IsInf")
+def is_infinite(x: SDVariable, *, detect_negative: int = 1, detect_positive: int = 1) -> SDVariable:
+    wide = x.cast_to(working_type(x.dtype))
+    return (wide.eq(-math.inf) & bool(detect_negative)) | (wide.eq(math.inf) & bool(detect_positive))
+
+
+@equivalent("BitShift")
+def bit_shift(*, direction: str) -> DynamicCustomOp:
+    return chosen("direction", direction, {"LEFT": ShiftLeft(), "RIGHT": ShiftRight()})

@@ -1,0 +1,109 @@
+"""Dense layers, activations and normalisations."""
+
+from __future__ import annotations
+
+from samediff.core.dtypes import FLOAT64, is_float, working_type
+from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.translations.operands import along, axis_of, chosen
+from samediff.formats.onnx.translations.shapes import flatten
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.activations import Gelu, LogSoftmax, Softmax
+from samediff.ops.contraction import MatMul
+from samediff.ops.lrn import LocalResponseNormalization
+from samediff.ops.shapes import shape_of
+from samediff.ops.transcendental import Sqrt
+
+
+@translation("Gemm")
+def gemm(
+    a: SDVariable,
+    b: SDVariable,
+    c: SDVariable | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> SDVariable:
+    y = MatMul(bool(transA), bool(transB))(a, b)
+    y = _scaled(y, alpha)
+    return y if c is None or beta == 0 else y + _scaled(c, beta)
+
+
+def _scaled(x: SDVariable, factor: float) -> SDVariable:
+    if factor == 1:
+        return x
+    return (x.cast_to(x.dtype if is_float(x.dtype) else FLOAT64) * factor).cast_to(x.dtype)
+
+
+@equivalent("Softmax", since=13)
+def softmax(*, axis: int = -1) -> DynamicCustomOp:
+    return Softmax(axis)
+
+
+@equivalent("LogSoftmax", since=13)
+def log_softmax(*, axis: int = -1) -> DynamicCustomOp:
+    return LogSoftmax(axis)
+
+
+@translation("Softmax")
+def flat_softmax(x: SDVariable, *, axis: int = 1) -> SDVariable:
+    return _across_trailing_axes(Softmax(), x, axis)
+
+
+@translation("LogSoftmax")
+def flat_log_softmax(x: SDVariable, *, axis: int = 1) -> SDVariable:
+    return _across_trailing_axes(LogSoftmax(), x, axis)
+
+
+def _across_trailing_axes(op: DynamicCustomOp, x: SDVariable, axis: int) -> SDVariable:
+    """Before opset 13, the softmax family takes all axes from `axis` on as one."""
+    if axis == -1 or axis_of(x, axis) == x.ndim - 1:
+        return op(x)
+    return op(flatten(x, axis=axis)).reshape(shape_of(x))
+
+
+@equivalent("Gelu")
+def gelu(*, approximate: str = "none") -> DynamicCustomOp:
+    return Gelu(chosen("approximate", approximate, {"none": False, "tanh": True}))
+
+
+@equivalent("LRN")
+def lrn(*, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> DynamicCustomOp:
+    return LocalResponseNormalization(
+        depth=(size - 1) // 2, even=size % 2 == 0, alpha=alpha / size, beta=beta, bias=bias, axis=1
+    )
+
+
+@translation("BatchNormalization")
+def batch_normalization(
+    x: SDVariable,
+    scale: SDVariable,
+    bias: SDVariable,
+    mean: SDVariable,
+    variance: SDVariable,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> SDVariable:
+    factor = scale / Sqrt()(variance + epsilon)
+    return x * along(factor, 1, x) + along(bias - mean * factor, 1, x)
+
+
+@translation("LayerNormalization")
+def layer_normalization(
+    x: SDVariable,
+    scale: SDVariable,
+    bias: SDVariable | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[SDVariable]:
+    axes, wide = range(axis_of(x, axis), x.ndim), x.cast_to(working_type(x.dtype))
+    mean = wide.mean(axes, keepdims=True)
+    centred = wide - mean
+    inverse = 1 / Sqrt()((centred * centred).mean(axes, keepdims=True) + epsilon)
+    y = (centred * inverse).cast_to(x.dtype) * scale
+    return [y if bias is None else y + bias, mean, inverse]

@@ -1,0 +1,157 @@
+"""Ops that read a shape, or move elements without reading them."""
+
+from __future__ import annotations
+
+import math
+
+from samediff.core.checks import broadcast_shapes, may_be_equal
+from samediff.core.errors import ArgumentError, ShapeError
+from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.translations.operands import axis_of, chosen, integers, is_given
+from samediff.graph.calling import as_variable
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import Dim, SDVariable
+from samediff.ops.dims import as_dims, choose, dim_product, larger, smaller
+from samediff.ops.shapes import Permute, Transpose, shape_of
+from samediff.ops.slicing import Concat, slice_axes, split_sizes
+
+
+@translation("Shape")
+def shape(x: SDVariable, *, start: int = 0, end: int | None = None) -> SDVariable:
+    return shape_of(x) if (start, end) == (0, None) else shape_of(x)[start:end]
+
+
+@translation("Size")
+def size(x: SDVariable) -> SDVariable:
+    return shape_of(x).prod()
+
+
+@translation("Reshape")
+def reshape(x: SDVariable, shape: SDVariable, *, allowzero: int = 0) -> SDVariable:
+    """A size of 0 copies the input's. One computed from other sizes is taken as it is."""
+    if allowzero:
+        return x.reshape(shape)
+    shape.fixed_dim(0)
+    known = shape.tensor_type.elements.tolist()
+    if not any(element is None or element == 0 for element in known):
+        return x.reshape(shape)
+    sizes = as_dims(shape)
+    for axis, (element, size) in enumerate(zip(known, sizes[: x.ndim])):
+        if element == 0:
+            sizes[axis] = x.dim(axis)
+        elif element is None and isinstance(size, SDVariable):
+            sizes[axis] = choose(size.eq(0), x.dim(axis), size)
+    return x.reshape(sizes)
+
+
+@translation("Flatten")
+def flatten(x: SDVariable, *, axis: int = 1) -> SDVariable:
+    axis = axis if axis == x.ndim else axis_of(x, axis)
+    return x.reshape(dim_product(x.sizes[:axis]), dim_product(x.sizes[axis:]))
+
+
+@translation("Squeeze")
+def squeeze(x: SDVariable, axes: SDVariable | None = None) -> SDVariable:
+    return x.squeeze(None if axes is None else integers(axes) or None)
+
+
+@translation("Unsqueeze")
+def unsqueeze(x: SDVariable, axes: SDVariable) -> SDVariable:
+    return x.expand_dims(integers(axes))
+
+
+@equivalent("Transpose")
+def transpose(*, perm: tuple[int, ...] | None = None) -> DynamicCustomOp:
+    return Transpose() if perm is None else Permute(perm)
+
+
+@translation("Expand")
+def expand(x: SDVariable, shape: SDVariable) -> SDVariable:
+    """Both ways: a size of 1 in `shape` keeps the input's."""
+    stand_in = x.graph.literal(0)
+    return x.broadcast_to(shape_of(stand_in.broadcast_to(shape) + stand_in.broadcast_to(x.sizes)))
+
+
+@translation("Tile")
+def tile(x: SDVariable, repeats: SDVariable) -> SDVariable:
+    counts = as_dims(repeats)
+    if len(counts) != x.ndim:
+        raise ShapeError(f"it needs {x.ndim} repeats, one for each axis, not {len(counts)}.")
+    pairs = list(zip(counts, x.sizes))
+    apart = x.reshape([n for size in x.sizes for n in (1, size)])
+    return apart.broadcast_to([n for pair in pairs for n in pair]).reshape([*map(dim_product, pairs)])
+
+
+@equivalent("Concat")
+def concat(*, axis: int) -> DynamicCustomOp:
+    return Concat(axis)
+
+
+@translation("Split")
+def split(
+    x: SDVariable,
+    split: SDVariable | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    output_count: int,
+) -> list[SDVariable]:
+    length = x.dim(axis)
+    sizes: list[Dim]
+    if split is not None and is_given(split):
+        sizes = as_dims(split)
+        total = split.sum().tensor_type.as_sizes()[0]
+        if len(sizes) < output_count or not may_be_equal(total, x.dims[axis]):
+            raise ShapeError(
+                f"{len(sizes)} sizes that add up to {total} cannot split an axis of "
+                f"{x.dims[axis]} into {output_count} outputs."
+            )
+    else:
+        count = num_outputs or output_count
+        most = (length + count - 1) // count
+        sizes = [smaller(most, larger(length - i * most, 0)) for i in range(count)]
+    return split_sizes(x, axis, sizes)
+
+
+@translation("Slice")
+def slice_(
+    x: SDVariable,
+    starts: SDVariable,
+    ends: SDVariable,
+    axes: SDVariable | None = None,
+    steps: SDVariable | None = None,
+) -> SDVariable:
+    firsts, lasts = as_dims(starts), as_dims(ends)
+    chosen_axes = range(len(firsts)) if axes is None else integers(axes)
+    strides = [1] * len(firsts) if steps is None else integers(steps)
+    if not len(firsts) == len(lasts) == len(chosen_axes) == len(strides):
+        raise ShapeError("starts, ends, axes and steps must have one length.")
+    bounds: dict[int, tuple[Dim | None, Dim | None, int]] = {}
+    for axis, first, last, step in zip(chosen_axes, firsts, lasts, strides):
+        if step < 0:  # where Python would give nothing, ONNX starts at the first element
+            first = choose(first < -x.dim(axis), 0, first)
+        bounds[axis_of(x, axis)] = first, last, step
+    return slice_axes(x, bounds)
+
+
+@translation("DepthToSpace")
+def depth_to_space(x: SDVariable, *, blocksize: int, mode: str = "DCR") -> SDVariable:
+    n, channels, height, width = _image_sizes(x)
+    b, c = blocksize, channels // blocksize**2
+    layouts = {"DCR": ([b, b, c], [0, 3, 4, 1, 5, 2]), "CRD": ([c, b, b], [0, 1, 4, 2, 5, 3])}
+    depth, order = chosen("mode", mode, layouts)
+    return x.reshape([n, *depth, height, width]).permute(order).reshape(n, c, height * b, width * b)
+
+
+@translation("SpaceToDepth")
+def space_to_depth(x: SDVariable, *, blocksize: int, mode: str = "DCR") -> SDVariable:
+    n, channels, height, width = _image_sizes(x)
+    b, rows, columns = blocksize, height // blocksize, width // blocksize
+    order = chosen("mode", mode, {"DCR": [0, 3, 5, 1, 2, 4], "CRD": [0, 1, 3, 5, 2, 4]})
+    blocks = x.reshape(n, channels, rows, b, columns, b)
+    return blocks.permute(order).reshape(n, channels * b * b, rows, columns)
+
+
+def _image_sizes(x: SDVariable) -> tuple[Dim, ...]:
+    Transpose().require_rank(x.dims, "N, C, H, W")
+    return x.sizes
