@@ -46,7 +46,7 @@ def import_onnx(
         raise UnknownNameError.among("tensor", name, names)
 
     needed = set(names) if outputs is None else _names_needed_for(outputs, proto)
-    translator = _translator_for(source.model)
+    translator = _translator_for(source.model, arrays)
     nodes = translator.translate(n for n in proto.node if not needed.isdisjoint(n.output))
     translator.require_complete()
 
@@ -61,14 +61,17 @@ def import_onnx(
     graph.source = source
 
 
-def _translator_for(model: ModelProto) -> Translator:
+def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:
     opsets = opsets_of(model.opset_import)
     if opsets.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"the model uses opset {opsets['']}, but the newest that the installed onnx package "
             f"describes is {newest}. Upgrade onnx, or export the model with an older opset."
         )
-    return Translator(opsets, {(f.domain, f.name, f.overload): f for f in model.functions})
+    constants: dict[Key, Array] = dict(enumerate(arrays))
+    constants.update(zip((name for name, _ in own_tensors(model.graph)), arrays))
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    return Translator(opsets, functions, constants)
 
 
 def _names_needed_for(outputs: Sequence[str], graph: onnx.GraphProto) -> set[str]:

@@ -15,8 +15,10 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
 
+from samediff.core.dtypes import Array
+from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
 from samediff.core.errors import FileError, SameDiffError, UnsupportedError, quoted
-from samediff.core.types import ABSENT, TensorType, ValueType
+from samediff.core.types import TensorType
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.op import OnnxOp
@@ -99,6 +101,8 @@ class Translator:
 
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], FunctionProto] = field(default_factory=dict)
+    # The stored values in sight, from which a claimed op may read its properties.
+    constants: Mapping[Key, Array] = field(default_factory=dict)
     # The attributes of the call, which a function's nodes may refer to.
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     # The function's inputs that the call left out.
@@ -139,7 +143,10 @@ class Translator:
             reads += [""] * (len(node.input) - len(reads)) + captured
         count = max(len(listed(node.output)), 1)
         generic = (node.op_type, domain, self.opsets[domain], tuple(attributes.items()), count)
-        op = _tabled(*generic)
+        claim = claimant(domain, node.op_type)
+        op = None if claim and not is_built_in(claim) else _tabled(*generic)
+        if op is None and claim:
+            op, reads = claimed_op(claim, generic[:3], attributes, reads, self.constants)
         if op is None and (function := self.functions.get((domain, node.op_type, node.overload))):
             op = OnnxFunction(*generic, self.function_body(function, node))
         if op is None:
@@ -170,20 +177,25 @@ class Translator:
         ]
         initialized = {tensor.name for tensor in graph.initializer}
         parameters = [x.name for x in graph.input if x.name not in initialized]
-        sources = self.translate([*literals, *graph.node])
+        outer = {key: x for key, x in self.constants.items() if key not in parameters}
+        inner = replace(self, constants=outer | {name: outer[n] for name, n in stored.items()})
+        sources = inner.translate([*literals, *graph.node])
         return _Body(parameters, sources, [y.name for y in graph.output], stored)
 
     def function_body(self, function: FunctionProto, call: NodeProto) -> Subgraph:
         """What `call` computes, from the inputs that it lists."""
         inputs = listed("" if x in self.omitted else x for x in call.input)
-        arguments = {a.name: a for a in (*function.attribute_proto, *self._resolved(call.attribute))}
+        arguments = {
+            a.name: a for a in (*function.attribute_proto, *self._resolved(call.attribute))
+        }
         given = {name for name, actual in zip(function.input, inputs) if actual}
         inner = replace(
             self,
             opsets={**self.opsets, **opsets_of(function.opset_import)},
             # Without itself, so that a function that calls itself is reported and not followed.
             functions={key: f for key, f in self.functions.items() if f is not function},
-            arguments=arguments,
+            constants={},
+            arguments={attribute.name: attribute for attribute in attributes},
             omitted=set(function.input) - given,
         )
         sources, count = inner.translate(function.node), len(listed(call.output))

@@ -23,7 +23,7 @@ from samediff.ops.sources import Literal, StringLiteral
 
 @dataclass(frozen=True)
 class OnnxOp(CompositeOp):
-    """An ONNX op type, with the meaning that it has at `opset`.
+    """The ONNX op of this `name`, with the meaning that it has at `opset`.
 
     `attributes` holds (name, value) pairs. A value is a number, a string, a tuple of those, a
     literal op (for a tensor) or a `Subgraph`, whose captured values follow the node's own inputs.
@@ -32,7 +32,7 @@ class OnnxOp(CompositeOp):
     op_name = "onnx"
     same_type_inputs = ()
 
-    op_type: str
+    name: str
     domain: str
     opset: int
     attributes: tuple[tuple[str, Any], ...]
@@ -44,7 +44,7 @@ class OnnxOp(CompositeOp):
 
     @property
     def meaning(self) -> Meaning | None:
-        return translation.find(self.domain, self.op_type, self.opset)
+        return translation.find(self.domain, self.name, self.opset)
 
     def decompose(self, *inputs: SDVariable | None) -> Sequence[SDVariable]:
         meaning = self.meaning
@@ -73,7 +73,7 @@ class OnnxOp(CompositeOp):
 
     def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
         """ONNX's own inference knows the data types."""
-        if not onnx.defs.has(self.op_type, self.opset, self.domain):
+        if not onnx.defs.has(self.name, self.opset, self.domain):
             return [TensorType(inputs[0].dtype, None)] * self.output_count
         node, schema = self.proto(inputs), self.schema()
         kinds = {name: type_to_onnx(_bare(kind)) for name, kind in zip(node.input, inputs)}
@@ -87,13 +87,13 @@ class OnnxOp(CompositeOp):
         ]
 
     def schema(self) -> onnx.defs.OpSchema:
-        return onnx.defs.get_schema(self.op_type, self.opset, self.domain)
+        return onnx.defs.get_schema(self.name, self.opset, self.domain)
 
     def proto(self, inputs: Sequence[ValueType]) -> NodeProto:
         """A node of this op, without its subgraphs, on inputs named x0, x1, ..."""
         names = ["" if kind == ABSENT else f"x{i}" for i, kind in enumerate(inputs)]
         outputs = [f"y{i}" for i in range(self.output_count)]
-        node = helper.make_node(self.op_type, names, outputs, domain=self.domain)
+        node = helper.make_node(self.name, names, outputs, domain=self.domain)
         for name, value in self.attributes:
             if isinstance(value, Literal | StringLiteral):
                 value = numpy_helper.from_array(value.reference()[0])
@@ -103,7 +103,7 @@ class OnnxOp(CompositeOp):
 
     def __repr__(self) -> str:
         attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes)
-        return f"{self.domain or 'onnx'}.{self.op_type}({attributes})"
+        return f"{self.domain or 'onnx'}.{self.name}({attributes})"
 
 
 def _frozen(value: Any) -> Any:

@@ -15,7 +15,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 
-# How a node refers to a value: by its name in the file ("" if left out), or a stored value's number.
+# A value as a node reads it: its name in the file ("" if left out), or a stored value's number.
 Key: TypeAlias = str | int
 
 _NUMBER = "samediff.stored"

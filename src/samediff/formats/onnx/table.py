@@ -1,8 +1,8 @@
 """The table of what each ONNX op means, at each version.
 
 A meaning is a plain function. Its positional parameters are the op's inputs, and its keyword-only
-ones the attributes, with their defaults; an attribute that it does not name is an error. What was an
-attribute before it became an input is a positional parameter, and always arrives as a variable.
+ones the attributes, with their defaults; an attribute that it does not name is an error. An
+attribute that later became an input is a positional parameter, and always arrives as a variable.
 A parameter named `output_count` gets the number of outputs that the node lists.
 """
 

@@ -9,7 +9,7 @@ from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import chosen
 from samediff.graph.op import DynamicCustomOp
-from samediff.graph.registry import op_class, op_named
+from samediff.graph.registry import op_class
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import FloorMod, TruncateDivide, TruncateMod, maximum, minimum
 from samediff.ops.logic import ShiftLeft, ShiftRight, where
@@ -142,7 +142,9 @@ def is_nan(x: SDVariable) -> SDVariable:
 @translation("IsInf")
 def is_infinite(x: SDVariable, *, detect_negative: int = 1, detect_positive: int = 1) -> SDVariable:
     wide = x.cast_to(working_type(x.dtype))
-    return (wide.eq(-math.inf) & bool(detect_negative)) | (wide.eq(math.inf) & bool(detect_positive))
+    return (wide.eq(-math.inf) & bool(detect_negative)) | (
+        wide.eq(math.inf) & bool(detect_positive)
+    )
 
 
 @equivalent("BitShift")

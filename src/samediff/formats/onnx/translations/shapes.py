@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
-from samediff.core.checks import broadcast_shapes, may_be_equal
-from samediff.core.errors import ArgumentError, ShapeError
+from samediff.core.checks import may_be_equal
+from samediff.core.errors import ShapeError
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import axis_of, chosen, integers, is_given
-from samediff.graph.calling import as_variable
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims, choose, dim_product, larger, smaller
@@ -79,7 +76,9 @@ def tile(x: SDVariable, repeats: SDVariable) -> SDVariable:
         raise ShapeError(f"it needs {x.ndim} repeats, one for each axis, not {len(counts)}.")
     pairs = list(zip(counts, x.sizes))
     apart = x.reshape([n for size in x.sizes for n in (1, size)])
-    return apart.broadcast_to([n for pair in pairs for n in pair]).reshape([*map(dim_product, pairs)])
+    return apart.broadcast_to([n for pair in pairs for n in pair]).reshape(
+        [*map(dim_product, pairs)]
+    )
 
 
 @equivalent("Concat")

@@ -36,7 +36,9 @@ def constant(
         (STRING, (value_string, value_strings)),
     )
     given = [op for op in (value, sparse_value) if op is not None]
-    given += [literal_op(np.array(v, dtype)) for dtype, vs in spellings for v in vs if v is not None]
+    given += [
+        literal_op(np.array(v, dtype)) for dtype, vs in spellings for v in vs if v is not None
+    ]
     if len(given) != 1:
         raise ArgumentError(f"it needs one value, but has {len(given)}.")
     return given[0]

@@ -1,0 +1,68 @@
+"""Op classes that claim an ONNX op type through `onnx_name`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from samediff.core.dtypes import Array
+from samediff.formats.onnx.source import Key
+from samediff.graph.foreign import Attributes
+from samediff.graph.graph import Graph
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.registry import op_claiming
+from samediff.graph.variable import SDVariable, VariableType, Weight
+from samediff.ops.sources import Literal, StringLiteral
+
+
+def claimant(domain: str, op_type: str) -> type[DynamicCustomOp] | None:
+    """A name may carry its domain. Without one, a user's claim holds in every domain."""
+    found = op_claiming("onnx", f"{domain}.{op_type}") or op_claiming("onnx", op_type)
+    return None if found and domain and is_built_in(found) else found
+
+
+def is_built_in(op_class: type) -> bool:
+    return op_class.__module__.startswith("samediff.")
+
+
+def claimed_op(
+    op_class: type[DynamicCustomOp],
+    identity: tuple[str, str, int],
+    attributes: Mapping[str, Any],
+    reads: Sequence[Key],
+    constants: Mapping[Key, Array],
+) -> tuple[DynamicCustomOp, list[Key]]:
+    """The op for a node of this (op type, domain, opset), and the `reads` that it takes."""
+    graph, keys = Graph.scratch(), {}
+    inputs: list[SDVariable | None] = []
+    for key in reads:
+        name = graph.unused_name(str(key) or "absent")
+        if key in constants:
+            x = graph.add_stored(Weight(constants[key]), VariableType.CONSTANT, name)
+        else:
+            x = graph.placeholder(name)
+        keys[x] = key
+        inputs.append(None if key == "" else x)
+    values = {
+        name: value.reference()[0] if isinstance(value, Literal | StringLiteral) else value
+        for name, value in attributes.items()
+    }
+    attrs = Attributes(identity[0], values, _defaults(*identity), inputs)
+    op = op_class.init_from_onnx(attrs)
+    attrs.require_all_read()
+    return op, ["" if x is None else keys[x] for x in attrs.operands]
+
+
+def _defaults(op_type: str, domain: str, opset: int) -> dict[str, Any]:
+    if not onnx.defs.has(op_type, opset, domain):
+        return {}
+    declared = onnx.defs.get_schema(op_type, opset, domain).attributes.values()
+    values = {
+        a.name: helper.get_attribute_value(a.default_value)
+        for a in declared
+        if a.default_value.type
+    }
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
