@@ -16,10 +16,10 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
 
 from samediff.core.dtypes import Array
-from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
 from samediff.core.errors import FileError, SameDiffError, UnsupportedError, quoted
 from samediff.core.types import TensorType
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
+from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.reading import array_of, dense_array
