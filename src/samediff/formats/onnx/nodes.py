@@ -185,9 +185,7 @@ class Translator:
     def function_body(self, function: FunctionProto, call: NodeProto) -> Subgraph:
         """What `call` computes, from the inputs that it lists."""
         inputs = listed("" if x in self.omitted else x for x in call.input)
-        arguments = {
-            a.name: a for a in (*function.attribute_proto, *self._resolved(call.attribute))
-        }
+        attributes = (*function.attribute_proto, *self._resolved(call.attribute))
         given = {name for name, actual in zip(function.input, inputs) if actual}
         inner = replace(
             self,
