@@ -91,6 +91,16 @@ def reachable(nodes: Mapping[str, FlowNode], targets: Iterable[str]) -> dict[str
     return {name: node for name, node in nodes.items() if name in found}
 
 
+def origin(nodes: Mapping[str, FlowNode], port: Port) -> Port:
+    """The output that `port` is a copy of."""
+    for _ in nodes:
+        node = nodes[port.node]
+        if node.op != "Identity" or not node.inputs:
+            break
+        port = node.inputs[0]
+    return port
+
+
 def in_order(
     targets: Iterable[str], sources: Callable[[str], Iterable[str]], done: Container[str] = ()
 ) -> list[str]:
@@ -140,13 +150,7 @@ class Dataflow:
         return context | {Taken(self.origin(node.inputs[1]), bool(port.slot))}
 
     def origin(self, port: Port) -> Port:
-        """The output that `port` is a copy of."""
-        for _ in self.nodes:
-            node = self.nodes[port.node]
-            if node.op != "Identity" or not node.inputs:
-                break
-            port = node.inputs[0]
-        return port
+        return origin(self.nodes, port)
 
     def is_invariant(self, loop: Loop, merge: str) -> bool:
         """Whether each step passes this variable on as it came."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -217,9 +218,15 @@ class _Builder:
         def step(*parts: SDVariable) -> list[SDVariable]:
             body = holding(_with_parts(start, parts), Taken(condition, True))
             state = self._results(scope, body, [loop.variables[merge][1] for merge in carried])
-            return [goes_on(state), *_parts(state)]
+            results = _parts(state)
+            unchanged[:] = map(operator.is_, parts, results)
+            return [goes_on(state), *results]
 
-        parts = build_while(goes_on(start), _parts(start), step)
+        unchanged: list[bool] = []
+        first = _parts(start)
+        last = build_while(goes_on(start), first, step)
+        # Inference may know more of what went in, such as the size of a tensor array.
+        parts = [x if is_same else y for x, y, is_same in zip(first, last, unchanged)]
         final = initial | dict(zip(carried, _with_parts(start, parts)))
         return {name: [final[merge]] for name, merge in loop.exits.items()}
 

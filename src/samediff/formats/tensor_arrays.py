@@ -1,0 +1,156 @@
+"""The tensor arrays and tensor lists of TensorFlow and ND4J, in terms of stacks and gathers.
+
+Such an array is written and read at any index. Writes are only logged, and put in their places
+when the array is read, so a loop that fills one takes linear time, and so does its gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from samediff.core.dtypes import INT64, STRING, DataType
+from samediff.core.errors import ShapeError
+from samediff.core.types import TensorType
+from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import maximum
+from samediff.ops.gathering import Gather, Scatter
+from samediff.ops.lists import Push, StackList, UnstackList, empty_list_for
+from samediff.ops.shapes import SizeAt, shape_of, zeros_like
+from samediff.ops.slicing import concat
+from samediff.ops.sources import Iota
+
+
+@dataclass(frozen=True)
+class TensorArray:
+    """An immutable array of `size` tensors. An element that was never written is zero.
+
+    It holds the rows of `base` or else the `log`, and on top of either, the `writes`.
+    """
+
+    dtype: DataType
+    size: SDVariable  # a scalar int64
+    # As far as the file declares it: -1 for an unknown size, None for an unknown rank.
+    element_shape: tuple[int, ...] | None = None
+    # Whether a write past the end makes it longer.
+    grows: bool = False
+    base: SDVariable | None = None
+    # A list of indices and a list of elements: the form in which it passes through control flow.
+    log: tuple[SDVariable, SDVariable] | None = None
+    writes: tuple[tuple[SDVariable, SDVariable], ...] = ()
+
+    @classmethod
+    def of(cls, rows: SDVariable) -> TensorArray:
+        return cls(rows.dtype, SizeAt(0)(rows), base=rows)
+
+    @property
+    def is_blank(self) -> bool:
+        return self.base is None and self.log is None and not self.writes
+
+    # Writing
+
+    def written(self, index: SDVariable, element: SDVariable) -> Self:
+        index = as_index(index)
+        size = maximum(self.size, index + 1) if self.grows else self.size
+        return replace(self, size=size, writes=(*self.writes, (index, element)))
+
+    def scattered(self, indices: SDVariable, rows: SDVariable) -> Self:
+        indices = indices.cast_to(INT64)
+        size = maximum(self.size, indices.max() + 1) if self.grows else self.size
+        if not self.is_blank:
+            return self._holding(Scatter()(self.resized(size).stacked(), indices, rows))
+        return self._holding(_placed(rows, indices, size))
+
+    def split(self, joined: SDVariable, lengths: SDVariable) -> Self:
+        """The array whose elements are consecutive pieces of `joined`, of these lengths."""
+        array, start = self, joined.graph.literal(0)
+        for index, length in enumerate(lengths.cast_to(INT64)):
+            array = array.written(joined.graph.literal(index), joined[start : start + length])
+            start = start + length
+        return array
+
+    def resized(self, size: SDVariable) -> Self:
+        if self.is_blank or size is self.size:
+            return replace(self, size=as_index(size))
+        kept = self.stacked()[:size]
+        return self._holding(_placed(kept, Iota()(SizeAt(0)(kept)), as_index(size)))
+
+    def _holding(self, rows: SDVariable) -> Self:
+        return replace(self, size=SizeAt(0)(rows), base=rows, log=None, writes=())
+
+    # Reading
+
+    def read(self, index: SDVariable, element_shape: SDVariable | None = None) -> SDVariable:
+        wanted = index.tensor_type.constant
+        for position, element in reversed(self.writes):
+            if wanted is None or (known := position.tensor_type.constant) is None:
+                break
+            if known == wanted:
+                return element
+        return Gather()(self.stacked(element_shape), as_index(index))
+
+    def stacked(self, element_shape: SDVariable | None = None) -> SDVariable:
+        """All elements along a new first axis. `element_shape` is needed if none was written."""
+        graph, declared = self.size.graph, self.element_shape
+        is_declared = declared is not None and all(size >= 0 for size in declared)
+        if self.base is not None and not self.writes:
+            return self.base
+        if not self.is_blank:
+            indices, elements = self._logged()
+            rows = StackList()(elements, declared if is_declared else None)
+            return _placed(rows, StackList()(indices, ()), self.size)
+        if is_declared:
+            element_shape = graph.literal(declared, INT64)
+        if element_shape is None or element_shape.shape == ():
+            raise ShapeError("nothing was written to the array, and its elements have no shape.")
+        shape = concat([self.size.reshape(1), element_shape.cast_to(INT64)])
+        return graph.literal("" if self.dtype == STRING else 0, self.dtype).broadcast_to(shape)
+
+    def joined(self) -> tuple[SDVariable, SDVariable]:
+        """All elements along their first axis, and how long each is."""
+        graph, count = self.size.graph, self.size.tensor_type.constant
+        if self.writes and count is not None and 0 < count <= len(self.writes):
+            elements = [self.read(graph.literal(index)) for index in range(int(count))]
+            return concat(elements), concat([shape_of(x)[:1] for x in elements])
+        rows = self.stacked()
+        shape = shape_of(rows)
+        flat = rows.reshape(concat([shape[:1] * shape[1:2], shape[2:]]))
+        return flat, shape[1].broadcast_to(shape[:1])
+
+    def _logged(self) -> tuple[SDVariable, SDVariable]:
+        if self.log is not None:
+            indices, elements = self.log
+        elif self.base is not None:
+            indices = UnstackList()(Iota()(SizeAt(0)(self.base)))
+            elements = UnstackList()(self.base)
+        else:
+            indices = empty_list_for(self.size.graph, TensorType(INT64, ()))
+            elements = empty_list_for(self.size.graph, TensorType(self.dtype, None))
+        for index, element in self.writes:
+            indices, elements = Push()(indices, index), Push()(elements, element)
+        return indices, elements
+
+    # Passing through control flow
+
+    def parts(self) -> list[SDVariable]:
+        return [self.size, *self._logged()]
+
+    def with_parts(self, parts: Iterator[SDVariable]) -> Self:
+        return replace(self, size=next(parts), base=None, log=(next(parts), next(parts)), writes=())
+
+
+def as_index(x: SDVariable) -> SDVariable:
+    return (x if x.shape == () else x.reshape(())).cast_to(INT64)
+
+
+def _placed(rows: SDVariable, indices: SDVariable, size: SDVariable) -> SDVariable:
+    """`size` rows: each the last of `rows` to have its index, or else zeros."""
+    order, count = indices.tensor_type.constant, size.tensor_type.constant
+    if order is not None and order.size == count and np.array_equal(order, np.arange(order.size)):
+        return rows
+    unwritten = rows.graph.literal(-1).broadcast_to([size])
+    latest = Scatter(mode="maximum")(unwritten, indices, Iota()(SizeAt(0)(indices)))
+    return Gather()(concat([rows, zeros_like(rows[:1])]), latest)
