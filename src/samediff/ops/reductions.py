@@ -222,10 +222,10 @@ class ArgMin(ArgExtremum):
 
 
 @dataclass(frozen=True)
-class CumSum(DynamicCustomOp):
-    """The running total along one axis, of the elements so far or (`exclusive`) those before."""
+class Cumulative(DynamicCustomOp):
+    """A reduction, for each place on one axis, of the elements so far or (`exclusive`) before."""
 
-    op_name = "cumsum"
+    function: ClassVar[np.ufunc]
 
     exclusive: bool = i_arg(0, default=False)
     reverse: bool = i_arg(1, default=False)
@@ -241,11 +241,37 @@ class CumSum(DynamicCustomOp):
     def reference(self, x: Array) -> Sequence[Array]:
         direction = -1 if self.reverse else 1
         rows = np.moveaxis(x, self.axis, 0)[::direction]
-        totals = np.cumsum(rows, 0, working_type(x.dtype))
+        totals = self.function.accumulate(rows, 0, working_type(x.dtype))
         if self.exclusive:
-            totals = np.concatenate([np.zeros_like(totals[:1]), totals[:-1]])
+            totals = np.concatenate([np.full_like(totals[:1], self.function.identity), totals[:-1]])
         return [np.moveaxis(totals[::direction], 0, self.axis).astype(x.dtype)]
+
+
+@dataclass(frozen=True)
+class CumSum(Cumulative):
+    """The running total."""
+
+    op_name = "cumsum"
+    function = np.add
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         # An input feeds every total from its position on, so the gradient runs the other way.
         return [self.replace(reverse=not self.reverse)(grad)]
+
+
+@dataclass(frozen=True)
+class CumProd(Cumulative):
+    """The running product."""
+
+    op_name = "cumprod"
+    function = np.multiply
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        # A factor is divided out of the products that hold it, but the first zero is left out of
+        # them instead. Later zeros have no effect, and their products are 0 already.
+        (x,), (y,) = node.inputs, node.outputs
+        onwards = CumSum(self.exclusive, not self.reverse, self.axis)
+        is_zero = x.eq(0)
+        is_first = is_zero & CumSum(True, self.reverse, self.axis)(is_zero.cast_to(INT64)).eq(0)
+        without_first = onwards(grad * self(where(is_first, 1, x)))
+        return [where(is_first, without_first, onwards(grad * y) / where(is_zero, 1, x))]

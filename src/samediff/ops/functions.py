@@ -1,0 +1,200 @@
+"""Small elementwise formulas: powers, tests for NaN and infinity, and clipping."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from samediff.core.dtypes import BOOL, is_float, working_type
+from samediff.graph.arguments import t_arg
+from samediff.graph.composite import CompositeOp
+from samediff.graph.op import Gradients
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.arithmetic import maximum, minimum
+from samediff.ops.elementwise import sum_like
+from samediff.ops.logic import where
+from samediff.ops.reductions import attains
+from samediff.ops.shapes import shape_of
+from samediff.ops.transcendental import sqrt, tanh
+
+
+def widened(x: SDVariable) -> SDVariable:
+    """`x` in the type that arithmetic on it is carried out in."""
+    return x.cast_to(working_type(x.dtype))
+
+
+def with_sign_of(x: SDVariable, magnitude: SDVariable) -> SDVariable:
+    return where(x < 0, -magnitude, magnitude)
+
+
+@dataclass(frozen=True)
+class FloatFunction(CompositeOp):
+    """A function of one float and its derivative, both worked out in float32 at least."""
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        raise NotImplementedError
+
+    def slope(self, x: SDVariable) -> SDVariable:
+        raise NotImplementedError
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        self.require_float(x.dtype)
+        return self.formula(widened(x)).cast_to(x.dtype)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        return [(widened(grad) * self.slope(widened(node.inputs[0]))).cast_to(grad.dtype)]
+
+
+@dataclass(frozen=True)
+class Rsqrt(FloatFunction):
+    """1 / sqrt(x)."""
+
+    op_name = "rsqrt"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        return 1 / sqrt(x)
+
+    def slope(self, x: SDVariable) -> SDVariable:
+        return -0.5 / sqrt(x) / x
+
+
+@dataclass(frozen=True)
+class RationalTanh(FloatFunction):
+    """LeCun's 1.7159 tanh(2x / 3), with Anguita's rational approximation of tanh."""
+
+    op_name = "rationaltanh"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        _, excess = self._terms(x)
+        return with_sign_of(x, 1.7159 * excess / (1 + excess))
+
+    def slope(self, x: SDVariable) -> SDVariable:
+        a, excess = self._terms(x)
+        return 1.7159 * 2 / 3 * (1 + 2 * a + 4 * 1.41645 * a * a * a) / (1 + excess) / (1 + excess)
+
+    def _terms(self, x: SDVariable) -> tuple[SDVariable, SDVariable]:
+        a = minimum(abs(x) * (2 / 3), 1e8)  # long saturated, and its fourth power fits float32
+        return a, a + a * a * (1 + 1.41645 * a * a)
+
+
+@dataclass(frozen=True)
+class RectifiedTanh(CompositeOp):
+    """max(tanh(x), 0), with a zero gradient at 0."""
+
+    op_name = "rectifiedtanh"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return where(x <= 0, 0, tanh(x))
+
+
+@dataclass(frozen=True)
+class Reciprocal(CompositeOp):
+    """1 / x."""
+
+    op_name = "reciprocal"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        self.require_float(x.dtype)
+        return 1 / x
+
+
+@dataclass(frozen=True)
+class Square(CompositeOp):
+    """x * x."""
+
+    op_name = "square"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x * x
+
+
+@dataclass(frozen=True)
+class Cube(CompositeOp):
+    """x * x * x."""
+
+    op_name = "cube"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x * x * x
+
+
+@dataclass(frozen=True)
+class SquaredDifference(CompositeOp):
+    """(a - b) ** 2."""
+
+    op_name = "squaredsubtract"
+
+    def decompose(self, a: SDVariable, b: SDVariable) -> SDVariable:
+        return Square()(a - b)
+
+
+@dataclass(frozen=True)
+class Step(CompositeOp):
+    """1 where x is above `cutoff`, else 0, in the type of x."""
+
+    op_name = "step"
+
+    cutoff: float = t_arg(0, default=0.0)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return (x > self.cutoff).cast_to(self.require_numeric(x.dtype))
+
+
+@dataclass(frozen=True)
+class IsNan(CompositeOp):
+    """Whether x is NaN."""
+
+    op_name = "isnan"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x.neq(x)
+
+
+@dataclass(frozen=True)
+class IsInf(CompositeOp):
+    """Whether x is infinite, of either sign."""
+
+    op_name = "isinf"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        if not is_float(x.dtype):
+            return x.graph.literal(False, BOOL).broadcast_to(shape_of(x))
+        return abs(widened(x)).eq(math.inf)
+
+
+@dataclass(frozen=True)
+class IsFinite(CompositeOp):
+    """Whether x is neither infinite nor NaN."""
+
+    op_name = "isfinite"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return abs(widened(x)) < math.inf if is_float(x.dtype) else x.eq(x)
+
+
+@dataclass(frozen=True)
+class ClipByValue(CompositeOp):
+    """min(max(x, low), high), of which either bound may be left out.
+
+    An element that lies exactly on a bound keeps its whole gradient.
+    """
+
+    op_name = "clip_by_value"
+
+    def decompose(
+        self, x: SDVariable, low: SDVariable | None = None, high: SDVariable | None = None
+    ) -> SDVariable:
+        x = x if low is None else maximum(x, low)
+        return x if high is None else minimum(x, high)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        # The first input that the result equals takes the gradient.
+        gradients: list[SDVariable | None] = []
+        for x in node.inputs:
+            if x.is_differentiable:
+                chosen = attains(x, node.outputs[0])
+                gradients.append(sum_like(where(chosen, grad, 0), x))
+                grad = where(chosen, 0, grad)
+            else:
+                gradients.append(None)
+        return gradients

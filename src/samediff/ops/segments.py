@@ -1,0 +1,75 @@
+"""Reductions over the slices that share an id."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import ml_dtypes
+
+from samediff.core.dtypes import INT64, DataType, extremes, is_float
+from samediff.graph.arguments import i_arg
+from samediff.graph.composite import CompositeOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import TruncateDivide, maximum
+from samediff.ops.creation import count_of_ids
+from samediff.ops.dims import as_dim
+from samediff.ops.functions import widened
+from samediff.ops.gathering import Scatter, ScatterMode
+from samediff.ops.logic import WrapIndex, where
+from samediff.ops.picking import require_leading
+from samediff.ops.shapes import full_like
+from samediff.ops.slicing import narrow
+from samediff.ops.transcendental import sqrt
+
+SegmentMode: TypeAlias = Literal["sum", "mean", "sqrt_n", "prod", "max", "min"]
+
+
+@dataclass(frozen=True)
+class SegmentReduce(CompositeOp):
+    """Row i of the result reduces the slices whose id is i. Those with a negative id are dropped.
+
+    Without a count of segments, the largest id is the last. A segment with no slices is 0, or 1
+    for "prod"; but given a count, "max" and "min" give it the type's finite extreme.
+    """
+
+    op_name = "segment_reduce"
+    same_type_inputs = (0,)
+
+    mode: SegmentMode = i_arg(0, default="sum")
+
+    def decompose(
+        self, x: SDVariable, ids: SDVariable, count: SDVariable | None = None
+    ) -> SDVariable:
+        dtype = self.require_numeric(x.dtype)
+        for whole in (ids, *([] if count is None else [count])):
+            self.require_integer(whole.dtype)
+        require_leading("segment ids", ids.dims, x.dims)
+        x, ids = widened(x), ids.cast_to(INT64)
+        rows = count_of_ids(ids) if count is None else as_dim(count)
+        # Dropped slices go to a spare row at the end.
+        places = WrapIndex()(maximum(ids, -1), where(ids < 0, rows + 1, rows))
+
+        def combined(mode: ScatterMode, start: float, values: SDVariable) -> SDVariable:
+            table = x.graph.literal(start, values.dtype)
+            table = table.broadcast_to([rows + 1, *values.sizes[ids.ndim :]])
+            return narrow(Scatter(mode=mode)(table, places, values), 0, 0, rows)
+
+        members = combined("add", 0, full_like(ids, 1)).reshape([rows] + [1] * (x.ndim - ids.ndim))
+        if self.mode in ("max", "min"):
+            end = int(self.mode == "min")
+            result = combined("minimum" if end else "maximum", extremes(x.dtype)[end], x)
+            empty = 0 if count is None else _finite_extremes(dtype)[end]
+            return where(members.eq(0), empty, result).cast_to(dtype)
+        result = combined("multiply", 1, x) if self.mode == "prod" else combined("add", 0, x)
+        divisor = maximum(members, 1).cast_to(x.dtype)
+        if self.mode == "mean":
+            result = result / divisor if is_float(dtype) else TruncateDivide()(result, divisor)
+        return (result / sqrt(divisor) if self.mode == "sqrt_n" else result).cast_to(dtype)
+
+
+def _finite_extremes(dtype: DataType) -> tuple[float, float]:
+    if not is_float(dtype):
+        return extremes(dtype)
+    limits: Any = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return float(limits.min), float(limits.max)

@@ -1,0 +1,254 @@
+"""Reductions that are made from others: moments, norms, entropies and counts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from samediff.core.dtypes import BOOL, FLOAT32, INT64, is_float
+from samediff.graph.arguments import i_arg, t_arg
+from samediff.graph.composite import CompositeOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import maximum
+from samediff.ops.functions import IsFinite, Square, widened
+from samediff.ops.logic import where
+from samediff.ops.reductions import AlongAxes
+from samediff.ops.shapes import stop_gradient
+from samediff.ops.transcendental import exp, log, sqrt
+
+
+def root_of_squares(squares: SDVariable) -> SDVariable:
+    """The square root, with a zero gradient at 0 where the plain one would make NaN."""
+    is_zero = squares.eq(0)
+    return where(is_zero, 0, sqrt(where(is_zero, 1, squares)))
+
+
+@dataclass(frozen=True)
+class FloatStatistic(AlongAxes, CompositeOp):
+    """A reduction of floats, worked out in float32 at least."""
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        raise NotImplementedError
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        self.require_float(x.dtype)
+        return self.formula(widened(x)).cast_to(x.dtype)
+
+
+@dataclass(frozen=True)
+class LogSumExp(FloatStatistic):
+    """log(sum(exp(x))), without overflow."""
+
+    op_name = "reduce_logsumexp"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        largest = stop_gradient(x.max(self.axes, self.keepdims))
+        shift = where(IsFinite()(largest), largest, 0)
+        return shift + log(exp(x - self.with_axes_kept(shift, x)).sum(self.axes, self.keepdims))
+
+
+@dataclass(frozen=True)
+class Variance(FloatStatistic):
+    """The sum of squared deviations from the mean, over the count less `ddof`."""
+
+    op_name = "reduce_variance"
+
+    ddof: int = i_arg(1, default=0)
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        squares = Square()(x - x.mean(self.axes, keepdims=True))
+        return squares.sum(self.axes, self.keepdims) / maximum(self.count(x) - self.ddof, 0)
+
+
+@dataclass(frozen=True)
+class StandardDeviation(Variance):
+    """The square root of the variance."""
+
+    op_name = "reduce_stdev"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        return root_of_squares(super().formula(x))
+
+
+@dataclass(frozen=True)
+class Standardize(CompositeOp):
+    """(x - mean) / standard deviation, along `axes`. Where all are equal, it gives 0."""
+
+    op_name = "standardize"
+
+    axes: tuple[int, ...] | None = i_arg(0, default=None)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        self.require_float(x.dtype)
+        # Measured from the largest, equal elements are exactly 0, however their mean rounds.
+        wide = widened(x) - stop_gradient(widened(x).max(self.axes, keepdims=True))
+        spread = StandardDeviation(self.axes, True)(wide)
+        centred = wide - wide.mean(self.axes, keepdims=True)
+        return (centred / where(spread.eq(0), math.inf, spread)).cast_to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Moments(AlongAxes, CompositeOp):
+    """The mean and the variance."""
+
+    op_name = "moments"
+
+    def decompose(self, x: SDVariable) -> list[SDVariable]:
+        return [x.mean(self.axes, self.keepdims), Variance(self.axes, self.keepdims)(x)]
+
+
+@dataclass(frozen=True)
+class NormalizeMoments(CompositeOp):
+    """The mean and the variance, from a count and the sums of x - shift and of its square."""
+
+    op_name = "normalize_moments"
+
+    shift: float = t_arg(0, default=0.0)
+
+    def decompose(
+        self, count: SDVariable, total: SDVariable, squares: SDVariable
+    ) -> list[SDVariable]:
+        mean = total / count
+        return [mean + self.shift, squares / count - mean * mean]
+
+
+@dataclass(frozen=True)
+class Norm1(AlongAxes, CompositeOp):
+    """The sum of magnitudes."""
+
+    op_name = "reduce_norm1"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return abs(x).sum(self.axes, self.keepdims)
+
+
+@dataclass(frozen=True)
+class SquaredNorm(AlongAxes, CompositeOp):
+    """The sum of squares."""
+
+    op_name = "reduce_sqnorm"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return Square()(widened(x)).sum(self.axes, self.keepdims).cast_to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Norm2(FloatStatistic):
+    """The square root of the sum of squares. At 0 its gradient is zero."""
+
+    op_name = "reduce_norm2"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        return root_of_squares(SquaredNorm(self.axes, self.keepdims)(x))
+
+
+@dataclass(frozen=True)
+class NormMax(AlongAxes, CompositeOp):
+    """The largest magnitude."""
+
+    op_name = "reduce_norm_max"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return maximum(abs(x).max(self.axes, self.keepdims), 0)
+
+
+@dataclass(frozen=True)
+class ClipByNorm(CompositeOp):
+    """x, scaled down where its Euclidean norm along `axes` is above `limit`."""
+
+    op_name = "clipbynorm"
+
+    limit: float = t_arg(0)
+    axes: tuple[int, ...] | None = i_arg(0, default=None)
+
+    def validate(self) -> None:
+        self.require_at_least(0, "limit")
+
+    def measure(self, x: SDVariable) -> SDVariable:
+        return Norm2(self.axes, True)(x)
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        size = self.measure(widened(x))
+        within = size <= self.limit
+        scale = where(within, 1, self.limit / where(within, 1, size))
+        return (widened(x) * scale).cast_to(x.dtype)
+
+
+@dataclass(frozen=True)
+class ClipByAverageNorm(ClipByNorm):
+    """x, scaled down where its Euclidean norm along `axes`, over the count, is above `limit`."""
+
+    op_name = "clipbyavgnorm"
+
+    def measure(self, x: SDVariable) -> SDVariable:
+        return super().measure(x) / Norm2(self.axes).count(x)
+
+
+@dataclass(frozen=True)
+class Entropy(FloatStatistic):
+    """-sum(x log x), in which 0 log 0 is 0."""
+
+    op_name = "entropy"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        return -(x * log(where(x.eq(0), 1, x))).sum(self.axes, self.keepdims)
+
+
+@dataclass(frozen=True)
+class ShannonEntropy(Entropy):
+    """The entropy in bits."""
+
+    op_name = "shannonentropy"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        return super().formula(x) / math.log(2)
+
+
+@dataclass(frozen=True)
+class LogEntropy(Entropy):
+    """The logarithm of the entropy."""
+
+    op_name = "logentropy"
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        return log(super().formula(x))
+
+
+@dataclass(frozen=True)
+class ReduceAll(AlongAxes, CompositeOp):
+    """Whether no element is zero."""
+
+    op_name = "all"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x.cast_to(BOOL).min(self.axes, self.keepdims)
+
+
+@dataclass(frozen=True)
+class ReduceAny(AlongAxes, CompositeOp):
+    """Whether some element is not zero."""
+
+    op_name = "any"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x.cast_to(BOOL).max(self.axes, self.keepdims)
+
+
+@dataclass(frozen=True)
+class CountNonZero(AlongAxes, CompositeOp):
+    """How many elements are not zero, as int64."""
+
+    op_name = "count_non_zero"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x.cast_to(BOOL).cast_to(INT64).sum(self.axes, self.keepdims)
+
+
+@dataclass(frozen=True)
+class ZeroFraction(CompositeOp):
+    """The share of the elements that are zero. Unless they are floats, it is a float32."""
+
+    op_name = "zero_fraction"
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x.eq(0).cast_to(x.dtype if is_float(x.dtype) else FLOAT32).mean()
