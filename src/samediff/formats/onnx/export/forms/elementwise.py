@@ -1,0 +1,213 @@
+"""Arithmetic, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, UINT64, is_float, working_type
+from samediff.core.sizes import bounds
+from samediff.formats.onnx.datatypes import dtype_to_onnx
+from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+from samediff.ops import arithmetic, logic, transcendental
+from samediff.ops.logic import where
+from samediff.ops.transcendental import exp, log
+
+_SAME_MEANING: dict[type[DynamicCustomOp], str] = {
+    arithmetic.Add: "Add",
+    arithmetic.Subtract: "Sub",
+    arithmetic.Multiply: "Mul",
+    arithmetic.Divide: "Div",
+    arithmetic.Power: "Pow",
+    arithmetic.Negate: "Neg",
+    arithmetic.Abs: "Abs",
+    logic.Equal: "Equal",
+    logic.Less: "Less",
+    logic.LessEqual: "LessOrEqual",
+    transcendental.Sqrt: "Sqrt",
+    transcendental.Exp: "Exp",
+    transcendental.Log: "Log",
+    transcendental.Tanh: "Tanh",
+    transcendental.Sin: "Sin",
+    transcendental.Cos: "Cos",
+}
+
+
+@form(*_SAME_MEANING)
+def same_meaning(op: DynamicCustomOp, *inputs: SDVariable) -> Form:
+    return Onnx(_SAME_MEANING[type(op)], *inputs)
+
+
+@form(arithmetic.Floor, arithmetic.Ceil, arithmetic.Round)
+def rounding(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx(type(op).__name__, x) if is_float(x.dtype) else x
+
+
+@form(arithmetic.Maximum, arithmetic.Minimum)
+def extremum(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    return Onnx("Max" if isinstance(op, arithmetic.Maximum) else "Min", a, b)
+
+
+@form(arithmetic.FloorDivide)
+def floor_divide(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    if is_float(a.dtype):
+        # Floor(a / b) would be one too high where the quotient rounds up to a whole number.
+        return where(b.eq(0), a / b, arithmetic.Round()((a - a % b) / b))
+    if _is_at_least(a, 0) and _is_at_least(b, 1):
+        return Onnx("Div", a, b)
+    divisor = _safe_divisor(b)
+    rest = a % divisor
+    quotient = Onnx("Div", a, divisor).like(rest)
+    if a.dtype.kind != "u":
+        quotient -= (((a < 0) ^ (divisor < 0)) & rest.neq(0)).cast_to(a.dtype)
+    return quotient if divisor is b else where(b.eq(divisor), quotient, a * b)
+
+
+@form(arithmetic.FloorMod)
+def floor_mod(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    if not is_float(a.dtype):
+        return Onnx("Mod", a, _safe_divisor(b))
+    rest = Onnx("Mod", a, b, fmod=1).like(a + b)
+    return where(((rest < 0) ^ (b < 0)) & rest.neq(0), rest + b, rest)
+
+
+@form(arithmetic.TruncateMod)
+def truncate_mod(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    return Onnx("Mod", a, b, fmod=1) if is_float(a.dtype) else None
+
+
+def _safe_divisor(b: SDVariable) -> SDVariable:
+    """1 in place of 0 and -1, by which an integer division may trap. Each quotient is a * b."""
+    if _is_at_least(b, 1):
+        return b
+    return where(b.eq(0) if b.dtype.kind == "u" else b.eq(0) | b.eq(-1), 1, b)
+
+
+def _is_at_least(x: SDVariable, least: int) -> bool:
+    kind = x.tensor_type
+    return kind.known is not None and all(
+        element is not None and bounds(element)[0] >= least for element in kind.elements.flat
+    )
+
+
+@form(logic.Where)
+def select(op: DynamicCustomOp, condition: SDVariable, a: SDVariable, b: SDVariable) -> Form:
+    if (fixed := condition.tensor_type.constant) is not None and fixed.shape == ():
+        chosen, other = (a, b) if fixed else (b, a)
+        if other.shape == () or (other.shape is not None and other.shape == chosen.shape):
+            return chosen
+    return Onnx("Where", condition, a, b)
+
+
+@form(logic.And, logic.Or, logic.Xor)
+def bitwise(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    return Onnx(("" if a.dtype == BOOL else "Bitwise") + type(op).__name__, a, b)
+
+
+@form(logic.Not)
+def invert(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx("Not", x) if x.dtype == BOOL else ~np.zeros((), x.dtype) - x
+
+
+@form(logic.ShiftLeft, logic.ShiftRight)
+def shift(op: DynamicCustomOp, a: SDVariable, count: SDVariable) -> Form:
+    """BitShift takes only unsigned integers, and leaves large counts undefined."""
+    is_left = isinstance(op, logic.ShiftLeft)
+    if not is_left and a.dtype.kind != "u":
+        shifted = op(where(a < 0, ~a, a).cast_to(UINT64), count.cast_to(UINT64)).cast_to(a.dtype)
+        return where(a < 0, ~shifted, shifted)
+    bits, count = a.cast_to(UINT64), count.cast_to(UINT64)
+    moved = Onnx("BitShift", bits, count, direction="LEFT" if is_left else "RIGHT")
+    return (moved.like(bits + count) * (count < 64).cast_to(UINT64)).cast_to(a.dtype)
+
+
+@form(logic.Cast)
+def cast(op: logic.Cast, x: SDVariable) -> Form:
+    if x.dtype == op.dtype:
+        return x
+    is_float8 = op.dtype.name.startswith("float8")
+    return Onnx("Cast", x, to=dtype_to_onnx(op.dtype), saturate=0 if is_float8 else None)
+
+
+@form(logic.Bitcast)
+def bitcast(op: logic.Bitcast, x: SDVariable) -> Form:
+    if x.dtype == op.dtype or {x.dtype.kind, op.dtype.kind} == {"i", "u"}:
+        return x.cast_to(op.dtype)
+    return Onnx("BitCast", x, to=dtype_to_onnx(op.dtype))
+
+
+@form(logic.WrapIndex)
+def wrap_index(op: DynamicCustomOp, index: SDVariable, size: SDVariable) -> Form:
+    return where(index < 0, index + size, index)
+
+
+@form(transcendental.Expm1)
+def expm1(op: DynamicCustomOp, x: SDVariable) -> Form:
+    """Kahan's way: the rounding error of the exponential cancels in the quotient."""
+    wide = x.cast_to(working_type(x.dtype))
+    power = exp(wide)
+    near_zero = where(power.eq(1), wide, (power - 1) / log(power) * wide)
+    return where(abs(wide) < 1, near_zero, power - 1).cast_to(x.dtype)
+
+
+@form(transcendental.Log1p)
+def log1p(op: DynamicCustomOp, x: SDVariable) -> Form:
+    """As `expm1`. The sum is taken in float64, where a runtime's logarithm is exact near 1."""
+    wide = x.cast_to(FLOAT64)
+    total = 1 + wide
+    near_zero = where(total.eq(1), wide, log(total) / (total - 1) * wide)
+    return where(abs(wide) < 1, near_zero, log(total)).cast_to(x.dtype)
+
+
+@form(transcendental.Erf)
+def erf(op: DynamicCustomOp, x: SDVariable) -> Form:
+    if x.dtype != FLOAT64:
+        return Onnx("Erf", x)
+    terms = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
+    series = 2 / math.sqrt(math.pi) * x * _polynomial(terms, x * x)
+    return where(abs(x) < 0.5, series, 1 - transcendental.Erfc()(x))
+
+
+@form(transcendental.Erfc)
+def erfc(op: DynamicCustomOp, x: SDVariable) -> Form:
+    """1 - Erf would lose the tail. exp(x * x) * erfc(x) / t is smooth in t = 2 / (2 + x)."""
+    wide = x.cast_to(FLOAT64)
+    t = 2 / (2 + abs(wide))
+    terms = _scaled_erfc_terms(27 if x.dtype == FLOAT64 else 13)
+    tail = t * exp(-(wide * wide)) * _polynomial(terms, 2 * t - 1)
+    return where(wide < 0, 2 - tail, tail).cast_to(x.dtype)
+
+
+@functools.cache
+def _scaled_erfc_terms(degree: int) -> list[float]:
+    from scipy.special import erfcx
+
+    chebyshev = np.polynomial.chebyshev
+    fit = chebyshev.chebinterpolate(lambda s: erfcx(4 / (s + 1) - 2) * 2 / (s + 1), degree)
+    return list(map(float, chebyshev.cheb2poly(fit)))
+
+
+def _polynomial(terms: list[float], x: SDVariable) -> SDVariable:
+    total = terms[-1] * x + terms[-2]
+    for term in terms[-3::-1]:
+        total = total * x + term
+    return total
+
+
+@form(transcendental.Atan2)
+def atan2(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    dtype = a.dtype
+    a, b = (x.cast_to(working_type(dtype)) for x in (a, b))
+    low, high = arithmetic.minimum(abs(a), abs(b)), arithmetic.maximum(abs(a), abs(b))
+    ratio = where(high.eq(0), 0, where(low.eq(high), 1, low / high))
+    angle = Onnx("Atan", ratio.cast_to(FLOAT32)).like(ratio, FLOAT32).cast_to(a.dtype)
+    if dtype == FLOAT64:  # there is no such kernel, and one Newton step recovers the digits
+        sin, cos = transcendental.Sin()(angle), transcendental.Cos()(angle)
+        angle += (ratio * cos - sin) / (cos + ratio * sin)
+    angle = where(abs(a) > abs(b), math.pi / 2 - angle, angle)
+    angle = where((b < 0) | (1 / b < 0), math.pi - angle, angle)
+    return where((a < 0) | (1 / a < 0), -angle, angle).cast_to(dtype)

@@ -1,0 +1,135 @@
+"""Shapes, views, slices and padding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samediff.core.dtypes import INT64
+from samediff.core.sizes import is_nonnegative
+from samediff.core.types import TensorType
+from samediff.formats.onnx.export.native import Form, Onnx, form, native_producer, opset_of
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import Dim, SDVariable
+from samediff.ops import shapes
+from samediff.ops.arithmetic import maximum
+from samediff.ops.assertions import After, Assert
+from samediff.ops.dims import as_dims, choose
+from samediff.ops.padding import PadConstant, fill_value
+from samediff.ops.slicing import Concat, Slice
+from samediff.ops.sources import Iota
+
+_BEFORE_THE_FIRST = np.iinfo(INT64).min
+
+
+@form(shapes.Identity, shapes.StopGradient, After)
+def identity(op: DynamicCustomOp, x: SDVariable, *earlier: SDVariable) -> Form:
+    return x
+
+
+@form(Assert)
+def assertion(op: DynamicCustomOp, condition: SDVariable, *shown: SDVariable) -> Form:
+    return condition.graph.literal(True)  # an ONNX model has no way to raise an error
+
+
+@form(shapes.ShapeOf)
+def shape_of(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx("Shape", x)
+
+
+@form(shapes.Reshape)
+def reshape(op: DynamicCustomOp, x: SDVariable, shape: SDVariable) -> Form:
+    (kind,) = op.infer(x.type, shape.type)
+    assert isinstance(kind, TensorType)
+    if kind.shape is not None and kind.shape == x.shape:
+        return x
+    if earlier := native_producer(x, "Reshape"):
+        x = earlier[1]
+    if kind.shape is not None and 0 not in kind.shape:
+        sizes = [size if isinstance(size, int) else -1 for size in kind.shape]
+        if sizes.count(-1) <= 1:
+            return Onnx("Reshape", x, shape=sizes)
+    # Before opset 14 a zero copies the input's size, which can matter only to an empty tensor.
+    is_exact = opset_of(x.graph) >= 14 or 0 in (kind.shape or ())
+    return Onnx("Reshape", x, _vector(shape), allowzero=1 if is_exact else None)
+
+
+def _vector(sizes: SDVariable) -> SDVariable:
+    return (sizes.reshape(1) if sizes.shape == () else sizes).cast_to(INT64)
+
+
+@form(shapes.ExpandDims)
+def expand_dims(op: shapes.ExpandDims, x: SDVariable) -> Form:
+    return Onnx("Unsqueeze", x, axes=op.axes) if op.axes else x
+
+
+@form(shapes.Squeeze)
+def squeeze(op: shapes.Squeeze, x: SDVariable) -> Form:
+    return x if op.axes == () else Onnx("Squeeze", x, axes=op.axes)
+
+
+@form(shapes.Permute)
+def permute(op: shapes.Permute, x: SDVariable) -> Form:
+    axes = [axis % len(op.axes) for axis in op.axes]
+    if (earlier := native_producer(x, "Transpose")) and "perm" in earlier[0]:
+        axes, x = [earlier[0]["perm"][axis] for axis in axes], earlier[1]
+    return x if axes == sorted(axes) else Onnx("Transpose", x, perm=axes)
+
+
+@form(shapes.Transpose)
+def transpose(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx("Transpose", x) if x.shape is None else None
+
+
+@form(shapes.BroadcastTo)
+def broadcast_to(op: DynamicCustomOp, x: SDVariable, shape: SDVariable) -> Form:
+    if shape.tensor_type.is_small and shape.tensor_type.as_sizes() == x.shape:
+        return x
+    return Onnx("Expand", x, _vector(shape))
+
+
+@form(Concat)
+def concat(op: Concat, *inputs: SDVariable) -> Form:
+    return Onnx("Concat", *inputs, axis=op.axis) if len(inputs) > 1 else inputs[0]
+
+
+@form(Slice)
+def take_slice(op: Slice, x: SDVariable, starts: SDVariable, counts: SDVariable) -> Form:
+    bounds: list[tuple[Dim, Dim, int, int]] = []
+    columns = zip(as_dims(starts), as_dims(counts), op.steps, counts.tensor_type.as_sizes())
+    for axis, (start, count, step, size) in enumerate(columns):
+        if x.shape is not None and (start, size, step) == (0, x.shape[axis], 1):
+            continue
+        end = start + (count if step == 1 else (count - 1) * step + (1 if step > 0 else -1))
+        if step != 1:  # ONNX would read a bound of -1 from the far end
+            end = choose(count < 1, start, choose(end < 0, _BEFORE_THE_FIRST, end))
+        bounds.append((start, end, axis, step))
+    if not bounds:
+        return x
+    first, ends, axes, steps = zip(*bounds)
+    strided = steps if set(steps) != {1} else None
+    return Onnx("Slice", x, starts=first, ends=ends, axes=axes, steps=strided)
+
+
+@form(PadConstant)
+def pad(op: PadConstant, x: SDVariable, before: SDVariable, after: SDVariable) -> Form:
+    before, after = _vector(before), _vector(after)
+    if all(map(is_nonnegative, before.tensor_type.as_sizes() + after.tensor_type.as_sizes())):
+        return _padded(op, x, before, after)
+    # ONNX Runtime crops first, and so refuses to crop into the padding of the other end.
+    padded = _padded(op, x, maximum(before, 0), maximum(after, 0))
+    counts = shapes.shape_of(x) + before + after
+    return Slice((1,) * x.ndim)(padded, maximum(-before, 0), counts)
+
+
+def _padded(op: PadConstant, x: SDVariable, before: SDVariable, after: SDVariable) -> SDVariable:
+    pads = Concat()(before, after)
+    if (fixed := pads.tensor_type.constant) is not None and not fixed.any():
+        return x
+    fill = fill_value(op.fill, x.dtype) if op.fill else None
+    kinds = op.infer(x.type, before.type, after.type)
+    return Onnx("Pad", x, pads=pads, constant_value=fill).giving(x.graph, kinds)[0]
+
+
+@form(Iota)
+def iota(op: DynamicCustomOp, count: SDVariable) -> Form:
+    return Onnx("Range", np.int64(0), count.reshape(()).cast_to(INT64), np.int64(1))

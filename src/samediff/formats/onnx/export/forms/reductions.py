@@ -1,0 +1,60 @@
+"""Reductions, running totals and matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samediff.core.dtypes import is_float
+from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.graph.variable import SDVariable
+from samediff.ops import reductions
+from samediff.ops.contraction import Contract, MatMul
+from samediff.ops.dims import dim_product
+from samediff.ops.shapes import move_axis
+
+
+@form(reductions.ReduceSum, reductions.ReduceProd, reductions.ReduceMax, reductions.ReduceMin)
+def reduce(op: reductions.AlongAxes, x: SDVariable) -> Form:
+    # ONNX Runtime ignores a negative axis of an empty tensor.
+    axes = op.axes if x.shape is None else op.require_axes(op.axes, x.shape)
+    return x if axes == () else Onnx(type(op).__name__, x, axes=axes, keepdims=op.keepdims)
+
+
+@form(reductions.ReduceMean)
+def mean(op: reductions.ReduceMean, x: SDVariable) -> Form:
+    return reduce(op, x) if is_float(x.dtype) and 0 not in (x.shape or ()) else None
+
+
+@form(reductions.ArgMax, reductions.ArgMin)
+def arg_extremum(op: reductions.ArgExtremum, x: SDVariable) -> Form:
+    if op.axis is None:
+        return None
+    axis = op.axis if x.shape is None else op.axis % x.ndim
+    last = op.last or None
+    return Onnx(type(op).__name__, x, axis=axis, keepdims=op.keepdims, select_last_index=last)
+
+
+@form(reductions.CumSum)
+def cumsum(op: reductions.CumSum, x: SDVariable) -> Form:
+    return Onnx("CumSum", x, np.int64(op.axis), exclusive=op.exclusive, reverse=op.reverse)
+
+
+@form(MatMul)
+def matmul(op: MatMul, a: SDVariable, b: SDVariable) -> Form:
+    if op.transpose_result or 0 in (a.shape or ()) + (b.shape or ()):
+        return None
+    a = move_axis(a, -1, -2) if op.transpose_a and a.ndim > 1 else a
+    b = move_axis(b, -1, -2) if op.transpose_b and b.ndim > 1 else b
+    return Onnx("MatMul", a, b)
+
+
+@form(Contract)
+def contract(op: Contract, a: SDVariable, b: SDVariable) -> Form:
+    split, end = op.batch_axes, a.ndim - op.summed_axes
+    batch, rows, summed = a.sizes[:split], a.sizes[split:end], a.sizes[end:]
+    columns = b.sizes[split + op.summed_axes :]
+    if 0 in a.dims + b.dims:
+        return a.graph.literal(0, a.dtype).broadcast_to([*batch, *rows, *columns])
+    left = a.reshape([*batch, dim_product(rows), dim_product(summed)])
+    right = b.reshape([*batch, dim_product(summed), dim_product(columns)])
+    return (left @ right).reshape([*batch, *rows, *columns])

@@ -1,0 +1,70 @@
+"""The data types in which an ONNX op can be relied on to run."""
+
+import functools
+
+import numpy as np
+import onnx
+
+from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, DataType, as_dtype, is_float
+from samediff.formats.onnx.datatypes import dtype_to_onnx
+
+_INTEGERS = "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+
+# ONNX Runtime's CPU kernels, where they are fewer than the schema allows (as of version 1.32).
+# It runs float16 wherever it runs float32, by adding casts of its own.
+_KERNELS = {
+    "float16 float32": """
+        Acos Acosh Asin Asinh Atan Atanh AveragePool Celu Conv ConvTranspose Cosh Det Elu Erf Gelu
+        GridSample HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu LpPool Mish
+        PRelu Selu Sinh Softplus Softsign Tan ThresholdedRelu""",
+    "float16 float32 float64": """
+        BatchNormalization Ceil Cos DFT Exp Floor Gemm IsInf IsNaN LayerNormalization Log LogSoftmax
+        RandomNormalLike RandomUniformLike Reciprocal Round Sigmoid Sin Softmax Sqrt Tanh""",
+    "float16 float32 float64 int32 int64": """
+        CumSum Einsum Pow ReduceMean ReduceProd ReduceSum Trilu""",
+    "float16 float32 float64 int8 uint8": "MaxPool",
+    "float16 float32 float64 int8 int32": "Relu",
+    "float16 float32 float64 int8 int16 int32 int64": "Neg",
+    "float16 float32 float64 int8 int16 int32 int64 uint8": "TopK",
+    "float16 float32 float64 int8 int32 int64 uint8": "ArgMax ArgMin ReduceMax ReduceMin",
+    "float16 float32 float64 int32 int64 uint32 uint64": "MatMul CumProd",
+    "float16 float32 float64 int8 int32 int64 uint8 uint32 uint64": "Clip Max Min",
+    "float16 float32 float64 int8 int32 int64 uint8 uint32 uint64 bool": "Pad",
+    "float16 float32 float64 int32 int64 uint8 string": "Where",
+    "float16 float32 int8 int32 uint8": "Resize",
+    "uint8 uint16 uint32 uint64": "BitShift",
+    f"float16 float32 float64 {_INTEGERS}": "Abs Add Div Less LessOrEqual Mod Mul Sub",
+    f"float32 float64 {_INTEGERS} bool": "ScatterElements",
+    f"float16 float32 float64 {_INTEGERS} bool string": "Equal Expand Tile",
+    f"float16 bfloat16 float32 float64 {_INTEGERS} bool string": """
+        Concat Gather GatherElements Reshape Slice Squeeze Transpose Unsqueeze""",
+}
+_RUNS_IN = {op: set(types.split()) for types, ops in _KERNELS.items() for op in ops.split()}
+_RUNS_IN["ScatterElements"].add("string")
+
+# These would misread the upper half of uint64 as negative. The rest only move or wrap the bits.
+_ORDERING = {"ArgMax", "ArgMin", "Pow", "ReduceMax", "ReduceMin", "ReduceMean", "TopK"}
+
+
+@functools.cache
+def running_type(op_type: str, opset: int, position: int, dtype: DataType) -> DataType | None:
+    """`dtype`, or else the narrowest type that holds its values, in which this input may come."""
+    schema = onnx.defs.get_schema(op_type, opset)
+    allowed = schema.inputs[min(position, len(schema.inputs) - 1)].types
+    kernels = _RUNS_IN.get(op_type)
+    for candidate in (dtype, *_wider_types(op_type, dtype)):
+        name = onnx.TensorProto.DataType.Name(dtype_to_onnx(candidate)).lower()
+        has_kernel = kernels is None or candidate in map(as_dtype, kernels)
+        if has_kernel and f"tensor({name})" in allowed:
+            return candidate
+    return None
+
+
+def _wider_types(op_type: str, dtype: DataType) -> list[DataType]:
+    if dtype == STRING or dtype.kind == "c":
+        return []
+    if is_float(dtype):
+        return [FLOAT32, FLOAT64] if dtype.itemsize < 4 else [FLOAT64]
+    if dtype.itemsize == 8:
+        return [] if op_type in _ORDERING else [INT64]
+    return [INT64] if dtype == np.uint32 else [np.dtype(np.int32), INT64]

@@ -1,0 +1,97 @@
+"""A graph that turns each op into ONNX's as it is added."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from samediff.core.dtypes import FLOAT64, INT64, is_float
+from samediff.core.errors import NotKnownYetError
+from samediff.core.types import ABSENT, TensorType, ValueType
+from samediff.formats.onnx.export import forms  # noqa: F401  (fills FORMS)
+from samediff.formats.onnx.export.native import FORMS, NoFormError, Onnx, Written
+from samediff.graph.composite import CompositeOp
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.branching import ControlFlow, If
+from samediff.ops.sources import Absent, IsTraining, Literal, RunNumber, StringLiteral
+from samediff.transforms.rewriting import RewritingGraph
+
+LITERALS = (Literal, StringLiteral)
+
+
+class Lowering(RewritingGraph):
+    """Holds ONNX nodes, literals, conditionals, loops, and the ops that have no ONNX form.
+
+    Those last are in `failures`, and are an error only if an output turns out to need them.
+    """
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(())
+        self.opset = opset
+        self.failures: dict[Node, NoFormError] = {}
+
+    def settled(self, variable: SDVariable) -> SDVariable:
+        return variable  # `_folded` decides, since a small weight must stay a weight
+
+    def remove(self, nodes: Iterable[Node] = (), variables: Iterable[SDVariable] = ()) -> None:
+        """Nothing is taken back: what no output needs is never written."""
+
+    def _rewritten(self, op: DynamicCustomOp, inputs: Sequence[SDVariable]) -> Sequence[SDVariable]:
+        if isinstance(op, If) and (condition := inputs[0].tensor_type.constant) is not None:
+            return op.branch(bool(condition.item())).inline(self, inputs[1:])
+        if isinstance(op, (Written, Absent, ControlFlow, *LITERALS)):
+            return self.add_as_is(op, inputs)
+        if isinstance(op, IsTraining):
+            return [self.literal(False)]
+        kinds = self.infer_node(op, inputs, None)
+        if isinstance(op, RunNumber):  # a runtime counts no runs, but it can draw a fresh number
+            draw = Onnx("RandomUniformLike", np.float64(0), high=2.0**53)
+            return [draw.like(self.literal(0, FLOAT64)).cast_to(INT64)]
+        if (literals := self._folded(kinds, inputs)) is not None:
+            return literals
+        try:
+            return self._translated(op, inputs, kinds)
+        except NotKnownYetError:
+            failure = NoFormError(
+                "it needs a rank, a size or a value that is not known until the graph runs. "
+                "Declare the shapes of the inputs, and make axes and the like constants"
+            )
+        except NoFormError as error:
+            failure = error
+        outputs = self.add_as_is(op, inputs)
+        self.failures.update({y.producer: failure for y in outputs if y.producer})
+        return outputs
+
+    def _folded(
+        self, kinds: Sequence[ValueType], inputs: Sequence[SDVariable]
+    ) -> list[SDVariable] | None:
+        values = [kind.constant if isinstance(kind, TensorType) else None for kind in kinds]
+        if any(value is None for value in values):
+            return None
+        reads_weights = any(is_float(x.dtype) and not is_literal(x) for x in inputs)
+        if reads_weights and any(is_float(kind.dtype) for kind in kinds):
+            return None
+        return list(map(self.literal, values))
+
+    def _translated(
+        self, op: DynamicCustomOp, inputs: Sequence[SDVariable], kinds: Sequence[ValueType]
+    ) -> Sequence[SDVariable]:
+        try:
+            if (function := FORMS.get(type(op))) is not None:
+                result = function(op, *(None if x.type == ABSENT else x for x in inputs))
+                if isinstance(result, Onnx):
+                    return result.giving(self, kinds)
+                if result is not None:
+                    return [result] if isinstance(result, SDVariable) else result
+        except (NoFormError, NotKnownYetError):
+            if not isinstance(op, CompositeOp):
+                raise
+        if not isinstance(op, CompositeOp):
+            raise NoFormError("ONNX has no such op")
+        return op.definition([x.type for x in inputs]).inline(self, inputs)
+
+
+def is_literal(x: SDVariable) -> bool:
+    return x.producer is not None and isinstance(x.producer.op, LITERALS)

@@ -1,0 +1,189 @@
+"""From a graph to a model: the choice of opset, and of what stays as the source file had it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Iterator, Sequence
+
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from samediff.core.dtypes import Array
+from samediff.core.errors import ArgumentError, GraphError, UnsupportedError
+from samediff.formats.onnx.export.lowering import Lowering, is_literal
+from samediff.formats.onnx.export.native import NEWEST_OPSET, NoFormError
+from samediff.formats.onnx.export.signature import write_signature
+from samediff.formats.onnx.export.verbatim import DEFAULT_DOMAINS, Verbatim, verbatim
+from samediff.formats.onnx.export.writing import Writer
+from samediff.formats.onnx.source import (
+    ModelSource,
+    NodeSource,
+    all_tensors,
+    constant_tensor,
+    stored_number,
+    subgraphs_of,
+)
+from samediff.graph.graph import Graph, nodes_needed_for, sources_of
+from samediff.graph.variable import Node, SDVariable
+
+DEFAULT_OPSET = 17
+OLDEST_OPSET = 7  # the first in which ops broadcast as NumPy does
+
+
+def to_model(
+    graph: Graph, opset: int | None = None, keep_signature: bool = True
+) -> tuple[ModelProto, list[Array]]:
+    """The model that computes the graph's outputs, and the arrays of its hollow tensors."""
+    if not graph.outputs:
+        raise GraphError("the graph has no outputs, so there is nothing to write. Set `outputs`.")
+    if opset is not None and opset not in range(OLDEST_OPSET, NEWEST_OPSET + 1):
+        raise ArgumentError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}.")
+    source = graph.source if isinstance(graph.source, ModelSource) else ModelSource(ModelProto())
+    first = int(opset or _opset_of(source.model) or DEFAULT_OPSET)
+    failures = []
+    for candidate in range(first, NEWEST_OPSET + 1):
+        try:
+            result = _Export(graph, source, candidate).model(keep_signature)
+        except NoFormError as failure:
+            failures.append(failure)
+            if not failure.later:
+                break
+        else:
+            if opset is None or candidate == opset:
+                return result
+            raise UnsupportedError(
+                f"opset {opset} cannot hold the graph. Opset {candidate} can.{failures[0].reason}"
+            )
+    raise UnsupportedError(
+        "some ops have no ONNX form. Set `outputs` to values that do not need them, or save the "
+        f"graph as .samediff.{failures[-1].reason}"
+    )
+
+
+def _opset_of(model: ModelProto) -> int | None:
+    return next((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), None)
+
+
+class _Export:
+    """One attempt at writing a graph, in one opset."""
+
+    def __init__(self, graph: Graph, source: ModelSource, opset: int) -> None:
+        self.graph, self.source, self.opset = graph, source, opset
+        self.outputs = list(dict.fromkeys(graph.outputs))
+        self.lowering = Lowering(opset)
+        self.lowered: dict[SDVariable, SDVariable] = {}
+        self.is_unedited = True
+        for x in sources_of(self.outputs):
+            if x.weight is None:
+                self.lowered[x] = self.lowering.add_input(x.type)
+            else:
+                self.lowered[x] = self.lowering.add_stored(x.weight, x.variable_type, None)
+        for node in nodes_needed_for(self.outputs):
+            self._lower(node)
+        self.writer = self._named_writer()
+
+    def _lower(self, node: Node) -> None:
+        kept = verbatim(node, _opset_of(self.source.model) or self.opset, self.opset)
+        if isinstance(source := node.source, NodeSource) and kept:
+            pairs = zip(source.reads, node.inputs)
+            self.is_unedited &= all(
+                x.name == key for key, x in pairs if isinstance(key, str) and key
+            )
+        elif node.inputs:
+            self.is_unedited = False
+        inputs = [self.lowered[x] for x in node.inputs]
+        self.lowered.update(
+            zip(node.outputs, self.lowering.add_node(kept or node.op, inputs).outputs)
+        )
+
+    def _named_writer(self) -> Writer:
+        """Values keep their names, unless a subgraph of the source file has a use for one."""
+        kept = [n.op.source.proto for n in self.lowering.nodes if isinstance(n.op, Verbatim)]
+        inner = {name for node in kept for name in _inner_names(node)}
+        writer = Writer(self.opset, [*inner, *(x.name for x in self.graph.variables)])
+        signature = dict.fromkeys([*self.graph.inputs, *self.outputs])
+        sources = [x for x in self.lowered if x.producer is None]
+        for x in (*sources, *signature, *self.lowered):
+            value = self.lowered.get(x)
+            if value is not None and not is_literal(value) and value not in writer.names:
+                is_free = x in signature or x.name not in inner
+                writer.names[value] = x.name if is_free else writer.fresh_name(x.name)
+        return writer
+
+    def model(self, keep_signature: bool) -> tuple[ModelProto, list[Array]]:
+        results = [self.lowered[y] for y in self.outputs]
+        nodes = self.writer.nodes(self.lowering, results, [y.name for y in self.outputs])
+        self.writer.require_success()
+        model = self._shell()
+        self._write_body(model.graph, nodes)
+        needed = [x for x in self.graph.inputs if x in self.lowered]
+        original = self.source.model.graph if keep_signature else GraphProto()
+        write_signature(model, self.graph, needed, original, self.is_unedited)
+        if len(model.graph.input) < len(needed) + len(model.graph.initializer):
+            model.ir_version = max(model.ir_version, 4)  # before it, every weight was an input
+        return model, self.writer.arrays
+
+    def _shell(self) -> ModelProto:
+        """The source's metadata and opsets, around an empty graph."""
+        model = ModelProto(producer_name="samediff")
+        if self.source.model.HasField("graph"):
+            model.CopyFrom(self.source.model)
+        else:
+            model.producer_version = importlib.metadata.version("samediff")
+            model.graph.name = "samediff"
+        for name in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
+            model.graph.ClearField(name)  # type: ignore[arg-type]
+        if self.opset != _opset_of(model):
+            own = [helper.make_opsetid("", self.opset)]
+            others = [o for o in self.source.model.opset_import if o.domain not in DEFAULT_DOMAINS]
+            del model.opset_import[:], model.functions[:]
+            model.opset_import.extend([*own, *others])
+            least = helper.find_min_ir_version_for(own, ignore_unknown=True)
+            model.ir_version = max(model.ir_version, least)
+        return model
+
+    def _write_body(self, proto: GraphProto, nodes: Sequence[NodeProto]) -> None:
+        """Each stored value goes where the source file had it: an initializer, or a `Constant`."""
+        original, writer = self.source.model.graph, self.writer
+        unplaced = dict.fromkeys(writer.stored)
+        for (_, tensor), x in zip(all_tensors(original), self.source.stored):
+            if x is not None and x.weight is not None:
+                self.is_unedited &= tuple(tensor.dims) == x.weight.array.shape
+
+        def claim(number: int | None) -> tuple[str, Array] | None:
+            x = None if number is None else self.source.stored[number]
+            if x is None or x.weight is None or (value := self.lowered.get(x)) not in unplaced:
+                return None
+            del unplaced[value]
+            return writer.names[value], x.weight.array
+
+        for tensor in original.initializer:
+            if found := claim(stored_number(tensor)):
+                proto.initializer.append(tensor)
+                proto.initializer[-1].name = found[0]
+                writer.fill(proto.initializer[-1], found[1])
+        constants = []
+        for node in original.node:
+            if (held := constant_tensor(node)) is not None and (
+                found := claim(stored_number(held))
+            ):
+                constants.append(constant := NodeProto())
+                constant.CopyFrom(node)
+                constant.output[0] = found[0]
+                writer.fill(constant.attribute[0].t, found[1])
+        proto.initializer.extend(
+            writer.tensor(writer.names[x], x.weight.array) for x in unplaced if x.weight is not None
+        )
+        proto.initializer.extend(writer.literals.values())
+        ordered = [*constants, *nodes]
+        places = {tuple(node.output): place for place, node in enumerate(original.node)}
+        if self.is_unedited and all(tuple(node.output) in places for node in ordered):
+            ordered.sort(key=lambda node: places[tuple(node.output)])
+        proto.node.extend(ordered)
+
+
+def _inner_names(node: NodeProto) -> Iterator[str]:
+    for graph in subgraphs_of(node):
+        yield from (x.name for x in (*graph.input, *graph.initializer))
+        for inner in graph.node:
+            yield from inner.output
+            yield from _inner_names(inner)

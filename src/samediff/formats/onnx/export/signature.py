@@ -1,0 +1,105 @@
+"""The inputs and outputs that a written model declares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+
+from samediff.core.errors import UnsupportedError
+from samediff.core.sizes import Size, Symbol, as_symbol
+from samediff.core.types import ListType, TensorType, ValueType
+from samediff.formats.onnx.datatypes import dtype_to_onnx, type_from_onnx, type_to_onnx
+from samediff.graph.graph import Graph
+from samediff.graph.variable import SDVariable
+
+
+def write_signature(
+    model: ModelProto,
+    graph: Graph,
+    needed: Sequence[SDVariable],
+    original: GraphProto,
+    is_unedited: bool,
+) -> None:
+    """Declare what the `original` did wherever that still holds, and otherwise what we infer."""
+    proto = model.graph
+    declared = {x.name: x for x in (*original.output, *original.input)}
+    outputs = list(dict.fromkeys(graph.outputs))
+    # A caller of the original feeds all its inputs, also one that it makes no use of.
+    is_drop_in = [y.name for y in outputs] == [y.name for y in original.output]
+    inputs = [x for x in graph.inputs if x in needed or (is_drop_in and x.name in declared)]
+    if not is_unedited and any(_narrows(x, declared.get(x.name)) for x in inputs):
+        declared = {}  # new nodes may rely on a size that the original left open
+    symbols = {symbol for x in inputs for symbol in x.type.symbols}
+
+    def value(x: SDVariable) -> ValueInfoProto:
+        if x.name in declared and (is_unedited or _agrees(x.type, declared[x.name])):
+            return declared[x.name]
+        return _inferred(x, symbols)
+
+    listed = {x.name: value(x) for x in inputs}
+    for name in (name for name, info in listed.items() if _lacks_rank(info)):
+        raise UnsupportedError(
+            f"ONNX needs the rank of each input, and {name!r} has none. Give the placeholder a "
+            "shape, or pass shapes= to load. None leaves a size open."
+        )
+    # Older files list their weights among the inputs too.
+    for tensor in proto.initializer:
+        if tensor.name in {x.name for x in original.input}:
+            listed[tensor.name] = helper.make_tensor_value_info(
+                tensor.name, tensor.data_type, tensor.dims
+            )
+    order = {x.name: place for place, x in enumerate(original.input)}
+    proto.input.extend(sorted(listed.values(), key=lambda x: order.get(x.name, len(order))))
+    proto.output.extend(map(value, outputs))
+    if is_unedited:
+        present = {name for node in proto.node for name in node.output}
+        present.update(tensor.name for tensor in proto.initializer)
+        proto.value_info.extend(x for x in original.value_info if x.name in present)
+    for y in filter(_lacks_rank, proto.output):
+        # The checker insists on a shape. Runtimes read an empty one as no promise.
+        y.type.tensor_type.shape.SetInParent()
+
+
+def _inferred(x: SDVariable, symbols: set[Symbol]) -> ValueInfoProto:
+    if isinstance(x.type, ListType):
+        return helper.make_value_info(x.name, type_to_onnx(ListType(x.dtype)))
+    if x.shape is None:
+        return helper.make_value_info(x.name, type_to_onnx(x.type))
+    shape = [_declared_size(size, symbols) for size in x.shape]
+    return helper.make_tensor_value_info(x.name, dtype_to_onnx(x.dtype), shape)
+
+
+def _declared_size(size: Size, symbols: set[Symbol]) -> int | str | None:
+    if isinstance(size, int):
+        return size
+    symbol = as_symbol(size)
+    return symbol.name if symbol and symbol in symbols and symbol.name != "?" else None
+
+
+def _lacks_rank(value: ValueInfoProto) -> bool:
+    return value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape")
+
+
+def _agrees(kind: ValueType, declared: ValueInfoProto) -> bool:
+    """Whether nothing that we know contradicts the declaration."""
+    theirs = type_from_onnx(declared.type)
+    if type(theirs) is not type(kind) or theirs.dtype != kind.dtype:
+        return False
+    if not (isinstance(kind, TensorType) and isinstance(theirs, TensorType)):
+        return True
+    if kind.shape is None or theirs.shape is None:
+        return kind.shape is None
+    return kind.rank == theirs.rank and all(
+        a == b for a, b in zip(kind.dims, theirs.dims) if isinstance(a, int) and isinstance(b, int)
+    )
+
+
+def _narrows(x: SDVariable, declared: ValueInfoProto | None) -> bool:
+    """Whether `x` fixes a size that was declared otherwise, or left open."""
+    if declared is None or x.shape is None:
+        return False
+    shape = getattr(type_from_onnx(declared.type), "shape", None)
+    if shape is None or len(shape) != x.ndim:
+        return True
+    return any(isinstance(ours, int) and ours != theirs for ours, theirs in zip(x.shape, shape))

@@ -1,0 +1,71 @@
+"""Putting a model's arrays into its file, or into a data file beside it."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from samediff.core.dtypes import STRING, Array
+from samediff.core.errors import ArgumentError
+from samediff.formats.files import replacing
+from samediff.formats.onnx.export.model import to_model
+from samediff.formats.onnx.source import ModelSource, all_tensors, stored_number
+from samediff.graph.graph import Graph
+
+LARGEST_MESSAGE = onnx.checker.MAXIMUM_PROTOBUF
+# Shape inference cannot read external data, so shapes and the like must stay in the model.
+_LARGEST_INLINE = 1024
+# Offsets that are multiples of this let a runtime map large tensors on any operating system.
+_MAPPING_UNIT = 2**16
+
+
+def export_onnx(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    opset: int | None = None,
+    external_data: bool | None = None,
+    keep_signature: bool = True,
+) -> None:
+    """`SameDiff.save` explains the options."""
+    model, arrays = to_model(graph, opset, keep_signature)
+    size = model.ByteSize() + sum(array.nbytes for array in arrays)
+    if external_data is None:
+        had_data_file = isinstance(graph.source, ModelSource) and bool(graph.source.external)
+        external_data = had_data_file or size > LARGEST_MESSAGE
+    elif not external_data and size > LARGEST_MESSAGE:
+        raise ArgumentError(
+            f"the model has {size / 2**30:.1f} GiB, and one ONNX file holds at most 2. "
+            "Leave out external_data=False."
+        )
+    data_path = Path(f"{os.fspath(path)}.data")
+    with ExitStack() as files:
+        file, data = files.enter_context(replacing(path)), None
+        for _, tensor in all_tensors(model.graph):
+            if (number := stored_number(tensor)) is None:
+                continue
+            array = arrays[number]
+            tensor.ClearField("external_data")
+            if external_data and array.nbytes > _LARGEST_INLINE and array.dtype != STRING:
+                data = data or files.enter_context(replacing(data_path))
+                _append(data, data_path.name, tensor, array)
+            else:
+                tensor.ClearField("data_location")
+                contents = numpy_helper.from_array(array)
+                contents.ClearField("dims")
+                tensor.MergeFrom(contents)
+        file.write(model.SerializeToString())
+
+
+def _append(file: BinaryIO, location: str, tensor: TensorProto, array: Array) -> None:
+    # NumPy's own types are stored as they lie in memory; the narrow ones may need packing.
+    is_plain = array.dtype.kind != "V" and array.flags.c_contiguous
+    contents = array.data if is_plain else numpy_helper.from_array(array).raw_data
+    file.write(bytes(-file.tell() % (_MAPPING_UNIT if array.nbytes > 2**21 else 64)))
+    entries = {"location": location, "offset": file.tell(), "length": file.write(contents)}
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,99 @@
+"""Imported nodes that go back into the file as they came."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from onnx import NodeProto, helper
+
+from samediff.core.types import TensorType, ValueType
+from samediff.formats.onnx.export.kernels import running_type
+from samediff.formats.onnx.export.native import Form, Written, form, opset_of
+from samediff.formats.onnx.nodes import listed
+from samediff.formats.onnx.op import OnnxOp
+from samediff.formats.onnx.source import NodeSource, subgraphs_of
+from samediff.graph.calling import as_variable
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.variable import Node, SDVariable
+
+DEFAULT_DOMAINS = ("", "ai.onnx")
+
+
+@dataclass(frozen=True)
+class Verbatim(Written):
+    """A node of the source file."""
+
+    source: NodeSource
+
+
+def verbatim(node: Node, source_opset: int, opset: int) -> Verbatim | None:
+    """The op that writes `node` back, unless it was edited or would not run as it is."""
+    source = node.source
+    if not isinstance(source, NodeSource) or source.op != node.op:
+        return None
+    if source.reads[: len(names := listed(source.proto.input))] != tuple(names):
+        return None  # the op took some of the inputs in as properties
+    if any(isinstance(key, int) and x.weight is None for key, x in zip(source.reads, node.inputs)):
+        return None  # a weight inside a subgraph has given way to a computed value
+    if not _keeps_its_meaning(source.proto, source_opset, opset):
+        return None
+    if not _runs_correctly(source.proto, [x.type for x in node.inputs], opset):
+        return None
+    return Verbatim(source.proto.op_type, tuple(y.type for y in node.outputs), source)
+
+
+@form(OnnxOp)
+def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Form:
+    """An op that was edited, or lost its source, is still one of ONNX's."""
+    if op.domain not in DEFAULT_DOMAINS or any(isinstance(v, Subgraph) for _, v in op.attributes):
+        return None
+    graph = next(x.graph for x in inputs if x is not None)
+    variables = [as_variable(graph, x) for x in inputs]
+    kinds, opset = [x.type for x in variables], opset_of(graph)
+    proto = op.proto(kinds)
+    if not (_keeps_its_meaning(proto, op.opset, opset) and _runs_correctly(proto, kinds, opset)):
+        return None
+    written = Verbatim(op.name, tuple(op.infer(*kinds)), NodeSource(proto, op, tuple(proto.input)))
+    return graph.add_node(written, variables).outputs
+
+
+def _keeps_its_meaning(node: NodeProto, source_opset: int, opset: int) -> bool:
+    if opset == source_opset:
+        return True
+    if node.domain not in DEFAULT_DOMAINS:
+        return node.domain == "com.microsoft"  # any other is a function, written for that opset
+    versions = {
+        onnx.defs.has(node.op_type, at) and onnx.defs.get_schema(node.op_type, at).since_version
+        for at in (source_opset, opset)
+    }
+    inner = (n for graph in subgraphs_of(node) for n in graph.node)
+    return len(versions) == 1 and all(_keeps_its_meaning(n, source_opset, opset) for n in inner)
+
+
+def _runs_correctly(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> bool:
+    """False for what ONNX Runtime refuses, or computes otherwise than ONNX defines it."""
+    if node.domain not in DEFAULT_DOMAINS or not onnx.defs.has(node.op_type, opset):
+        return True
+    for graph in subgraphs_of(node):
+        if not all(_runs_correctly(inner, (), opset) for inner in graph.node):
+            return False
+    position = int(node.op_type == "Where")
+    x = inputs[position] if inputs else None
+    if isinstance(x, TensorType):
+        wide = running_type(node.op_type, opset, position, x.dtype)
+        if wide is not None and wide != x.dtype:
+            return False
+    settings: dict[str, Any] = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    is_same = settings.get("auto_pad", b"").startswith(b"SAME")
+    match node.op_type:
+        case "Conv" | "MaxPool" | "AveragePool" | "LpPool":
+            return not (is_same and max(settings.get("dilations", [1])) > 1)
+        case "LRN":
+            rank = len(x.shape) if isinstance(x, TensorType) and x.shape is not None else 4
+            return settings["size"] % 2 == 1 and rank == 4
+        case "LSTM" | "GRU" | "RNN":
+            return not settings.get("layout")
+    return True
