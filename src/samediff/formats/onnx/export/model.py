@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
@@ -128,7 +127,6 @@ class _Export:
         if self.source.model.HasField("graph"):
             model.CopyFrom(self.source.model)
         else:
-            model.producer_version = importlib.metadata.version("samediff")
             model.graph.name = "samediff"
         for name in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
             model.graph.ClearField(name)  # type: ignore[arg-type]

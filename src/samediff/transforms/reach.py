@@ -1,0 +1,110 @@
+"""Which weights a loss's gradient reaches, and what stops it on the way to the others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+
+from samediff.core.errors import GradientError, SameDiffError
+from samediff.core.types import ValueType
+from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph, nodes_needed_for
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.reverse import varying_with
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.branching import If
+from samediff.ops.looping import While
+
+Flags = tuple[bool, ...]
+
+
+def unreached_weights(
+    losses: Iterable[SDVariable], weights: Sequence[SDVariable]
+) -> dict[SDVariable, Node | None]:
+    """The weights that get no gradient, each with the node that stops it.
+
+    That is None for a weight that the losses do not depend on at all.
+    """
+    losses = list(losses)
+    nodes = nodes_needed_for(losses)
+    reached = _reached(losses, nodes, varying_with(weights, nodes))
+    return {x: _obstacle(x, nodes) for x in weights if x not in reached}
+
+
+def _reached(
+    outputs: Iterable[SDVariable], nodes: Sequence[Node], active: Collection[SDVariable]
+) -> set[SDVariable]:
+    reached = set(outputs)
+    for node in reversed(nodes):
+        seeded = tuple(y in reached for y in node.outputs)
+        if any(seeded) and any(x in active for x in node.inputs):
+            passed = _passes(node.op, tuple(x.type for x in node.inputs), seeded)
+            reached.update(x for x, passes in zip(node.inputs, passed) if passes)
+    return reached
+
+
+def _obstacle(weight: SDVariable, nodes: Sequence[Node]) -> Node | None:
+    """The first node that computes with the weight's values and gives them no gradient."""
+    affected, last = {weight}, None
+    for node in nodes:
+        reads_only_sizes = all(getattr(y.type, "known", None) is not None for y in node.outputs)
+        if affected.isdisjoint(node.inputs) or (reads_only_sizes and not _gives_floats(node)):
+            continue
+        seeded = tuple(y.is_differentiable for y in node.outputs)
+        passed = _passes(node.op, tuple(x.type for x in node.inputs), seeded)
+        if not any(passes for x, passes in zip(node.inputs, passed) if x in affected):
+            return node
+        affected.update(node.outputs)
+        last = node if len(node.outputs) > 1 else last  # the loss may read only its indices
+    return last
+
+
+def _gives_floats(node: Node) -> bool:
+    return any(y.is_differentiable for y in node.outputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _passes(op: DynamicCustomOp, kinds: tuple[ValueType, ...], seeded: Flags) -> Flags:
+    """For each input, whether it gets a gradient from the `seeded` outputs."""
+    graph = Graph.scratch()
+    inputs = [graph.add_input(kind) for kind in kinds]
+    floats = tuple(x.is_differentiable for x in inputs)
+    if not any(seeded) or not any(floats):
+        return (False,) * len(kinds)
+    try:
+        if isinstance(op, If):
+            found = [_passes_inside(body, kinds[1:], seeded) for body in op.subgraphs.values()]
+            return (False, *map(any, zip(*found)))
+        if isinstance(op, While):
+            return (False, *_passes_around(op, kinds, seeded))
+        if isinstance(op, CompositeOp) and type(op).do_diff is CompositeOp.do_diff:
+            return _passes_inside(op.definition(kinds), kinds, seeded)
+        node = graph.add_node(op, inputs)
+        grads = [graph.add_input(y.type) if s else None for y, s in zip(node.outputs, seeded)]
+        given = dict(enumerate(op.pull_back(node, grads, floats)))
+        return tuple(is_float and given.get(i) is not None for i, is_float in enumerate(floats))
+    except GradientError:
+        return (False,) * len(kinds)
+    except SameDiffError:
+        return floats  # it cannot be told before ranks are known
+
+
+def _passes_inside(body: Subgraph, kinds: Sequence[ValueType], seeded: Flags) -> Flags:
+    graph = Graph.scratch()
+    inputs = [graph.add_input(kind) for kind in kinds]
+    outputs = [y for y, is_seeded in zip(body.inline(graph, inputs), seeded) if is_seeded]
+    nodes, floats = nodes_needed_for(outputs), [x for x in inputs if x.is_differentiable]
+    reached = _reached(outputs, nodes, varying_with(floats, nodes))
+    return tuple(x in reached for x in inputs)
+
+
+def _passes_around(op: While, kinds: Sequence[ValueType], seeded: Flags) -> Flags:
+    """The same for the inputs of a loop's body, over any number of steps."""
+    count = op.state_count
+    inner = [*op.infer(*kinds), *kinds[1 + count :]]
+    while True:
+        found = _passes_inside(op.body, inner, (False, *seeded))
+        before, seeded = seeded, tuple(map(any, zip(seeded, found)))
+        if seeded == before:
+            return (*seeded, *found[count:])

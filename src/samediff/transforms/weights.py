@@ -1,0 +1,239 @@
+"""Telling a model's weights from its other constants, by what each is used for."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from samediff.core.dtypes import FLOAT32, Array, is_float
+from samediff.core.errors import ArgumentError, SameDiffError, UnknownNameError
+from samediff.core.types import TensorType, ValueType
+from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph
+from samediff.graph.inference import infer_types
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.variable import Node, SDVariable, VariableType, Weight
+from samediff.ops.activations import PRelu
+from samediff.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
+from samediff.ops.branching import If
+from samediff.ops.contraction import Contract
+from samediff.ops.elementwise import Elementwise
+from samediff.ops.gathering import Gather
+from samediff.ops.logic import Cast, Where
+from samediff.ops.looping import While
+from samediff.ops.normalization import BatchNorm, TrackingBatchNorm
+from samediff.ops.resizing import Resize
+from samediff.ops.shapes import Identity, Movement, ShapeOf
+from samediff.ops.transcendental import Sqrt
+from samediff.ops.windows import Sliding
+
+# Attention masks are made with -10000 or anything lower, and no trained value comes near that.
+_MASKING = -1e4
+
+# The inputs that are settings or statistics, however the op goes on to compute with them.
+_NEVER_WEIGHTS: dict[type[DynamicCustomOp], tuple[int, ...]] = {
+    BatchNorm: (1, 2),
+    TrackingBatchNorm: (1, 2),
+    Resize: (1, 2, 3),
+    Divide: (1,),
+    Power: (1,),
+    Sqrt: (0,),
+}
+
+
+def find_weights(graph: Graph, match: str | Iterable[str] | None = None) -> list[SDVariable]:
+    """The stored values that are weights, or those among them whose names fit a glob in `match`.
+
+    Where an exporter merged equal weights into one and its `Identity`s, the graph is edited so
+    that each is stored by itself.
+    """
+    copies = _merged_copies(graph)
+    stored = {x: x.weight.array for x in graph.variables if x.weight and is_float(x.dtype)}
+    if (declared := getattr(graph.source, "trainable", None)) is not None:
+        found = {x for x in stored if x.weight in declared}
+    else:
+        found = _Uses(stored | {y: stored[x] for y, x in copies.items()}).weights_of(graph)
+    found.update(x for x in stored if x.variable_type is VariableType.VARIABLE)
+    weights = _matching([x for x in graph.variables if x in found], match)
+    shared = {copies.get(x, x) for x in weights}
+    apart = {y: _stored_apart(y, stored[x]) for y, x in copies.items() if x in shared}
+    return [apart.get(x, x) for x in weights]
+
+
+def _matching(weights: list[SDVariable], match: str | Iterable[str] | None) -> list[SDVariable]:
+    if match is None:
+        return weights
+    chosen: set[SDVariable] = set()
+    for pattern in [match] if isinstance(match, str) or not isinstance(match, Iterable) else match:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f"match takes globs, such as 'encoder.*', not {pattern!r}.")
+        fitting = [x for x in weights if x.name == pattern or fnmatch.fnmatchcase(x.name, pattern)]
+        if not fitting:
+            raise UnknownNameError.among("weight", pattern, (x.name for x in weights))
+        chosen.update(fitting)
+    return [x for x in weights if x in chosen]
+
+
+def _merged_copies(graph: Graph) -> dict[SDVariable, SDVariable]:
+    """Each `Identity` of a float constant, with that constant, if the format merges them so."""
+    if not getattr(graph.source, "merges_equal_weights", False):
+        return {}
+    return {
+        node.outputs[0]: x
+        for node in graph.nodes
+        if type(node.op) is Identity and node.source is not None
+        if (x := node.inputs[0]).variable_type is VariableType.CONSTANT and is_float(x.dtype)
+        if len(x.consumers) > 1
+    }
+
+
+def _stored_apart(copy: SDVariable, array: Array) -> SDVariable:
+    """Put a constant of the same name in the place of an `Identity`."""
+    graph, name, identity = copy.graph, copy.name, copy.producer
+    assert identity is not None
+    graph.rename_variable(copy, graph.unused_name(name))
+    constant = graph.add_stored(Weight(array.copy()), VariableType.CONSTANT, name)
+    for node in list(copy.consumers):
+        for position in [i for i, x in enumerate(node.inputs) if x is copy]:
+            graph.replace_input(node, position, constant)
+    if copy in (outputs := graph.outputs):
+        graph.outputs = [constant if y is copy else y for y in outputs]
+    graph.remove([identity])
+    return constant
+
+
+class _Value(NamedTuple):
+    """What the search knows of a value."""
+
+    type: ValueType
+    # Whether its elements depend on those of a feed.
+    is_data: bool = False
+    # The stored values that it is made from, if it is no data: a transposed or cast weight, say.
+    made_from: frozenset[SDVariable] = frozenset()
+    # Whether it comes straight from a layer with one output, whose bias is a single number.
+    awaits_bias: bool = False
+
+
+class _Uses:
+    """Follows stored floats, through composites and subgraphs, to where they meet the data."""
+
+    def __init__(self, arrays: dict[SDVariable, Array]) -> None:
+        self.arrays = arrays
+        self.weights: set[SDVariable] = set()
+
+    def weights_of(self, graph: Graph) -> set[SDVariable]:
+        values = {x: _Value(x.type, True) for x in graph.inputs}
+        own = {x: _Value(x.type, False, frozenset([x])) for x in self.arrays}
+
+        def read(node: Node) -> list[_Value]:
+            return [own.get(x) or values.get(x) or _Value(x.type) for x in node.inputs]
+
+        for node in graph.nodes:
+            if node not in graph.gradient_nodes:
+                kinds = [y.type for y in node.outputs]
+                values.update(zip(node.outputs, self._through(node.op, read(node), kinds)))
+        return self.weights
+
+    def _inside(self, body: Subgraph, inputs: Sequence[_Value]) -> list[_Value]:
+        return body.replay(
+            inputs,
+            lambda step, xs: self._through(step.op, xs, infer_types(step.op, _types(xs))),
+        )
+
+    def _through(
+        self, op: DynamicCustomOp, inputs: list[_Value], kinds: Sequence[ValueType]
+    ) -> list[_Value]:
+        for position in _NEVER_WEIGHTS.get(type(op), ()):
+            if position < len(inputs):
+                inputs[position] = inputs[position]._replace(made_from=frozenset())
+        is_data = any(x.is_data for x in inputs) and not isinstance(op, ShapeOf)
+        made_from = frozenset().union(*(x.made_from for x in inputs))
+        if isinstance(op, PRelu):
+            self.weights |= inputs[1].made_from
+        if made_from and isinstance(op, CompositeOp | If | While):
+            try:
+                results = self._opened(op, inputs, kinds)
+                return [y._replace(type=kind) for y, kind in zip(results, kinds)]
+            except SameDiffError:
+                pass  # ranks are missing, or a branch does not fit these sizes
+        if made_from and (is_data or isinstance(op, Contract)):
+            self.weights.update(
+                x
+                for position, value in enumerate(inputs)
+                for x in value.made_from
+                if _is_learned(self.arrays[x], op, position, inputs)
+            )
+        if isinstance(op, Contract):
+            awaits_bias = any(_has_one_output(op, i, x) for i, x in enumerate(inputs))
+        else:
+            only_moves = isinstance(op, Movement | Sliding | Cast | Identity)
+            awaits_bias = only_moves and inputs[0].awaits_bias
+        return [
+            _Value(
+                kind,
+                is_data and getattr(kind, "known", None) is None,
+                made_from if is_float(kind.dtype) and not is_data else frozenset(),
+                awaits_bias,
+            )
+            for kind in kinds
+        ]
+
+    def _opened(
+        self, op: CompositeOp | If | While, inputs: list[_Value], kinds: Sequence[ValueType]
+    ) -> list[_Value]:
+        if isinstance(op, CompositeOp):
+            return self._inside(op.definition(_types(inputs)), inputs)
+        if isinstance(op, If):
+            branches = [self._inside(body, inputs[1:]) for body in op.subgraphs.values()]
+            return [
+                _Value(a.type, a.is_data or b.is_data, a.made_from | b.made_from)
+                for a, b in zip(*branches)
+            ]
+        state = [_Value(kind, True) for kind in kinds]
+        self._inside(op.body, [*state, *inputs[1 + op.state_count :]])
+        for start in inputs[1 : 1 + op.state_count]:
+            self.weights.update(x for x in start.made_from if _varies(self.arrays[x]))
+        return state
+
+
+def _types(values: Iterable[_Value]) -> list[ValueType]:
+    return [value.type for value in values]
+
+
+def _has_one_output(op: Contract, position: int, value: _Value) -> bool:
+    if not (value.made_from and isinstance(value.type, TensorType) and value.type.static_shape):
+        return False
+    shape = value.type.static_shape[op.batch_axes :]
+    free = shape[op.summed_axes :] if position else shape[: len(shape) - op.summed_axes]
+    return math.prod(free) == 1
+
+
+def _is_learned(array: Array, op: DynamicCustomOp, position: int, inputs: list[_Value]) -> bool:
+    """Whether a stored array is a weight, given that this input of `op` is made from it."""
+    is_alone = len(inputs[position].made_from) == 1
+    if array.size <= 1:  # an epsilon, a scale or a bound, unless a layer has just one of its kind
+        is_bias = isinstance(op, Add) and inputs[1 - position].awaits_bias
+        return array.size == 1 and array.ndim > 0 and is_alone and (is_bias or type(op) is Contract)
+    if isinstance(op, Contract | Gather):
+        return True
+    values = array if array.dtype.kind == "f" else array.astype(FLOAT32)
+    if values.min() <= _MASKING or not np.isfinite(values).all():
+        return False
+    if isinstance(op, Multiply):
+        return not (_varies(values) and ((values == 0) | (values == 1)).all())
+    is_vector = array.size in array.shape
+    if isinstance(op, Subtract):
+        return position == 0 or not is_vector  # a vector that is subtracted is a mean
+    if isinstance(op, Add | Divide | CompositeOp):
+        return True
+    # Among the data, as a class token is. What is the same throughout is only a filler.
+    return (isinstance(op, Where) or not isinstance(op, Elementwise)) and _varies(values)
+
+
+def _varies(array: Array) -> bool:
+    return array.size > 1 and bool((array != array.flat[0]).any())
