@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -47,6 +47,9 @@ class NodeSource:
 @dataclass(eq=False)
 class ModelSource:
     """A graph's `source`: the skeleton, and the stored values by number (None if pruned away)."""
+
+    # PyTorch's exporter stores equal weights once, and makes the others `Identity`s of that one.
+    merges_equal_weights: ClassVar[bool] = True
 
     model: ModelProto
     stored: list[SDVariable | None] = field(default_factory=list)
