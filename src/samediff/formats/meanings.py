@@ -1,0 +1,60 @@
+"""What a foreign op means, as a plain function.
+
+Its positional parameters are the op's inputs, and its keyword-only ones the attributes, with their
+defaults. An attribute that it does not name is an error.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from samediff.core.errors import ArgumentError, UnsupportedError
+from samediff.graph.composite import CompositeOp
+
+
+@dataclass(frozen=True)
+class Meaning:
+    function: Callable[..., Any]
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def bound(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self.signature.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise ArgumentError(f"its inputs and attributes do not fit: {error}.") from None
+
+
+@dataclass(frozen=True)
+class ForeignOp(CompositeOp):
+    """A file's op, kept whole so that its meaning can wait for a rank or a fed value.
+
+    `attributes` holds (name, value) pairs.
+    """
+
+    same_type_inputs = ()
+
+    name: str
+    attributes: tuple[tuple[str, Any], ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "attributes", _frozen(self.attributes))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def require_read(attributes: Iterable[str], known: Collection[str]) -> None:
+    if unread := [name for name in attributes if name not in known]:
+        raise UnsupportedError(
+            f"its attribute {unread[0]!r} is unknown, and ignoring it could give wrong answers. "
+            "Export the model again without it."
+        )
