@@ -197,3 +197,37 @@ class ConvolutionTranspose(Convolving):
             )
             for i in range(rank)
         ]
+
+
+@dataclass(frozen=True)
+class SeparableConvolution(CompositeOp):
+    """Convolves each channel alone with [*kernel, C, multiplier] weights, then mixes the results.
+
+    Without the [1, ..., C * multiplier, out] weights of that second step, it is only depthwise.
+    """
+
+    op_name = "separable_convolution"
+
+    strides: tuple[int, ...] = i_arg(0, default=())
+    dilations: tuple[int, ...] = i_arg(1, default=())
+    pads: tuple[int, ...] = i_arg(2, default=())
+    padding: Padding = i_arg(3, default="explicit")
+    channels_last: bool = b_arg(0, default=False)
+
+    def decompose(
+        self,
+        x: SDVariable,
+        depthwise: SDVariable,
+        pointwise: SDVariable | None = None,
+        bias: SDVariable | None = None,
+    ) -> SDVariable:
+        spatial_axes(x, self.channels_last)
+        if depthwise.ndim != x.ndim:
+            raise ShapeError(f"the weights must have rank {x.ndim}, as the input has.")
+        groups = depthwise.fixed_dim(-2)
+        w = depthwise.reshape([*depthwise.sizes[:-2], 1, depthwise.dim(-1) * groups])
+        each = Convolution(**self.properties_for_function(), groups=groups, kernel_first=True)
+        if pointwise is None:
+            return each(x, w, bias)
+        mix = Convolution(channels_last=self.channels_last, kernel_first=True)
+        return mix(each(x, w), pointwise, bias)

@@ -18,6 +18,8 @@ class Windowed2D(CompositeOp):
     In same mode there are ceil(size / stride) windows, and `ph` and `pw` are ignored.
     """
 
+    least_arguments = (9, 0)
+
     kh: int = i_arg(0)
     kw: int = i_arg(1)
     sh: int = i_arg(2, default=1)
@@ -72,6 +74,7 @@ class Col2im(CompositeOp):
     """
 
     op_name = "col2im"
+    least_arguments = (9, 0)
 
     height: int = i_arg(4)
     width: int = i_arg(5)

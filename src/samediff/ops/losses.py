@@ -40,6 +40,7 @@ class WeightedLoss(FloatLayer):
     Weights may be absent. Labels are cast to the type of the predictions. A mean of nothing is 0.
     """
 
+    is_loss = True
     same_type_inputs = (0, 1)
 
     reduction: LossReduce = i_arg(0, default=LossReduce.MEAN_BY_NONZERO_WEIGHT_COUNT)
@@ -237,6 +238,7 @@ class SparseSoftmaxCrossEntropy(FloatLayer):
     """For each example, -log_softmax(logits)[label]. A label that is no class is an error."""
 
     op_name = "sparse_softmax_cross_entropy_loss_with_logits"
+    is_loss = True
     same_type_inputs = (1,)
 
     def decompose(self, labels: SDVariable, logits: SDVariable) -> SDVariable:
@@ -256,6 +258,7 @@ class WeightedCrossEntropy(FloatLayer):
     """The binary cross-entropy of sigmoid(logit), with the positive term times `weights`."""
 
     op_name = "weighted_cross_entropy_with_logits"
+    is_loss = True
     same_type_inputs = (1, 2)
 
     def decompose(self, targets: SDVariable, logits: SDVariable, weights: SDVariable) -> SDVariable:
@@ -269,6 +272,7 @@ class L2Loss(FloatLayer):
     """Half the sum of the squares."""
 
     op_name = "l2_loss"
+    is_loss = True
 
     def decompose(self, x: SDVariable) -> SDVariable:
         return 0.5 * (x * x).sum()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from samediff.core.dtypes import working_type
 from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
+from samediff.graph.foreign import Onnx, TensorFlow
 from samediff.graph.variable import SDVariable
 from samediff.ops.windows import place_windows
 
@@ -20,6 +21,10 @@ class LocalResponseNormalization(CompositeOp):
     """
 
     op_name = "lrn"
+    onnx_name = "LRN"
+    tensorflow_name = "LRN"
+    least_arguments = (1, 3)
+    runs_in_place = True
 
     alpha: float = t_arg(1, default=1.0)
     beta: float = t_arg(2, default=0.5)
@@ -27,6 +32,17 @@ class LocalResponseNormalization(CompositeOp):
     depth: int = i_arg(0)
     axis: int = i_arg(1, default=-1)
     even: bool = b_arg(0, default=False)
+
+    mappings_for_function = (
+        TensorFlow(depth=lambda attrs: attrs.get("depth_radius", 5)),
+        Onnx(
+            depth=lambda attrs: (attrs.size - 1) // 2,
+            even=lambda attrs: attrs.size % 2 == 0,
+            alpha=lambda attrs: attrs.get("alpha", 1e-4) / max(attrs.size, 1),
+            beta=lambda attrs: attrs.get("beta", 0.75),
+            axis=1,
+        ),
+    )
 
     def validate(self) -> None:
         self.require_at_least(0, "depth")

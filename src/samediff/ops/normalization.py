@@ -64,7 +64,7 @@ def _broadcasting(role: str, values: SDVariable, x: SDVariable) -> SDVariable:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerNorm(Normalization):
-    """Standardises over `axes`. The gain and bias broadcast or, if `channels_first`, lie on axis 1."""
+    """Standardises over `axes`. Gain and bias broadcast or, if `channels_first`, lie on axis 1."""
 
     op_name = "layer_norm"
 

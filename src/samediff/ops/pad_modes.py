@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from samediff.core.checks import may_be_equal, shape_text
-from samediff.core.dtypes import INT32, is_float
+from samediff.core.dtypes import INT32
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import product
 from samediff.graph.arguments import i_arg
@@ -84,7 +84,5 @@ class Pad(CompositeOp):
         self.require_same_type(x.dtype, fill.dtype)
         if not may_be_equal(product(fill.dims), 1):
             raise ShapeError(f"the fill must be one value, not {shape_text(fill.dims)}.")
-        if (known := fill.tensor_type.constant) is not None and is_float(x.dtype):
-            return PadConstant(float(known.item()))(x, before, after)
         inside = PadConstant()(x.graph.literal(1, INT32).broadcast_to(shape_of(x)), before, after)
         return where(inside > 0, PadConstant()(x, before, after), fill.reshape(()))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
-from samediff.core.dtypes import INT32, working_type
+from samediff.core.dtypes import INT32, INT64, DataType, working_type
 from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.arithmetic import maximum
 from samediff.ops.logic import where
-from samediff.ops.reductions import attains
+from samediff.ops.reductions import attains, positions_along
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.sources import Iota
 from samediff.ops.windows import Padding, Windows, place_windows, spatial_axes
@@ -91,6 +91,39 @@ class MaxPool(Pool):
         windows = self.windows(x)
         won = self.winners(x, y).expand_dims(windows.tap_axes).eq(self._tap_numbers(x))
         return [windows.fold(where(won, grad.expand_dims(windows.tap_axes), 0))]
+
+
+@dataclass(frozen=True)
+class MaxPoolWithIndices(Pool):
+    """A `MaxPool`, and the int64 position of each maximum in the flattened input.
+
+    Without `include_batch` it counts within one example. `column_major` flattens the spatial axes
+    in reverse order.
+    """
+
+    op_name = "max_pool_with_argmax"
+
+    include_batch: bool = b_arg(2, default=True)
+    column_major: bool = b_arg(3, default=False)
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [self.require_numeric(x), INT64]
+
+    def decompose(self, x: SDVariable) -> list[SDVariable]:
+        pool = MaxPool(**{field.name: getattr(self, field.name) for field in fields(Pool)})
+        y, windows = pool(x), self.windows(x)
+        winner = pool.winners(x, y).cast_to(INT64)
+        places = [positions_along(y, axis) for axis in range(x.ndim)]
+        for i, axis in enumerate(windows.axes):
+            tap = winner // math.prod(self.kernel[i + 1 :]) % self.kernel[i]
+            start = places[axis] * windows.strides[i] - windows.before[i]
+            places[axis] = start + tap * windows.dilations[i]
+        mirrored = dict(zip(windows.axes, windows.axes[::-1])) if self.column_major else {}
+        first, *others = (mirrored.get(i, i) for i in range(not self.include_batch, x.ndim))
+        index = places[first]
+        for axis in others:
+            index = index * x.dim(axis) + places[axis]
+        return [y, index]
 
 
 @dataclass(frozen=True)

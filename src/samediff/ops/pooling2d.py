@@ -79,6 +79,7 @@ class LegacyPooling2D(Windowed2D):
     """
 
     op_name = "legacypooling2d"
+    legacy_number = 71
 
     type: Pooling2DType = i_arg(9, default=Pooling2DType.MAX)
     extra: float = t_arg(0, default=0.0)
@@ -89,6 +90,18 @@ class LegacyPooling2D(Windowed2D):
             self.refuse(f"extra must be 0 (leave padding out) or 1 (count it), not {self.extra}.")
         if self.type is Pooling2DType.PNORM and not self.extra > 0:
             self.refuse(f"extra is the p of the norm, and must be positive, not {self.extra}.")
+
+    def to_custom_op(self) -> Pooling2D:
+        """The successor of this type, with the same geometry."""
+        properties = self.properties_for_function()
+        kind, extra = properties.pop("type"), properties.pop("extra")
+        if kind is Pooling2DType.MAX:
+            return MaxPooling2D(**properties)
+        if extra % 1:
+            self.refuse(f"pnormpool2d takes a whole p, not {extra}. Keep using this op.")
+        return (AvgPooling2D if kind is Pooling2DType.AVG else PNormPooling2D)(
+            **properties, extra=extra
+        )
 
     def decompose(self, x: SDVariable) -> SDVariable:
         self.require_float(x.dtype)

@@ -32,7 +32,7 @@ def _regrouped(x: SDVariable, old: str, new: str, sizes: dict[str, Dim]) -> SDVa
 
 @dataclass(frozen=True)
 class Blocked(CompositeOp):
-    """A block's place is the major part of a channel's number or, if `channels_major`, the minor."""
+    """In depth, a pixel's place in its block varies slowest or, if `channels_major`, fastest."""
 
     block_size: int = i_arg(0)
     is_nhwc: bool = i_arg(1, default=False)

@@ -1,0 +1,47 @@
+"""Resizing photographs in the way of `tf.image.resize`, which ND4J follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from samediff.graph.arguments import b_arg, i_arg
+from samediff.graph.composite import CompositeOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import Round, maximum
+from samediff.ops.dense import require_shape
+from samediff.ops.resizing import Resize
+from samediff.ops.shapes import shape_of
+
+ImageResizeMethod: TypeAlias = Literal[
+    "bilinear", "nearest", "bicubic", "area", "gaussian", "lanczos3", "lanczos5", "mitchell"
+]
+
+
+@dataclass(frozen=True)
+class ImageResize(CompositeOp):
+    """Resizes [..., H, W, C] to `size` or, with `preserve_aspect_ratio`, to fit inside that.
+
+    Pixel centres lie at half-integers. Unless the method is "nearest", integers become float32.
+    """
+
+    op_name = "image_resize"
+    same_type_inputs = (0,)
+
+    method: ImageResizeMethod = i_arg(0, default="bilinear")
+    preserve_aspect_ratio: bool = b_arg(0, default=False)
+    antialias: bool = b_arg(1, default=False)
+
+    def decompose(self, x: SDVariable, size: SDVariable) -> SDVariable:
+        self.require_axis(-3, x.dims)
+        require_shape("the size", size, 2, layout="height and width")
+        if self.preserve_aspect_ratio:
+            self.require_integer(size.dtype)
+            old = shape_of(x)[-3:-1].cast_to(FLOAT64)
+            size = maximum(Round()(old * (size.cast_to(FLOAT64) / old).min()), 1).cast_to(INT64)
+        if self.method == "nearest":
+            return Resize((-3, -2), "nearest", "tf_half_pixel_for_nn", "floor")(x, size)
+        resize = Resize((-3, -2), cubic_a=-0.5, antialias=self.antialias, exclude_outside=True)
+        resize = resize.replace(method=self.method.removeprefix("bi"))
+        return resize(x if is_float(x.dtype) else x.cast_to(FLOAT32), size)
