@@ -1,7 +1,204 @@
-"""Training a graph."""
+"""Training a graph, and judging it."""
 
-from samediff.facade.running import Running
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from samediff.core.dtypes import Array
+from samediff.core.errors import ArgumentError
+from samediff.facade.running import Feeds, References, Running
+from samediff.graph.graph import Reference
+from samediff.graph.variable import SDVariable, VariableType
+from samediff.training.config import TrainingConfig
+from samediff.training.data import Batches, Data
+from samediff.training.display import ProgressBar
+from samediff.training.evaluation.base import Evaluator
+from samediff.training.evaluation.classification import Evaluation
+from samediff.training.evaluation.judging import Judge
+from samediff.training.fitting import Fitting
+from samediff.training.history import History
+from samediff.training.listeners import Listener
+from samediff.training.parallel import Ranks, launched_ranks
+from samediff.training.programs import regularization_score
+from samediff.training.settings import checked_count, decoded, encoded
+from samediff.training.state import TrainingState
+from samediff.training.stepping import Stepper, SummingStepper
+from samediff.transforms.weights import find_weights
 
 
 class Training(Running):
     """The part of `SameDiff` that trains."""
+
+    _config: TrainingConfig | None = None
+
+    @property
+    def training_config(self) -> TrainingConfig | None:
+        """Assigning one with other rates or coefficients keeps the state, and compiles nothing."""
+        return self._config
+
+    @training_config.setter
+    def training_config(self, config: TrainingConfig | None) -> None:
+        if config is not None:
+            if not isinstance(config, TrainingConfig):
+                raise ArgumentError(f"{config!r:.60} is no TrainingConfig.", "training_config")
+            self.resolve(config.losses)
+        if config is None or self._config is None or config.form != self._config.form:
+            self._steppers.clear()
+            if self._config is not None:
+                self.training_state.discard_pending()
+        for stepper in self._steppers.values():
+            stepper.config = config or stepper.config
+        self._config = config
+
+    @cached_property
+    def training_state(self) -> TrainingState:
+        """The counters, updater state and history that carry over from one call to the next."""
+        return TrainingState()
+
+    @cached_property
+    def listeners(self) -> list[Listener]:
+        """The listeners that every call of `fit` has, besides its own."""
+        return []
+
+    def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
+        """Turn the model's weights, or those whose names fit a glob, into variables."""
+        weights = find_weights(self, match)
+        self.convert_to_variables(weights)
+        return weights
+
+    def convert_to_constants(self, references: References) -> None:
+        """Freeze stored values, so that training leaves them alone. Their updater state goes."""
+        variables = self.resolve(references)
+        super().convert_to_constants(variables)
+        for weight in (x.weight for x in variables if x.weight):
+            self.training_state.slots.pop(weight, None)
+
+    def fit_batch(self, feeds: Feeds) -> float:
+        """Take one training step. Returns the loss as it was before the step."""
+        return float(self._stepper(()).take(feeds)[0])
+
+    def fit(
+        self,
+        data: Data,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        *,
+        seed: int = 0,
+        validation: Data | None = None,
+        validation_frequency: int = 1,
+        evaluations: Evaluator | Iterable[Evaluator] = (),
+        listeners: Listener | Iterable[Listener] = (),
+        resume: bool = False,
+        progress: bool | None = None,
+    ) -> History:
+        """Train for some epochs, and return what each of them measured.
+
+        `data` is a dict of arrays, which is cut into batches (by default of 32, shuffled by
+        `seed`), or an iterable of batches. `evaluations` judge training and validation alike.
+        With `resume`, the latest run goes on from where it stood until it has had `epochs` in all.
+        `progress` is shown by default if stderr is a terminal.
+        """
+        mapping, ranks = self._batch_mapping(), self._ranks()
+        validation_size = batch_size if isinstance(validation, Mapping) else None
+        shows = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
+        fitting = Fitting(
+            self,
+            self.training_state,
+            self._stepper,
+            self._default_losses(),
+            Batches(self, data, batch_size, shuffle, seed, mapping),
+            None
+            if validation is None
+            else Batches(self, validation, validation_size, mapping=mapping),
+            checked_count("validation_frequency", validation_frequency),
+            Judge(self, _listed(evaluations)),
+            [*self.listeners, *_listed(listeners), *([ProgressBar()] if shows else [])],
+            ranks,
+        )
+        try:
+            return fitting.run(checked_count("epochs", epochs, least=0), resume)
+        except BaseException:
+            if ranks is not None:
+                ranks.abort_at_exit()
+            raise
+
+    def evaluate(
+        self,
+        data: Data,
+        *evaluations: Evaluator,
+        output: Reference | None = None,
+        labels: Reference | None = None,
+        batch_size: int | None = None,
+    ) -> Any:
+        """Judge `output` against the data's `labels`, by default with a new `Evaluation`.
+
+        Returns the evaluation, or a tuple of several. Unless named, the output is the only one
+        that is no scalar, and the labels are the only array that it is not computed from.
+        """
+        judge = Judge(self, evaluations or [Evaluation()], output, labels)
+        judge.run(Batches(self, data, batch_size, mapping=self._batch_mapping()).of_epoch())
+        return tuple(judge.evaluations) if len(evaluations) > 1 else judge.evaluations[0]
+
+    def calc_regularization_score(self) -> float:
+        """The sum of the configured penalties, over the trainable weights as they are now."""
+        weights = [x for x in self.variables if x.variable_type is VariableType.VARIABLE]
+        return regularization_score(self._required_config(), self.training_state, weights)
+
+    def _default_losses(self) -> list[SDVariable]:
+        if self._config is not None and self._config.losses:
+            return self.resolve(self._config.losses)
+        return super()._default_losses()
+
+    def _required_config(self) -> TrainingConfig:
+        if self._config is None:
+            raise ArgumentError(
+                "the graph has no training configuration. Set one first: graph.training_config = "
+                "samediff.TrainingConfig(loss=..., updater=samediff.Adam(1e-3))."
+            )
+        return self._config
+
+    def _batch_mapping(self) -> list[Reference]:
+        config = self._config
+        return [] if config is None else [*config.feature_mapping, *config.label_mapping]
+
+    def _ranks(self) -> Ranks | None:
+        return launched_ranks() if self._required_config().data_parallel else None
+
+    @property
+    def _steppers(self) -> dict[tuple[SDVariable, ...], Stepper]:
+        return self._cached("steppers", dict)
+
+    def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
+        steppers = self._steppers
+        if watched not in steppers:
+            config, ranks = self._required_config(), self._ranks()
+            kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
+            steppers[watched] = kind(
+                self, config, self.training_state, self._default_losses(), watched, self._prepare
+            )
+            if isinstance(stepper := steppers[watched], SummingStepper) and ranks:
+                stepper.join(ranks)
+        return steppers[watched]
+
+    def _training_state(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """What an archive keeps of training: JSON, and named arrays."""
+        if self._config is None and not self.training_state.batches:
+            return {}, {}
+        document, arrays = self.training_state.snapshot(self)
+        return document | {"config": encoded(self._config)}, arrays
+
+    def _restore_training_state(
+        self, document: Mapping[str, Any], arrays: Mapping[str, Array]
+    ) -> None:
+        if document:
+            self.training_config = decoded(document.get("config"))
+            self.training_state = TrainingState.restored(self, document, arrays)
+            self._steppers.clear()
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) else [items]

@@ -1,0 +1,90 @@
+"""What to minimise, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from samediff.graph.graph import Reference
+from samediff.graph.variable import SDVariable
+from samediff.training.regularization import Regularization
+from samediff.training.schedules import Scheduled, WithSchedules
+from samediff.training.updaters import Adam, Updater
+
+
+@dataclass(frozen=True)
+class TrainingConfig(WithSchedules):
+    """How a graph is trained. It is immutable: assign `config.replace(...)` to change it.
+
+    loss: a variable, a name, or several that are added. By default, the graph's own.
+    clip_norm: gradients are scaled down together so that their joint L2 norm is at most this.
+    accumulation: this many batches make one update, each counting by its number of examples.
+    loss_is_sum: the loss adds over examples, so batches and shards are added and not averaged.
+    batch_statistics: batch norms use each batch's statistics, and move their stored ones towards
+        those by `statistics_momentum`. Otherwise the stored ones are used, and stay as they are.
+    data_parallel: under mpiexec, the ranks share each batch.
+    feature_mapping, label_mapping: the placeholders that the items of a tuple batch are fed to.
+    """
+
+    loss: Reference | Sequence[Reference] | None = None
+    updater: Updater = field(default_factory=Adam)
+    _: KW_ONLY
+    regularization: Regularization | Sequence[Regularization] = ()
+    minimize: bool = True
+    clip_norm: Scheduled | None = None
+    accumulation: int = 1
+    loss_is_sum: bool = False
+    batch_statistics: bool = False
+    statistics_momentum: float = 0.1
+    data_parallel: bool = True
+    feature_mapping: Sequence[Reference] = ()
+    label_mapping: Sequence[Reference] = ()
+
+    def validate(self) -> None:
+        if not isinstance(self.updater, Updater):
+            self._refuse("updater", "Use an instance such as samediff.Adam(1e-3).")
+        for name in ("loss", "feature_mapping", "label_mapping"):
+            self._require_items(name, str | SDVariable, "Use variables or their names.")
+        self._require_items("regularization", Regularization, "Use, say, L2Regularization(1e-4).")
+        if self.clip_norm is not None and not callable(self.clip_norm):
+            self._require_numbers("clip_norm")
+            if not self.clip_norm:
+                self._refuse("clip_norm", "Use a number above 0, or None for no clipping.")
+        self._require_counts("accumulation")
+        self._require_numbers("statistics_momentum")
+        if self.statistics_momentum > 1:
+            self._refuse("statistics_momentum", "Use a number from 0 to 1.")
+
+    def _require_items(self, name: str, kind: Any, advice: str) -> None:
+        items = _as_tuple(value := getattr(self, name))
+        if not all(isinstance(item, kind) for item in items):
+            self._refuse(name, advice)
+        if isinstance(value, list) or name != "loss":
+            object.__setattr__(self, name, items)
+
+    @property
+    def losses(self) -> tuple[Reference, ...]:
+        return _as_tuple(self.loss)
+
+    @property
+    def regularizers(self) -> tuple[Regularization, ...]:
+        return _as_tuple(self.regularization)
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        return (
+            self.losses,
+            self.updater.form,
+            tuple(regularizer.form for regularizer in self.regularizers),
+            self.minimize,
+            self.clip_norm is None,
+            self.accumulation > 1,
+            self.loss_is_sum,
+            self.data_parallel,
+            self.batch_statistics and (self.statistics_momentum,),
+        )
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)

@@ -1,0 +1,1 @@
+"""Measures of predictions against labels, which accumulate over batches."""

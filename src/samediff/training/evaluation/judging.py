@@ -1,0 +1,111 @@
+"""Connects evaluations to a graph's outputs and a data set's labels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samediff.core.dtypes import Array
+from samediff.core.errors import ArgumentError, FeedError, UnknownNameError, quoted
+from samediff.graph.graph import Graph, Reference, sources_of
+from samediff.graph.variable import SDVariable
+from samediff.training.data import Batch
+from samediff.training.evaluation.base import Evaluator
+
+
+class Judge:
+    """Shows each batch to some evaluations. `output` and `labels` serve those that name none."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        evaluations: Iterable[Evaluator],
+        output: Reference | None = None,
+        labels: Reference | None = None,
+    ) -> None:
+        self._graph, self.evaluations = graph, list(evaluations)
+        for each in self.evaluations:
+            if not isinstance(each, Evaluator):
+                raise ArgumentError(
+                    f"{each!r:.60} is no evaluation. Use an instance such as Evaluation(), "
+                    "and name the predictions with output=."
+                )
+        self.outputs = [self._output(_first(e.output, output)) for e in self.evaluations]
+        self._labels = [_first(e.labels, labels) for e in self.evaluations]
+
+    def fresh(self) -> Judge:
+        judge = copy.copy(self)
+        judge.evaluations = [each.fresh() for each in self.evaluations]
+        return judge
+
+    def feeds_in(self, batch: Batch) -> Batch:
+        """The batch without the labels that the graph has no placeholder for."""
+        if not self.evaluations:
+            return batch
+        labels = self._label_keys(batch)
+        return {key: x for key, x in batch.items() if key in self._graph or key not in labels}
+
+    def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
+        if self.evaluations:
+            for each, y, key in zip(self.evaluations, self.outputs, self._label_keys(batch)):
+                each.eval(batch[key], values[y.name])
+
+    def metrics(self) -> dict[str, float]:
+        """All the metrics. With several outputs, each name ends in that of its output."""
+        several = len(set(self.outputs)) > 1
+        return {
+            f"{name}/{y.name}" if several else name: value
+            for each, y in zip(self.evaluations, self.outputs)
+            for name, value in each.metrics().items()
+        }
+
+    def run(self, batches: Iterable[Batch], losses: Sequence[SDVariable] = ()) -> float:
+        """Judge the graph in inference mode. Returns the total loss, averaged over examples."""
+        total, examples = 0.0, 0
+        for batch in batches:
+            values = self._graph.output(self.feeds_in(batch), [*losses, *self.outputs])
+            self.see(batch, values)
+            count = next((shape[0] for x in batch.values() if (shape := np.shape(x))), 1)
+            total += count * sum(float(values[x.name].sum(dtype=np.float64)) for x in losses)
+            examples += count
+        if not examples:
+            raise FeedError("the data gave no examples. An iterator serves only once: use a list.")
+        return total / examples
+
+    def _output(self, named: Reference | None) -> SDVariable:
+        if named is not None:
+            return self._graph[named]
+        outputs = [y for y in self._graph.outputs if y.shape != ()]
+        if len(outputs) != 1:
+            raise ArgumentError(
+                f"the predictions could be any of {quoted(y.name for y in outputs[:8])}."
+                if outputs
+                else "no output of the graph looks like predictions.",
+                "an evaluation needs output=",
+            )
+        return outputs[0]
+
+    def _label_keys(self, batch: Batch) -> list[Any]:
+        keys = {self._name_of(key): key for key in batch}
+        for i, (y, labels) in enumerate(zip(self.outputs, self._labels)):
+            if labels is None:
+                others = sorted(keys.keys() - {x.name for x in sources_of([y])})
+                if len(others) != 1:
+                    raise FeedError(
+                        f"besides what {y.name!r} is computed from, the data holds "
+                        f"{quoted(others) or 'nothing'}. Name the labels with labels=."
+                    )
+                self._labels[i] = others[0]
+            elif self._name_of(labels) not in keys:
+                raise UnknownNameError.among("array of labels", self._name_of(labels), keys)
+        return [keys[self._name_of(labels)] for labels in self._labels]
+
+    def _name_of(self, key: Any) -> str:
+        return self._graph[key].name if key in self._graph else str(key)
+
+
+def _first(own: Reference | None, default: Reference | None) -> Reference | None:
+    return default if own is None else own

@@ -1,0 +1,180 @@
+"""The training loop: epochs, validation, listeners and Ctrl-C."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from samediff.core.errors import ArgumentError, FeedError
+from samediff.graph.graph import Graph
+from samediff.graph.variable import SDVariable
+from samediff.training.data import Batch, Batches
+from samediff.training.evaluation.judging import Judge
+from samediff.training.history import History
+from samediff.training.listeners import CheckpointListener, EarlyStopping, Listener, Progress
+from samediff.training.parallel import Ranks
+from samediff.training.schedules import value_at
+from samediff.training.state import TrainingState
+from samediff.training.stepping import Stepper
+
+
+class _Stopped(Exception):
+    """A listener has asked for the end of training."""
+
+
+@dataclass
+class Fitting:
+    """One call of `fit`. `stepper` is asked on each step, since a listener may edit the graph."""
+
+    graph: Graph
+    state: TrainingState
+    stepper: Callable[[tuple[SDVariable, ...]], Stepper]
+    losses: Sequence[SDVariable]
+    batches: Batches
+    validation: Batches | None
+    validation_frequency: int
+    judge: Judge
+    listeners: list[Listener]
+    ranks: Ranks | None
+
+    def __post_init__(self) -> None:
+        for listener in self.listeners:
+            if not isinstance(listener, Listener):
+                raise ArgumentError(f"{listener!r:.60} is no instance of samediff.Listener.")
+            monitor = listener.monitor if isinstance(listener, EarlyStopping) else ""
+            if monitor.startswith("validation_") and self.validation is None:
+                raise ArgumentError(f"EarlyStopping watches {monitor!r}, so fit needs validation=.")
+        required = [x for each in self.listeners for x in each.required_variables()]
+        self._watched = tuple(dict.fromkeys([*self.judge.outputs, *self.graph.resolve(required)]))
+        if self.ranks is not None and self.ranks.rank:
+            self.listeners = [each for each in self.listeners if not each.first_rank_only]
+        # A checkpoint holds what the other listeners have done at the same point.
+        self.listeners.sort(key=lambda each: isinstance(each, CheckpointListener))
+        self._is_interrupted = False
+
+    def run(self, epochs: int, resume: bool) -> History:
+        state = self.state
+        if epochs > 1 and any(x and x.is_one_pass for x in (self.batches, self.validation)):
+            raise FeedError(
+                f"an iterator serves only once, not for {epochs} epochs. Use a list, or an object "
+                "whose __iter__ starts afresh."
+            )
+        if resume and state.order not in ("", self.batches.description):
+            raise ArgumentError(
+                f"the run to resume had {state.order}, but this has {self.batches.description}."
+            )
+        self.stepper(self._watched)
+        if not resume:
+            state.begin_run()
+        state.order = self.batches.description
+        history = History([r for r in state.history.records if r["epoch"] >= state.first_epoch])
+        span = range(state.first_epoch, state.first_epoch + epochs)
+        self._at = Progress(self.graph, state, span, self.batches.count, history)
+        with ExitStack() as stack:
+            stack.enter_context(self._deferring_interrupts())
+            for listener in self.listeners:
+                stack.callback(listener.close)
+                listener.operation_start(self._at)
+            try:
+                while state.epoch < span.stop:
+                    self._epoch()
+            except _Stopped:
+                pass
+            self._honour_interrupt()
+            self._tell("operation_end")
+        return history
+
+    def _epoch(self) -> None:
+        state, start = self.state, time.perf_counter()
+        self._tell("epoch_start")
+        # Evaluations are not in a checkpoint, so they would speak for only part of a resumed epoch.
+        is_whole, judge = state.position == 0, self.judge.fresh()
+        for batch in self.batches.of_epoch(state.epoch, state.position):
+            self._step(batch, judge)
+        if not state.position:
+            raise FeedError("the data gave no batches.")
+        if state.pending:
+            self.stepper(self._watched).flush()
+            self._tell("iteration_done")
+        record = {name: total / state.position for name, total in state.totals.items()}
+        record = {"epoch": state.epoch, **record, **(judge.metrics() if is_whole else {})}
+        is_due = (len(self._at.history) + 1) % self.validation_frequency == 0
+        if self.validation is not None and is_due:
+            record |= self._validate(self.validation)
+        record |= {"seconds": time.perf_counter() - start}
+        state.end_epoch(record)
+        self._at.history.records.append(record)
+        self._tell(*(["validation_done"] if "validation_loss" in record else []), "epoch_end")
+        self._honour_interrupt()
+
+    def _step(self, batch: Batch, judge: Judge) -> None:
+        state, at = self.state, self._at
+        if not state.pending:
+            self._tell("iteration_start")
+        stepper = self.stepper(self._watched)
+        rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
+        results = stepper.take(judge.feeds_in(batch))
+        names = ["loss", *stepper.score_names]
+        for name, value in (*zip(names, results), ("learning_rate", rate)):
+            state.totals[name] = state.totals.get(name, 0.0) + float(value)
+        state.position += 1
+        at.loss, at.learning_rate = float(results[0]), rate
+        at.values = {x.name: value for x, value in zip(self._watched, results[len(names) :])}
+        judge.see(batch, at.values)
+        if not state.pending:
+            self._tell("iteration_done")
+        self._honour_interrupt()
+
+    def _validate(self, batches: Batches) -> dict[str, float]:
+        def until_interrupted() -> Iterator[Batch]:
+            for batch in batches.of_epoch():
+                yield batch
+                self._honour_interrupt()
+
+        judge = self.judge.fresh()
+        measures = {"loss": judge.run(until_interrupted(), self.losses), **judge.metrics()}
+        return {f"validation_{name}": value for name, value in measures.items()}
+
+    def _tell(self, *hooks: str) -> None:
+        answers = [getattr(each, hook)(self._at) for hook in hooks for each in self.listeners]
+        if any(answer is Listener.STOP for answer in answers):
+            raise _Stopped
+
+    def _honour_interrupt(self) -> None:
+        if self.ranks is None:
+            is_due = self._is_interrupted
+        else:  # one rank's checkpoint cannot hold the sums that the others have pending
+            is_due = not self.state.pending and any(self.ranks.exchange(self._is_interrupted))
+        if is_due:
+            self._tell("interrupted")
+            if self.ranks is not None:
+                self.ranks.exchange(None)  # no rank ends the job while the first is still saving
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def _deferring_interrupts(self) -> Iterator[None]:
+        """Ctrl-C waits for the end of the step, where the state is whole. A second one does not."""
+
+        def note(*_: object) -> None:
+            if self._is_interrupted:
+                raise KeyboardInterrupt
+            self._is_interrupted = True
+
+        is_ours = threading.current_thread() is threading.main_thread()
+        if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        except Exception:
+            # Ctrl-C also kills a DataLoader's workers, and it is their error that arrives.
+            if self._is_interrupted and self.ranks is None:
+                self._honour_interrupt()
+            raise
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,188 @@
+"""Builds the tasks that train, on a private copy of the graph.
+
+A step is one task: gradients, then an update that commits only if all of them are finite. When
+batches are accumulated or shared among ranks it is two: one adds gradients to sums, and one
+applies those. Every number that may change between steps is fed, so that nothing compiles again.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from samediff.core.dtypes import FLOAT32, FLOAT64, Array, working_type
+from samediff.core.errors import GradientError, quoted
+from samediff.core.types import TensorType
+from samediff.graph.graph import Graph
+from samediff.graph.reverse import backpropagate
+from samediff.graph.task import Task
+from samediff.graph.variable import SDVariable, VariableType, Weight
+from samediff.ops.arithmetic import minimum
+from samediff.ops.logic import where
+from samediff.ops.shapes import ZerosLike, full_like
+from samediff.training.config import TrainingConfig
+from samediff.training.schedules import value_at
+from samediff.training.state import SUM, TrainingState
+from samediff.training.statistics import training_copy
+from samediff.training.updaters import sqrt
+
+Group: TypeAlias = dict[SDVariable, SDVariable]
+
+EXACT = "exact"  # the slot of a 16-bit weight's float32 value
+
+
+class Programs:
+    """The tasks for one graph, loss and form of configuration.
+
+    Those that read a batch give the total loss, which is NaN or infinite if nothing was committed;
+    then the `score_names`; then the `watched` values.
+    """
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        state: TrainingState,
+        losses: Sequence[SDVariable],
+        watched: Sequence[SDVariable],
+    ) -> None:
+        for loss in losses:
+            if not loss.is_differentiable:
+                raise GradientError(f"the loss {loss.name!r} is {loss.type}, but must be a float.")
+        self._config, self._graph = config, Graph.scratch()
+        copies, self.statistics = training_copy(self._graph, [*losses, *watched], config)
+        self.losses = [copies[loss] for loss in losses]
+        self._watched = [copies[x] for x in watched]
+        self.gradients = self._gradients([x for x in copies.values() if x not in self.statistics])
+        self.slots = {
+            w: state.slots_for(w.weight, config.updater) for w in self.gradients if w.weight
+        }
+        # Weights that began training together share their bias corrections.
+        self._cohorts = sorted({slots.first_iteration for slots in self.slots.values()})
+        is_wide = any(x.dtype == FLOAT64 for x in (*self.losses, *self.gradients))
+        self.dtype = FLOAT64 if is_wide else FLOAT32
+        count = len(self.controls(config, state))
+        self.control_input = self._graph.add_input(TensorType(self.dtype, (count,)))
+        self.score_names = [f"loss/{loss.name}" for loss in losses if len(losses) > 1]
+        self.score_names += [regularizer.score_name for regularizer in config.regularizers]
+
+        fed = (self.control_input[i] for i in range(count))
+        self._share, self._clip_norm = next(fed), next(fed)
+        self._regularizers = [(each, next(fed), next(fed)) for each in config.regularizers]
+        width = len(config.updater.factors(1, 1, state.iteration, state.epoch))
+        self._factors = {first: [next(fed) for _ in range(width)] for first in self._cohorts}
+
+    def controls(self, config: TrainingConfig, state: TrainingState, share: float = 1) -> Array:
+        """What is fed to `control_input` now. `share` scales what goes into or out of the sums."""
+        iteration, epoch, updater = state.iteration, state.epoch, config.updater
+        rate = value_at(updater.learning_rate, iteration, epoch)
+        numbers = [share, value_at(config.clip_norm, iteration, epoch) if config.clip_norm else 0]
+        if config.regularization:
+            for regularizer in config.regularizers:
+                coefficient = value_at(regularizer.coefficient, iteration, epoch)
+                numbers += coefficient, coefficient * regularizer.scale(rate)
+        for first in self._cohorts:
+            numbers += updater.factors(rate, max(iteration - first, 0) + 1, iteration, epoch)
+        return np.array(numbers, self.dtype)
+
+    def whole_step(self) -> Task:
+        return self._batch_task(self._updates(self.gradients))
+
+    def accumulation(self) -> Task:
+        sums = [(self._slot(w, SUM), g) for w, g in self.gradients.items()]
+        return self._batch_task([{s: s + g * self._share.cast_to(g.dtype)} for s, g in sums])
+
+    def application(self) -> Task:
+        sums = {w: self._slot(w, SUM) for w in self.gradients}
+        groups = self._updates({w: s * self._share.cast_to(s.dtype) for w, s in sums.items()})
+        for group, total in zip(groups, sums.values()):
+            group[total] = ZerosLike()(total)
+        return Task((), tuple(groups), training=True)
+
+    def _gradients(self, variables: Iterable[SDVariable]) -> Group:
+        weights = [x for x in variables if x.variable_type is VariableType.VARIABLE]
+        found = backpropagate([(loss, full_like(loss, 1)) for loss in self.losses], weights)
+        gradients = {w: _widened(g) for w, g in zip(weights, found) if g is not None}
+        if not gradients:
+            raise GradientError(
+                f"no trainable weight has a gradient for {quoted(x.name for x in self.losses)}. "
+                "Call make_trainable() on a loaded model, or add weights with var()."
+            )
+        return gradients
+
+    def _batch_task(self, groups: list[Group]) -> Task:
+        parts = [loss.cast_to(self.dtype).sum() for loss in self.losses]
+        loss = self._total(parts)
+        # Zero times a finite number is zero; times anything else it is NaN, which spreads.
+        checked = [loss, *self.gradients.values(), *self.statistics.values()]
+        fault = self._total((x * 0).sum() for x in checked)
+        scores = parts if len(parts) > 1 else []
+        for regularizer, coefficient, _ in self._regularizers:
+            weights = [w for w in self.gradients if w.ndim >= regularizer.least_rank]
+            penalties = (regularizer.penalty(_widened(w)) for w in weights)
+            scores.append(coefficient * self._total(penalties))
+        groups += [{stored: new} for stored, new in self.statistics.items()]
+        outputs = (where(fault.eq(0), loss, fault), *scores, *self._watched)
+        return Task(outputs, tuple(groups), fault.eq(0), training=True)
+
+    def _updates(self, gradients: Group) -> list[Group]:
+        if self._config.clip_norm is not None:
+            norm = sqrt(self._total((g * g).sum() for g in gradients.values()))
+            scale = minimum(self._clip_norm / (norm + 1e-6), 1)
+            gradients = {w: g * scale.cast_to(g.dtype) for w, g in gradients.items()}
+        return [self._update(w, g) for w, g in gradients.items()]
+
+    def _update(self, stored: SDVariable, g: SDVariable) -> Group:
+        updater, w = self._config.updater, _widened(stored)
+        before = {k: self._slot(stored, k, fill) for k, fill in updater.initial_state().items()}
+        if w is not stored:
+            # Small updates would vanish in 16 bits. A value assigned since then takes over.
+            exact = before[EXACT] = self._slot(stored, EXACT)
+            w = where(exact.cast_to(stored.dtype).eq(stored), exact, w)
+        pulls = [
+            (each.joins_gradient, each.pull(w) * factor.cast_to(g.dtype))
+            for each, _, factor in self._regularizers
+            if w.ndim >= each.least_rank
+        ]
+        # To maximise, PyTorch negates the gradient and ND4J the update, regularisation and all.
+        ascends = not self._config.minimize
+        g = -g if ascends and not updater.nd4j else g
+        g = sum((pull for is_early, pull in pulls if is_early), g)
+        factors = [x.cast_to(g.dtype) for x in self._factors[self.slots[stored].first_iteration]]
+        after = dict(before)
+        update = updater.update(w, g, after, *factors)
+        update = sum((pull for is_early, pull in pulls if not is_early), update)
+        after[EXACT] = w + update if ascends and updater.nd4j else w - update
+        return {stored: after[EXACT].cast_to(stored.dtype)} | {
+            slot: after[key] for key, slot in before.items()
+        }
+
+    def _slot(self, w: SDVariable, key: str, fill: float = 0) -> SDVariable:
+        slots = self.slots[w]
+        if key not in slots.arrays:
+            shape = w.tensor_type.static_shape or ()
+            slots.arrays[key] = Weight(np.full(shape, fill, working_type(w.dtype)))
+        return self._graph.add_stored(slots.arrays[key], VariableType.VARIABLE, None)
+
+    def _total(self, scalars: Iterable[SDVariable]) -> SDVariable:
+        terms = [x.cast_to(self.dtype) for x in scalars] or [self._graph.literal(0, self.dtype)]
+        return functools.reduce(operator.add, terms)
+
+
+def regularization_score(
+    config: TrainingConfig, state: TrainingState, weights: Sequence[SDVariable]
+) -> float:
+    return sum(
+        value_at(each.coefficient, state.iteration, state.epoch)
+        * float(each.penalty(w.value.astype(np.float64)))
+        for each in config.regularizers
+        for w in weights
+        if w.ndim >= each.least_rank
+    )
+
+
+def _widened(x: SDVariable) -> SDVariable:
+    return x.cast_to(working_type(x.dtype))

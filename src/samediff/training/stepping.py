@@ -1,0 +1,214 @@
+"""Takes training steps: feeds the programs, and keeps the counters."""
+
+from __future__ import annotations
+
+import math
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from samediff.backends.executable import Executable
+from samediff.backends.feeds import checked_values, keys_for, require_mapping
+from samediff.core.dtypes import Array
+from samediff.core.errors import quoted
+from samediff.graph.graph import Graph, sources_of
+from samediff.graph.task import Task
+from samediff.graph.variable import SDVariable, VariableType, Weight
+from samediff.training.config import TrainingConfig
+from samediff.training.data import example_count, rows_of
+from samediff.training.diagnosis import NotFiniteError, first_fault
+from samediff.training.parallel import Ranks
+from samediff.training.programs import Programs
+from samediff.training.state import SUM, TrainingState
+
+Feeds: TypeAlias = Mapping[Any, Any]
+
+
+class Stepper:
+    """Trains one version of a graph. `config` may be replaced by another of the same form.
+
+    `take` returns the loss, then the values of `score_names`, then those of `watched`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        config: TrainingConfig,
+        state: TrainingState,
+        losses: Sequence[SDVariable],
+        watched: Sequence[SDVariable],
+        prepare: Callable[[Task], Executable],
+    ) -> None:
+        self.config, self.state = config, state
+        self._graph, self._prepare = graph, prepare
+        self._programs = Programs(config, state, losses, watched)
+        self.score_names = self._programs.score_names
+        self._keys: dict[tuple[Any, ...], list[Any]] = {}
+        self._warn_of_unreached_weights()
+
+    def take(self, feeds: Feeds) -> list[Array]:
+        """Learn from one batch, with an update if that is due."""
+        executable, state = self._whole_step, self.state
+        results = self._run(executable, feeds, 1, state.batches)
+        if not math.isfinite(results[0]):
+            self._fail(self._fault(feeds, state.batches))
+        state.batches += 1
+        state.iteration += 1
+        return results
+
+    def flush(self) -> None:
+        """Make an update from the batches that are accumulated, if there are any."""
+
+    @cached_property
+    def _whole_step(self) -> Executable:
+        return self._prepare(self._programs.whole_step())
+
+    def _run(self, executable: Executable, feeds: Feeds, share: float, number: int) -> list[Array]:
+        try:
+            keys = self._keys[tuple(feeds)]
+        except (KeyError, TypeError):
+            keys = self._keys[tuple(feeds)] = self._keys_of(executable.task, require_mapping(feeds))
+        controls = self._programs.controls(self.config, self.state, share)
+        return executable([controls if key is None else feeds[key] for key in keys], number)
+
+    def _keys_of(self, task: Task, feeds: Feeds) -> list[Any]:
+        """The key in `feeds` of each input of `task`, and None for the controls."""
+        fed = [x for x in task.inputs if x is not self._programs.control_input]
+        keys = dict(zip(fed, keys_for(self._graph, fed, list(feeds))))
+        return [keys.get(x) for x in task.inputs]
+
+    def _fault(self, feeds: Feeds, number: int) -> str:
+        inputs = [x for x in sources_of(self._programs.losses) if x.weight is None]
+        values = [feeds[key] for key in keys_for(self._graph, inputs, list(feeds))]
+        checked = {x.name: value for x, value in zip(inputs, checked_values(inputs, values))}
+        return first_fault(self._programs.losses, checked, number)
+
+    def _fail(self, fault: str) -> NoReturn:
+        raise NotFiniteError(
+            f"{fault} The weights and the updater state are as they were. "
+            "Check the data, or lower the learning rate.",
+            f"iteration {self.state.iteration}",
+        )
+
+    def _warn_of_unreached_weights(self) -> None:
+        reached = {w.weight for w in (*self._programs.gradients, *self._programs.statistics)}
+        names = [
+            x.name
+            for x in self._graph.variables
+            if x.variable_type is VariableType.VARIABLE
+            and x.weight not in reached
+            and x.name not in self.state.reported
+        ]
+        if names:
+            self.state.reported.update(names)
+            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+            warnings.warn(
+                f"no gradient of the loss reaches {quoted(names[:8])}{more}, so training leaves "
+                "them as they are. If that is meant, freeze them with convert_to_constants.",
+                stacklevel=_frames_to_user(),
+            )
+
+
+def _frames_to_user() -> int:
+    """The `stacklevel` at which the caller's warning points at code outside the package."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    names = ((level, frame.f_globals.get("__name__", "")) for level, (frame, _) in frames)
+    return next((level for level, name in names if not name.startswith("samediff.")), 1)
+
+
+class SummingStepper(Stepper):
+    """Adds up the gradients of several batches, or of every rank's shard, for each update."""
+
+    ranks: Ranks | None = None
+
+    def join(self, ranks: Ranks) -> None:
+        """Share batches with other ranks, which start from the weights of the first."""
+        self.ranks = ranks
+        ranks.adopt_first(self._weights([*self._programs.gradients, *self._programs.statistics]))
+
+    def take(self, feeds: Feeds) -> list[Array]:
+        state, task = self.state, self._accumulation.task
+        keys = [key for key in self._keys_of(task, require_mapping(feeds)) if key is not None]
+        count = example_count([feeds[key] for key in keys])
+        if self.ranks is None:
+            results = self._accumulate(feeds, count, state.batches)
+            if isinstance(results, str):
+                self._fail(results)
+        else:
+            results = self._accumulate_shards(self.ranks, {key: feeds[key] for key in keys}, count)
+        state.batches += 1
+        state.pending += 1
+        state.pending_share += count
+        if state.pending >= self.config.accumulation:
+            self.flush()
+        return results
+
+    def flush(self) -> None:
+        state = self.state
+        if not state.pending:
+            return
+        executable = self._application
+        if self.ranks is not None:
+            self.ranks.add_up(self._sums)
+            self._average_statistics(self.ranks)
+        share = 1 if self.config.loss_is_sum else 1 / state.pending_share
+        controls = self._programs.controls(self.config, state, share)
+        executable([controls for _ in executable.task.inputs], state.batches)
+        state.pending, state.pending_share = 0, 0
+        state.iteration += 1
+
+    @cached_property
+    def _accumulation(self) -> Executable:
+        return self._prepare(self._programs.accumulation())
+
+    @cached_property
+    def _application(self) -> Executable:
+        return self._prepare(self._programs.application())
+
+    @property
+    def _sums(self) -> list[Weight]:
+        return [slots.arrays[SUM] for slots in self._programs.slots.values()]
+
+    def _accumulate(self, feeds: Feeds, count: int, number: int) -> list[Array] | str:
+        """The results, or else what kept them from being finite."""
+        share = 1 if self.config.loss_is_sum else count
+        results = self._run(self._accumulation, feeds, share, number)
+        return results if math.isfinite(results[0]) else self._fault(feeds, number)
+
+    def _accumulate_shards(self, ranks: Ranks, feeds: Feeds, count: int) -> list[Array]:
+        rows = ranks.shard(count)
+        size, number = rows.stop - rows.start, self.state.batches * ranks.size + ranks.rank
+        mine = self._accumulate(rows_of(feeds, rows, count), size, number) if size else None
+        shards = [(n, results) for n, results in ranks.exchange((size, mine)) if n]
+        for fault in (results for _, results in shards if isinstance(results, str)):
+            self.state.discard_pending()  # other ranks have added this batch to their sums
+            self._fail(fault)
+        sizes = [n for n, _ in shards]
+        loss_count = 1 + len(self.score_names) - len(self.config.regularizers)
+        return [
+            _joined(parts, sizes, self.config.loss_is_sum and i < loss_count)
+            for i, parts in enumerate(zip(*(results for _, results in shards)))
+        ]
+
+    def _average_statistics(self, ranks: Ranks) -> None:
+        stored = self._weights(list(self._programs.statistics))
+        for weight, arrays in zip(stored, zip(*ranks.exchange([w.array for w in stored]))):
+            weight.array = np.mean(arrays, axis=0, dtype=np.float64).astype(weight.array.dtype)
+            weight.version += 1
+
+    @staticmethod
+    def _weights(variables: Sequence[SDVariable]) -> list[Weight]:
+        return [x.weight for x in variables if x.weight is not None]
+
+
+def _joined(parts: Sequence[Array], sizes: Sequence[int], is_sum: bool) -> Array:
+    """A value for the whole batch, from those for its shards."""
+    if parts[0].ndim == 0:
+        return np.asarray(sum(parts) if is_sum else np.average(parts, weights=sizes))
+    is_per_example = all(len(part) == size for part, size in zip(parts, sizes))
+    return np.concatenate(parts) if is_per_example else parts[0]
