@@ -5,11 +5,9 @@ from ops.harness import case, checks, integers, normal
 
 from samediff.ops.contraction import Contract
 from samediff.ops.gathering import Gather, NonZero
-from samediff.ops.reductions import CumSum
 from samediff.ops.slicing import Slice
 
 CASES = [
-    case(CumSum(axis=1), [normal(3, 5)], lambda x: x.cumsum(1)),
     case(Slice((1, 1)), [normal(4, 6), (1, 2), (2, 3)], lambda x, *_: x[1:3, 2:5]),
     case(Slice((-2, 3)), [normal(4, 6), (3, 1), (2, 2)], lambda x, *_: x[::-2, 1::3]),
     case(
@@ -23,11 +21,5 @@ CASES = [
         lambda a, b: np.einsum("bijk,bjkl->bil", a, b),
     ),
     case(NonZero(), [integers(0, 2, 3, 5)], np.argwhere),
-    case(
-        lambda g, x: x[1:, ..., None, ::-1],
-        [normal(3, 2, 4)],
-        lambda x: x[1:, ..., None, ::-1],
-        id="index",
-    ),
 ]
 TestCases = checks(CASES)

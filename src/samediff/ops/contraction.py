@@ -108,6 +108,22 @@ class MatMul(CompositeOp):
         return _transposed(Contract(a.ndim - 2)(a, b), self.transpose_result)
 
 
+@dataclass(frozen=True)
+class PairwiseMatMul(CompositeOp):
+    """Takes some matrices, then as many others, and gives the product of each pair."""
+
+    op_name = "pairwise_matmul"
+
+    transpose_a: bool = i_arg(0, default=False)
+    transpose_b: bool = i_arg(1, default=False)
+
+    def decompose(self, first: SDVariable, *others: SDVariable) -> list[SDVariable]:
+        inputs, product = (first, *others), MatMul(self.transpose_a, self.transpose_b)
+        if len(inputs) % 2:
+            self.refuse(f"it takes pairs of matrices, not {len(inputs)}.")
+        return [product(a, b) for a, b in zip(inputs, inputs[len(inputs) // 2 :])]
+
+
 def _transposed(x: SDVariable, wanted: bool) -> SDVariable:
     return _swap_groups(x, x.ndim - 2, x.ndim - 1) if wanted and x.ndim > 1 else x
 

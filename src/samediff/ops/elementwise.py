@@ -25,6 +25,10 @@ class Elementwise(DynamicCustomOp):
     # The C library's name for the function, if compiled code is to call that.
     c_function: ClassVar[str | None] = None
 
+    @property
+    def is_exec_special(self) -> bool:
+        return False
+
     def calculate_output_shape(self, *inputs: Any, **_: Any) -> list[Shape]:
         return [broadcast_shapes(*map(tuple, inputs))]
 

@@ -15,7 +15,7 @@ from samediff.ops.elementwise import sum_like
 from samediff.ops.logic import where
 from samediff.ops.reductions import attains
 from samediff.ops.shapes import shape_of
-from samediff.ops.transcendental import sqrt, tanh
+from samediff.ops.transcendental import log, sqrt, tanh
 
 
 def widened(x: SDVariable) -> SDVariable:
@@ -56,6 +56,25 @@ class Rsqrt(FloatFunction):
 
     def slope(self, x: SDVariable) -> SDVariable:
         return -0.5 / sqrt(x) / x
+
+
+@dataclass(frozen=True)
+class LogBase(FloatFunction):
+    """The logarithm to a given base."""
+
+    op_name = "log_x"
+
+    base: float = t_arg(0)
+
+    def validate(self) -> None:
+        if not self.base > 0 or self.base == 1:
+            self.refuse(f"the base must be above 0 and other than 1, not {self.base}.")
+
+    def formula(self, x: SDVariable) -> SDVariable:
+        return log(x) / math.log(self.base)
+
+    def slope(self, x: SDVariable) -> SDVariable:
+        return 1 / math.log(self.base) / x
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from samediff.core.dtypes import BOOL, FLOAT32, INT64, is_float
-from samediff.graph.arguments import i_arg, t_arg
+from samediff.core.dtypes import BOOL, FLOAT32, INT64, UINT64, is_float
+from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum
 from samediff.ops.functions import IsFinite, Square, widened
 from samediff.ops.logic import where
-from samediff.ops.reductions import AlongAxes
+from samediff.ops.reductions import AlongAxes, positions_along
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.transcendental import exp, log, sqrt
 
@@ -252,3 +252,28 @@ class ZeroFraction(CompositeOp):
 
     def decompose(self, x: SDVariable) -> SDVariable:
         return x.eq(0).cast_to(x.dtype if is_float(x.dtype) else FLOAT32).mean()
+
+
+@dataclass(frozen=True)
+class FirstTrue(CompositeOp):
+    """The int64 index of the first (or `last`) true element along `axis`, or -1 if there is none.
+
+    Without an axis, it is an index into the flattened input.
+    """
+
+    op_name = "first_true"
+
+    axis: int | None = i_arg(0, default=None)
+    keepdims: bool = b_arg(0, default=False)
+    last: bool = b_arg(1, default=False)
+
+    def decompose(self, mask: SDVariable) -> SDVariable:
+        self.require_bool(mask.dtype)
+        if self.axis is None:
+            index = self.replace(axis=0, keepdims=False)(mask.reshape(-1))
+            return index.reshape([1] * mask.ndim) if self.keepdims else index
+        # An unsigned -1 is the largest number, and so loses to every position in a minimum.
+        found = where(mask, positions_along(mask, self.axis), -1)
+        if self.last:
+            return maximum(found.max(self.axis, self.keepdims), -1)
+        return found.cast_to(UINT64).min(self.axis, self.keepdims).cast_to(INT64)

@@ -1,9 +1,134 @@
-"""Products, factorisations and solvers."""
+"""Linear algebra on the matrices in the last two axes. Any axes before are a batch."""
 
 from __future__ import annotations
 
-from samediff.ops.namespaces.namespace import Namespace, T
+from typing import Literal, overload
+
+from samediff.core.dtypes import DataTypeLike, as_dtype
+from samediff.graph.calling import Operand
+from samediff.graph.variable import Dim
+from samediff.ops import contraction, creation, factoring, matrices, solving
+from samediff.ops.namespaces.diagonals import Diagonals
+from samediff.ops.namespaces.namespace import T
 
 
-class LinearAlgebra(Namespace[T]):
-    """Products, factorisations and solvers."""
+class LinearAlgebra(Diagonals[T]):
+    """Linear algebra on the matrices in the last two axes. Any axes before are a batch."""
+
+    def matmul(
+        self,
+        a: Operand,
+        b: Operand,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        transpose_result: bool = False,
+        *,
+        name: str | None = None,
+    ) -> T:
+        """NumPy's `a @ b`, which can transpose either operand's matrices, or the result's."""
+        op = contraction.MatMul(transpose_a, transpose_b, transpose_result)
+        return self._apply(op, a, b, name=name)
+
+    mmul = matmul
+
+    def solve(
+        self, matrix: Operand, rhs: Operand, adjoint: bool = False, *, name: str | None = None
+    ) -> T:
+        """The x for which `matrix @ x` is `rhs`; with `adjoint`, for the transposed matrix."""
+        return self._apply(solving.Solve(adjoint=adjoint), matrix, rhs, name=name)
+
+    def triangular_solve(
+        self,
+        matrix: Operand,
+        rhs: Operand,
+        lower: bool = True,
+        adjoint: bool = False,
+        *,
+        name: str | None = None,
+    ) -> T:
+        """`solve`, reading only the lower or the upper triangle of the matrix."""
+        op = solving.Solve("lower" if lower else "upper", adjoint)
+        return self._apply(op, matrix, rhs, name=name)
+
+    def lstsq(
+        self, matrix: Operand, rhs: Operand, l2_regularizer: float = 0.0, *, name: str | None = None
+    ) -> T:
+        """The shortest x that minimises |matrix @ x - rhs| ** 2 + l2_regularizer * |x| ** 2."""
+        return self._apply(solving.LeastSquares(l2_regularizer), matrix, rhs, name=name)
+
+    def logdet(self, x: Operand, *, name: str | None = None) -> T:
+        """The logarithm of the determinant, without overflow. It is NaN where that is negative."""
+        return self._apply(solving.LogDeterminant(), x, name=name)
+
+    def cholesky(self, x: Operand, *, name: str | None = None) -> T:
+        """The lower triangle L for which L @ L.T is x. Only the lower triangle of x is read."""
+        return self._apply(factoring.Cholesky(), x, name=name)
+
+    def lu(self, x: Operand, *, name: str | None = None) -> tuple[T, T]:
+        """L below the diagonal with U on and above it, and the rows p for which x[p] is L @ U."""
+        packed, rows = self._apply_all(factoring.LU(), x, name=name)
+        return packed, rows
+
+    def qr(
+        self, x: Operand, full_matrices: bool = False, *, name: str | None = None
+    ) -> tuple[T, T]:
+        """Q with orthonormal columns, square if `full_matrices`, and the upper triangle R."""
+        q, r = self._apply_all(factoring.QR(full_matrices), x, name=name)
+        return q, r
+
+    @overload
+    def svd(
+        self,
+        x: Operand,
+        full_matrices: bool = False,
+        *,
+        compute_uv: Literal[True] = True,
+        name: str | None = None,
+    ) -> tuple[T, T, T]: ...
+    @overload
+    def svd(
+        self,
+        x: Operand,
+        full_matrices: bool = False,
+        *,
+        compute_uv: Literal[False],
+        name: str | None = None,
+    ) -> T: ...
+    def svd(
+        self,
+        x: Operand,
+        full_matrices: bool = False,
+        *,
+        compute_uv: bool = True,
+        name: str | None = None,
+    ) -> T | tuple[T, ...]:
+        """u, s and vh for which x is `(u * s) @ vh`, with s descending; or only s."""
+        outputs = self._apply_all(factoring.SVD(full_matrices, compute_uv), x, name=name)
+        return outputs if compute_uv else outputs[0]
+
+    def tri(
+        self,
+        rows: Dim,
+        columns: Dim | None = None,
+        k: int = 0,
+        dtype: DataTypeLike = "float32",
+        *,
+        name: str | None = None,
+    ) -> T:
+        """A matrix with ones on and below diagonal k."""
+        shape = [rows, rows if columns is None else columns]
+        return self._apply(creation.Tri(k, as_dtype(dtype)), shape, name=name)
+
+    def triu(self, x: Operand, k: Operand = 0, *, name: str | None = None) -> T:
+        """x with zeros below diagonal k."""
+        return self._apply(matrices.triu, x, k, name=name)
+
+    def tril(self, x: Operand, k: Operand = 0, *, name: str | None = None) -> T:
+        """x with zeros above diagonal k."""
+        return self._apply(matrices.tril, x, k, name=name)
+
+    def matrix_band_part(
+        self, x: Operand, num_lower: Operand, num_upper: Operand, *, name: str | None = None
+    ) -> T:
+        """Keeps so many diagonals below and above the main one; a negative count keeps all."""
+        return self._apply(matrices.BandPart(), x, num_lower, num_upper, name=name)

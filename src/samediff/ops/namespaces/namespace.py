@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, cast
 
-from samediff.graph.calling import Operand, call
+import numpy as np
+
+from samediff.core.dtypes import as_array
+from samediff.core.types import type_of
+from samediff.graph.calling import Operand, as_variable, call, graph_of
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.variable import SDVariable
 
 # What the functions return: variables in a graph's namespace, and arrays in the package's own.
 T = TypeVar("T")
@@ -31,3 +38,27 @@ class Namespace(Generic[T]):
     def _apply_all(self, op: DynamicCustomOp, *inputs: Operand, name: str | None) -> tuple[T, ...]:
         outputs: list[Any] = call(op, inputs, graph=self._graph, name=name)
         return tuple(outputs)
+
+    def _apply_after(
+        self,
+        prepare: Callable[..., SDVariable | Sequence[Operand]],
+        op: DynamicCustomOp,
+        *inputs: Operand,
+        name: str | None,
+    ) -> T:
+        """Apply `op` to what `prepare` makes of the inputs, which it always gets as variables."""
+
+        def result(variables: list[SDVariable]) -> Any:
+            operands = prepare(*variables)
+            return op(*([operands] if isinstance(operands, SDVariable) else operands), name=name)
+
+        graph = graph_of(inputs) if self._graph is None else self._graph
+        output: T
+        if graph is not None:
+            with graph.undoing_on_error():
+                output = result([as_variable(graph, x) for x in inputs])
+            return output
+        graph, arrays = Graph.scratch(), [as_array(x) for x in inputs]
+        parameters = [graph.add_input(type_of(array, -1)) for array in arrays]
+        (output,) = Subgraph.between(parameters, [result(parameters)]).evaluate(arrays)
+        return cast(T, np.array(output))
