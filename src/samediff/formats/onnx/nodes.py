@@ -15,9 +15,9 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
 
-from samediff.core.dtypes import Array
+from samediff.core.dtypes import Array, dtype_name
 from samediff.core.errors import FileError, SameDiffError, UnsupportedError, quoted
-from samediff.core.types import TensorType
+from samediff.core.types import ListType, TensorType
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
@@ -128,7 +128,7 @@ class Translator:
                 except SameDiffError as error:
                     error.where = error.where if subgraphs_of(node) else describe(node)
                     raise
-        return _sorted(sources)
+        return _sorted(_with_quantizers_linked(sources))
 
     def _source(self, node: NodeProto) -> NodeSource:
         reads: list[Key] = [*listed("" if x in self.omitted else x for x in node.input)]
@@ -136,6 +136,7 @@ class Translator:
         if domain not in self.opsets:
             raise FileError(f"the model imports no opset for its domain {node.domain!r}.")
         attributes = {a.name: _value(a) for a in protos if a.type != AttributeProto.GRAPH}
+        captured: list[Key] = []
         if graphs := {a.name: a.g for a in protos if a.type == AttributeProto.GRAPH}:
             bodies = {name: self._graph_body(graph) for name, graph in graphs.items()}
             captured = list(dict.fromkeys(key for body in bodies.values() for key in body.captured))
@@ -148,12 +149,14 @@ class Translator:
         if op is None and claim:
             op, reads = claimed_op(claim, generic[:3], attributes, reads, self.constants)
         if op is None and (function := self.functions.get((domain, node.op_type, node.overload))):
-            op = OnnxFunction(*generic, self.function_body(function, node))
+            op = OnnxFunction(*generic, body=self.function_body(function, node))
         if op is None:
             op = _standard_function(*generic)
         if op is None:
             self.missing[f"{domain}.{node.op_type}".lstrip(".")] += 1
             op = OnnxOp(*generic)
+        if captured and isinstance(op, OnnxOp):
+            op = op.replace(captured_count=len(captured))
         return NodeSource(node, op, tuple(reads))
 
     def _resolved(self, attributes: Iterable[AttributeProto]) -> list[AttributeProto]:
@@ -247,6 +250,26 @@ class _Body:
         return Subgraph(input_count, tuple(steps), results)
 
 
+def _with_quantizers_linked(sources: list[NodeSource]) -> list[NodeSource]:
+    """No gradient crosses integers, so a dequantiser also reads what was quantised for it."""
+    quantized: dict[Key, Key] = {
+        source.proto.output[0]: source.reads[0]
+        for source in sources
+        if source.proto.op_type == "QuantizeLinear" and source.reads and source.proto.output
+    }
+
+    def linked(source: NodeSource) -> NodeSource:
+        op, reads = source.op, source.reads
+        if type(op) is not OnnxOp or op.name != "DequantizeLinear" or len(reads) not in (2, 3):
+            return source
+        if reads[0] not in quantized:
+            return source
+        reads = (*(*reads, "")[:3], quantized[reads[0]])
+        return NodeSource(source.proto, op.replace(captured_count=1), reads)
+
+    return list(map(linked, sources))
+
+
 def _sorted(sources: list[NodeSource]) -> list[NodeSource]:
     """Files should list producers first, but those of some optimisers do not."""
     places: dict[Key, int] = {y: i for i, s in enumerate(sources) for y in s.proto.output if y}
@@ -280,7 +303,8 @@ def _value(attribute: AttributeProto) -> Any:
         case AttributeProto.SPARSE_TENSOR:
             return literal_op(dense_array(value))
         case AttributeProto.TYPE_PROTO:
-            return str(type_from_onnx(value))
+            kind = type_from_onnx(value)
+            return dtype_name(kind.dtype), isinstance(kind, ListType)
     raise UnsupportedError(f"its attribute {attribute.name!r} is of a kind that is not supported.")
 
 
@@ -297,6 +321,8 @@ def _tabled(
         op: DynamicCustomOp | None = direct.function(**keywords)
         if op is not None and (count == 1 or "output_count" in keywords):
             return op
+        if composed is None:
+            raise FileError(f"it gives 1 output, not {count}.")
     if composed is None:
         return None
     _require_read(attributes, composed.attribute_names)

@@ -26,7 +26,7 @@ class OnnxOp(CompositeOp):
     """The ONNX op of this `name`, with the meaning that it has at `opset`.
 
     `attributes` holds (name, value) pairs. A value is a number, a string, a tuple of those, a
-    literal op (for a tensor) or a `Subgraph`, whose captured values follow the node's own inputs.
+    literal op (for a tensor) or a `Subgraph`, which also takes the last `captured_count` inputs.
     """
 
     op_name = "onnx"
@@ -37,6 +37,7 @@ class OnnxOp(CompositeOp):
     opset: int
     attributes: tuple[tuple[str, Any], ...]
     output_count: int
+    captured_count: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +62,9 @@ class OnnxOp(CompositeOp):
         for name in attributes.keys() & meaning.input_names:
             value = attributes[name]
             attributes[name] = graph.literal(value, np.int64 if value == () else None)
-        keywords = meaning.keywords(attributes, output_count=self.output_count)
+        keywords = meaning.keywords(
+            attributes, output_count=self.output_count, captured_count=self.captured_count
+        )
         try:
             bound = meaning.signature.bind(*inputs, **keywords)
         except TypeError as error:

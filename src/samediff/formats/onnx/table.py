@@ -3,13 +3,13 @@
 A meaning is a plain function. Its positional parameters are the op's inputs, and its keyword-only
 ones the attributes, with their defaults; an attribute that it does not name is an error. An
 attribute that later became an input is a positional parameter, and always arrives as a variable.
-A parameter named `output_count` gets the number of outputs that the node lists.
+A function may also ask for the `output_count` and the `captured_count` of its node.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -25,6 +25,8 @@ class Meaning:
 
     function: Callable[..., Any]
     since: int
+    # The attributes that it takes through `**`.
+    further: tuple[str, ...] = ()
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -32,7 +34,9 @@ class Meaning:
 
     @cached_property
     def attribute_names(self) -> frozenset[str]:
-        return frozenset(self.signature.parameters) - {"output_count"}
+        parameters = self.signature.parameters.values()
+        named = (p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        return frozenset([*named, *self.further]) - {"output_count", "captured_count"}
 
     @cached_property
     def input_names(self) -> list[str]:
@@ -51,12 +55,13 @@ class Table:
     def __init__(self) -> None:
         self._meanings: dict[tuple[str, str], list[Meaning]] = {}
 
-    def __call__(self, *op_types: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    def __call__(self, *op_types: str, since: int = 1, domain: str = "", attributes: Sequence[str] = ()) -> Callable[[F], F]:
         """A decorator that enters a function."""
 
         def enter(function: F) -> F:
+            meaning = Meaning(function, since, tuple(attributes))
             for op_type in op_types:
-                self._meanings.setdefault((domain, op_type), []).append(Meaning(function, since))
+                self._meanings.setdefault((domain, op_type), []).append(meaning)
             return function
 
         return enter

@@ -1,7 +1,10 @@
-"""Dense layers, activations and normalisations."""
+"""Dense layers and activations."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from samediff.ops import activations
+from samediff.ops.reductions import positions_along
 from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along, axis_of, chosen
@@ -57,7 +60,7 @@ def flat_log_softmax(x: SDVariable, *, axis: int = 1) -> SDVariable:
     return _across_trailing_axes(LogSoftmax(), x, axis)
 
 
-def _across_trailing_axes(op: DynamicCustomOp, x: SDVariable, axis: int) -> SDVariable:
+def _across_trailing_axes(op: Callable[[SDVariable], SDVariable], x: SDVariable, axis: int) -> SDVariable:
     """Before opset 13, the softmax family takes all axes from `axis` on as one."""
     if axis == -1 or axis_of(x, axis) == x.ndim - 1:
         return op(x)
@@ -76,34 +79,53 @@ def lrn(*, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) 
     )
 
 
-@translation("BatchNormalization")
-def batch_normalization(
-    x: SDVariable,
-    scale: SDVariable,
-    bias: SDVariable,
-    mean: SDVariable,
-    variance: SDVariable,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-) -> SDVariable:
-    factor = scale / Sqrt()(variance + epsilon)
-    return x * along(factor, 1, x) + along(bias - mean * factor, 1, x)
+@translation("Hardmax", since=13)
+def hardmax(x: SDVariable, *, axis: int = -1) -> SDVariable:
+    return positions_along(x, axis).eq(x.argmax(axis, keepdims=True)).cast_to(x.dtype)
 
 
-@translation("LayerNormalization")
-def layer_normalization(
-    x: SDVariable,
-    scale: SDVariable,
-    bias: SDVariable | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> list[SDVariable]:
-    axes, wide = range(axis_of(x, axis), x.ndim), x.cast_to(working_type(x.dtype))
-    mean = wide.mean(axes, keepdims=True)
-    centred = wide - mean
-    inverse = 1 / Sqrt()((centred * centred).mean(axes, keepdims=True) + epsilon)
-    y = (centred * inverse).cast_to(x.dtype) * scale
-    return [y if bias is None else y + bias, mean, inverse]
+@translation("Hardmax")
+def flat_hardmax(x: SDVariable, *, axis: int = 1) -> SDVariable:
+    return _across_trailing_axes(hardmax, x, axis)
+
+
+@equivalent("LeakyRelu")
+def leaky_relu(*, alpha: float = 0.01) -> DynamicCustomOp:
+    return activations.LeakyRelu(alpha)
+
+
+@equivalent("Elu")
+def elu(*, alpha: float = 1.0) -> DynamicCustomOp:
+    return activations.Elu(alpha)
+
+
+@equivalent("Celu")
+def celu(*, alpha: float = 1.0) -> DynamicCustomOp:
+    return activations.Celu(alpha)
+
+
+@equivalent("Selu")
+def selu(*, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> DynamicCustomOp:
+    return activations.Selu(alpha=alpha, scale=gamma)
+
+
+@equivalent("HardSigmoid")
+def hard_sigmoid(*, alpha: float = 0.2, beta: float = 0.5) -> DynamicCustomOp:
+    return activations.HardSigmoid(alpha, beta)
+
+
+@equivalent("ThresholdedRelu")
+def thresholded_relu(*, alpha: float = 1.0) -> DynamicCustomOp:
+    return activations.ThresholdedRelu(alpha)
+
+
+@equivalent("Swish")
+def swish(*, alpha: float = 1.0) -> DynamicCustomOp:
+    return activations.Swish(alpha)
+
+
+equivalent("PRelu")(lambda: activations.PRelu())
+equivalent("HardSwish")(lambda: activations.HardSwish())
+equivalent("Mish")(lambda: activations.Mish())
+equivalent("Softplus")(lambda: activations.Softplus())
+equivalent("Softsign")(lambda: activations.Softsign())

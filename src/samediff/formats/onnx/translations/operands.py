@@ -39,6 +39,3 @@ def along(vector: SDVariable, axis: int, x: SDVariable) -> SDVariable:
     return vector.reshape([-1] + [1] * (x.ndim - 1 - axis_of(x, axis)))
 
 
-def count_to(count: Dim, beside: SDVariable) -> SDVariable:
-    """0, 1, ..., count - 1, in the graph of `beside`."""
-    return Iota()(beside.graph.literal(count) if isinstance(count, int) else count)

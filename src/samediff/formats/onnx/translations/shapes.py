@@ -10,6 +10,11 @@ from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims, choose, dim_product, larger, smaller
 from samediff.ops.shapes import Permute, Transpose, shape_of
+from samediff.ops.dims import as_dim
+from samediff.ops.logic import where
+from samediff.ops.pad_modes import Pad, counting
+from samediff.ops.shapes import zeros_like
+from samediff.ops.rearranging import DepthToSpace, SpaceToDepth
 from samediff.ops.slicing import Concat, slice_axes, split_sizes
 
 
@@ -133,24 +138,38 @@ def slice_(
     return slice_axes(x, bounds)
 
 
-@translation("DepthToSpace")
-def depth_to_space(x: SDVariable, *, blocksize: int, mode: str = "DCR") -> SDVariable:
-    n, channels, height, width = _image_sizes(x)
-    b, c = blocksize, channels // blocksize**2
-    layouts = {"DCR": ([b, b, c], [0, 3, 4, 1, 5, 2]), "CRD": ([c, b, b], [0, 1, 4, 2, 5, 3])}
-    depth, order = chosen("mode", mode, layouts)
-    return x.reshape([n, *depth, height, width]).permute(order).reshape(n, c, height * b, width * b)
+BLOCK_ORDERS = {"DCR": False, "CRD": True}
 
 
-@translation("SpaceToDepth")
-def space_to_depth(x: SDVariable, *, blocksize: int, mode: str = "DCR") -> SDVariable:
-    n, channels, height, width = _image_sizes(x)
-    b, rows, columns = blocksize, height // blocksize, width // blocksize
-    order = chosen("mode", mode, {"DCR": [0, 3, 5, 1, 2, 4], "CRD": [0, 1, 3, 5, 2, 4]})
-    blocks = x.reshape(n, channels, rows, b, columns, b)
-    return blocks.permute(order).reshape(n, channels * b * b, rows, columns)
+@equivalent("DepthToSpace")
+def depth_to_space(*, blocksize: int, mode: str = "DCR") -> DynamicCustomOp:
+    return DepthToSpace(blocksize, channels_major=chosen("mode", mode, BLOCK_ORDERS))
 
 
-def _image_sizes(x: SDVariable) -> tuple[Dim, ...]:
-    Transpose().require_rank(x.dims, "N, C, H, W")
-    return x.sizes
+@equivalent("SpaceToDepth")
+def space_to_depth(*, blocksize: int, mode: str = "DCR") -> DynamicCustomOp:
+    return SpaceToDepth(blocksize, channels_major=chosen("mode", mode, BLOCK_ORDERS))
+
+
+@translation("Pad")
+def pad(
+    x: SDVariable,
+    pads: SDVariable,
+    value: SDVariable | None = None,
+    axes: SDVariable | None = None,
+    *,
+    mode: str = "constant",
+) -> SDVariable:
+    padded = range(x.ndim) if axes is None else [axis_of(x, axis) for axis in integers(axes)]
+    amounts = as_dims(pads.reshape(2 * len(padded)))
+    ends = dict(zip(padded, amounts)), dict(zip(padded, amounts[len(padded) :]))
+    before, after = ([end.get(axis, 0) for axis in range(x.ndim)] for end in ends)
+    fill = value.cast_to(x.dtype) if value is not None and is_given(value) else None
+    return Pad().replace(mode=mode)(x, before, after, fill)
+
+
+@translation("Trilu")
+def triangle(x: SDVariable, k: SDVariable | None = None, *, upper: int = 1) -> SDVariable:
+    offsets = counting(x, x.dim(-1)) - counting(x, x.dim(-2)).expand_dims(1)
+    diagonal = 0 if k is None else as_dim(k)
+    return where(offsets >= diagonal if upper else offsets <= diagonal, x, zeros_like(x))

@@ -8,7 +8,7 @@ from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, Array, is_floa
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import count_to
+from samediff.ops.pad_modes import counting
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import Ceil, maximum
 from samediff.ops.sources import Literal, StringLiteral
@@ -63,11 +63,11 @@ def range_(
         count = Ceil()((limit - start).cast_to(FLOAT64) / delta.cast_to(FLOAT64)).cast_to(INT64)
     else:
         count = -((start - limit) // delta)
-    return (start + count_to(maximum(count, 0), start).cast_to(wide) * delta).cast_to(dtype)
+    return (start + counting(start, maximum(count, 0)).cast_to(wide) * delta).cast_to(dtype)
 
 
 @translation("EyeLike")
 def eye_like(x: SDVariable, *, dtype: int | None = None, k: int = 0) -> SDVariable:
-    rows, columns = count_to(x.dim(0), x), count_to(x.dim(1), x)
+    rows, columns = counting(x, x.dim(0)), counting(x, x.dim(1))
     ones = (rows.expand_dims(1) + k).eq(columns)
     return ones.cast_to(x.dtype if dtype is None else dtype_from_onnx(dtype))

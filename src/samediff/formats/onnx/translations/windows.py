@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+from samediff.formats.onnx.translations.operands import along, integers
+from samediff.graph.variable import Dim
+from samediff.ops.convolution import ConvolutionTranspose
+from samediff.ops.dims import as_dims, dim_product, larger
+from samediff.ops.gathering import Scatter
+from samediff.ops.padding import PadConstant
+from samediff.ops.windows import place_windows
 
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import chosen
@@ -44,6 +52,79 @@ def convolution(
     strides: Ints = (),
 ) -> Convolution:
     return Convolution(groups=group, **geometry(auto_pad, pads, strides, dilations))
+
+
+@translation("ConvTranspose")
+def convolution_transpose(
+    x: SDVariable,
+    w: SDVariable,
+    bias: SDVariable | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),  # only repeats the shape of the weights
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SDVariable:
+    placement = geometry(auto_pad, pads, strides, dilations)
+    op = ConvolutionTranspose(groups=group, output_padding=output_padding, **placement)
+    if op.padding == "explicit" and not output_shape:
+        return op(x, w, bias)
+    # The pads are whatever leaves the wanted size. Where that is more than the whole result, the
+    # rest is added at the end.
+    whole = op.replace(padding="explicit", pads=())(x, w)
+    axes = spatial_axes(x, channels_last=False)
+    steps = strides or (1,) * len(axes)
+    sizes = output_shape[-len(axes) :] or [x.dim(axis) * step for axis, step in zip(axes, steps)]
+    before: list[Dim] = [0, 0]
+    after: list[Dim] = [0, 0]
+    for axis, size in zip(axes, sizes):
+        excess = whole.dim(axis) - size
+        before.append(-(larger(excess + (auto_pad != "SAME_UPPER"), 0) // 2))
+        after.append(-excess - before[-1])
+    y = PadConstant()(whole, before, after)
+    return y if bias is None else y + along(bias, 1, y)
+
+
+@translation("Col2Im")
+def col2im(
+    x: SDVariable,
+    image_shape: SDVariable,
+    block_shape: SDVariable,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SDVariable:
+    kernel, sizes = integers(block_shape), as_dims(image_shape)
+    outer, rank = [x.dim(0), x.dim(1) // math.prod(kernel)], len(kernel)
+    image = x.graph.literal(0).broadcast_to([*outer, *sizes])
+    windows = place_windows(image, range(2, rank + 2), kernel, strides, dilations, pads)
+    taps = x.reshape([*outer, *kernel, *windows.counts])
+    return windows.fold(taps.permute([0, 1, *range(rank + 2, taps.ndim), *range(2, rank + 2)]))
+
+
+@translation("MaxUnpool")
+def max_unpool(
+    x: SDVariable,
+    indices: SDVariable,
+    output_shape: SDVariable | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SDVariable:
+    rank = len(kernel_shape)
+    strides, pads = strides or (1,) * rank, pads or (0,) * 2 * rank
+    sizes = list(x.sizes[:2])
+    for i, taps in enumerate(kernel_shape):
+        sizes.append((x.dim(i + 2) - 1) * strides[i] + taps - pads[i] - pads[rank + i])
+    sizes = sizes if output_shape is None else as_dims(output_shape)
+    zeros = x.graph.literal(0, x.dtype).broadcast_to([dim_product(sizes)])
+    return Scatter()(zeros, indices, x).reshape(sizes)
 
 
 @equivalent("MaxPool")

@@ -1,0 +1,160 @@
+"""Ops on tensors of strings. They run on the host."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from samediff.core.checks import broadcast_shapes, may_be_equal, shape_text
+from samediff.core.dtypes import BOOL, FLOAT64, INT64, STRING, Array, DataType, is_float, is_integer
+from samediff.core.errors import ArgumentError, DataTypeError, ShapeError
+from samediff.core.sizes import Shape, fresh_size
+from samediff.graph.arguments import b_arg, d_arg, i_arg
+from samediff.graph.op import DynamicCustomOp
+from samediff.ops.logic import Cast
+
+
+def _require_strings(*dtypes: DataType) -> DataType:
+    for dtype in dtypes:
+        if dtype != STRING:
+            raise DataTypeError(f"it needs strings, not {dtype}.")
+    return STRING
+
+
+def _mapped(function: Callable[[Any], Any], x: Array, dtype: DataType) -> Array:
+    return np.array([function(element) for element in x.flat], dtype).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class FormatNumbers(DynamicCustomOp):
+    """Each number as the shortest text that reads back as it, or as NaN, INF or -INF."""
+
+    op_name = "format_numbers"
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [STRING]
+
+    def reference(self, x: Array) -> list[Array]:
+        def text(number: Any) -> str:
+            plain = str(number).removesuffix(".0") if is_float(x.dtype) else str(int(number))
+            return {"nan": "NaN", "inf": "INF", "-inf": "-INF"}.get(plain, plain)
+
+        return [_mapped(text, x, STRING)]
+
+
+@dataclass(frozen=True)
+class ParseNumbers(DynamicCustomOp):
+    """The number that each string spells."""
+
+    op_name = "parse_numbers"
+
+    dtype: DataType = d_arg(0)
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        _require_strings(x)
+        return [self.dtype]
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        def integer(text: str) -> int:
+            return (int(text) if text.strip(" +-").isdigit() else int(float(text))) % 2**64
+
+        try:
+            whole = is_integer(self.dtype)
+            wide = _mapped(integer, x, np.dtype(np.uint64)) if whole else _mapped(float, x, FLOAT64)
+        except (ValueError, OverflowError) as error:
+            raise ArgumentError(f"each string must spell a number: {error}.") from None
+        return Cast(self.dtype).reference(wide)
+
+
+@dataclass(frozen=True)
+class JoinStrings(DynamicCustomOp):
+    """a + b, element by element."""
+
+    op_name = "join_strings"
+
+    def calculate_output_data_types(self, a: DataType, b: DataType) -> list[DataType]:
+        return [_require_strings(a, b)]
+
+    def calculate_output_shape(self, a: Shape, b: Shape) -> list[Shape]:
+        return [broadcast_shapes(a, b)]
+
+    def reference(self, a: Array, b: Array) -> list[Array]:
+        return [np.asarray(a + b, STRING)]
+
+
+@dataclass(frozen=True)
+class SplitStrings(DynamicCustomOp):
+    """The pieces of each string along a new last axis, padded with "", and how many each has.
+
+    An empty `delimiter` stands for any run of white space. `most` limits the cuts.
+    """
+
+    op_name = "split_strings"
+
+    most: int = i_arg(0, default=-1)
+    delimiter: str = i_arg(1, default="")
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [_require_strings(x), INT64]
+
+    def calculate_output_shape(self, x: Shape) -> list[Shape]:
+        return [(*x, fresh_size()), x]
+
+    def reference(self, x: Array) -> list[Array]:
+        rows = [text.split(self.delimiter or None, self.most) for text in x.flat]
+        counts = np.array([len(row) for row in rows], INT64).reshape(x.shape)
+        width = int(counts.max(initial=0))
+        padded = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
+        return [padded.reshape((*x.shape, width)), counts]
+
+
+@dataclass(frozen=True)
+class MatchStrings(DynamicCustomOp):
+    """Whether the whole of each string matches a regular expression."""
+
+    op_name = "match_strings"
+
+    pattern: str = i_arg(0)
+
+    def validate(self) -> None:
+        try:
+            re.compile(self.pattern, re.ASCII)
+        except re.error as error:
+            self.refuse(f"{self.pattern!r} is no regular expression that Python knows: {error}.")
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        _require_strings(x)
+        return [BOOL]
+
+    def reference(self, x: Array) -> list[Array]:
+        return [_mapped(lambda text: bool(re.fullmatch(self.pattern, text, re.ASCII)), x, BOOL)]
+
+
+@dataclass(frozen=True)
+class NormalizeStrings(DynamicCustomOp):
+    """A row of strings without its `stopwords`, in another `case`. If none is left, one ""."""
+
+    op_name = "normalize_strings"
+
+    case: Literal["none", "lower", "upper"] = i_arg(0, default="none")
+    stopwords: tuple[str, ...] = i_arg(1, default=())
+    case_sensitive: bool = b_arg(0, default=False)
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [_require_strings(x)]
+
+    def calculate_output_shape(self, x: Shape) -> list[Shape]:
+        if len(x) not in (1, 2) or not all(may_be_equal(size, 1) for size in x[:-1]):
+            raise ShapeError(f"it needs [C] or [1, C], but found {shape_text(x)}.")
+        return [(*x[:-1], fresh_size())]
+
+    def reference(self, x: Array) -> list[Array]:
+        key = str if self.case_sensitive else str.lower
+        stops = set(map(key, self.stopwords))
+        change = {"none": str, "lower": str.lower, "upper": str.upper}[self.case]
+        kept = [change(text) for text in x.flat if key(text) not in stops]
+        return [np.array(kept or [""], STRING).reshape((*x.shape[:-1], -1))]
