@@ -1,5 +1,8 @@
 """A differentiable graph engine: run, differentiate, edit, tune and write back a model file."""
 
+import importlib
+from types import ModuleType
+
 from samediff import ops
 from samediff.core.errors import SameDiffError
 from samediff.facade.samediff import SameDiff
@@ -129,8 +132,15 @@ __all__ = [
     "make_op",
     "math",
     "nn",
+    "onnx_backend",
     "ops",
     "random",
     "rnn",
     "t_arg",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "onnx_backend":  # it needs onnx, which is slow to load
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

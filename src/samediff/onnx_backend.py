@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper
 from onnx.backend import base
 
+from samediff.core.dtypes import as_array
 from samediff.core.errors import FeedError, UnsupportedError
 from samediff.facade.samediff import SameDiff
-from samediff.loading import load
-from samediff.core.dtypes import as_array
 from samediff.formats.onnx.datatypes import dtype_to_onnx
+from samediff.loading import load
 
 
 class PreparedModel(base.BackendRep):
@@ -64,7 +63,10 @@ class Backend(base.Backend):
         graph = helper.make_graph(
             [node],
             node.op_type,
-            [helper.make_tensor_value_info(n, dtype_to_onnx(x.dtype), x.shape) for n, x in feeds.items()],
+            [
+                helper.make_tensor_value_info(n, dtype_to_onnx(x.dtype), x.shape)
+                for n, x in feeds.items()
+            ],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, opset)])

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from samediff.core.dtypes import Array
+from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.source import Key
 from samediff.graph.foreign import Attributes
 from samediff.graph.graph import Graph
@@ -30,12 +31,11 @@ def is_built_in(op_class: type) -> bool:
 
 def claimed_op(
     op_class: type[DynamicCustomOp],
-    identity: tuple[str, str, int],
-    attributes: Mapping[str, Any],
+    node: OnnxOp,
     reads: Sequence[Key],
     constants: Mapping[Key, Array],
 ) -> tuple[DynamicCustomOp, list[Key]]:
-    """The op for a node of this (op type, domain, opset), and the `reads` that it takes."""
+    """The op for a node, and the `reads` that it takes."""
     graph, keys = Graph.scratch(), {}
     inputs: list[SDVariable | None] = []
     for key in reads:
@@ -48,18 +48,18 @@ def claimed_op(
         inputs.append(None if key == "" else x)
     values = {
         name: value.reference()[0] if isinstance(value, Literal | StringLiteral) else value
-        for name, value in attributes.items()
+        for name, value in node.attributes
     }
-    attrs = Attributes(identity[0], values, _defaults(*identity), inputs)
+    attrs = Attributes(node.name, values, _defaults(node), inputs)
     op = op_class.init_from_onnx(attrs)
     attrs.require_all_read()
     return op, ["" if x is None else keys[x] for x in attrs.operands]
 
 
-def _defaults(op_type: str, domain: str, opset: int) -> dict[str, Any]:
-    if not onnx.defs.has(op_type, opset, domain):
+def _defaults(node: OnnxOp) -> dict[str, Any]:
+    if not onnx.defs.has(node.name, node.opset, node.domain):
         return {}
-    declared = onnx.defs.get_schema(op_type, opset, domain).attributes.values()
+    declared = node.schema().attributes.values()
     values = {
         a.name: helper.get_attribute_value(a.default_value)
         for a in declared

@@ -141,7 +141,8 @@ def _add_node(graph: Graph, source: NodeSource, values: dict[Key, SDVariable]) -
     if "" in source.reads and "" not in values:
         values[""] = graph.add_node(Absent(), []).outputs[0]
     inputs = [_defined(values, key, describe(proto)) for key in source.reads]
-    names = [name or graph.unused_name("unused") for name in listed(proto.output)]
+    given = listed(proto.output)
+    names = [name or graph.unused_name(f"{given[-1]}.unused_{i}") for i, name in enumerate(given)]
     try:
         node = graph.add_node(
             source.op, inputs, proto.name or names[0], output_names=names, source=source

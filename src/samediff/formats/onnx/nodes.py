@@ -5,7 +5,6 @@ Nothing here looks at types, so a body is translated once, whatever it is later 
 
 from __future__ import annotations
 
-import functools
 import graphlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 from samediff.core.dtypes import Array, dtype_name
 from samediff.core.errors import FileError, SameDiffError, UnsupportedError, quoted
 from samediff.core.types import ListType, TensorType
+from samediff.formats.meanings import require_read
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
@@ -36,6 +36,7 @@ from samediff.formats.onnx.translations.sources import literal_op
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import SDVariable
+from samediff.ops.randomness import seed_or_drawn
 from samediff.ops.sources import Absent
 
 
@@ -69,7 +70,7 @@ class OnnxFunction(OnnxOp):
             raise UnsupportedError("ONNX has no definition for these inputs and attributes.")
         defaults = (a.default_value for a in schema.attributes.values() if a.default_value.type)
         function.attribute_proto.extend(defaults)
-        translator = Translator({self.domain: self.opset})
+        translator = Translator({"": onnx.defs.onnx_opset_version(), self.domain: self.opset})
         body = translator.function_body(function, node)
         translator.require_complete()
         return body
@@ -143,21 +144,28 @@ class Translator:
             attributes |= {name: body.subgraph(captured) for name, body in bodies.items()}
             reads += [""] * (len(node.input) - len(reads)) + captured
         count = max(len(listed(node.output)), 1)
-        generic = (node.op_type, domain, self.opsets[domain], tuple(attributes.items()), count)
+        meaning = translation.find(domain, node.op_type, self.opsets[domain])
+        if meaning and "seed" in meaning.attribute_names:  # or two such nodes would draw alike
+            attributes.setdefault("seed", seed_or_drawn(None))
+        generic = OnnxOp(
+            node.op_type,
+            tuple(attributes.items()),
+            domain,
+            self.opsets[domain],
+            count,
+            len(captured),
+        )
         claim = claimant(domain, node.op_type)
-        op = None if claim and not is_built_in(claim) else _tabled(*generic)
+        op = None if claim and not is_built_in(claim) else _tabled(generic)
         if op is None and claim:
-            op, reads = claimed_op(claim, generic[:3], attributes, reads, self.constants)
+            op, reads = claimed_op(claim, generic, reads, self.constants)
         if op is None and (function := self.functions.get((domain, node.op_type, node.overload))):
-            op = OnnxFunction(*generic, body=self.function_body(function, node))
-        if op is None:
-            op = _standard_function(*generic)
+            body = self.function_body(function, node)
+            op = OnnxFunction(**generic.properties_for_function(), body=body)
+        op = op or _standard_function(generic)
         if op is None:
             self.missing[f"{domain}.{node.op_type}".lstrip(".")] += 1
-            op = OnnxOp(*generic)
-        if captured and isinstance(op, OnnxOp):
-            op = op.replace(captured_count=len(captured))
-        return NodeSource(node, op, tuple(reads))
+        return NodeSource(node, op or generic, tuple(reads))
 
     def _resolved(self, attributes: Iterable[AttributeProto]) -> list[AttributeProto]:
         resolved = []
@@ -308,46 +316,31 @@ def _value(attribute: AttributeProto) -> Any:
     raise UnsupportedError(f"its attribute {attribute.name!r} is of a kind that is not supported.")
 
 
-@functools.lru_cache(maxsize=4096)
-def _tabled(
-    op_type: str, domain: str, opset: int, attributes: tuple[tuple[str, Any], ...], count: int
-) -> DynamicCustomOp | None:
+def _tabled(node: OnnxOp) -> DynamicCustomOp | None:
     """The op that the tables give for a node."""
-    direct, composed = (table.find(domain, op_type, opset) for table in (equivalent, translation))
-    if direct is not None:
-        _require_read(attributes, direct.attribute_names)
-        keywords = direct.keywords(dict(attributes), output_count=count)
+    attributes = dict(node.attributes)
+    if direct := equivalent.find(node.domain, node.name, node.opset):
+        require_read(attributes, direct.attribute_names)
+        keywords = direct.keywords(attributes, output_count=node.output_count)
         _require_given(direct, keywords)
         op: DynamicCustomOp | None = direct.function(**keywords)
-        if op is not None and (count == 1 or "output_count" in keywords):
+        if op is not None and (node.output_count == 1 or node.meaning is None):
             return op
-        if composed is None:
-            raise FileError(f"it gives 1 output, not {count}.")
-    if composed is None:
+    if node.meaning is None:
         return None
-    _require_read(attributes, composed.attribute_names)
-    return OnnxOp(op_type, domain, opset, attributes, count)
+    require_read(attributes, node.meaning.attribute_names)
+    return node
 
 
-def _standard_function(
-    op_type: str, domain: str, opset: int, attributes: tuple[tuple[str, Any], ...], count: int
-) -> OnnxFunction | None:
-    if not onnx.defs.has(op_type, opset, domain):
+def _standard_function(node: OnnxOp) -> OnnxFunction | None:
+    if not onnx.defs.has(node.name, node.opset, node.domain):
         return None
-    schema: Any = onnx.defs.get_schema(op_type, opset, domain)
+    schema: Any = node.schema()
     has_body = schema.has_function or schema.has_context_dependent_function
-    if not has_body or any(isinstance(value, Subgraph) for _, value in attributes):
+    if not has_body or any(isinstance(value, Subgraph) for _, value in node.attributes):
         return None
-    _require_read(attributes, schema.attributes.keys())
-    return OnnxFunction(op_type, domain, opset, attributes, count)
-
-
-def _require_read(attributes: Iterable[tuple[str, Any]], known: Collection[str]) -> None:
-    if unread := [name for name, _ in attributes if name not in known]:
-        raise UnsupportedError(
-            f"its attribute {unread[0]!r} is unknown, and ignoring it could give wrong answers. "
-            "Export the model again without it."
-        )
+    require_read(dict(node.attributes), schema.attributes.keys())
+    return OnnxFunction(**node.properties_for_function())
 
 
 def _require_given(meaning: Meaning, keywords: Mapping[str, Any]) -> None:

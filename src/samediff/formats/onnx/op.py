@@ -12,9 +12,9 @@ from onnx import NodeProto, helper, numpy_helper
 
 from samediff.core.errors import ArgumentError
 from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, ValueType
+from samediff.formats.meanings import ForeignOp
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.table import Meaning, translation
-from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
@@ -22,26 +22,19 @@ from samediff.ops.sources import Literal, StringLiteral
 
 
 @dataclass(frozen=True)
-class OnnxOp(CompositeOp):
+class OnnxOp(ForeignOp):
     """The ONNX op of this `name`, with the meaning that it has at `opset`.
 
-    `attributes` holds (name, value) pairs. A value is a number, a string, a tuple of those, a
+    An attribute's value is a number, a string, a tuple of those, a
     literal op (for a tensor) or a `Subgraph`, which also takes the last `captured_count` inputs.
     """
 
     op_name = "onnx"
-    same_type_inputs = ()
 
-    name: str
     domain: str
     opset: int
-    attributes: tuple[tuple[str, Any], ...]
     output_count: int
     captured_count: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "attributes", _frozen(self.attributes))
 
     @property
     def meaning(self) -> Meaning | None:
@@ -50,7 +43,7 @@ class OnnxOp(CompositeOp):
     def decompose(self, *inputs: SDVariable | None) -> Sequence[SDVariable]:
         meaning = self.meaning
         assert meaning is not None
-        graph = next(x.graph for x in inputs if x is not None)
+        graph = next((x.graph for x in inputs if x is not None), None) or Graph.scratch()
         result = meaning.function(*inputs, **self._keywords(meaning, graph, inputs))
         outputs = [result] if isinstance(result, SDVariable) else list(result)
         if len(outputs) < self.output_count:
@@ -63,12 +56,12 @@ class OnnxOp(CompositeOp):
             value = attributes[name]
             attributes[name] = graph.literal(value, np.int64 if value == () else None)
         keywords = meaning.keywords(
-            attributes, output_count=self.output_count, captured_count=self.captured_count
+            attributes,
+            graph=graph,
+            output_count=self.output_count,
+            captured_count=self.captured_count,
         )
-        try:
-            bound = meaning.signature.bind(*inputs, **keywords)
-        except TypeError as error:
-            raise ArgumentError(f"its inputs and attributes do not fit: {error}.") from None
+        bound = meaning.bound(inputs, keywords)
         for name, value in bound.arguments.items():
             if value is None and meaning.signature.parameters[name].default is not None:
                 raise ArgumentError(f"its input {name!r} cannot be left out.")
@@ -107,10 +100,6 @@ class OnnxOp(CompositeOp):
     def __repr__(self) -> str:
         attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes)
         return f"{self.domain or 'onnx'}.{self.name}({attributes})"
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def _bare(kind: ValueType) -> ValueType:

@@ -1,18 +1,17 @@
 """The table of what each ONNX op means, at each version.
 
-A meaning is a plain function. Its positional parameters are the op's inputs, and its keyword-only
-ones the attributes, with their defaults; an attribute that it does not name is an error. An
-attribute that later became an input is a positional parameter, and always arrives as a variable.
-A function may also ask for the `output_count` and the `captured_count` of its node.
+An attribute that later became an input is a positional parameter of the meaning, and always arrives
+as a variable. A meaning may also ask for its node's `graph`, `output_count` and `captured_count`.
 """
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
+
+from samediff.formats import meanings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,23 +19,18 @@ MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)
-class Meaning:
+class Meaning(meanings.Meaning):
     """A function, and the opset from which it holds."""
 
-    function: Callable[..., Any]
     since: int
     # The attributes that it takes through `**`.
     further: tuple[str, ...] = ()
 
     @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
-
-    @cached_property
     def attribute_names(self) -> frozenset[str]:
         parameters = self.signature.parameters.values()
         named = (p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        return frozenset([*named, *self.further]) - {"output_count", "captured_count"}
+        return frozenset([*named, *self.further]) - {"graph", "output_count", "captured_count"}
 
     @cached_property
     def input_names(self) -> list[str]:
@@ -55,7 +49,9 @@ class Table:
     def __init__(self) -> None:
         self._meanings: dict[tuple[str, str], list[Meaning]] = {}
 
-    def __call__(self, *op_types: str, since: int = 1, domain: str = "", attributes: Sequence[str] = ()) -> Callable[[F], F]:
+    def __call__(
+        self, *op_types: str, since: int = 1, domain: str = "", attributes: Sequence[str] = ()
+    ) -> Callable[[F], F]:
         """A decorator that enters a function."""
 
         def enter(function: F) -> F:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 import ml_dtypes
 import numpy as np
 
-from samediff.core.dtypes import FLOAT32, FLOAT64, INT32, STRING, DataType, is_float
+from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, STRING, DataType, is_float
 from samediff.formats.onnx.datatypes import dtype_from_onnx
-from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.table import translation
 from samediff.formats.onnx.translations.operands import chosen
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.logic import Bitcast, Cast, where
+from samediff.ops.arithmetic import minimum
+from samediff.ops.logic import Bitcast, where
 from samediff.ops.text import FormatNumbers, ParseNumbers
 
 POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -61,7 +58,7 @@ def _power_of_two(x: SDVariable, saturate: int, round_mode: str) -> SDVariable:
 @translation("BitCast")
 def bit_cast(x: SDVariable, *, to: int) -> SDVariable:
     dtype = dtype_from_onnx(to)
-    source = x.cast_to(np.uint8) if x.dtype == bool else x
-    if dtype == bool:
+    source = x.cast_to(np.uint8) if x.dtype == BOOL else x
+    if dtype == BOOL:
         return Bitcast(np.dtype(np.uint8))(source).cast_to(dtype)
     return Bitcast(dtype)(source)

@@ -11,6 +11,7 @@ from samediff.core.types import ListType, TensorType, ValueType
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph, trace
 from samediff.graph.variable import Dim, SDVariable
@@ -25,7 +26,7 @@ Ints = tuple[int, ...]
 
 
 @equivalent("If")
-def conditional(*, then_branch: Subgraph, else_branch: Subgraph, output_count: int) -> DynamicCustomOp:
+def conditional(*, then_branch: Subgraph, else_branch: Subgraph) -> DynamicCustomOp:
     return If(then_branch, else_branch)
 
 
@@ -76,13 +77,15 @@ def loop(
     *inputs: SDVariable,
     body: Subgraph,
     captured_count: int,
+    graph: Graph,
 ) -> list[SDVariable]:
-    graph = next(x.graph for x in (limit, condition, *inputs) if x is not None)
     count = len(inputs) - captured_count
     _require_inputs(body, 2 + len(inputs))
 
     def goes_on(done: SDVariable, wanted: SDVariable) -> SDVariable:
-        return wanted.reshape(()) if limit is None else wanted.reshape(()) & (done < limit.reshape(()))
+        return (
+            wanted.reshape(()) if limit is None else wanted.reshape(()) & (done < limit.reshape(()))
+        )
 
     def step(done: SDVariable, *state: SDVariable) -> list[SDVariable]:
         again, *results = body.inline(graph, [done, graph.literal(True), *state, *inputs[count:]])
@@ -109,7 +112,9 @@ class MoveAxis(CompositeOp):
     destination: int = i_arg(1)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        return move_axis(x, *(self.require_axis(a, x.dims) for a in (self.source, self.destination)))
+        return move_axis(
+            x, *(self.require_axis(a, x.dims) for a in (self.source, self.destination))
+        )
 
 
 def _scan(

@@ -9,10 +9,11 @@ from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import chosen
 from samediff.graph.op import DynamicCustomOp
-from samediff.graph.registry import op_class
+from samediff.graph.registry import op_named
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import FloorMod, TruncateDivide, TruncateMod, maximum, minimum
-from samediff.ops.logic import ShiftLeft, ShiftRight, where
+from samediff.ops.functions import ClipByValue, IsNan
+from samediff.ops.logic import ShiftLeft, ShiftRight
 
 # The ops that have no attributes, and one of ours with the same meaning.
 SAME = {
@@ -47,6 +48,7 @@ SAME = {
     "Neg": "neg",
     "Not": "not",
     "Or": "or",
+    "Reciprocal": "reciprocal",
     "Relu": "relu",
     "Round": "round",
     "Sigmoid": "sigmoid",
@@ -63,7 +65,7 @@ SAME = {
 
 
 def _enter(op_type: str, name: str) -> None:
-    equivalent(op_type)(lambda: op_class(name)())
+    equivalent(op_type)(lambda: op_named(name))
 
 
 for _op_type, _name in SAME.items():
@@ -85,11 +87,6 @@ def power(x: SDVariable, exponent: SDVariable) -> SDVariable:
     if is_float(exponent.dtype) and not is_float(x.dtype):
         return (x.cast_to(FLOAT64) ** exponent.cast_to(FLOAT64)).cast_to(x.dtype)
     return x ** exponent.cast_to(x.dtype)
-
-
-@translation("Reciprocal")
-def reciprocal(x: SDVariable) -> SDVariable:
-    return 1 / x
 
 
 @translation("Sum")
@@ -114,14 +111,8 @@ def smallest(first: SDVariable, *others: SDVariable) -> SDVariable:
 
 @translation("Clip")
 def clip(x: SDVariable, min: SDVariable | None = None, max: SDVariable | None = None) -> SDVariable:
-    # Unlike a maximum, this gives an input that lies on a bound the whole gradient.
-    if min is not None:
-        low = min.cast_to(x.dtype).reshape(())
-        x = where(x < low, low, x)
-    if max is not None:
-        high = max.cast_to(x.dtype).reshape(())
-        x = where(x > high, high, x)
-    return x
+    low, high = (None if v is None else v.cast_to(x.dtype).reshape(()) for v in (min, max))
+    return ClipByValue()(x, low, high)
 
 
 @translation("Greater")
@@ -134,9 +125,7 @@ def greater_or_equal(a: SDVariable, b: SDVariable) -> SDVariable:
     return a >= b
 
 
-@translation("IsNaN")
-def is_nan(x: SDVariable) -> SDVariable:
-    return x.neq(x)
+equivalent("IsNaN")(lambda: IsNan())
 
 
 @translation("IsInf")

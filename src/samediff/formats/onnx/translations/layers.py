@@ -1,21 +1,23 @@
-"""Dense layers and activations."""
+"""Matrix products and activations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from samediff.ops import activations
-from samediff.ops.reductions import positions_along
-from samediff.core.dtypes import FLOAT64, is_float, working_type
+
+from samediff.core.dtypes import FLOAT64, is_float
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import along, axis_of, chosen
+from samediff.formats.onnx.translations.operands import axis_of, chosen
 from samediff.formats.onnx.translations.shapes import flatten
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
+from samediff.ops import activations
 from samediff.ops.activations import Gelu, LogSoftmax, Softmax
 from samediff.ops.contraction import MatMul
+from samediff.ops.einsum import Einsum
 from samediff.ops.lrn import LocalResponseNormalization
+from samediff.ops.reductions import positions_along
 from samediff.ops.shapes import shape_of
-from samediff.ops.transcendental import Sqrt
+from samediff.ops.solving import Determinant
 
 
 @translation("Gemm")
@@ -40,6 +42,14 @@ def _scaled(x: SDVariable, factor: float) -> SDVariable:
     return (x.cast_to(x.dtype if is_float(x.dtype) else FLOAT64) * factor).cast_to(x.dtype)
 
 
+@equivalent("Einsum")
+def einsum(*, equation: str) -> DynamicCustomOp:
+    return Einsum(equation)
+
+
+equivalent("Det")(lambda: Determinant())
+
+
 @equivalent("Softmax", since=13)
 def softmax(*, axis: int = -1) -> DynamicCustomOp:
     return Softmax(axis)
@@ -60,7 +70,9 @@ def flat_log_softmax(x: SDVariable, *, axis: int = 1) -> SDVariable:
     return _across_trailing_axes(LogSoftmax(), x, axis)
 
 
-def _across_trailing_axes(op: Callable[[SDVariable], SDVariable], x: SDVariable, axis: int) -> SDVariable:
+def _across_trailing_axes(
+    op: Callable[[SDVariable], SDVariable], x: SDVariable, axis: int
+) -> SDVariable:
     """Before opset 13, the softmax family takes all axes from `axis` on as one."""
     if axis == -1 or axis_of(x, axis) == x.ndim - 1:
         return op(x)
@@ -105,7 +117,9 @@ def celu(*, alpha: float = 1.0) -> DynamicCustomOp:
 
 
 @equivalent("Selu")
-def selu(*, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> DynamicCustomOp:
+def selu(
+    *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> DynamicCustomOp:
     return activations.Selu(alpha=alpha, scale=gamma)
 
 

@@ -7,7 +7,6 @@ from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along, axis_of
-from samediff.formats.onnx.translations.reductions import euclidean_norm
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.logic import where
@@ -20,6 +19,7 @@ from samediff.ops.normalization import (
     TrackingBatchNorm,
     moments,
 )
+from samediff.ops.statistics import Norm2
 
 
 @translation("BatchNormalization")
@@ -107,5 +107,5 @@ def lp_normalization(x: SDVariable, *, axis: int = -1, p: int = 2) -> SDVariable
     if p not in (1, 2):
         raise ArgumentError(f"p must be 1 or 2, not {p}.")
     wide = x.cast_to(working_type(x.dtype))
-    norm = abs(wide).sum(axis, True) if p == 1 else euclidean_norm(wide, axis, True)
+    norm = abs(wide).sum(axis, True) if p == 1 else Norm2((axis,), True)(wide)
     return (wide / where(norm.eq(0), 1, norm)).cast_to(x.dtype)

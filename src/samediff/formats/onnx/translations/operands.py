@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from samediff.core.errors import ArgumentError, quoted
-from samediff.graph.variable import Dim, SDVariable
+from samediff.graph.variable import SDVariable
 from samediff.ops.shapes import Identity
-from samediff.ops.sources import Iota
 
 T = TypeVar("T")
 
@@ -37,5 +36,3 @@ def chosen(attribute: str, value: str, choices: Mapping[str, T]) -> T:
 def along(vector: SDVariable, axis: int, x: SDVariable) -> SDVariable:
     """A vector, shaped to broadcast along one axis of `x`."""
     return vector.reshape([-1] + [1] * (x.ndim - 1 - axis_of(x, axis)))
-
-

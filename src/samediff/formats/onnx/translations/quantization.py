@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from samediff.core.dtypes import FLOAT32, INT32, INT64, DataType, extremes, is_float, working_type
+from samediff.core.dtypes import FLOAT32, INT32, DataType, extremes, is_float, working_type
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.casts import converted
-from samediff.formats.onnx.translations.operands import along, axis_of
-from samediff.formats.onnx.translations.windows import Ints, convolution
+from samediff.formats.onnx.translations.operands import along
+from samediff.formats.onnx.translations.windows import convolution
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
 from samediff.graph.variable import Node, SDVariable
@@ -111,7 +111,11 @@ def dynamic_quantize(x: SDVariable) -> list[SDVariable]:
 
 def _centred(x: SDVariable, zero: SDVariable | None, axis: int) -> SDVariable:
     dtype = FLOAT32 if is_float(x.dtype) else INT32
-    return x.cast_to(dtype) if zero is None else x.cast_to(dtype) - _spread(zero.cast_to(dtype), x, axis)
+    return (
+        x.cast_to(dtype)
+        if zero is None
+        else x.cast_to(dtype) - _spread(zero.cast_to(dtype), x, axis)
+    )
 
 
 @translation("MatMulInteger")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import translation

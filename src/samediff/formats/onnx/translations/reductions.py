@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from samediff.core.dtypes import FLOAT64, is_float, working_type
@@ -10,10 +9,9 @@ from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import integers
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Axes, SDVariable
-from samediff.ops.logic import where
-from samediff.ops.reductions import ArgMax, ArgMin, CumSum
-from samediff.ops.shapes import stop_gradient
-from samediff.ops.transcendental import Sqrt, exp, log
+from samediff.ops.reductions import AlongAxes, ArgMax, ArgMin, CumProd, CumSum
+from samediff.ops.statistics import LogSumExp, Norm1, Norm2, SquaredNorm
+from samediff.ops.transcendental import log
 
 Reduction = Callable[[SDVariable, Axes, bool], SDVariable]
 
@@ -26,16 +24,8 @@ def _in_floats(reduction: Reduction) -> Reduction:
     return widened
 
 
-def euclidean_norm(x: SDVariable, axes: Axes, keepdims: bool) -> SDVariable:
-    """Its gradient at zero is zero."""
-    squares = (x * x).sum(axes, keepdims)
-    return where(squares.eq(0), 0, Sqrt()(where(squares.eq(0), 1, squares)))
-
-
-def _log_sum_exp(x: SDVariable, axes: Axes, keepdims: bool) -> SDVariable:
-    largest = stop_gradient(x.max(axes, True))
-    shift = where(abs(largest) < math.inf, largest, 0)
-    return log(exp(x - shift).sum(axes, keepdims)) + shift.sum(axes, keepdims)
+def _by(op_class: type[AlongAxes]) -> Reduction:
+    return lambda x, axes, keepdims: op_class().replace(axes=axes, keepdims=keepdims)(x)
 
 
 REDUCTIONS: dict[str, Reduction] = {
@@ -44,11 +34,11 @@ REDUCTIONS: dict[str, Reduction] = {
     "ReduceProd": SDVariable.prod,
     "ReduceMax": SDVariable.max,
     "ReduceMin": SDVariable.min,
-    "ReduceSumSquare": lambda x, axes, keepdims: (x * x).sum(axes, keepdims),
-    "ReduceL1": lambda x, axes, keepdims: abs(x).sum(axes, keepdims),
-    "ReduceL2": _in_floats(euclidean_norm),
+    "ReduceSumSquare": _by(SquaredNorm),
+    "ReduceL1": _by(Norm1),
+    "ReduceL2": _in_floats(_by(Norm2)),
     "ReduceLogSum": _in_floats(lambda x, axes, keepdims: log(x.sum(axes, keepdims))),
-    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceLogSumExp": _in_floats(_by(LogSumExp)),
 }
 
 
@@ -77,6 +67,11 @@ def argmax(*, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> D
 @equivalent("ArgMin")
 def argmin(*, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> DynamicCustomOp:
     return ArgMin(axis, bool(keepdims), bool(select_last_index))
+
+
+@translation("CumProd")
+def cumprod(x: SDVariable, axis: SDVariable, *, exclusive: int = 0, reverse: int = 0) -> SDVariable:
+    return CumProd(bool(exclusive), bool(reverse), integers(axis)[0])(x)
 
 
 @translation("CumSum")

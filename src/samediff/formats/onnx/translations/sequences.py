@@ -6,9 +6,9 @@ Our lists are stacks, so reaching into one takes a loop that pops what lies abov
 from __future__ import annotations
 
 import functools
+
 from samediff.core.dtypes import INT64, as_dtype
 from samediff.core.types import ListType
-from samediff.ops.pad_modes import counting
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.control_flow import MoveAxis, collect
@@ -17,10 +17,18 @@ from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import minimum
 from samediff.ops.assertions import After, Assert
-from samediff.ops.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList, empty_list_for
+from samediff.ops.lists import (
+    EmptyList,
+    ListLength,
+    Pop,
+    Push,
+    StackList,
+    UnstackList,
+)
 from samediff.ops.logic import WrapIndex, where
 from samediff.ops.looping import build_while
 from samediff.ops.optionals import GetElement, HasElement, MakeOptional
+from samediff.ops.pad_modes import counting
 from samediff.ops.slicing import concat, narrow
 
 length_of = ListLength()
@@ -83,7 +91,9 @@ def insert(items: SDVariable, x: SDVariable, position: SDVariable | None = None)
         return Push()(items, x)
     length, place = length_of(items), position.reshape(()).cast_to(INT64)
     count = where(place < 0, -place, length - place)
-    fits = Assert("the position lies outside the sequence:")((count >= 0) & (count <= length), place)
+    fits = Assert("the position lies outside the sequence:")(
+        (count >= 0) & (count <= length), place
+    )
     rest, above = _moved(items, _none_like(items), count := After()(count, fits))
     return _moved(above, Push()(rest, x), count)[1]
 

@@ -8,14 +8,14 @@ from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import axis_of, chosen, integers, is_given
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
+from samediff.ops.creation import Size
 from samediff.ops.dims import as_dims, choose, dim_product, larger, smaller
-from samediff.ops.shapes import Permute, Transpose, shape_of
-from samediff.ops.dims import as_dim
-from samediff.ops.logic import where
-from samediff.ops.pad_modes import Pad, counting
-from samediff.ops.shapes import zeros_like
+from samediff.ops.matrices import Triangle
+from samediff.ops.pad_modes import Pad
 from samediff.ops.rearranging import DepthToSpace, SpaceToDepth
+from samediff.ops.shapes import Permute, Transpose, shape_of
 from samediff.ops.slicing import Concat, slice_axes, split_sizes
+from samediff.ops.splitting import Tile
 
 
 @translation("Shape")
@@ -23,9 +23,8 @@ def shape(x: SDVariable, *, start: int = 0, end: int | None = None) -> SDVariabl
     return shape_of(x) if (start, end) == (0, None) else shape_of(x)[start:end]
 
 
-@translation("Size")
-def size(x: SDVariable) -> SDVariable:
-    return shape_of(x).prod()
+equivalent("Size")(lambda: Size())
+equivalent("Tile")(lambda: Tile())
 
 
 @translation("Reshape")
@@ -72,18 +71,6 @@ def expand(x: SDVariable, shape: SDVariable) -> SDVariable:
     """Both ways: a size of 1 in `shape` keeps the input's."""
     stand_in = x.graph.literal(0)
     return x.broadcast_to(shape_of(stand_in.broadcast_to(shape) + stand_in.broadcast_to(x.sizes)))
-
-
-@translation("Tile")
-def tile(x: SDVariable, repeats: SDVariable) -> SDVariable:
-    counts = as_dims(repeats)
-    if len(counts) != x.ndim:
-        raise ShapeError(f"it needs {x.ndim} repeats, one for each axis, not {len(counts)}.")
-    pairs = list(zip(counts, x.sizes))
-    apart = x.reshape([n for size in x.sizes for n in (1, size)])
-    return apart.broadcast_to([n for pair in pairs for n in pair]).reshape(
-        [*map(dim_product, pairs)]
-    )
 
 
 @equivalent("Concat")
@@ -168,8 +155,6 @@ def pad(
     return Pad().replace(mode=mode)(x, before, after, fill)
 
 
-@translation("Trilu")
-def triangle(x: SDVariable, k: SDVariable | None = None, *, upper: int = 1) -> SDVariable:
-    offsets = counting(x, x.dim(-1)) - counting(x, x.dim(-2)).expand_dims(1)
-    diagonal = 0 if k is None else as_dim(k)
-    return where(offsets >= diagonal if upper else offsets <= diagonal, x, zeros_like(x))
+@equivalent("Trilu")
+def triangle(*, upper: int = 1) -> DynamicCustomOp:
+    return Triangle(bool(upper))

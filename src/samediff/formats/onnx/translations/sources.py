@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, Array, is_float, working_type
+from samediff.core.dtypes import FLOAT32, INT64, STRING, Array, working_type
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.ops.pad_modes import counting
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import Ceil, maximum
+from samediff.ops.creation import Eye, Range
+from samediff.ops.shapes import shape_of
 from samediff.ops.sources import Literal, StringLiteral
 
 
@@ -54,20 +54,11 @@ def constant_of_shape(shape: SDVariable, *, value: Literal | None = None) -> SDV
 def range_(
     start: SDVariable, limit: SDVariable, delta: SDVariable, *, stash_type: int = 1
 ) -> SDVariable:
-    dtype = start.dtype
-    wide = working_type(dtype) if is_float(dtype) else INT64
-    if wide != dtype and is_float(dtype):
-        wide = dtype_from_onnx(stash_type)
-    start, limit, delta = (x.reshape(()).cast_to(wide) for x in (start, limit, delta))
-    if is_float(dtype):
-        count = Ceil()((limit - start).cast_to(FLOAT64) / delta.cast_to(FLOAT64)).cast_to(INT64)
-    else:
-        count = -((start - limit) // delta)
-    return (start + counting(start, maximum(count, 0)).cast_to(wide) * delta).cast_to(dtype)
+    wide = dtype_from_onnx(stash_type) if working_type(start.dtype) != start.dtype else start.dtype
+    bounds = (x.reshape(()).cast_to(wide) for x in (start, limit, delta))
+    return Range()(*bounds).cast_to(start.dtype)
 
 
 @translation("EyeLike")
 def eye_like(x: SDVariable, *, dtype: int | None = None, k: int = 0) -> SDVariable:
-    rows, columns = counting(x, x.dim(0)), counting(x, x.dim(1))
-    ones = (rows.expand_dims(1) + k).eq(columns)
-    return ones.cast_to(x.dtype if dtype is None else dtype_from_onnx(dtype))
+    return Eye(k, x.dtype if dtype is None else dtype_from_onnx(dtype))(shape_of(x))

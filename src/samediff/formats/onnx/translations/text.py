@@ -11,7 +11,7 @@ equivalent("StringConcat")(lambda: JoinStrings())
 
 
 @equivalent("StringSplit")
-def split(*, delimiter: str = "", maxsplit: int = -1, output_count: int) -> DynamicCustomOp:
+def split(*, delimiter: str = "", maxsplit: int = -1) -> DynamicCustomOp:
     return SplitStrings(maxsplit, delimiter)
 
 

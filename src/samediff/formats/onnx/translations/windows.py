@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import math
 from typing import Any
-from samediff.formats.onnx.translations.operands import along, integers
-from samediff.graph.variable import Dim
-from samediff.ops.convolution import ConvolutionTranspose
+
+from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.translations.operands import along, chosen, integers
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import Dim, SDVariable
+from samediff.ops.convolution import Convolution, ConvolutionTranspose
 from samediff.ops.dims import as_dims, dim_product, larger
 from samediff.ops.gathering import Scatter
 from samediff.ops.padding import PadConstant
-from samediff.ops.windows import place_windows
-
-from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import chosen
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.variable import SDVariable
-from samediff.ops.convolution import Convolution
 from samediff.ops.pooling import AveragePool, MaxPool, NormPool
-from samediff.ops.windows import spatial_axes
+from samediff.ops.windows import place_windows, spatial_axes
 
 Ints = tuple[int, ...]
 
