@@ -32,6 +32,7 @@ _KERNELS = {
     "float16 float32 float64 int8 int32 int64 uint8 uint32 uint64 bool": "Pad",
     "float16 float32 float64 int32 int64 uint8 string": "Where",
     "float16 float32 int8 int32 uint8": "Resize",
+    "float16 float32 float64 int8 int64 string": "Unique",
     "uint8 uint16 uint32 uint64": "BitShift",
     f"float16 float32 float64 {_INTEGERS}": "Abs Add Div Less LessOrEqual Mod Mul Sub",
     f"float32 float64 {_INTEGERS} bool": "ScatterElements",

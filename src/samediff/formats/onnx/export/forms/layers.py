@@ -5,10 +5,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
-from samediff.graph.op import DynamicCustomOp
+from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops import activations
 from samediff.ops.convolution import Convolution, ConvolutionTranspose, Convolving
 from samediff.ops.dims import as_dims
 from samediff.ops.lrn import LocalResponseNormalization
@@ -16,24 +14,6 @@ from samediff.ops.padding import PadConstant
 from samediff.ops.pooling import AveragePool, MaxPool, Pool
 from samediff.ops.shapes import move_axis
 from samediff.ops.windows import Padding, Windows, place_windows
-
-
-@form(activations.Relu, activations.Sigmoid)
-def activation(op: DynamicCustomOp, x: SDVariable) -> Form:
-    return Onnx(type(op).__name__, x)
-
-
-@form(activations.Gelu)
-def gelu(op: activations.Gelu, x: SDVariable) -> Form:
-    return Onnx("Gelu", x, approximate="tanh" if op.approximate else None)
-
-
-@form(activations.Softmax, activations.LogSoftmax)
-def softmax(op: activations.Softmax | activations.LogSoftmax, x: SDVariable) -> Form:
-    if opset_of(x.graph) >= 13:
-        return Onnx(type(op).__name__, x, axis=op.axis)
-    last = x.ndim - 1  # before that, the op spans every axis from the given one on
-    return Onnx(type(op).__name__, x, axis=last) if op.axis in (-1, last) else None
 
 
 @form(LocalResponseNormalization)

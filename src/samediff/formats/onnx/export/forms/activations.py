@@ -1,0 +1,68 @@
+"""Activations, and the other functions of one float that ONNX has."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+from samediff.ops import activations, trigonometry
+
+# These have ONNX's name, and their properties are its attributes.
+_NAMESAKES = (
+    activations.Relu,
+    activations.Sigmoid,
+    activations.LeakyRelu,
+    activations.Elu,
+    activations.HardSigmoid,
+    activations.HardSwish,
+    activations.Softplus,
+    activations.Softsign,
+    activations.Mish,
+    trigonometry.Tan,
+    trigonometry.Asin,
+    trigonometry.Acos,
+    trigonometry.Atan,
+    trigonometry.Sinh,
+    trigonometry.Cosh,
+    trigonometry.Asinh,
+    trigonometry.Acosh,
+    trigonometry.Atanh,
+)
+
+
+@form(*_NAMESAKES)
+def namesake(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx(type(op).__name__, x, **op.properties_for_function())
+
+
+@form(activations.Selu)
+def selu(op: activations.Selu, x: SDVariable) -> Form:
+    return Onnx("Selu", x, alpha=op.alpha, gamma=op.scale)
+
+
+@form(activations.Relu6, activations.HardTanh)
+def clipped(op: DynamicCustomOp, x: SDVariable) -> Form:
+    low, high = (0, 6) if isinstance(op, activations.Relu6) else (-1, 1)
+    return Onnx("Clip", x, min=np.array(low, x.dtype), max=np.array(high, x.dtype))
+
+
+@form(activations.PRelu)
+def prelu(op: activations.PRelu, x: SDVariable, slope: SDVariable) -> Form:
+    (result,) = op.infer(x.type, slope.type)
+    fits = not op.shared_axes and result == x.tensor_type.without_elements()
+    return Onnx("PRelu", x, slope) if fits else None
+
+
+@form(activations.Gelu)
+def gelu(op: activations.Gelu, x: SDVariable) -> Form:
+    return Onnx("Gelu", x, approximate="tanh" if op.approximate else None)
+
+
+@form(activations.Softmax, activations.LogSoftmax)
+def softmax(op: activations.Softmax | activations.LogSoftmax, x: SDVariable) -> Form:
+    if opset_of(x.graph) >= 13:
+        return Onnx(type(op).__name__, x, axis=op.axis)
+    last = x.ndim - 1  # before that, the op spans every axis from the given one on
+    return Onnx(type(op).__name__, x, axis=last) if op.axis in (-1, last) else None

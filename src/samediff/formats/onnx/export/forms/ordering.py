@@ -1,0 +1,44 @@
+"""Sorting, and finding what is distinct."""
+
+from __future__ import annotations
+
+from samediff.core.dtypes import INT64, UINT64
+from samediff.core.types import TensorType
+from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.gathering import Scatter
+from samediff.ops.reductions import positions_along
+from samediff.ops.shapes import shape_of
+from samediff.ops.sorting import ArgSort, GroupEqual, InvertPermutation, TopK
+
+
+@form(TopK)
+def top_k(op: TopK, x: SDVariable, k: SDVariable) -> Form:
+    return _top_k(x, k.reshape(1).cast_to(INT64), op.axis, op.largest)
+
+
+@form(ArgSort)
+def argsort(op: ArgSort, x: SDVariable) -> Form:
+    if x.dtype == UINT64:  # a shift by half the range keeps the order
+        x = (x + 2**63).cast_to(INT64)
+    kinds = [TensorType(dtype, x.shape) for dtype in (x.dtype, INT64)]
+    count = shape_of(x)[op.axis].reshape(1)
+    return _top_k(x, count, op.axis, op.descending).giving(x.graph, kinds)[1]
+
+
+def _top_k(x: SDVariable, count: SDVariable, axis: int, largest: bool) -> Onnx:
+    return Onnx("TopK", x, K=count, axis=axis, largest=None if largest else 0)
+
+
+@form(GroupEqual)
+def group_equal(op: GroupEqual, x: SDVariable) -> Form:
+    kinds = op.infer(x.type)
+    distinct = TensorType.with_open_sizes(x.dtype, [None, *x.dims[1:]])
+    unique = Onnx("Unique", x, axis=0 if x.ndim > 1 else None, sorted=op.ordered)
+    return unique.giving(x.graph, [distinct, *kinds])[1:]
+
+
+@form(InvertPermutation)
+def invert_permutation(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Scatter()(x, x, positions_along(x, 0).cast_to(x.dtype))
