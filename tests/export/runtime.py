@@ -12,10 +12,14 @@ def saved(graph, folder, **options):
     return onnx.load(path)
 
 
-def run(model, feeds):
+def session_of(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def run(model, feeds):
+    session = session_of(model)
     arrays = {getattr(x, "name", x): array for x, array in feeds.items()}
     return session.run(None, {x.name: arrays[x.name] for x in session.get_inputs()})
 

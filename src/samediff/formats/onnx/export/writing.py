@@ -44,8 +44,7 @@ class Writer:
         # The stored values and literals that nodes read by name, which the main graph must hold.
         self.stored: dict[SDVariable, None] = {}
         self.literals: dict[DynamicCustomOp, TensorProto] = {}
-        self.failures: Counter[tuple[str, str]] = Counter()
-        self.may_fit_later = True
+        self._failures: list[tuple[str, NoFormError]] = []
         self._values: Names[None] = Names("value")
         self._values.reserved.update(taken)
         self._nodes: Names[None] = Names("node")
@@ -103,8 +102,7 @@ class Writer:
         return helper.make_node("Identity", [self.name_of(x)], [name], self._node_name(name))
 
     def _fail(self, op_name: str, failure: NoFormError) -> None:
-        self.failures[op_name, failure.reason] += 1
-        self.may_fit_later &= failure.later
+        self._failures.append((op_name, failure))
 
     def _node_name(self, base: str) -> str:
         self._nodes[name := self._nodes.unused(base)] = None
@@ -170,9 +168,9 @@ class Writer:
 
     def _inner_value(self, name: str, kind: ValueType) -> ValueInfoProto:
         if isinstance(kind, ListType):
-            if self.opset < 13:
+            if self.opset < 14:
                 self._fail("list", NoFormError("a subgraph cannot pass one on", later=True))
-            kind = ListType(kind.dtype, depth=kind.depth)
+            kind = ListType(kind.dtype)
         return helper.make_value_info(name, type_to_onnx(kind))
 
     # Nodes of the source file
@@ -217,6 +215,8 @@ class Writer:
             y.name = self.name_of(captured[y.name]) if y.name in captured else y.name
 
     def require_success(self) -> None:
-        if self.failures:
-            lines = [f"{name} ({n}x): {reason}." for (name, reason), n in self.failures.items()]
-            raise NoFormError("\n  ".join(["", *lines]), self.may_fit_later)
+        """Raise one error that lists the ops which no opset holds, or else this one does not."""
+        lasting = [(name, failure) for name, failure in self._failures if not failure.later]
+        if counts := Counter((name, f.reason) for name, f in lasting or self._failures):
+            lines = [f"{name} ({count}): {reason}." for (name, reason), count in counts.items()]
+            raise NoFormError("\n  ".join(["", *lines]), later=not lasting)

@@ -8,6 +8,7 @@ from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations, trigonometry
+from samediff.ops.functions import ClipByValue
 
 # These have ONNX's name, and their properties are its attributes.
 _NAMESAKES = (
@@ -46,6 +47,16 @@ def selu(op: activations.Selu, x: SDVariable) -> Form:
 def clipped(op: DynamicCustomOp, x: SDVariable) -> Form:
     low, high = (0, 6) if isinstance(op, activations.Relu6) else (-1, 1)
     return Onnx("Clip", x, min=np.array(low, x.dtype), max=np.array(high, x.dtype))
+
+
+@form(ClipByValue)
+def clip(
+    op: ClipByValue, x: SDVariable, low: SDVariable | None = None, high: SDVariable | None = None
+) -> Form:
+    # In place of a missing bound ONNX takes the largest finite number, which clips an infinity.
+    if low is None or high is None or (low.shape, high.shape) != ((), ()):
+        return None
+    return Onnx("Clip", x, min=low, max=high)
 
 
 @form(activations.PRelu)

@@ -1,12 +1,18 @@
-"""Lists, as ONNX's sequences."""
+"""Lists, as ONNX's sequences.
+
+Those do not nest, so a list of lists (the tape of a loop that carries one) is written flat: each
+inner list's elements, last first, and then an empty tensor whose first size says how many they are.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from samediff.core.types import ListType
+from samediff.core.dtypes import STRING
+from samediff.core.types import ListType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form
 from samediff.graph.graph import Graph
@@ -16,23 +22,34 @@ from samediff.graph.variable import SDVariable
 from samediff.ops.branching import build_if
 from samediff.ops.lists import AddLists, EmptyList, ListLength, Pop, Push, StackList, UnstackList
 from samediff.ops.looping import build_while
-from samediff.ops.shapes import zeros_like
+from samediff.ops.shapes import SizeAt, zeros_like
+
+_NOT_NESTED = "ONNX has no sequences of sequences"
 
 
 @form(EmptyList)
 def empty_list(op: EmptyList) -> Form:
-    if op.depth > 1:
-        raise NoFormError("ONNX has no sequences of sequences")
+    if op.depth > 2:
+        raise NoFormError(_NOT_NESTED)
     return Onnx("SequenceEmpty", dtype=dtype_to_onnx(op.dtype))
 
 
 @form(Push)
 def push(op: DynamicCustomOp, items: SDVariable, element: SDVariable) -> Form:
-    return Onnx("SequenceInsert", items, element)
+    if not _is_nested(items):
+        return Onnx("SequenceInsert", items, element)
+
+    def appended(flat: SDVariable, inner: SDVariable) -> list[SDVariable]:
+        count = ListLength()(inner)
+        return [Push()(_moved(count, inner, flat)[1], _filled(flat, [count, 0]))]
+
+    return Onnx("Identity", *_with_control_flow(appended, _flat(items), element))
 
 
 @form(ListLength)
 def list_length(op: DynamicCustomOp, items: SDVariable) -> Form:
+    if _is_nested(items):
+        raise NoFormError(_NOT_NESTED)
     return Onnx("SequenceLength", items)
 
 
@@ -44,6 +61,11 @@ def pop(op: Pop, items: SDVariable, like: SDVariable | None = None) -> Form:
         )
 
     rest, last = op.infer(items.type, None if like is None else like.type)
+    if _is_nested(items):
+        if like is not None:
+            raise NoFormError(_NOT_NESTED)
+        parts = _with_control_flow(_popped_list, _flat(items))
+        return [_retyped(part, kind) for part, kind in zip(parts, (rest, last))]
     if like is not None:
         (items,) = _with_control_flow(refilled, items, like)
     return [
@@ -57,8 +79,7 @@ def stack_list(op: StackList, items: SDVariable, shape: SDVariable | None = None
     if shape is None:
         return Onnx("ConcatFromSequence", items, axis=0, new_axis=1)
     # An empty sequence cannot be joined, so one more element goes in and is cut off again.
-    filler = items.graph.literal("" if items.dtype == object else 0, items.dtype)
-    joined = op(Push()(items, filler.broadcast_to(shape)))
+    joined = op(Push()(items, _filled(items, shape)))
     return Onnx("Slice", joined, starts=[0], ends=[-1], axes=[0])
 
 
@@ -82,23 +103,54 @@ def add_lists(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
         if isinstance(one.type, ListType) and one.type.is_empty:
             return other
 
-    def any_in(*lists: SDVariable) -> SDVariable:
-        return ListLength()(lists[0]) * ListLength()(lists[-1]) > 0
+    if _is_nested(a):
+        raise NoFormError(_NOT_NESTED)
+
+    def both_hold_any(a: SDVariable, b: SDVariable) -> SDVariable:
+        return ListLength()(a) * ListLength()(b) > 0
 
     def add_last(a: SDVariable, b: SDVariable, sums: SDVariable) -> list[SDVariable]:
         (a, x), (b, y) = Pop().outputs(a), Pop().outputs(b)
-        return [any_in(a, b), a, b, Push()(sums, x + y)]
-
-    def move_last(sums: SDVariable, total: SDVariable) -> list[SDVariable]:
-        sums, x = Pop().outputs(sums)
-        return [any_in(sums), sums, Push()(total, x)]
+        return [both_hold_any(a, b), a, b, Push()(sums, x + y)]
 
     def added(a: SDVariable, b: SDVariable) -> list[SDVariable]:
-        a, b, sums = build_while(any_in(a, b), [a, b, zeros_like(a)], add_last)
-        (front,) = build_if(any_in(a), lambda: [a], lambda: [b])
-        return build_while(any_in(sums), [sums, front], move_last)
+        a, b, sums = build_while(both_hold_any(a, b), [a, b, zeros_like(a)], add_last)
+        (front,) = build_if(ListLength()(a) > 0, lambda: [a], lambda: [b])
+        return _moved(ListLength()(sums), sums, front)
 
     return _with_control_flow(added, a, b)[1]
+
+
+def _moved(count: SDVariable, source: SDVariable, target: SDVariable) -> list[SDVariable]:
+    """Both lists, after `count` elements have been popped from one and pushed onto the other."""
+
+    def step(left: SDVariable, source: SDVariable, target: SDVariable) -> list[SDVariable]:
+        source, x = Pop().outputs(source)
+        return [left > 1, left - 1, source, Push()(target, x)]
+
+    return build_while(count > 0, [count, source, target], step)[1:]
+
+
+def _popped_list(flat: SDVariable) -> list[SDVariable]:
+    flat, marker = Pop().outputs(flat)
+    return _moved(SizeAt(0)(marker), flat, zeros_like(flat))
+
+
+def _is_nested(items: SDVariable) -> bool:
+    return isinstance(items.type, ListType) and items.type.depth > 1
+
+
+def _flat(items: SDVariable) -> SDVariable:
+    return _retyped(items, ListType(items.dtype))
+
+
+def _retyped(items: SDVariable, kind: ValueType) -> SDVariable:
+    return Onnx("Identity", items).giving(items.graph, [kind])[0]
+
+
+def _filled(items: SDVariable, shape: Any) -> SDVariable:
+    """A tensor that the list can hold, whose elements do not matter."""
+    return items.graph.literal("" if items.dtype == STRING else 0, items.dtype).broadcast_to(shape)
 
 
 def _with_control_flow(

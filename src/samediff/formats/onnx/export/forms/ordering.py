@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from samediff.core.dtypes import INT64, UINT64
+from samediff.core.dtypes import INT64
 from samediff.core.types import TensorType
+from samediff.formats.onnx.export.forms.reductions import in_signed_order
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
@@ -20,8 +21,7 @@ def top_k(op: TopK, x: SDVariable, k: SDVariable) -> Form:
 
 @form(ArgSort)
 def argsort(op: ArgSort, x: SDVariable) -> Form:
-    if x.dtype == UINT64:  # a shift by half the range keeps the order
-        x = (x + 2**63).cast_to(INT64)
+    x = in_signed_order(x)
     kinds = [TensorType(dtype, x.shape) for dtype in (x.dtype, INT64)]
     count = shape_of(x)[op.axis].reshape(1)
     return _top_k(x, count, op.axis, op.descending).giving(x.graph, kinds)[1]

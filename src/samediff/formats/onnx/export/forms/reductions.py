@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 
-from samediff.core.dtypes import is_float
-from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.core.dtypes import INT64, UINT64, is_float
+from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
 from samediff.graph.variable import SDVariable
 from samediff.ops import reductions
 from samediff.ops.contraction import Contract, MatMul
 from samediff.ops.dims import dim_product
+from samediff.ops.padding import pad_axis
 from samediff.ops.shapes import move_axis
+
+_HALF_RANGE = np.uint64(2**63)
+
+
+def in_signed_order(x: SDVariable) -> SDVariable:
+    """int64 values that compare as uint64 ones do, which few kernels take. Other types pass."""
+    return (x + _HALF_RANGE).cast_to(INT64) if x.dtype == UINT64 else x
 
 
 @form(reductions.ReduceSum, reductions.ReduceProd, reductions.ReduceMax, reductions.ReduceMin)
 def reduce(op: reductions.AlongAxes, x: SDVariable) -> Form:
+    if x.dtype == UINT64 and isinstance(op, reductions.ReduceExtremum):
+        return op(in_signed_order(x)).cast_to(UINT64) + _HALF_RANGE
     # ONNX Runtime ignores a negative axis of an empty tensor.
     axes = op.axes if x.shape is None else op.require_axes(op.axes, x.shape)
     return x if axes == () else Onnx(type(op).__name__, x, axes=axes, keepdims=op.keepdims)
@@ -30,13 +40,29 @@ def arg_extremum(op: reductions.ArgExtremum, x: SDVariable) -> Form:
     if op.axis is None:
         return None
     axis = op.axis if x.shape is None else op.axis % x.ndim
-    last = op.last or None
+    x, last = in_signed_order(x), op.last or None
     return Onnx(type(op).__name__, x, axis=axis, keepdims=op.keepdims, select_last_index=last)
 
 
 @form(reductions.CumSum)
 def cumsum(op: reductions.CumSum, x: SDVariable) -> Form:
     return Onnx("CumSum", x, np.int64(op.axis), exclusive=op.exclusive, reverse=op.reverse)
+
+
+@form(reductions.CumProd)
+def cumprod(op: reductions.CumProd, x: SDVariable) -> Form:
+    size = x.dims[op.axis]
+    if opset_of(x.graph) >= 26 or not isinstance(size, int):
+        return Onnx("CumProd", x, np.int64(op.axis), exclusive=op.exclusive, reverse=op.reverse)
+
+    def shifted(x: SDVariable, distance: int) -> SDVariable:
+        before = -distance if op.reverse else distance
+        return pad_axis(x, op.axis, before, -before, 1)
+
+    total = shifted(x, 1) if op.exclusive and size else x
+    for doubling in range(max(size - 1, 0).bit_length()):
+        total *= shifted(total, 2**doubling)
+    return total
 
 
 @form(MatMul)

@@ -1,0 +1,146 @@
+"""Which constants are weights, and which of those a gradient reaches."""
+
+import numpy as np
+import pytest
+from export.runtime import assert_same, op_types, run, saved
+from onnx import numpy_helper, parser
+
+import samediff
+from samediff import SameDiff, make_op
+from samediff.core.errors import UnknownNameError
+from samediff.ops.activations import PRelu
+from samediff.ops.branching import build_if
+from samediff.ops.convolution import Convolution
+from samediff.ops.gathering import Gather
+from samediff.ops.logic import where
+from samediff.ops.looping import build_while
+from samediff.ops.normalization import BatchNorm, LayerNorm, TrackingBatchNorm
+from samediff.ops.recurrent import Lstm
+from samediff.ops.resizing import Resize
+from samediff.ops.shapes import stop_gradient
+from samediff.ops.slicing import concat
+from samediff.ops.sorting import TopK
+from samediff.ops.transcendental import sqrt
+from samediff.transforms.reach import unreached_weights
+from samediff.transforms.weights import find_weights
+
+
+def folded_batch_norm(x, w, c):
+    scale = w(3) * (1 / sqrt(c(3) + c()))
+    return x * scale + (w(3) - c(3) * scale)
+
+
+def loop(x, w, c):
+    step = lambda i, h: [i < 2, i + 1, h @ w(3, 3) * c()]  # noqa: E731
+    return build_while(x.sum() > 0, [x.graph.literal(0), x], step)
+
+
+# Each builds on x [2, 3, 3], and makes its weights with `w` and its other constants with `c`.
+USES = {
+    "dense": lambda x, w, c: x @ w(3, 4) + w(4),
+    "transposed-cast-scaled": lambda x, w, c: (
+        x @ (w(4, 3).cast_to("float16").T.cast_to("f4") * c())
+    ),
+    "one-output": lambda x, w, c: (x @ w(3, 1) + w(1) + c(1)) * c(1),
+    "convolution": lambda x, w, c: Convolution()(x, w(1, 3, 2), w(1)) + c(1),
+    "embedding": lambda x, w, c: Gather()(w(9, 4), x.cast_to("int64")) + w(8, 4)[: x.dim(2)],
+    "class-token": lambda x, w, c: concat([w(2, 1, 3), x, c(value=np.zeros((2, 1, 3)))], 1),
+    "fresh-layer-norm": lambda x, w, c: LayerNorm()(x, w(value=np.ones(3)), w(value=np.zeros(3))),
+    "batch-norm": lambda x, w, c: BatchNorm()(x, c(3), c(3), w(3), w(3)),
+    "tracking-batch-norm": lambda x, w, c: TrackingBatchNorm()(x, c(3), c(3), w(3), w(3)),
+    "folded-batch-norm": folded_batch_norm,
+    "standardised-input": lambda x, w, c: (x - c(3, 1)) / c(3, 1),
+    "additive-mask": lambda x, w, c: x + c(value=np.triu(np.full((3, 3), -1e9), 1)),
+    "binary-mask": lambda x, w, c: x * c(value=np.tri(3)),
+    "mask-as-condition": lambda x, w, c: where(c(3, 3) > 0.5, x, c()),
+    "resize-scales": lambda x, w, c: Resize((1, 2))(x, None, c(value=[1.5, 2.5])),
+    "bounds-and-powers": lambda x, w, c: make_op("maximum")(x, c(3)) ** c(3),
+    "one-slope": lambda x, w, c: PRelu()(x, w(1)),
+    "branches": lambda x, w, c: build_if(x.sum() > c(), lambda: [x * w(3)], lambda: [x + w(3)]),
+    "loop": loop,
+    "lstm": lambda x, w, c: Lstm()(x, w(3, 8), w(2, 8), w(8), None, c(value=np.zeros((3, 2)))),
+    "unused": lambda x, w, c: c(3, 3),
+}
+
+
+@pytest.mark.parametrize("build", USES.values(), ids=USES)
+def test_weights_are_told_by_their_use(build):
+    graph, weights = SameDiff(), []
+
+    def constant(*shape, value=None):
+        value = np.random.default_rng(0).uniform(size=shape) if value is None else value
+        return graph.constant(None, np.asarray(value, np.float32))
+
+    def weight(*shape, **value):
+        weights.append(constant(*shape, **value))
+        return weights[-1]
+
+    build(graph.placeholder("x", (2, 3, 3)), weight, constant)
+    assert find_weights(graph) == weights
+
+
+def merged():
+    """As PyTorch writes a fresh batch norm: ones and zeros are stored once."""
+    return parser.parse_model("""
+    <ir_version: 8, opset_import: ["" : 17]> g (float[3, 2] x) => (float[3, 2] y)
+    <float[2] gain = {1, 1}, float[2] bias = {0, 0}, float[2, 2] tied = {1, 2, 3, 4}> {
+        variance = Identity(gain)
+        mean = Identity(bias)
+        offset = Identity(bias)
+        a = BatchNormalization(x, gain, bias, mean, variance)
+        b = Gemm(a, tied, offset)
+        y = MatMul(b, tied)
+    }""")
+
+
+def test_each_identity_is_a_weight_of_its_own(tmp_path):
+    graph = samediff.load(merged())
+    weights = find_weights(graph)
+    assert [x.name for x in weights] == ["gain", "bias", "tied", "offset"]
+    for amount, x in enumerate(weights, 1):
+        x.value = x.value + amount
+    model = saved(graph, tmp_path)
+    assert op_types(model) == ["BatchNormalization", "Gemm", "MatMul"]
+    firsts = {t.name: numpy_helper.to_array(t).flat[0] for t in model.graph.initializer}
+    assert firsts == {"gain": 2, "bias": 2, "tied": 4, "offset": 4, "mean": 0, "variance": 1}
+    x, tied = np.arange(6, dtype=np.float32).reshape(3, 2), np.float32([[4, 5], [6, 7]])
+    assert_same(run(model, {"x": x}), [((x * 2 + 2) @ tied + 4) @ tied], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("match", "names"), [("*i*", ["gain", "bias", "tied"]), (["off*", "gain"], ["gain", "offset"])]
+)
+def test_match(match, names):
+    assert [x.name for x in find_weights(samediff.load(merged()), match)] == names
+
+
+def test_a_match_that_fits_no_weight_changes_nothing():
+    graph = samediff.load(merged())
+    with pytest.raises(UnknownNameError, match=r"'mean'.*'gain'"):
+        find_weights(graph, ["bias", "mean"])
+    assert len(graph.nodes) == 6
+
+
+def carried(y):
+    step = lambda i, a, b: [i < 2, i + 1, b, stop_gradient(a)]  # noqa: E731
+    return build_while(y.sum() > 0, [y.graph.literal(0), y.graph["x"], y], step)[1]
+
+
+OBSTACLES = {
+    None: [lambda y: y, lambda y: y + y.argmax(0).cast_to(y.dtype), carried],
+    "argmax": [lambda y: (y * 2).argmax(0).cast_to(y.dtype) * y.dim(0).cast_to(y.dtype)],
+    "floor": [lambda y: make_op("floor")(y) * 2],
+    "ceil": [make_op("ceil")],
+    "top_k": [lambda y: TopK()(y, 1)[1].cast_to(y.dtype)],
+    "if": [lambda y: build_if(y.graph["x"].sum() > 0, *[lambda: [stop_gradient(y)]] * 2)[0]],
+}
+
+
+@pytest.mark.parametrize(("op_name", "head"), [(k, f) for k, fs in OBSTACLES.items() for f in fs])
+def test_what_stops_a_gradient_is_named(op_name, head):
+    graph = SameDiff()
+    before, after, aside = (graph.var(name, np.ones(3, np.float32)) for name in "abc")
+    loss = (head(graph.placeholder("x", (None, 3)) * before) + after).sum()
+    found = unreached_weights([loss], [before, after, aside])
+    names = {x: node and node.op.op_name for x, node in found.items()}
+    assert names == {aside: None} | ({before: op_name} if op_name else {})
