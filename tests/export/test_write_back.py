@@ -51,7 +51,8 @@ def loaded(text=NETWORK, **options):
 
 def assert_runs_like(graph, model):
     for feeds in FEEDS:
-        assert_same(run(model, feeds), list(graph.output(feeds).values()))
+        known = {name: array for name, array in feeds.items() if name in graph}
+        assert_same(run(model, known), list(graph.output(known).values()))
 
 
 def test_an_untouched_model_is_the_same_model(tmp_path):

@@ -55,7 +55,7 @@ def _obstacle(weight: SDVariable, nodes: Sequence[Node]) -> Node | None:
         passed = _passes(node.op, tuple(x.type for x in node.inputs), seeded)
         if not any(passes for x, passes in zip(node.inputs, passed) if x in affected):
             return node
-        affected.update(node.outputs)
+        affected.update(y for y in node.outputs if y.is_differentiable)
         last = node if len(node.outputs) > 1 else last  # the loss may read only its indices
     return last
 

@@ -151,6 +151,9 @@ class _Uses:
         for position in _NEVER_WEIGHTS.get(type(op), ()):
             if position < len(inputs):
                 inputs[position] = inputs[position]._replace(made_from=frozenset())
+        if isinstance(op, Subtract):  # a vector that is subtracted is a mean
+            tables = (x for x in inputs[1].made_from if not _is_vector(self.arrays[x]))
+            inputs[1] = inputs[1]._replace(made_from=frozenset(tables))
         is_data = any(x.is_data for x in inputs) and not isinstance(op, ShapeOf)
         made_from = frozenset().union(*(x.made_from for x in inputs))
         if isinstance(op, PRelu):
@@ -226,13 +229,14 @@ def _is_learned(array: Array, op: DynamicCustomOp, position: int, inputs: list[_
         return False
     if isinstance(op, Multiply):
         return not (_varies(values) and ((values == 0) | (values == 1)).all())
-    is_vector = array.size in array.shape
-    if isinstance(op, Subtract):
-        return position == 0 or not is_vector  # a vector that is subtracted is a mean
-    if isinstance(op, Add | Divide | CompositeOp):
+    if isinstance(op, Add | Subtract | Divide | CompositeOp):
         return True
     # Among the data, as a class token is. What is the same throughout is only a filler.
     return (isinstance(op, Where) or not isinstance(op, Elementwise)) and _varies(values)
+
+
+def _is_vector(array: Array) -> bool:
+    return array.size in array.shape
 
 
 def _varies(array: Array) -> bool:

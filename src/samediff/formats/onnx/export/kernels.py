@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import onnx
 
-from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, DataType, as_dtype, is_float
+from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, DataType, dtype_name, is_float
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 
 _INTEGERS = "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
@@ -47,16 +47,18 @@ _RUNS_IN["ScatterElements"].add("string")
 _ORDERING = {"ArgMax", "ArgMin", "Pow", "ReduceMax", "ReduceMin", "ReduceMean", "TopK"}
 
 
+def has_kernel(op_type: str, dtype: DataType) -> bool:
+    return op_type not in _RUNS_IN or dtype_name(dtype) in _RUNS_IN[op_type]
+
+
 @functools.cache
 def running_type(op_type: str, opset: int, position: int, dtype: DataType) -> DataType | None:
     """`dtype`, or else the narrowest type that holds its values, in which this input may come."""
     schema = onnx.defs.get_schema(op_type, opset)
     allowed = schema.inputs[min(position, len(schema.inputs) - 1)].types
-    kernels = _RUNS_IN.get(op_type)
     for candidate in (dtype, *_wider_types(op_type, dtype)):
         name = onnx.TensorProto.DataType.Name(dtype_to_onnx(candidate)).lower()
-        has_kernel = kernels is None or candidate in map(as_dtype, kernels)
-        if has_kernel and f"tensor({name})" in allowed:
+        if has_kernel(op_type, candidate) and f"tensor({name})" in allowed:
             return candidate
     return None
 

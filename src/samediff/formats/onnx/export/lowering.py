@@ -12,6 +12,7 @@ from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.onnx.export import forms  # noqa: F401  (fills FORMS)
 from samediff.formats.onnx.export.native import FORMS, NoFormError, Onnx, Written
 from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import nodes_needed_for
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import ControlFlow, If
@@ -37,6 +38,11 @@ class Lowering(RewritingGraph):
 
     def remove(self, nodes: Iterable[Node] = (), variables: Iterable[SDVariable] = ()) -> None:
         """Nothing is taken back: what no output needs is never written."""
+
+    def can_never_write(self, outputs: Iterable[SDVariable], given: Iterable[SDVariable]) -> bool:
+        """Whether an op on the way from `given` to `outputs` has no form in any opset."""
+        failures = map(self.failures.get, nodes_needed_for(outputs, given))
+        return any(failure is not None and not failure.later for failure in failures)
 
     def _rewritten(self, op: DynamicCustomOp, inputs: Sequence[SDVariable]) -> Sequence[SDVariable]:
         if isinstance(op, If) and (condition := inputs[0].tensor_type.constant) is not None:

@@ -11,11 +11,15 @@ from samediff.core.errors import ArgumentError, GraphError, UnsupportedError
 from samediff.formats.onnx.export.lowering import Lowering, is_literal
 from samediff.formats.onnx.export.native import NEWEST_OPSET, NoFormError
 from samediff.formats.onnx.export.signature import write_signature
-from samediff.formats.onnx.export.verbatim import DEFAULT_DOMAINS, Verbatim, verbatim
+from samediff.formats.onnx.export.verbatim import (
+    DEFAULT_DOMAINS,
+    Verbatim,
+    runs_correctly,
+    verbatim,
+)
 from samediff.formats.onnx.export.writing import Writer
 from samediff.formats.onnx.source import (
     ModelSource,
-    NodeSource,
     all_tensors,
     constant_tensor,
     stored_number,
@@ -81,25 +85,27 @@ class _Export:
         self.writer = self._named_writer()
 
     def _lower(self, node: Node) -> None:
-        kept = verbatim(node, _opset_of(self.source.model) or self.opset, self.opset)
-        if isinstance(source := node.source, NodeSource) and kept:
-            pairs = zip(source.reads, node.inputs)
-            self.is_unedited &= all(
-                x.name == key for key, x in pairs if isinstance(key, str) and key
-            )
-        elif node.inputs:
-            self.is_unedited = False
         inputs = [self.lowered[x] for x in node.inputs]
-        self.lowered.update(
-            zip(node.outputs, self.lowering.add_node(kept or node.op, inputs).outputs)
-        )
+        kept = verbatim(node, _opset_of(self.source.model) or self.opset, self.opset)
+        if not (kept and runs_correctly(kept.source.proto, [x.type for x in inputs], self.opset)):
+            outputs = self.lowering.add_node(node.op, inputs).outputs
+            # What cannot be spelled out stays as it came: another runtime may take it.
+            if not (kept and self.lowering.can_never_write(outputs, inputs)):
+                self.lowered.update(zip(node.outputs, outputs))
+                self.is_unedited &= not node.inputs
+                return
+        reads = zip(kept.source.reads, node.inputs)
+        self.is_unedited &= all(x.name == key for key, x in reads if key and isinstance(key, str))
+        self.lowered.update(zip(node.outputs, self.lowering.add_node(kept, inputs).outputs))
 
     def _named_writer(self) -> Writer:
-        """Values keep their names, unless a subgraph of the source file has a use for one."""
+        """Values keep their names. Where a subgraph has one too, only the signature comes first."""
         kept = [n.op.source.proto for n in self.lowering.nodes if isinstance(n.op, Verbatim)]
         inner = {name for node in kept for name in _inner_names(node)}
         writer = Writer(self.opset, [*inner, *(x.name for x in self.graph.variables)])
         signature = dict.fromkeys([*self.graph.inputs, *self.outputs])
+        clashes = [x.name for x in signature if x.name in inner]
+        writer.inner_names.update({name: writer.fresh_name(name) for name in clashes})
         sources = [x for x in self.lowered if x.producer is None]
         for x in (*sources, *signature, *self.lowered):
             value = self.lowered.get(x)

@@ -9,8 +9,9 @@ from typing import Any
 import onnx
 from onnx import NodeProto, helper
 
+from samediff.core.dtypes import BFLOAT16
 from samediff.core.types import TensorType, ValueType
-from samediff.formats.onnx.export.kernels import running_type
+from samediff.formats.onnx.export.kernels import has_kernel
 from samediff.formats.onnx.export.native import Form, Written, form, opset_of
 from samediff.formats.onnx.nodes import listed
 from samediff.formats.onnx.op import OnnxOp
@@ -30,7 +31,7 @@ class Verbatim(Written):
 
 
 def verbatim(node: Node, source_opset: int, opset: int) -> Verbatim | None:
-    """The op that writes `node` back, unless it was edited or would not run as it is."""
+    """The op that writes `node` back, unless it was edited or means something else by now."""
     source = node.source
     if not isinstance(source, NodeSource) or source.op != node.op:
         return None
@@ -39,8 +40,6 @@ def verbatim(node: Node, source_opset: int, opset: int) -> Verbatim | None:
     if any(isinstance(key, int) and x.weight is None for key, x in zip(source.reads, node.inputs)):
         return None  # a weight inside a subgraph has given way to a computed value
     if not _keeps_its_meaning(source.proto, source_opset, opset):
-        return None
-    if not _runs_correctly(source.proto, [x.type for x in node.inputs], opset):
         return None
     return Verbatim(source.proto.op_type, tuple(y.type for y in node.outputs), source)
 
@@ -54,7 +53,7 @@ def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Form:
     variables = [as_variable(graph, x) for x in inputs]
     kinds, opset = [x.type for x in variables], opset_of(graph)
     proto = op.proto(kinds)
-    if not (_keeps_its_meaning(proto, op.opset, opset) and _runs_correctly(proto, kinds, opset)):
+    if not (_keeps_its_meaning(proto, op.opset, opset) and runs_correctly(proto, kinds, opset)):
         return None
     written = Verbatim(op.name, tuple(op.infer(*kinds)), NodeSource(proto, op, tuple(proto.input)))
     return graph.add_node(written, variables).outputs
@@ -73,19 +72,18 @@ def _keeps_its_meaning(node: NodeProto, source_opset: int, opset: int) -> bool:
     return len(versions) == 1 and all(_keeps_its_meaning(n, source_opset, opset) for n in inner)
 
 
-def _runs_correctly(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> bool:
+def runs_correctly(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> bool:
     """False for what ONNX Runtime refuses, or computes otherwise than ONNX defines it."""
     if node.domain not in DEFAULT_DOMAINS or not onnx.defs.has(node.op_type, opset):
         return True
     for graph in subgraphs_of(node):
-        if not all(_runs_correctly(inner, (), opset) for inner in graph.node):
+        if not all(runs_correctly(inner, (), opset) for inner in graph.node):
             return False
     position = int(node.op_type == "Where")
     x = inputs[position] if inputs else None
-    if isinstance(x, TensorType):
-        wide = running_type(node.op_type, opset, position, x.dtype)
-        if wide is not None and wide != x.dtype:
-            return False
+    is_usual = isinstance(x, TensorType) and (x.dtype.kind in "fiub" or x.dtype == BFLOAT16)
+    if x is not None and is_usual and not has_kernel(node.op_type, x.dtype):
+        return False
     settings: dict[str, Any] = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     is_same = settings.get("auto_pad", b"").startswith(b"SAME")
     match node.op_type:

@@ -40,6 +40,8 @@ class Writer:
     def __init__(self, opset: int, taken: Iterable[str]) -> None:
         self.opset = opset
         self.names: dict[SDVariable, str] = {}
+        # New names for those values, within the source file's subgraphs, that need one.
+        self.inner_names: dict[str, str] = {}
         self.arrays: list[Array] = []
         # The stored values and literals that nodes read by name, which the main graph must hold.
         self.stored: dict[SDVariable, None] = {}
@@ -203,6 +205,7 @@ class Writer:
         own = {x.name for x in (*graph.input, *graph.initializer)}
         own.update(name for node in graph.node for name in node.output)
         captured = {key: x for key, x in captured.items() if key not in own}
+        _rename(graph, {old: new for old, new in self.inner_names.items() if old in own})
         for unread in [tensor for tensor in graph.initializer if not is_refilled(tensor)]:
             graph.initializer.remove(unread)
         for unused in [node for node in graph.node if not is_refilled(constant_tensor(node))]:
@@ -220,3 +223,15 @@ class Writer:
         if counts := Counter((name, f.reason) for name, f in lasting or self._failures):
             lines = [f"{name} ({count}): {reason}." for (name, reason), count in counts.items()]
             raise NoFormError("\n  ".join(["", *lines]), later=not lasting)
+
+
+def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for values in (graph.input, graph.output, graph.initializer, graph.value_info):
+        for value in values:
+            if value.name in names:
+                value.name = names[value.name]
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for inner in subgraphs_of(node):
+            _rename(inner, names)
