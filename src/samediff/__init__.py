@@ -13,7 +13,7 @@ from samediff.graph.identity import OpType
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.registry import make_op
 from samediff.graph.variable import Node, SDVariable, VariableType
-from samediff.loading import load
+from samediff.loading import load, load_array
 from samediff.ops.namespaces.eager import (
     base,
     bitwise,
@@ -128,6 +128,7 @@ __all__ = [
     "image",
     "linalg",
     "load",
+    "load_array",
     "loss",
     "make_op",
     "math",

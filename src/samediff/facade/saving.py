@@ -1,11 +1,16 @@
-"""Writing a graph to a file."""
+"""Writing a graph to a file, and reading back the files that also hold the state of training."""
 
+import itertools
 import os
+import warnings
 from pathlib import Path
+from typing import Any
 
-from samediff.core.errors import ArgumentError
+from samediff.core.errors import ArgumentError, SameDiffError
 from samediff.facade.training import Training
+from samediff.formats.files import replacing
 from samediff.graph.inference import located
+from samediff.training.settings import decoded
 
 
 class Saving(Training):
@@ -21,14 +26,64 @@ class Saving(Training):
     ) -> None:
         """Write the graph in the format that the suffix names. A failure harms no older file.
 
-        An ONNX file holds what `outputs` need, in inference mode. Its `opset` is by default the
+        A .samediff file holds the whole graph and the state of its training, and takes no options.
+
+        An .onnx file holds what `outputs` need, in inference mode. Its `opset` is by default the
         source file's, or else the lowest from 17 that holds the graph. With `external_data`, the
         default over 2 GB or if the source had it, weights go to `<path>.data`. Without
         `keep_signature`, inputs and outputs declare the graph's shapes and not the source file's.
         """
-        with located(f"saving {os.fspath(path)}"):
-            if Path(path).suffix.lower() != ".onnx":
-                raise ArgumentError("the name must end in .onnx.")
-            from samediff.formats.onnx.export.storing import export_onnx
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"{path!r:.60} is no path. Use one such as 'model.onnx'.", "save")
+        target = Path(os.path.expanduser(os.fsdecode(path)))
+        with located(f"saving {target}"):
+            if target.suffix.lower() == ".onnx":
+                from samediff.formats.onnx.export.storing import export_onnx
 
-            export_onnx(self, path, opset, external_data, keep_signature)
+                export_onnx(self, target, opset, external_data, keep_signature)
+            elif target.suffix.lower() != ".samediff":
+                raise ArgumentError(
+                    "the name must end in .onnx or, to keep the state of training, in .samediff."
+                )
+            elif (opset, external_data, keep_signature) != (None, None, True):
+                raise ArgumentError("opset, external_data and keep_signature are for .onnx files.")
+            else:
+                self._save_archive(target)
+
+    def _save_archive(self, path: Path) -> None:
+        from samediff.formats.archive.container import Progress, write_archive
+
+        run_number = next(self._run_numbers)
+        self._run_numbers = itertools.count(run_number)
+        with replacing(path) as file:
+            write_archive(file, self, Progress(run_number, *self._training_state()))
+
+    def _load_archive(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
+        from samediff.formats.archive.container import read_archive
+
+        progress = read_archive(self, path, outputs, shapes)
+        self._run_numbers = itertools.count(progress.run_number)
+        if outputs is None:
+            self._restore_training_state(progress.training, progress.training_arrays)
+
+    def _load_nd4j(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
+        from samediff.formats.nd4j.importing import import_nd4j
+        from samediff.formats.nd4j.training import read_training
+
+        flat = import_nd4j(self, path, outputs, shapes)
+        if outputs is not None or not flat.training_config:
+            return
+        try:
+            saved = read_training(flat.training_config)
+            self.training_config = config = decoded(saved.config)
+        except SameDiffError as error:  # no reason to refuse a model that may only need to run
+            warnings.warn(
+                f"{path}: the training configuration is left out, since {error} "
+                "To train, assign graph.training_config.",
+                stacklevel=3,
+            )
+            return
+        state = self.training_state
+        state.iteration, state.epoch = saved.iteration, saved.epoch
+        for name, arrays in flat.updater_state.items():
+            state.set_updater_state(self[name], config.updater, arrays)

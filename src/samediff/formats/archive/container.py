@@ -1,0 +1,88 @@
+"""The zip itself: a versioned index in JSON, and the files of arrays that it points into."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from samediff.core.dtypes import Array
+from samediff.core.errors import FileError, SameDiffError, UnsupportedError
+from samediff.formats.archive.arrays import ArrayReader, ArrayWriter
+from samediff.formats.archive.graphs import build_graph, graph_record
+from samediff.formats.recognition import ARCHIVE_INDEX
+from samediff.formats.zips import open_zip
+from samediff.graph.graph import Graph, ShapeLike
+
+# Raised when an earlier release would misread a file. Every earlier version stays readable.
+VERSION = 1
+
+
+class Progress(NamedTuple):
+    """What an archive keeps besides the graph."""
+
+    run_number: int
+    training: dict[str, Any]
+    training_arrays: dict[str, Array]
+
+
+def write_archive(file: BinaryIO, graph: Graph, progress: Progress) -> None:
+    arrays = ArrayWriter()
+    index = {
+        "version": VERSION,
+        "graph": graph_record(graph, arrays),
+        "run_number": progress.run_number,
+        "training": progress.training,
+        "training_arrays": {
+            name: arrays.record(f"training/{name}", array)
+            for name, array in progress.training_arrays.items()
+        },
+    }
+    # A ZipInfo has a fixed date, so that equal graphs give equal files.
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(ARCHIVE_INDEX), json.dumps(index))
+        for name, data in arrays.files():
+            archive.writestr(zipfile.ZipInfo(name), data)
+
+
+def read_archive(
+    graph: Graph,
+    path: Path,
+    outputs: Sequence[str] | None = None,
+    shapes: Mapping[str, ShapeLike] | None = None,
+) -> Progress:
+    """Fill an empty `graph`. `samediff.load` explains `outputs` and `shapes`."""
+    with open_zip(path) as archive, _reporting_damage():
+        index = json.loads(archive.read(ARCHIVE_INDEX))
+        if index["version"] > VERSION:
+            raise UnsupportedError(
+                f"it is in version {index['version']} of the format, and this release reads up to "
+                f"version {VERSION}. Upgrade samediff."
+            )
+        arrays = ArrayReader(archive.read)
+        build_graph(graph, index["graph"], arrays, outputs, shapes or {})
+        state = {name: arrays.array(record) for name, record in index["training_arrays"].items()}
+        return Progress(int(index["run_number"]) % 2**62, dict(index["training"]), state)
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
+    """JSON of the wrong structure fails wherever it is used, in whichever way Python has for it."""
+    try:
+        yield
+    except SameDiffError:
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise FileError(
+            f"its {ARCHIVE_INDEX} is damaged ({type(error).__name__}: {str(error)[:200]})."
+        ) from error

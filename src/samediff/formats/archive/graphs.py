@@ -1,0 +1,132 @@
+"""A graph as JSON: its placeholders, stored values and nodes, which refer to each other by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samediff.core.errors import FileError, UnknownNameError
+from samediff.core.types import TensorType
+from samediff.formats.archive.arrays import ArrayReader, ArrayWriter
+from samediff.formats.archive.provenance import ProvenanceReader, ProvenanceWriter
+from samediff.formats.archive.types import TypeReader, TypeWriter
+from samediff.graph.graph import Graph, ShapeLike
+from samediff.graph.inference import located
+from samediff.graph.variable import SDVariable, VariableType, Weight
+
+Record = dict[str, Any]
+
+
+def graph_record(graph: Graph, arrays: ArrayWriter) -> Record:
+    types, provenance = TypeWriter(graph), ProvenanceWriter(graph)
+
+    def value(x: SDVariable) -> Record:
+        record = {"name": x.name, "kind": x.variable_type.name.lower()}
+        if x.weight is None:
+            return record | {"type": types.record(x.type)}
+        return record | {"array": arrays.record(f"weights/{x.name}", x.weight.array)}
+
+    nodes = [
+        {
+            "name": node.name,
+            "inputs": _names(node.inputs),
+            "outputs": _names(node.outputs),
+            "op": provenance.op(node.op, node.source),
+        }
+        for node in graph.nodes
+    ]
+    return {
+        "values": [value(x) for x in graph.variables if x.producer is None],
+        "nodes": nodes,
+        "outputs": _names(graph.outputs) if graph.has_fixed_outputs else None,
+        "losses": _names(graph.loss_variables),
+        "gradient_nodes": sorted(node.name for node in graph.gradient_nodes),
+        "pruned_inputs": sorted(graph.pruned_inputs),
+        "source": provenance.source(graph.source),
+        "formats": sorted(provenance.formats),
+    }
+
+
+def build_graph(
+    graph: Graph,
+    record: Record,
+    arrays: ArrayReader,
+    outputs: Sequence[str] | None,
+    shapes: Mapping[str, ShapeLike],
+) -> None:
+    """Fill an empty `graph`. `samediff.load` explains `outputs` and `shapes`."""
+    names = [value["name"] for value in record["values"]]
+    names += [name for node in record["nodes"] for name in node["outputs"]]
+    needed = set(names) if outputs is None else _needed_for(outputs, names, record["nodes"])
+    graph.pruned_inputs.update(record["pruned_inputs"])
+    _add_values(graph, record["values"], arrays, needed, shapes)
+
+    provenance = ProvenanceReader(graph, record["formats"])
+    gradient_nodes = set(record["gradient_nodes"])
+    for entry in record["nodes"]:
+        if outputs is not None and needed.isdisjoint(entry["outputs"]):
+            continue
+        with located(f"node {entry['name']!r}"):
+            op, source = _read_op(provenance, entry["op"])
+        inputs = graph.resolve(entry["inputs"])
+        node = graph.add_node(
+            op, inputs, entry["name"], output_names=entry["outputs"], source=source
+        )
+        if entry["name"] in gradient_nodes:
+            graph.gradient_nodes.add(node)
+
+    if (fixed := record["outputs"] if outputs is None else outputs) is not None:
+        graph.outputs = fixed
+    graph.loss_variables = [name for name in record["losses"] if name in graph]
+    graph.source = provenance.source(record["source"])
+
+
+def _add_values(
+    graph: Graph,
+    values: Sequence[Record],
+    arrays: ArrayReader,
+    needed: set[str],
+    shapes: Mapping[str, ShapeLike],
+) -> None:
+    types = TypeReader(graph)
+    inputs = [value["name"] for value in values if value["kind"] == "placeholder"]
+    for name in shapes.keys() - inputs:
+        raise UnknownNameError.among("input", name, inputs)
+    graph.pruned_inputs.update(set(inputs) - needed)
+    for value in (value for value in values if value["name"] in needed):
+        name = value["name"]
+        if value["kind"] == "placeholder":
+            kind = types.type(value["type"])
+            if name in shapes:
+                kind = TensorType(kind.dtype, graph.declared_shape(shapes[name]))
+            graph.add_input(kind, name)
+        else:
+            origin = {"variable": VariableType.VARIABLE, "constant": VariableType.CONSTANT}
+            graph.add_stored(Weight(arrays.array(value["array"])), origin[value["kind"]], name)
+
+
+def _read_op(provenance: ProvenanceReader, record: Record) -> tuple[Any, object]:
+    try:
+        return provenance.op(record)
+    except UnknownNameError as error:
+        raise FileError(
+            f"{error.reason} If it is an op of your own, import its class before loading; "
+            "otherwise, upgrade samediff."
+        ) from None
+
+
+def _needed_for(outputs: Sequence[str], names: Sequence[str], nodes: Sequence[Record]) -> set[str]:
+    known, needed = set(names), set()
+    for name in outputs:
+        spellings = [s for s in (name, name.removesuffix(":0"), name + ":0") if s in known]
+        if not spellings:
+            raise UnknownNameError.among("tensor", name, names)
+        needed.add(spellings[0])
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node["outputs"]):
+            needed.update(node["inputs"])
+    return needed
+
+
+def _names(variables: Sequence[SDVariable]) -> list[str]:
+    return [x.name for x in variables]

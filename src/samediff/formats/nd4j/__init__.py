@@ -1,0 +1,1 @@
+"""Reading ND4J's files: SameDiff graphs (.fb) and arrays (.bin)."""

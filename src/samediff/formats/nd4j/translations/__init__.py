@@ -1,0 +1,23 @@
+"""ND4J's ops in terms of ours. Importing this package fills the table."""
+
+from samediff.formats.nd4j.translations import (
+    elementwise,
+    indexing,
+    layers,
+    lists,
+    matrices,
+    recurrent,
+    reductions,
+    shapes,
+)
+
+__all__ = [
+    "elementwise",
+    "indexing",
+    "layers",
+    "lists",
+    "matrices",
+    "recurrent",
+    "reductions",
+    "shapes",
+]

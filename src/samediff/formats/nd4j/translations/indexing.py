@@ -1,0 +1,76 @@
+"""Gathers, scatters, segments and sorting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from samediff.core.dtypes import INT64
+from samediff.formats.nd4j.table import CUSTOM, Call, Translation, plain, translates
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+from samediff.ops import picking, sorting
+from samediff.ops.gathering import Gather, Scatter
+from samediff.ops.segments import SegmentReduce
+
+
+@translates("gather")
+def gather(
+    call: Call, x: SDVariable, indices: SDVariable | None = None, axis: SDVariable | None = None
+) -> SDVariable:
+    call.b(0, False)  # whether to check the indices, which we always do
+    listed = call.ints(1)
+    op = Gather(call.axis(axis))
+    if indices is not None:
+        return op(x, indices.cast_to(INT64))
+    return op(x, listed[0] if len(listed) == 1 else listed)
+
+
+@translates("gather_nd")
+def gather_nd(call: Call, x: SDVariable, indices: SDVariable) -> SDVariable:
+    call.b(0, False)
+    return picking.GatherNd()(x, indices)
+
+
+def _scatter(op: DynamicCustomOp) -> Translation:
+    def translation(call: Call, x: SDVariable, indices: SDVariable, updates: SDVariable) -> Any:
+        call.all_of("b_args")  # whether to lock, and to check the indices
+        return op(x, indices, updates.cast_to(x.dtype))
+
+    return translation
+
+
+def _segments(mode: Any) -> Translation:
+    def translation(
+        call: Call, x: SDVariable, ids: SDVariable, count: SDVariable | None = None
+    ) -> SDVariable:
+        stated = call.i(0, None)
+        return SegmentReduce(mode)(x, ids, stated if count is None else count)
+
+    return translation
+
+
+_SCATTERS: dict[str, DynamicCustomOp] = {
+    "scatter_add": Scatter(mode="add"),
+    "scatter_div": picking.ScatterDivide(),
+    "scatter_max": Scatter(mode="maximum"),
+    "scatter_min": Scatter(mode="minimum"),
+    "scatter_mul": Scatter(mode="multiply"),
+    "scatter_nd_add": picking.ScatterNd("add"),
+    "scatter_nd_update": picking.ScatterNd(),
+    "scatter_sub": picking.ScatterSubtract(),
+    "scatter_upd": Scatter(),
+}
+CUSTOM.update({name: _scatter(op) for name, op in _SCATTERS.items()})
+for mode in ("max", "mean", "min", "prod", "sum"):
+    translates(f"segment_{mode}", f"unsorted_segment_{mode}")(_segments(mode))
+CUSTOM.update(
+    dynamic_partition=lambda call, x, ids: picking.DynamicPartition(call.i(0)).outputs(x, ids),
+    dynamic_stitch=plain(picking.DynamicStitch()),
+    invert_permutation=plain(sorting.InvertPermutation()),
+    listdiff=plain(sorting.ListDiff()),
+)
+
+
+@translates("reverse_sequence")
+def reverse_sequence(call: Call, x: SDVariable, lengths: SDVariable) -> SDVariable:
+    return picking.ReverseSequence(call.i(0), call.i(1, 0))(x, lengths)

@@ -1,0 +1,66 @@
+"""Tensor arrays as TensorFlow builds them: each op takes the `flow` that the last write gave."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from samediff.core.errors import FileError
+from samediff.formats.nd4j.table import Call, translates
+from samediff.formats.tensor_arrays import TensorArray, as_index
+from samediff.graph.variable import SDVariable
+from samediff.ops.gathering import Gather
+
+CREATING = ("tensorarrayv3", "create_list")
+# For each op that writes, which input holds what is written.
+WRITING = {"tensorarraywritev3": 2, "tensorarrayscatterv3": 2, "tensorarraysplitv3": 1}
+
+
+def _current(call: Call, flow: Any) -> TensorArray:
+    call.all_of("i_args")
+    if not isinstance(flow, TensorArray):
+        raise FileError("its last input must be a tensor array.")
+    return flow
+
+
+@translates(*CREATING)
+def create(call: Call, size: SDVariable) -> Sequence[TensorArray]:
+    call.all_of("i_args")
+    return [TensorArray(call.dtype, as_index(size), grows=True)] * 2
+
+
+@translates("tensorarraywritev3")
+def write(call: Call, _: Any, index: SDVariable, element: SDVariable, flow: Any) -> TensorArray:
+    return _current(call, flow).written(index, element)
+
+
+@translates("tensorarrayscatterv3")
+def scatter(call: Call, _: Any, indices: SDVariable, rows: SDVariable, flow: Any) -> TensorArray:
+    return _current(call, flow).scattered(indices, rows)
+
+
+@translates("tensorarraysplitv3")
+def split(call: Call, _: Any, joined: SDVariable, lengths: SDVariable, flow: Any) -> TensorArray:
+    return _current(call, flow).split(joined, lengths)
+
+
+@translates("tensorarrayreadv3")
+def read(call: Call, _: Any, index: SDVariable, flow: Any) -> SDVariable:
+    return _current(call, flow).read(index)
+
+
+@translates("tensorarraygatherv3")
+def gather(call: Call, _: Any, indices: SDVariable, flow: Any) -> SDVariable:
+    rows, known = _current(call, flow).stacked(), indices.tensor_type.constant
+    is_all = known is not None and known.ravel().tolist() == [-1]  # as Java's `stack` asks for them
+    return rows if is_all else Gather()(rows, indices)
+
+
+@translates("tensorarrayconcatv3")
+def concat(call: Call, _: Any, flow: Any) -> Sequence[SDVariable]:
+    return _current(call, flow).joined()
+
+
+@translates("tensorarraysizev3")
+def size(call: Call, _: Any, flow: Any) -> SDVariable:
+    return _current(call, flow).size

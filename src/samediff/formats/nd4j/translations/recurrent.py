@@ -1,0 +1,44 @@
+"""Recurrent layers and attention."""
+
+from __future__ import annotations
+
+import typing
+
+from samediff.core.errors import FileError
+from samediff.formats.nd4j.table import CUSTOM, Call, alike, translates
+from samediff.graph.variable import SDVariable
+from samediff.ops.attention import DotProductAttention, MultiHeadAttention
+from samediff.ops.recurrent import Activation
+from samediff.ops.recurrent_cells import Direction, GruCell, LstmBlockCell, LstmLayer
+
+_LAYOUTS = ("TNS", "NTS", "NST", "TNS")
+_WITH_ALPHA = {"affine", "leaky_relu", "thresholded_relu", "scaled_tanh", "elu"}
+_WITH_BETA = {"affine", "scaled_tanh"}
+
+CUSTOM.update(
+    dot_product_attention=lambda call, *inputs: DotProductAttention(call.i(0))(*inputs),
+    gruCell=alike(GruCell),
+    lstmBlockCell=alike(LstmBlockCell),
+    multi_head_dot_product_attention=lambda call, *inputs: MultiHeadAttention(call.i(0))(*inputs),
+)
+
+
+@translates("lstmLayer")
+def lstm_layer(
+    call: Call, x: SDVariable, w: SDVariable, r: SDVariable, *optional: SDVariable
+) -> list[SDVariable]:
+    present = [call.b(slot) for slot in range(5)]  # bias, lengths, h0, c0, peepholes
+    if sum(present) != len(optional):
+        raise FileError(f"it names {sum(present)} optional inputs, but has {len(optional)}.")
+    kinds = tuple(call.choice(slot, typing.get_args(Activation)) for slot in (2, 3, 4))
+    # After the cell's clip come only those parameters that the activations take.
+    parameters = (call.t(slot) for slot in range(1, 7))
+    alphas, betas = [], []
+    for kind in kinds:
+        alphas.append(next(parameters) if kind in _WITH_ALPHA else None)
+        betas.append(next(parameters) if kind in _WITH_BETA else None)
+    layout, direction = call.choice(0, _LAYOUTS), call.choice(1, typing.get_args(Direction))
+    op = LstmLayer(layout, direction, kinds, call.t(0, 0) or None, tuple(alphas), tuple(betas))
+    supply = iter(optional)
+    results = op.outputs(x, w, r, *(next(supply) if is_given else None for is_given in present))
+    return [result for slot, result in enumerate(results, 5) if call.b(slot)]
