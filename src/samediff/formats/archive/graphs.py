@@ -38,7 +38,7 @@ def graph_record(graph: Graph, arrays: ArrayWriter) -> Record:
     return {
         "values": [value(x) for x in graph.variables if x.producer is None],
         "nodes": nodes,
-        "outputs": _names(graph.outputs) if graph.has_fixed_outputs else None,
+        "outputs": _names(graph.outputs) if graph._outputs is not None else None,
         "losses": _names(graph.loss_variables),
         "gradient_nodes": sorted(node.name for node in graph.gradient_nodes),
         "pruned_inputs": sorted(graph.pruned_inputs),
