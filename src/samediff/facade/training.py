@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError
 from samediff.facade.running import Feeds, References, Running
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable, VariableType
+from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
 from samediff.training.config import TrainingConfig
 from samediff.training.data import Batches, Data
 from samediff.training.display import ProgressBar
@@ -25,6 +26,7 @@ from samediff.training.parallel import Ranks, launched_ranks
 from samediff.training.programs import regularization_score
 from samediff.training.settings import checked_count, decoded, encoded
 from samediff.training.state import TrainingState
+from samediff.training.statistics import store_statistics
 from samediff.training.stepping import Stepper, SummingStepper
 from samediff.transforms.weights import find_weights
 
@@ -68,6 +70,25 @@ class Training(Running):
         weights = find_weights(self, match)
         self.convert_to_variables(weights)
         return weights
+
+    def add_lora(
+        self,
+        match: str | Iterable[str] | None = None,
+        rank: int = 8,
+        *,
+        alpha: float | None = None,
+        seed: int = 0,
+    ) -> list[SDVariable]:
+        """Freeze the weights of matmuls and convolutions, and give each a low-rank adapter.
+
+        `match` has globs for the names of the weights or of their nodes. An adapter starts at zero,
+        and is scaled by `alpha / rank`, by default 1. Returns the new variables, two for each.
+        """
+        return add_adapters(self, match, rank, alpha, seed)
+
+    def merge_lora(self) -> None:
+        """Add the adapters into their weights for good. Saving as ONNX does so on a copy."""
+        merge_adapters(self)
 
     def convert_to_constants(self, references: References) -> None:
         """Freeze stored values, so that training leaves them alone. Their updater state goes."""
@@ -143,6 +164,22 @@ class Training(Running):
         judge.run(Batches(self, data, batch_size, mapping=self._batch_mapping()).of_epoch())
         return tuple(judge.evaluations) if len(evaluations) > 1 else judge.evaluations[0]
 
+    def resume_from(self, checkpoint: Training) -> None:
+        """Take over the weights, configuration and training state of a loaded checkpoint.
+
+        This graph must have been built as the checkpoint's was, with the same names.
+        """
+        trained = [x for x in checkpoint.variables if x.variable_type is VariableType.VARIABLE]
+        for x in trained:
+            if x.name not in self or self[x.name].weight is None or self[x.name].shape != x.shape:
+                found = self[x.name].type if x.name in self else "nothing of that name"
+                raise ArgumentError(
+                    f"the checkpoint has the weight {x.name!r} {x.type}, but this graph has {found}."
+                )
+        self._restore_training_state(*checkpoint._training_state())
+        for x in trained:
+            self[x.name].value = x.value
+
     def calc_regularization_score(self) -> float:
         """The sum of the configured penalties, over the trainable weights as they are now."""
         weights = [x for x in self.variables if x.variable_type is VariableType.VARIABLE]
@@ -173,16 +210,23 @@ class Training(Running):
         return self._cached("steppers", dict)
 
     def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
-        steppers = self._steppers
-        if watched not in steppers:
-            config, ranks = self._required_config(), self._ranks()
+        if (stepper := self._steppers.get(watched)) is None:
+            config, losses, ranks = self._required_config(), self._default_losses(), self._ranks()
+            store_statistics([*losses, *watched], config)
             kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
-            steppers[watched] = kind(
-                self, config, self.training_state, self._default_losses(), watched, self._prepare
-            )
-            if isinstance(stepper := steppers[watched], SummingStepper) and ranks:
+            stepper = kind(self, config, self.training_state, losses, watched, self._prepare)
+            if isinstance(stepper, SummingStepper) and ranks:
                 stepper.join(ranks)
-        return steppers[watched]
+            self._steppers[watched] = stepper
+        return stepper
+
+    def _for_export(self) -> Self:
+        """The graph as other formats hold it: with adapters merged into their weights."""
+        if not adapters_in(self):
+            return self
+        merged = self.dup()
+        merged.merge_lora()
+        return merged
 
     def _training_state(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """What an archive keeps of training: JSON, and named arrays."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import os
 from dataclasses import dataclass, field
 
-from samediff.core.errors import UnknownNameError
+from samediff.core.errors import ArgumentError, UnknownNameError
+from samediff.formats.files import replacing
 
 
 @dataclass
@@ -31,6 +34,25 @@ class History:
         if name not in self.names:
             raise UnknownNameError.among("measure", name, self.names)
         return [record[name] for record in self.records if name in record]
+
+    def save_picture(self, path: str | os.PathLike[str]) -> None:
+        """Draw the curves to a PNG file, with training and validation side by side."""
+        from samediff.training.plotting import picture_of
+
+        panels: dict[str, dict[str, list[tuple[float, float]]]] = {}
+        for record in self.records:
+            for name, value in record.items():
+                if name not in ("epoch", "seconds") and math.isfinite(value):
+                    measure = name.removeprefix("validation_")
+                    side = "training" if measure == name else "validation"
+                    curve = panels.setdefault(measure, {}).setdefault(side, [])
+                    curve.append((record["epoch"] + 1, value))
+        if not panels:
+            raise ArgumentError("no epoch has finished, so there are no curves to draw.")
+        if not os.fspath(path).lower().endswith(".png"):
+            raise ArgumentError("the name must end in .png.", os.fspath(path))
+        with replacing(path) as file:
+            file.write(picture_of(panels))
 
     def __len__(self) -> int:
         return len(self.records)

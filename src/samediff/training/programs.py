@@ -17,7 +17,6 @@ import numpy as np
 from samediff.core.dtypes import FLOAT32, FLOAT64, Array, working_type
 from samediff.core.errors import GradientError, quoted
 from samediff.core.types import TensorType
-from samediff.graph.graph import Graph
 from samediff.graph.reverse import backpropagate
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType, Weight
@@ -27,7 +26,7 @@ from samediff.ops.shapes import ZerosLike, full_like
 from samediff.training.config import TrainingConfig
 from samediff.training.schedules import value_at
 from samediff.training.state import SUM, TrainingState
-from samediff.training.statistics import training_copy
+from samediff.training.statistics import TrainingCopy
 from samediff.training.updaters import sqrt
 
 Group: TypeAlias = dict[SDVariable, SDVariable]
@@ -52,11 +51,12 @@ class Programs:
         for loss in losses:
             if not loss.is_differentiable:
                 raise GradientError(f"the loss {loss.name!r} is {loss.type}, but must be a float.")
-        self._config, self._graph = config, Graph.scratch()
-        copies, self.statistics = training_copy(self._graph, [*losses, *watched], config)
+        copy = TrainingCopy([*losses, *watched], config)
+        self._config, self._graph, copies = config, copy.graph, copy.copies
+        self.statistics, self.new_statistics = copy.statistics, copy.new_statistics
         self.losses = [copies[loss] for loss in losses]
         self._watched = [copies[x] for x in watched]
-        self.gradients = self._gradients([x for x in copies.values() if x not in self.statistics])
+        self.gradients = self._gradients(x for x in copies.values() if x not in self.statistics)
         self.slots = {
             w: state.slots_for(w.weight, config.updater) for w in self.gradients if w.weight
         }
@@ -117,14 +117,14 @@ class Programs:
         parts = [loss.cast_to(self.dtype).sum() for loss in self.losses]
         loss = self._total(parts)
         # Zero times a finite number is zero; times anything else it is NaN, which spreads.
-        checked = [loss, *self.gradients.values(), *self.statistics.values()]
+        checked = [loss, *self.gradients.values(), *self.new_statistics.values()]
         fault = self._total((x * 0).sum() for x in checked)
         scores = parts if len(parts) > 1 else []
         for regularizer, coefficient, _ in self._regularizers:
             weights = [w for w in self.gradients if w.ndim >= regularizer.least_rank]
             penalties = (regularizer.penalty(_widened(w)) for w in weights)
             scores.append(coefficient * self._total(penalties))
-        groups += [{stored: new} for stored, new in self.statistics.items()]
+        groups += [{stored: new} for stored, new in self.new_statistics.items()]
         outputs = (where(fault.eq(0), loss, fault), *scores, *self._watched)
         return Task(outputs, tuple(groups), fault.eq(0), training=True)
 

@@ -129,7 +129,9 @@ class SummingStepper(Stepper):
     def join(self, ranks: Ranks) -> None:
         """Share batches with other ranks, which start from the weights of the first."""
         self.ranks = ranks
-        ranks.adopt_first(self._weights([*self._programs.gradients, *self._programs.statistics]))
+        ranks.adopt_first(
+            self._weights([*self._programs.gradients, *self._programs.new_statistics])
+        )
 
     def take(self, feeds: Feeds) -> list[Array]:
         state, task = self.state, self._accumulation.task
@@ -196,7 +198,7 @@ class SummingStepper(Stepper):
         ]
 
     def _average_statistics(self, ranks: Ranks) -> None:
-        stored = self._weights(list(self._programs.statistics))
+        stored = self._weights(list(self._programs.new_statistics))
         for weight, arrays in zip(stored, zip(*ranks.exchange([w.array for w in stored]))):
             weight.array = np.mean(arrays, axis=0, dtype=np.float64).astype(weight.array.dtype)
             weight.version += 1

@@ -1,0 +1,62 @@
+"""Recognises layers by what their ops are made of, whichever format they came from."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from samediff.core.errors import SameDiffError
+from samediff.core.types import ValueType
+from samediff.graph.composite import CompositeOp
+from samediff.graph.inference import infer_types
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.subgraph import Step
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.contraction import Contract, MatMul
+from samediff.ops.convolution import Convolving
+
+
+def op_within(node: Node, classes: Any) -> DynamicCustomOp | None:
+    """The first op of these classes that the node's op is, or decomposes into."""
+    return _within(node.op, [x.type for x in node.inputs], classes)
+
+
+def contraction_in(node: Node) -> DynamicCustomOp | None:
+    return op_within(node, Convolving | MatMul | Contract)
+
+
+def layers_reading(weight: SDVariable) -> list[Node]:
+    """The matmuls and convolutions that read a weight, as it is or transposed, cast or the like."""
+    layers = []
+    for node in weight.consumers:
+        if contraction_in(node):
+            layers.append(node)
+        elif not any(x.is_differentiable for x in node.inputs if x is not weight):
+            for y in node.outputs:
+                if y.shape is not None and y.tensor_type.static_shape and _size(y) == _size(weight):
+                    layers += layers_reading(y)
+    return layers
+
+
+def _size(x: SDVariable) -> int:
+    return math.prod(x.tensor_type.static_shape or ())
+
+
+def _within(
+    op: DynamicCustomOp, kinds: Sequence[ValueType], classes: Any
+) -> DynamicCustomOp | None:
+    if isinstance(op, classes):
+        return op
+    if not isinstance(op, CompositeOp):
+        return None
+    found: list[DynamicCustomOp | None] = []
+
+    def look(step: Step, inputs: list[ValueType]) -> Sequence[ValueType]:
+        found.append(_within(step.op, inputs, classes))
+        return infer_types(step.op, inputs)
+
+    with contextlib.suppress(SameDiffError):  # it cannot be decomposed until ranks are known
+        op.definition(kinds).replay(kinds, look)
+    return next(filter(None, found), None)
