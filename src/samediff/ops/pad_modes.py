@@ -14,19 +14,14 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import clamp
 from samediff.ops.arithmetic import minimum
+from samediff.ops.creation import iota
 from samediff.ops.dims import as_dims, larger, smaller
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
 from samediff.ops.padding import PadConstant
 from samediff.ops.shapes import shape_of
-from samediff.ops.sources import Iota
 
 PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
-
-
-def counting(like: SDVariable, count: Dim) -> SDVariable:
-    """0, 1, ..., count - 1, in the graph of `like`."""
-    return Iota()(like.graph.literal(count) if isinstance(count, int) else count)
 
 
 def folded_inside(index: SDVariable, size: Dim, mode: PadMode) -> SDVariable:
@@ -75,7 +70,7 @@ class Pad(CompositeOp):
                 raise ShapeError(
                     f"axis {axis} is empty, so mode {self.mode!r} has nothing to copy."
                 )
-            x = Gather(axis)(x, folded_inside(counting(x, a + size + b) - a, size, self.mode))
+            x = Gather(axis)(x, folded_inside(iota(a + size + b, x) - a, size, self.mode))
         return x
 
     def _filled(

@@ -236,7 +236,7 @@ def _sru_gates(products: SDVariable, bias: SDVariable) -> list[SDVariable]:
 
 @dataclass(frozen=True)
 class SruCell(FloatLayer):
-    """One step of a simple recurrent unit: h and c, for weights [in, 3 * in] and a bias [2 * in]."""
+    """One step of a simple recurrent unit: h and c, for weights [in, 3 * in] and bias [2 * in]."""
 
     op_name = "sruCell"
 

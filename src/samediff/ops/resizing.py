@@ -16,11 +16,11 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import clamp
 from samediff.ops.arithmetic import Ceil, Floor, Round, maximum, minimum
+from samediff.ops.creation import iota
 from samediff.ops.dense import require_shape
 from samediff.ops.dims import as_dim, as_dims, as_number
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
-from samediff.ops.pad_modes import counting
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.transcendental import Sin, exp
 from samediff.ops.upsampling import repeat_elements
@@ -172,7 +172,7 @@ class Resize(CompositeOp):
         region: SDVariable | None,
     ) -> tuple[SDVariable, SDVariable]:
         """Where in the input each result lies, and how many input pixels one of them covers."""
-        index = counting(x, count).cast_to(FLOAT32 if self.tensorflow_precision else FLOAT64)
+        index = iota(count, x).cast_to(FLOAT32 if self.tensorflow_precision else FLOAT64)
         old, new = as_number(x.dim(axis), index), as_number(count, index)
         span = new if scale is None else old * scale.cast_to(index.dtype)
 
@@ -220,7 +220,7 @@ class Resize(CompositeOp):
         reach: Dim = _RADIUS[self.method]
         if widens := self.antialias or self.method == "area":
             reach = as_dim(Ceil()(_RADIUS[self.method] * maximum(step, 1)).cast_to(INT64))
-        offsets = (counting(x, 2 * reach) - (reach - 1)).cast_to(position.dtype)
+        offsets = (iota(2 * reach) - (reach - 1), x).cast_to(position.dtype)
         taps = Floor()(position) + offsets.reshape([2 * reach] + [1] * position.ndim)
         weights = self._weights(abs(taps - position), step)
         if self.exclude_outside:

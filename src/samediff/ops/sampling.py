@@ -14,12 +14,13 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import clamp
 from samediff.ops.arithmetic import Floor, Round, minimum
+from samediff.ops.creation import iota
 from samediff.ops.dense import require_shape
 from samediff.ops.dims import as_dims, as_number, dim_product, larger
 from samediff.ops.gathering import Gather
 from samediff.ops.indexing import take_points
 from samediff.ops.logic import where
-from samediff.ops.pad_modes import counting, folded_inside
+from samediff.ops.pad_modes import folded_inside
 from samediff.ops.resizing import cubic_kernel
 from samediff.ops.shapes import full_like
 from samediff.ops.windows import spatial_axes
@@ -38,7 +39,7 @@ def _as_index(position: SDVariable) -> SDVariable:
 
 @dataclass(frozen=True)
 class GridSample(CompositeOp):
-    """Samples [N, C, ...] images at a grid [N, ..., axes], whose coordinates name the last axis first.
+    """Samples [N, C, ...] images at a grid [N, ..., coordinates], the last axis's first.
 
     -1 and 1 are the image's outer edges or, if `align_corners`, the centres of its outer pixels.
     """
@@ -141,7 +142,7 @@ class CropAndResize(CompositeOp):
         """Along one axis: each tap's index and weight, and which samples lie inside the image."""
         start, end, last = ends[:, :1], ends[:, 1:], as_number(size - 1, ends)
         step = (end - start) * last / as_number(larger(count - 1, 1), ends)
-        spread = start * last + counting(ends, count).cast_to(ends.dtype) * step
+        spread = start * last + iota(count, ends).cast_to(ends.dtype) * step
         position = where(as_number(count, ends) > 1, spread, (start + end) / 2 * last)
         position = position.expand_dims(new_axis)
         base = Floor()(position + 0.5 if self.method == "nearest" else position)

@@ -210,7 +210,7 @@ class Convolutional(PatchExtraction[T]):
         data_format: Format2D = "NCHW",
         name: str | None = None,
     ) -> T:
-        """`depthwise_conv2d`, then a convolution with `point_weights` [1, 1, C * multiplier, out]."""
+        """`depthwise_conv2d`, then convolve with `point_weights` [1, 1, C * multiplier, out]."""
         op = convolution.SeparableConvolution(**geometry(2, stride, padding, dilation, data_format))
         return self._apply(op, x, depth_weights, point_weights, bias, name=name)
 
@@ -330,7 +330,7 @@ class Convolutional(PatchExtraction[T]):
         axis: int = -1,
         name: str | None = None,
     ) -> T:
-        """x / (bias + alpha * s) ** beta, where s sums the squares of the channels within `depth`."""
+        """x / (bias + alpha * s) ** beta, where s sums the squared channels within `depth`."""
         op = LocalResponseNormalization(depth=depth, alpha=alpha, beta=beta, bias=bias, axis=axis)
         return self._apply(op, x, name=name)
 

@@ -6,8 +6,10 @@ from typing import Literal
 
 from samediff.graph.calling import Operand
 from samediff.ops import colors, images, sampling, suppression
+from samediff.ops.dropout import RandomCrop
 from samediff.ops.namespaces.cnn import PatchExtraction
 from samediff.ops.namespaces.namespace import T
+from samediff.ops.randomness import seed_or_drawn
 
 
 class Image(PatchExtraction[T]):
@@ -87,6 +89,12 @@ class Image(PatchExtraction[T]):
         """
         op = sampling.CropAndResize(method, extrapolation)
         return self._apply(op, x, boxes, box_indices, crop_size, name=name)
+
+    def random_crop(
+        self, x: Operand, shape: Operand, *, seed: int | None = None, name: str | None = None
+    ) -> T:
+        """A block with one size of `shape` for each axis, from another random place on each run."""
+        return self._apply(RandomCrop(seed_or_drawn(seed)), x, shape, name=name)
 
     def non_max_suppression(
         self,

@@ -181,7 +181,7 @@ class Loss(Namespace[T]):
     def weighted_cross_entropy_with_logits(
         self, targets: Operand, logits: Operand, weights: Operand, *, name: str | None = None
     ) -> T:
-        """The binary cross-entropy of sigmoid(logit), unreduced; `weights` scale its positive term."""
+        """The binary cross-entropy of sigmoid(logit), unreduced, with a weighted positive term."""
         return self._apply(losses.WeightedCrossEntropy(), targets, logits, weights, name=name)
 
     def l2_loss(self, x: Operand, *, name: str | None = None) -> T:

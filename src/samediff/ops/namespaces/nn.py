@@ -11,8 +11,10 @@ from samediff.core.errors import ArgumentError
 from samediff.graph.calling import Operand
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations, attention, dense, normalization, slopes, transcendental
+from samediff.ops.dropout import Dropout
 from samediff.ops.namespaces.namespace import Namespace, T
 from samediff.ops.pad_modes import Pad, PadMode
+from samediff.ops.randomness import seed_or_drawn
 
 
 class NeuralNetwork(Namespace[T]):
@@ -154,6 +156,24 @@ class NeuralNetwork(Namespace[T]):
         """Add one value to each channel. Channels are the last axis or, if `nchw`, axis 1."""
         return self._apply(dense.BiasAdd(nchw), x, bias, name=name)
 
+    def dropout(
+        self,
+        x: Operand,
+        rate: float | SDVariable,
+        *,
+        training: Operand = None,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> T:
+        """Zero each element with probability `rate`, and divide the others by 1 - rate.
+
+        That happens only in a training step, or where the boolean `training` is true.
+        """
+        if not isinstance(rate, SDVariable) and not 0 <= rate < 1:
+            raise ArgumentError(f"the rate must be at least 0 and below 1, not {rate}.", "dropout")
+        share = rate if isinstance(rate, SDVariable) else np.float64(rate)
+        return self._apply_all(Dropout(seed_or_drawn(seed)), x, share, training, name=name)[0]
+
     def pad(
         self,
         x: Operand,
@@ -229,7 +249,7 @@ class NeuralNetwork(Namespace[T]):
         epsilon: float = 1e-5,
         name: str | None = None,
     ) -> T:
-        """Standardise each example over each of `groups` runs of channels. The gain and bias are [C]."""
+        """Standardise each example over each of `groups` runs of channels, then rescale each."""
         op = normalization.GroupNorm(groups=groups, channels_last=channels_last, epsilon=epsilon)
         return self._apply(op, x, gain, bias, name=name)
 
@@ -285,7 +305,7 @@ class NeuralNetwork(Namespace[T]):
         *,
         name: str | None = None,
     ) -> T:
-        """`dot_product_attention` on projections of [N, features, length], giving [N, out, queries].
+        """`dot_product_attention` on projections of [N, features, T], giving [N, out, queries].
 
         `wq`, `wk` and `wv` are [heads, projected, features], and `wo` is [heads * projected, out].
         """
