@@ -1,11 +1,14 @@
 """Chooses the back end for a task."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from samediff.backends.options import Options
 from samediff.backends.reference import ReferenceExecutable
 from samediff.graph.task import Task
+
+if TYPE_CHECKING:
+    from samediff.backends.cpu import CompiledExecutable
 
 
 class Executable(Protocol):
@@ -16,4 +19,10 @@ class Executable(Protocol):
 
 
 def prepare(task: Task, options: Options) -> Executable:
-    return ReferenceExecutable(task)
+    return ReferenceExecutable(task) if options.backend == "reference" else compiled(task, options)
+
+
+def compiled(task: Task, options: Options) -> "CompiledExecutable":
+    from samediff.backends.cpu import CompiledExecutable  # loads llvmlite
+
+    return CompiledExecutable(task, options)

@@ -1,0 +1,69 @@
+"""Memory, as the compiler sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samediff.core.dtypes import DataType
+from samediff.core.sizes import Shape, Size, Substitution, Symbol, product, symbols_in
+
+# The number of threads of a run, for memory of which each thread needs its own.
+THREADS = Symbol("threads")
+# A size that is known only at run time is guessed to be this, in choices that affect only speed.
+_TYPICAL_SIZE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Dense memory for a tensor. `order` lists its axes from the outermost to the innermost."""
+
+    dtype: DataType
+    shape: Shape
+    order: tuple[int, ...]
+    # The buffer whose memory this one looks at in another shape.
+    base: Buffer | None = None
+
+    @property
+    def owner(self) -> Buffer:
+        return self.base or self
+
+    @classmethod
+    def row_major(cls, dtype: DataType, shape: Shape, base: Buffer | None = None) -> Buffer:
+        return cls(dtype, shape, tuple(range(len(shape))), base)
+
+    @property
+    def is_row_major(self) -> bool:
+        axes = [axis for axis in self.order if self.shape[axis] != 1]
+        return axes == sorted(axes)
+
+    @property
+    def bytes(self) -> Size:
+        return product(self.shape) * self.dtype.itemsize
+
+    def offset(self, index: Sequence[Size]) -> Size:
+        return flat_index([index[a] for a in self.order], [self.shape[a] for a in self.order])
+
+
+def flat_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    """The row-major position of an element."""
+    position: Size = 0
+    stride: Size = 1
+    for coordinate, size in zip(index[::-1], shape[::-1]):
+        position, stride = position + coordinate * stride, stride * size
+    return position
+
+
+def estimate(size: Size) -> int:
+    """A guess at a size, for choices that affect only speed."""
+    if isinstance(size, int):
+        return size
+    guess = Substitution({s: 2 if s is THREADS else _TYPICAL_SIZE for s in symbols_in(size)})(size)
+    assert isinstance(guess, int)
+    return guess
+
+
+def estimate_count(shape: Sequence[Size]) -> int:
+    """Deep in a network a guessed size may have shrunk to nothing, which a real one will not."""
+    return math.prod(size if isinstance(size, int) else max(estimate(size), 4) for size in shape)

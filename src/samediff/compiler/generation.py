@@ -1,0 +1,180 @@
+"""Makes the kernels of one fused group, and chooses the layout of its result.
+
+A result lies in memory as the largest of its inputs does. A convolution reads and writes
+channels-last, so that layout spreads through a network with no transposes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from samediff.compiler.buffers import Buffer, estimate_count, flat_index
+from samediff.compiler.elements import Elements, Index, loop_index, loop_symbols, through_views
+from samediff.compiler.expressions import Accumulated, Apply, Expr, Indexed, Load, Store, walk
+from samediff.compiler.fusion import Group
+from samediff.compiler.kernels.axes import in_memory_order, main_load
+from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
+from samediff.compiler.kernels.kernel import Kernel
+from samediff.compiler.kernels.loops import loop_kernel
+from samediff.compiler.lowered_ops import Result, RowMajor, TiledContract
+from samediff.compiler.machine.target import Target
+from samediff.core.sizes import Size, product, symbols_in
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
+from samediff.ops.gathering import Scatter
+from samediff.ops.slicing import Concat
+
+_SCATTER_OPS = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "minimum": Minimum()}
+
+
+class Generator:
+    """Collects `kernels`. It reads the values that have `buffers`, and computes all others."""
+
+    def __init__(self, target: Target, buffers: Mapping[SDVariable, Buffer]) -> None:
+        self.target, self.buffers = target, buffers
+        self.kernels: list[Kernel] = []
+
+    def result_of(self, node: Node, group: Group) -> Buffer:
+        if group.anchor is not None:
+            return self._anchored(node, group.anchor, group.views)
+        if isinstance(node.op, Concat):
+            return self._concatenated(node.op, node.inputs, node.outputs[0])
+        if isinstance(node.op, Scatter):
+            return self._scattered(node.op, *node.inputs)
+        y, index = node.outputs[0], loop_index(node.outputs[0].dims)
+        value = Elements(self.buffers).computed(node, index)
+        if not isinstance(node.op, Result) and (whole := _whole_buffer(value, y, index)):
+            return whole
+        is_fixed = isinstance(node.op, RowMajor) or group.row_reductions > 0
+        buffer = _buffer_for(y, index, None if is_fixed else _leading_offset(value, index))
+        self._fill(buffer, index, value)
+        return buffer
+
+    def row_major(self, x: SDVariable) -> Buffer:
+        """`x` as one row-major block, which is a copy only if it has to be."""
+        index = loop_index(x.dims)
+        value = Elements(self.buffers).at(x, index)
+        if (buffer := _whole_buffer(value, x, index)) is None:
+            self._fill(buffer := Buffer.row_major(x.dtype, x.dims), index, value)
+        return buffer
+
+    def commit(
+        self, pairs: Sequence[tuple[SDVariable, SDVariable]], changing: set[Buffer]
+    ) -> Kernel:
+        """The kernel that overwrites stored values, once those in `kernels` have run."""
+        index, elements = loop_index(pairs[0][0].dims), Elements(self.buffers)
+        stores = []
+        own = {self.buffers[stored]: self.buffers[stored].offset(index) for stored, _ in pairs}
+        for stored, new in pairs:
+            buffer, value = self.buffers[stored], elements.at(new, index)
+            loads = [x for x in walk([value]) if isinstance(x, Load) and x.buffer.owner in changing]
+            can_fail = any(isinstance(x, Indexed) for x in walk([value]))
+            if can_fail or any(own.get(load.buffer.owner) != load.offset for load in loads):
+                # It reads what may be overwritten by then, so it is computed beforehand.
+                self._fill(copy := Buffer.row_major(new.dtype, new.dims), index, value)
+                value = Load(new.dtype, copy, copy.offset(index))
+            stores.append(Store(stored.dtype, buffer, own[buffer], value))
+        return loop_kernel(self.target, loop_symbols(index), stores)
+
+    def _fill(self, buffer: Buffer, index: Index, value: Expr, place: Index | None = None) -> None:
+        symbols = loop_symbols([index[axis] for axis in buffer.order])
+        store = Store(buffer.dtype, buffer, buffer.offset(place or index), value)
+        self.kernels.append(loop_kernel(self.target, symbols, [store]))
+
+    def _concatenated(self, op: Concat, inputs: Sequence[SDVariable], y: SDVariable) -> Buffer:
+        axis, indices = op.axis % y.ndim, [loop_index(x.dims) for x in inputs]
+        values = [Elements(self.buffers).at(x, index) for x, index in zip(inputs, indices)]
+        largest = max(range(len(inputs)), key=lambda i: estimate_count(inputs[i].dims))
+        buffer = _buffer_for(
+            y, indices[largest], _leading_offset(values[largest], indices[largest])
+        )
+        start: Size = 0
+        for x, index, value in zip(inputs, indices, values):
+            self._fill(
+                buffer, index, value, (*index[:axis], index[axis] + start, *index[axis + 1 :])
+            )
+            start += x.dims[axis]
+        return buffer
+
+    def _scattered(
+        self, op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable
+    ) -> Buffer:
+        buffer, elements, index = (
+            Buffer.row_major(x.dtype, x.dims),
+            Elements(self.buffers),
+            loop_index(x.dims),
+        )
+        self._fill(buffer, index, elements.at(x, index))
+        index = loop_index(updates.dims)
+        symbol, size, given, place = elements.through_indices(op, x, indices, index)
+        offset, value = buffer.offset(place), elements.at(updates, index)
+        if op.mode != "update":
+            value = Apply(x.dtype, _SCATTER_OPS[op.mode], (Load(x.dtype, buffer, offset), value))
+        statement = Indexed(x.dtype, symbol, given, size, Store(x.dtype, buffer, offset, value))
+        self.kernels.append(
+            loop_kernel(self.target, loop_symbols(index), [statement], in_order=True)
+        )
+        return buffer
+
+    def _anchored(self, node: Node, anchor: Node, views: Sequence[Node]) -> Buffer:
+        y, product_ = node.outputs[0], anchor.outputs[0]
+        index = loop_index(product_.dims)
+        result = Accumulated(product_.dtype, index)
+        elements = Elements(self.buffers, {product_: result})
+
+        def value_at(place: Index) -> Expr:
+            return elements.at(y, place) if node is anchor else elements.computed(node, place)
+
+        value_at(probe := loop_index(y.dims))
+        order = (
+            None
+            if isinstance(node.op, RowMajor)
+            else flat_index(elements.asked[product_], product_.dims)
+        )
+        buffer, place = _buffer_for(y, probe, order), through_views(index, views)
+        statement = Store(y.dtype, buffer, buffer.offset(place), value_at(place))
+        self.kernels.append(self._contraction(anchor, result, statement))
+        return buffer
+
+    def _contraction(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
+        op, (a, packed), index = cast(TiledContract, anchor.op), anchor.inputs, result.index
+        terms = loop_index(a.dims[a.ndim - op.summed_axes :])
+        left = Elements(self.buffers).at(a, index[:-1] + terms)
+        if not can_read_in_place(left, loop_symbols(terms)):
+            copy = self.row_major(a)
+            left = Load(a.dtype, copy, flat_index(index[:-1] + terms, a.dims))
+        batch, rows = loop_symbols(index[: op.batch_axes]), loop_symbols(index[op.batch_axes : -1])
+        (column,) = loop_symbols(index[-1:])
+        operands = cast(Load, left), self.row_major(packed)
+        return contraction_kernel(
+            Contraction(
+                op.tile, batch, rows, loop_symbols(terms), column, *operands, result, statement
+            )
+        )
+
+
+def _whole_buffer(value: Expr, x: SDVariable, index: Index) -> Buffer | None:
+    """The buffer that holds all of `x` in row-major order, if `value` shows that one does."""
+    if not isinstance(value, Load) or value.offset != flat_index(index, x.dims):
+        return None
+    is_whole = product(value.buffer.shape) == product(x.dims)
+    return Buffer.row_major(x.dtype, x.dims, value.buffer.owner) if is_whole else None
+
+
+def _leading_offset(value: Expr, index: Index) -> Size | None:
+    load = main_load([value], loop_symbols(index))
+    return None if load is None else load.offset
+
+
+def _buffer_for(y: SDVariable, index: Index, offset: Size | None) -> Buffer:
+    """A buffer whose axes are in the order in which `offset` steps along those of `index`."""
+    if offset is None:
+        return Buffer.row_major(y.dtype, y.dims)
+    axes = {
+        symbol: axis for axis, coordinate in enumerate(index) for symbol in symbols_in(coordinate)
+    }
+    order = iter(in_memory_order(list(axes), offset))
+    return Buffer(
+        y.dtype, y.dims, tuple(axes[next(order)] if i != 0 else a for a, i in enumerate(index))
+    )

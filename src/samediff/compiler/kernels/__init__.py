@@ -1,0 +1,1 @@
+"""The generators that write one kernel each."""

@@ -1,0 +1,107 @@
+"""Loop axes: which can run as one, which is contiguous, and how one is cut into vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from samediff.compiler.buffers import estimate, estimate_count
+from samediff.compiler.expressions import Expr, Load, extent, walk
+from samediff.compiler.machine.builder import KernelBuilder
+from samediff.compiler.machine.values import Value
+from samediff.core.sizes import Size, Substitution, Symbol, coefficient_of, symbols_in
+
+
+class Axis(NamedTuple):
+    """One loop. The `absorbed` symbols of outer axes stay 0, and `symbol` runs on through them."""
+
+    symbol: Symbol
+    extent: Size
+    absorbed: tuple[Symbol, ...] = ()
+
+    def at(self, position: Value) -> dict[Symbol, Value]:
+        return dict.fromkeys(self.absorbed, position.k.index(0)) | {self.symbol: position}
+
+
+def index_expressions(exprs: Iterable[Expr]) -> set[Size]:
+    return {size for expr in walk(exprs) for size in expr.sizes}
+
+
+def merged(symbols: Sequence[Symbol], sizes: Iterable[Size]) -> list[Axis]:
+    """The loops over `symbols`, joining neighbours that all `sizes` step through evenly."""
+    sizes = list(sizes)
+    axes: list[Axis] = []
+    for symbol in symbols:
+        if axes and all(_continues(size, axes[-1].symbol, symbol) for size in sizes):
+            outer = axes.pop()
+            absorbed = (*outer.absorbed, outer.symbol)
+            axes.append(Axis(symbol, outer.extent * extent(symbol), absorbed))
+        else:
+            axes.append(Axis(symbol, extent(symbol)))
+    return axes
+
+
+def _continues(size: Size, outer: Symbol, inner: Symbol) -> bool:
+    long, short = coefficient_of(size, outer), coefficient_of(size, inner)
+    return long is not None and short is not None and long == short * extent(inner)
+
+
+def coordinates(
+    position: Value, axes: Sequence[Axis], extents: Sequence[Value]
+) -> dict[Symbol, Value]:
+    """The indices of `axes` at a row-major position among them."""
+    bindings: dict[Symbol, Value] = {}
+    for axis, size in zip(axes[:0:-1], extents[:0:-1]):
+        bindings |= axis.at(position % size)
+        position //= size
+    return bindings | (axes[0].at(position) if axes else {})
+
+
+def estimate_stride(offset: Size, symbol: Symbol) -> float:
+    """About how far `offset` moves for a step along `symbol`."""
+    if (slope := coefficient_of(offset, symbol)) is not None:
+        return abs(estimate(slope)) if isinstance(slope, int) else max(abs(estimate(slope)), 1.5)
+    origin = {index: 0 for index in symbols_in(offset) if index.extent is not None}
+    last = max(estimate(extent(symbol)) - 1, 1)
+    start, after_one, after_all = (
+        estimate(Substitution(origin | {symbol: steps})(offset)) for steps in (0, 1, last)
+    )
+    return abs(after_one - start) or abs(after_all - start) / last
+
+
+def main_load(exprs: Iterable[Expr], symbols: Sequence[Symbol]) -> Load | None:
+    """The load that sweeps the most memory along `symbols`, and so should set their order."""
+
+    def reach(load: Load) -> tuple[int, bool]:
+        swept = [extent(symbol) for symbol in symbols if symbol in load.symbols]
+        # Between equals, another layout than row-major was chosen for a reason.
+        return estimate_count(swept), not load.buffer.is_row_major
+
+    return max((expr for expr in walk(exprs) if type(expr) is Load), key=reach, default=None)
+
+
+def in_memory_order(symbols: Sequence[Symbol], offset: Size) -> list[Symbol]:
+    """`symbols` from the longest stride to the shortest. One that has none keeps its place."""
+    strides = {symbol: estimate_stride(offset, symbol) for symbol in symbols}
+    moving = iter(sorted((s for s in symbols if strides[s]), key=lambda s: -strides[s]))
+    return [next(moving) if strides[symbol] else symbol for symbol in symbols]
+
+
+def vectors(
+    k: KernelBuilder, start: Value, stop: Value, total: Size, widths: Sequence[int]
+) -> Iterator[tuple[Value, int]]:
+    """Loops over a range in vectors of these widths, the widest first, and then in scalars.
+
+    Each yields its position and width. `start` is a multiple of the first width and `stop` is
+    one too or else is `total`, so loops that a fixed `total` never reaches are left out.
+    """
+    for width in dict.fromkeys([*widths, 1]):
+        if isinstance(total, int) and total < width:
+            continue
+        if start.number is not None and stop.number is not None:
+            end = k.index(stop.number - (stop.number - start.number) % width)
+        else:
+            end = stop if isinstance(total, int) and total % width == 0 else stop & -width
+        with k.loop(start, end, width) as position:
+            yield position, width
+        start, total = end, total % width if isinstance(total, int) else total

@@ -1,0 +1,139 @@
+"""The machine code of each elementwise primitive."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+from samediff.compiler.kernels import elementary
+from samediff.compiler.kernels.storage import from_memory, memory_type, rounded, to_memory
+from samediff.compiler.machine.indices import floor_divide
+from samediff.compiler.machine.values import Value, type_text
+from samediff.core.dtypes import BOOL, FLOAT32, DataType, is_float, working_type
+from samediff.ops import arithmetic, logic, transcendental
+from samediff.ops.elementwise import Elementwise
+
+
+def larger(a: Value, b: Value) -> Value:
+    if a.dtype == BOOL:
+        return a | b
+    a, b = (b, a) if a.number is not None else (a, b)
+    return a.max(b) if _cannot_be_nan(b) else b.ne(b).select(b, a.max(b))
+
+
+def smaller(a: Value, b: Value) -> Value:
+    if a.dtype == BOOL:
+        return a & b
+    a, b = (b, a) if a.number is not None else (a, b)
+    return a.min(b) if _cannot_be_nan(b) else b.ne(b).select(b, a.min(b))
+
+
+def _cannot_be_nan(x: Value) -> bool:
+    return x.dtype.kind != "f" or (x.number is not None and x.number == x.number)
+
+
+def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient is derived from the exact remainder, so that the two agree."""
+    a, b = a.matched(b)
+    rest = a.k.pure(f"frem {a}, {b.name}", a.dtype, a.lanes, a, b)
+    crosses = rest.ne(0) & ((rest < 0) ^ (b < 0))
+    quotient = ((a - rest) / b).intrinsic("rint") - crosses.convert(a.dtype)
+    rest = crosses.select(rest + b, rest).intrinsic("copysign", b)
+    return b.eq(0).select(a / b, quotient), rest
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    return _float_divmod(a, b)[0] if a.dtype.kind == "f" else floor_divide(a, b)
+
+
+def _floor_mod(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        return _float_divmod(a, b)[1]
+    return b.eq(0).select(0, a - floor_divide(a, b) * b)
+
+
+def _absolute(x: Value) -> Value:
+    return x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x)
+
+
+def _rounding(intrinsic: str) -> Callable[[Value], Value]:
+    return lambda x: x.intrinsic(intrinsic) if x.dtype.kind == "f" else x
+
+
+def _fits_shift(count: Value) -> Value:
+    return (count >= 0) & (count < count.dtype.itemsize * 8)
+
+
+def _shift_right(a: Value, count: Value) -> Value:
+    gone = a >> (a.dtype.itemsize * 8 - 1) if a.dtype.kind == "i" else 0
+    return _fits_shift(count).select(a >> count, gone)
+
+
+_OPERATIONS: dict[type[Elementwise], Callable[..., Value]] = {
+    arithmetic.Abs: _absolute,
+    arithmetic.Add: operator.add,
+    arithmetic.Divide: operator.truediv,
+    arithmetic.Floor: _rounding("floor"),
+    arithmetic.FloorDivide: _floor_divide,
+    arithmetic.FloorMod: _floor_mod,
+    arithmetic.Maximum: larger,
+    arithmetic.Minimum: smaller,
+    arithmetic.Multiply: operator.mul,
+    arithmetic.Negate: operator.neg,
+    arithmetic.Round: _rounding("rint"),
+    arithmetic.Subtract: operator.sub,
+    logic.And: operator.and_,
+    logic.Equal: Value.eq,
+    logic.Less: operator.lt,
+    logic.LessEqual: operator.le,
+    logic.Or: operator.or_,
+    logic.ShiftLeft: lambda a, count: _fits_shift(count).select(a << count, 0),
+    logic.ShiftRight: _shift_right,
+    logic.Where: Value.select,
+    logic.Xor: operator.xor,
+    transcendental.Sqrt: lambda x: x.intrinsic("sqrt"),
+}
+
+# The functions of the C library that have a vector form here, for float32.
+_ELEMENTARY = {name: getattr(elementary, name) for name in ("exp", "log", "tanh", "erf")}
+
+
+def has_machine_code(op: Elementwise, dtype: DataType) -> bool:
+    if type(op) in _OPERATIONS or isinstance(op, logic.Cast | logic.Bitcast | logic.WrapIndex):
+        return True
+    return op.c_function is not None and is_float(dtype)
+
+
+def cost_of(op: Elementwise) -> int:
+    """Roughly how many simple instructions it takes, for one element."""
+    return 1 if op.c_function is None else 16 if op.c_function in _ELEMENTARY else 200
+
+
+def apply(op: Elementwise, operands: Sequence[Value], source: DataType, result: DataType) -> Value:
+    """`source` is the data type of the first operand."""
+    x = operands[0]
+    if isinstance(op, logic.Bitcast):
+        return from_memory(to_memory(x, source).bits_as(memory_type(result)), result)
+    if isinstance(op, logic.Cast):
+        value = x.convert(working_type(result))
+    elif type(op) in _OPERATIONS:
+        value = _OPERATIONS[type(op)](*operands)
+    elif op.c_function in _ELEMENTARY and x.dtype == FLOAT32:
+        value = _ELEMENTARY[op.c_function](x)
+    else:
+        value = _lane_by_lane(f"{op.c_function}{'f' if x.dtype == FLOAT32 else ''}", operands)
+    return rounded(value, result)
+
+
+def _lane_by_lane(function: str, operands: Sequence[Value]) -> Value:
+    operands = operands[0].matched(*operands[1:])
+    k, dtype, lanes = operands[0].k, operands[0].dtype, operands[0].lanes
+    if lanes == 1:
+        return k.call(function, operands, dtype)
+    vector = "poison"
+    for lane in range(lanes):
+        element = k.call(function, [x.shuffle([lane]) for x in operands], dtype)
+        text = f"insertelement {type_text(dtype, lanes)} {vector}, {element}, i32 {lane}"
+        result = k.effect(text, dtype, lanes)
+        vector = result.name
+    return result

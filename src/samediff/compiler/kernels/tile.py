@@ -1,0 +1,128 @@
+"""The register tile: the innermost loop of every matrix product and convolution."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from samediff.compiler.machine.builder import Function, KernelBuilder, Variable
+from samediff.compiler.machine.target import Target
+from samediff.compiler.machine.values import BYTE, POINTER, Pointer, Value
+from samediff.core.dtypes import INT64, DataType
+from samediff.core.sizes import Size
+
+# Each row takes a general register for its address; x86-64 has none left for a ninth.
+_MOST_ROWS = 8
+_UNROLL = 4
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block of results that stays in registers: `rows` by `vectors` of `lanes`."""
+
+    target: Target
+    dtype: DataType
+    vectors: int
+
+    @classmethod
+    def for_columns(cls, target: Target, dtype: DataType, columns: Size) -> Tile:
+        """Of the tiles that the registers can hold, the quickest over this many columns."""
+        tiles = [cls(target, dtype, vectors) for vectors in range(target.registers // 8, 0, -1)]
+        if not isinstance(columns, int):
+            return cls(target, dtype, 2)
+        # A tile of one vector loads as much as it multiplies, which slows it by about a third.
+        return min(tiles, key=lambda t: -(-columns // t.columns) * max(t.vectors, 1.35))
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dtype)
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def rows(self) -> int:
+        """Beside the sums, one row of b and one repeated element of a need registers."""
+        return min((self.target.registers - self.vectors - 1) // self.vectors, _MOST_ROWS)
+
+    def lines_prefetched(self, depth: Value) -> Value:
+        """How many cache lines a call of this depth asks for."""
+        return depth // _UNROLL
+
+
+@functools.cache
+def tile_product(tile: Tile, unit_stride: bool) -> Function:
+    """c[rows, columns] (+)= a b, where a is read in place and b is a packed panel.
+
+    Element i of segment s of row r of a lies at row_offsets[r] + segment_offsets[s] + i * stride.
+    The rows of the panel follow each other in that order. Memory from `ahead` is prefetched.
+    """
+    kinds = (
+        INT64,
+        POINTER,
+        POINTER,
+        POINTER,
+        INT64,
+        INT64,
+        INT64,
+        POINTER,
+        POINTER,
+        INT64,
+        POINTER,
+    )
+    k = KernelBuilder(tile.target, *kinds)
+    row_count, a, row_offsets, segment_offsets, segments, length, stride, b, c, adds, ahead = (
+        k.parameters
+    )
+    for count in range(tile.rows, 0, -1):
+        with k.when(row_count.eq(count)):
+            rows = [Pointer(a, tile.dtype) + Pointer(row_offsets, INT64)[r] for r in range(count)]
+            sums = _Sums(k, tile, rows, Pointer(c, tile.dtype))
+            with k.when(adds.ne(0)):
+                sums.load()
+            step = k.index(1) if unit_stride else stride
+            fetched = k.variable(ahead)
+            with k.loop(segments) as segment:
+                start = Pointer(segment_offsets, INT64)[segment]
+                panel = Pointer(b, tile.dtype) + segment * length * tile.columns
+                with k.loop(0, length & -_UNROLL, _UNROLL) as i:
+                    line = Pointer(fetched.value, BYTE)
+                    line.prefetch()
+                    fetched.value = (line + CACHE_LINE).address
+                    for j in range(_UNROLL):
+                        sums.add(
+                            start + i * step, j * step, panel + i * tile.columns + j * tile.columns
+                        )
+                with k.loop(length & -_UNROLL, length) as i:
+                    sums.add(start + i * step, k.index(0), panel + i * tile.columns)
+            sums.store()
+            k.leave()
+    return k.finish()
+
+
+class _Sums:
+    def __init__(self, k: KernelBuilder, tile: Tile, rows: list[Pointer], c: Pointer) -> None:
+        self._tile, self._rows = tile, rows
+        zeros = k.constant(0, tile.dtype).splat(tile.lanes)
+        self._columns = range(0, tile.columns, tile.lanes)
+        self._totals: dict[tuple[int, int], Variable] = {
+            (r, j): k.variable(zeros) for r in range(len(rows)) for j in self._columns
+        }
+        self._places = {(r, j): c + (r * tile.columns + j) for r, j in self._totals}
+
+    def load(self) -> None:
+        for key, total in self._totals.items():
+            total.value = self._places[key].load(self._tile.lanes)
+
+    def add(self, offset: Value, further: Value, b: Pointer) -> None:
+        b_row = {j: (b + j).load(self._tile.lanes) for j in self._columns}
+        for r, row in enumerate(self._rows):
+            element = row[offset + further]
+            for j, vector in b_row.items():
+                self._totals[r, j].value = vector.multiply_add(element, self._totals[r, j].value)
+
+    def store(self) -> None:
+        for key, total in self._totals.items():
+            self._places[key].store(total.value)

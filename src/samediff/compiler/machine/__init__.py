@@ -1,0 +1,1 @@
+"""From instructions to running code. Nothing here knows about graphs."""

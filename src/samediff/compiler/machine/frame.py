@@ -1,0 +1,32 @@
+"""The frame: a table of int64 that one run shares between Python, its driver and its kernels.
+
+These cells come first. The driver's own follow the arguments.
+"""
+
+(
+    STATUS,
+    THREAD_COUNT,
+    POOL_ADDRESS,
+    PYTHON_STATE,  # the calling thread's, while the GIL is released
+    CALLBACK,  # the Python object that serves requests
+    REQUEST,
+    DETAIL,
+    AMOUNT,
+    WORK_DONE,  # since signals were last checked
+    IS_TRACING,
+    RUN_NUMBER,
+    DRIVER,
+    FIRST_ARRAY,  # the cell from which the addresses of the run's arrays are written
+) = range(13)
+
+# The arguments of the kernel in progress.
+ARGUMENTS = 16
+
+# Values of STATUS, beyond 0.
+FAILED = 1  # a size or an index is wrong
+RAISED = 2  # a Python exception is pending
+
+# Values of REQUEST.
+GROW = 0  # the slot at cell DETAIL needs AMOUNT bytes
+HOST_STEP = 1  # number DETAIL is due
+KERNEL_DONE = 2  # number DETAIL, when tracing

@@ -1,0 +1,83 @@
+"""Turns each contraction into the form that its generator wants."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from samediff.compiler.kernels.storage import is_native
+from samediff.compiler.kernels.tile import Tile
+from samediff.compiler.lowered_ops import RowMajor, TiledContract
+from samediff.compiler.machine.target import Target
+from samediff.core.dtypes import working_type
+from samediff.core.sizes import product
+from samediff.graph.variable import Dim, Node, SDVariable
+from samediff.ops.contraction import Contract
+from samediff.ops.dims import as_dims, dim_product, smaller
+from samediff.ops.padding import PadConstant, pad_axis
+from samediff.ops.shapes import Permute, move_axis
+from samediff.ops.windows import Unfold
+
+
+def lower_contraction(
+    target: Target, op: Contract, a: SDVariable, b: SDVariable
+) -> SDVariable | None:
+    a.graph.infer_node(op, [a, b], None)  # leaves its checks for the run
+    if not is_native(a.dtype):
+        return None
+    if (wide := working_type(a.dtype)) != a.dtype:
+        return op(a.cast_to(wide), b.cast_to(wide)).cast_to(a.dtype)
+    shared = op.batch_axes + op.summed_axes
+    shape = [*a.sizes[: a.ndim - op.summed_axes], *b.sizes[shared:]]
+    columns = product(b.dims[shared:])
+    if columns == 1 or product(b.dims[op.batch_axes : shared]) == 1:
+        return _as_reduction(op, a, b)
+    tile = Tile.for_columns(target, a.dtype, columns)
+    tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)
+    return tiled(_without_overhang(a), packed(b, op.batch_axes, shared, tile.columns)).reshape(
+        shape
+    )
+
+
+def packed(b: SDVariable, batch_axes: int, shared_axes: int, width: int) -> SDVariable:
+    """[batch, summed, columns] as row-major [batch, panel, summed, width], filled up with zeros."""
+    leading, columns = b.sizes[:shared_axes], dim_product(b.sizes[shared_axes:])
+    panels = (columns + width - 1) // width
+    b = pad_axis(b.reshape([*leading, columns]), -1, 0, panels * width - columns)
+    return RowMajor()(move_axis(b.reshape([*leading, panels, width]), -2, batch_axes))
+
+
+def _as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
+    """With one column or one term no tile pays, and the loop generator does better."""
+    batch, shared = op.batch_axes, op.batch_axes + op.summed_axes
+    rows = a.ndim - shared
+    if batch == 1 and _windows_in(a) is not None:
+        # A depthwise convolution: its vectors run along the channels, which are the batch here.
+        b = move_axis(RowMajor()(move_axis(b, 0, -1)), -1, 0)
+    left = a.reshape([*a.sizes, *[1] * (b.ndim - shared)])
+    right = b.reshape([*b.sizes[:batch], *[1] * rows, *b.sizes[batch:]])
+    return (left * right).sum(range(batch + rows, a.ndim))
+
+
+def _windows_in(a: SDVariable) -> Node | None:
+    """The `Unfold` that `a` is, with its axes in any order."""
+    node = a.producer
+    if node is not None and isinstance(node.op, Permute):
+        node = node.inputs[0].producer
+    return node if node is not None and isinstance(node.op, Unfold) else None
+
+
+def _without_overhang(a: SDVariable) -> SDVariable:
+    """A tile reads without asking where it is, so windows that overhang get a padded image."""
+    node = _windows_in(a)
+    if node is None or (op := cast(Unfold, node.op)).fill is None:
+        return a
+    x, before, counts = node.inputs
+    low: list[Dim] = [0] * x.ndim
+    high = list(low)
+    for i, (axis, offset, count) in enumerate(zip(op.axes, as_dims(before), as_dims(counts))):
+        span = (count - 1) * op.strides[i] + (op.kernel[i] - 1) * op.dilations[i] + 1
+        low[axis], high[axis] = offset, span * smaller(count, 1) - offset - x.dim(axis)
+    windows = op.replace(fill=None)(
+        RowMajor()(PadConstant(op.fill)(x, low, high)), [0] * len(op.axes), counts
+    )
+    return windows if a.producer is node or a.producer is None else a.producer.op(windows)

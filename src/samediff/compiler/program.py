@@ -1,0 +1,81 @@
+"""The compiler's entry, and its product.
+
+lower -> fuse -> generate kernels -> plan memory -> write the driver -> link
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from samediff.compiler.buffers import Buffer
+from samediff.compiler.driver import Driver
+from samediff.compiler.lowered_ops import Region
+from samediff.compiler.lowering import RUN_NUMBER
+from samediff.compiler.machine.target import Target
+from samediff.compiler.scheduling import Scheduler, place_for
+from samediff.compiler.steps import Boxed, Keep, Place, Step, all_steps
+from samediff.core.sizes import Symbol, symbols_in
+from samediff.graph.variable import Weight
+
+
+@dataclass(frozen=True)
+class Program:
+    """`driver` takes the arrays of `inputs` and `allocated`, then of `weights` and `prepared`.
+
+    `preparation` takes those of `prepared`, which it fills, and then of `sources`.
+    """
+
+    target: Target
+    driver: Driver
+    inputs: Sequence[Place]
+    outputs: Sequence[Place]
+    # The outputs whose shapes are known on entry, so that they are written straight to the caller.
+    allocated: Sequence[Buffer]
+    weights: Mapping[Buffer, Weight]
+    boxed_weights: Mapping[Boxed, Weight]
+    preparation: Driver | None
+    prepared: Sequence[Buffer]
+    sources: Mapping[Buffer, Weight]
+
+
+def build_program(
+    region: Region, symbols: Sequence[Symbol], changing: Sequence[Weight], target: Target
+) -> Program:
+    """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits."""
+    scheduler = Scheduler(target, [*symbols, RUN_NUMBER], changing)
+    inputs = [place_for(x.type) for x in region.parameters]
+    steps = scheduler.block(region, inputs)
+    outputs = [scheduler.places[y] for y in region.results]
+    allocated = [
+        y for y in outputs if isinstance(y, Buffer) and symbols_in(*y.shape) <= set(symbols)
+    ]
+    # The other outputs are copied out of their slots after the run, so those must last until then.
+    steps.append(Keep([y for y in outputs if isinstance(y, Buffer)]))
+
+    def weights_in(buffers: Sequence[Buffer]) -> dict[Buffer, Weight]:
+        return {
+            buffer: scheduler.weights[buffer] for buffer in buffers if buffer in scheduler.weights
+        }
+
+    read, made = _buffers_in(steps), _buffers_in(scheduler.preparation)
+    weights, sources = weights_in(read), weights_in(made)
+    shared = set(read) - set(weights)
+    prepared = [buffer for buffer in made if buffer in shared]
+    arrays = [*(x for x in inputs if isinstance(x, Buffer)), *allocated, *weights, *prepared]
+    return Program(
+        target,
+        Driver(target, steps, symbols, arrays),
+        inputs,
+        outputs,
+        allocated,
+        weights,
+        {place: weight for place, weight in scheduler.weights.items() if isinstance(place, Boxed)},
+        Driver(target, scheduler.preparation, [], [*prepared, *sources]) if prepared else None,
+        prepared,
+        sources,
+    )
+
+
+def _buffers_in(steps: Sequence[Step]) -> list[Buffer]:
+    return list(dict.fromkeys(buffer.owner for step in all_steps(steps) for buffer in step.buffers))

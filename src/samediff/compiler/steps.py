@@ -1,0 +1,144 @@
+"""The steps of a program, in the order in which its driver takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from samediff.compiler.buffers import Buffer
+from samediff.compiler.kernels.kernel import Kernel
+from samediff.core.sizes import Size, Symbol
+from samediff.graph.op import DynamicCustomOp
+
+
+@dataclass(frozen=True, eq=False)
+class Boxed:
+    """A value that stays a Python object: text, a list, or a tensor of unknown rank or odd type."""
+
+
+Place: TypeAlias = Buffer | Boxed
+
+
+@dataclass(eq=False)
+class Step:
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        """The memory that it touches itself."""
+        return ()
+
+    @property
+    def blocks(self) -> Sequence[Sequence[Step]]:
+        return ()
+
+
+@dataclass(eq=False)
+class Launch(Step):
+    kernel: Kernel
+    ops: Sequence[str]
+    origin: str
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return [argument for argument in self.kernel.arguments if isinstance(argument, Buffer)]
+
+
+@dataclass(eq=False)
+class HostStep(Step):
+    """An op that runs through its NumPy reference. Its results' shapes set `binds`."""
+
+    op: DynamicCustomOp
+    inputs: Sequence[Place]
+    outputs: Sequence[Place]
+    binds: Sequence[Symbol]
+    origin: str
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return [place for place in (*self.inputs, *self.outputs) if isinstance(place, Buffer)]
+
+
+@dataclass(eq=False)
+class Check(Step):
+    """Fails the run if a margin is negative."""
+
+    margins: Sequence[Size]
+
+
+@dataclass(eq=False)
+class Read(Step):
+    """Gives symbols the values at these offsets of a buffer."""
+
+    source: Buffer
+    offsets: dict[Symbol, int]
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return [self.source]
+
+
+@dataclass(eq=False)
+class Move(Step):
+    """Hands each source's memory to its target, and gives symbols new values, all at once."""
+
+    pairs: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+    values: dict[Symbol, Size] = field(default_factory=dict)
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return [buffer for pair in self.pairs for buffer in pair]
+
+
+@dataclass(eq=False)
+class Keep(Step):
+    """Does nothing, but these buffers last until here."""
+
+    kept: Sequence[Buffer]
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return self.kept
+
+
+@dataclass(eq=False)
+class Conditional(Step):
+    """Takes one of two blocks. `binds` are the symbols that both give values to."""
+
+    condition: Buffer
+    then: Sequence[Step]
+    otherwise: Sequence[Step] = ()
+    binds: Sequence[Symbol] = ()
+    # Whether it overwrites weights, and so must not be interrupted.
+    commits: bool = False
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return [self.condition]
+
+    @property
+    def blocks(self) -> Sequence[Sequence[Step]]:
+        return self.then, self.otherwise
+
+
+@dataclass(eq=False)
+class Repeat(Step):
+    """Takes `body` for as long as the condition holds. It changes the symbols in `binds`."""
+
+    condition: Buffer
+    body: Sequence[Step]
+    binds: Sequence[Symbol]
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return [self.condition]
+
+    @property
+    def blocks(self) -> Sequence[Sequence[Step]]:
+        return [self.body]
+
+
+def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for block in step.blocks:
+            yield from all_steps(block)

@@ -1,0 +1,159 @@
+"""Rewrites that make a graph of primitives smaller or cheaper on any machine."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from samediff.core.dtypes import is_float
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
+from samediff.ops.branching import If
+from samediff.ops.logic import Cast, Where, where
+from samediff.ops.padding import PadConstant
+from samediff.ops.reductions import Reduce
+from samediff.ops.shapes import BroadcastTo, Identity, Permute, Reshape, shape_of
+from samediff.ops.slicing import Concat, Slice
+from samediff.ops.transcendental import sqrt
+from samediff.transforms.rewriting import Replacement, rewrite
+
+
+def uniform_value(x: SDVariable) -> float | None:
+    """The number that every element of `x` is, if that is known."""
+    while x.producer is not None and isinstance(x.producer.op, BroadcastTo | Reshape | Permute):
+        x = x.producer.inputs[0]
+    constant = getattr(x.type, "constant", None)
+    if constant is None or constant.size != 1 or constant.dtype.kind in "Oc":
+        return None
+    return constant.item()  # type: ignore[no-any-return]
+
+
+def _keeps_shape(op: DynamicCustomOp, x: SDVariable, *inputs: SDVariable) -> bool:
+    """Whether `op` on `inputs` gives the type and shape of `x`."""
+    (kind,) = x.graph.infer_node(op, inputs, None)
+    return x.shape is not None and (kind.dtype, getattr(kind, "shape", None)) == (x.dtype, x.shape)
+
+
+@rewrite(Identity)
+def drop_identity(op: Identity, x: SDVariable) -> SDVariable:
+    """Gradients have been taken by now, so `StopGradient` goes too."""
+    return x
+
+
+@rewrite(Reshape, BroadcastTo, Cast)
+def drop_idle_conversion(op: DynamicCustomOp, x: SDVariable, *others: SDVariable) -> Replacement:
+    return x if _keeps_shape(op, x, x, *others) else None
+
+
+@rewrite(Reshape)
+def merge_reshapes(op: Reshape, x: SDVariable, shape: SDVariable) -> Replacement:
+    match x.producer:
+        case Node(op=Reshape(), inputs=[source, _]):
+            return op(source, shape)
+    return None
+
+
+@rewrite(Permute)
+def merge_permutes(op: Permute, x: SDVariable) -> Replacement:
+    match x.producer:
+        case Node(op=Permute(axes=first), inputs=[source]):
+            return source.permute([first[axis] for axis in op.axes])
+    return x if op.axes == tuple(range(x.ndim)) else None
+
+
+@rewrite(Slice, PadConstant)
+def drop_whole_slice(
+    op: DynamicCustomOp, x: SDVariable, starts: SDVariable, sizes: SDVariable
+) -> Replacement:
+    is_plain = not np.any(starts.fixed_value) and all(
+        step == 1 for step in getattr(op, "steps", ())
+    )
+    return x if is_plain and _keeps_shape(op, x, x, starts, sizes) else None
+
+
+@rewrite(Concat)
+def drop_lone_concat(op: Concat, x: SDVariable, *others: SDVariable) -> Replacement:
+    return None if others else x
+
+
+@rewrite(Reduce)
+def drop_trivial_reduction(op: Reduce, x: SDVariable) -> Replacement:
+    axes = op.require_axes(op.axes, x.dims)
+    if any(x.dims[axis] != 1 for axis in axes):
+        return None
+    return x if op.keepdims else x.squeeze(axes)
+
+
+@rewrite(Add, Subtract, Multiply, Divide)
+def drop_neutral_operand(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Replacement:
+    neutral = 0 if isinstance(op, Add | Subtract) else 1
+    for kept, other in [(a, b), (b, a)] if isinstance(op, Add | Multiply) else [(a, b)]:
+        # -0.0 + 0.0 is 0.0, which a division further on could tell from -0.0.
+        changes_zero = isinstance(op, Add) and is_float(a.dtype)
+        if uniform_value(other) == neutral and not changes_zero and _keeps_shape(op, kept, a, b):
+            return kept
+    return None
+
+
+@rewrite(Where)
+def resolve_fixed_choice(
+    op: Where, condition: SDVariable, a: SDVariable, b: SDVariable
+) -> Replacement:
+    if (fixed := uniform_value(condition)) is None:
+        return None
+    chosen = a if fixed else b
+    return chosen if _keeps_shape(op, chosen, condition, a, b) else None
+
+
+@rewrite(If)
+def resolve_fixed_branch(op: If, condition: SDVariable, *inputs: SDVariable) -> Replacement:
+    return op.branch(op.holds(condition.fixed_value)).inline(condition.graph, inputs)
+
+
+@rewrite(Power)
+def expand_simple_power(op: Power, x: SDVariable, exponent: SDVariable) -> Replacement:
+    """Products and square roots are vector instructions, where `pow` is a call for each element."""
+    power = uniform_value(exponent)
+    if (
+        power is None
+        or not abs(power) <= 8
+        or power * 4 % 1
+        or not _keeps_shape(op, x, x, exponent)
+    ):
+        return None
+    if power == 0:
+        return x.graph.literal(1, x.dtype).broadcast_to(shape_of(x))
+    if not is_float(x.dtype) or x.dtype.itemsize < 4:
+        return (
+            _product([x] * int(power))
+            if power in (1, 2) or (power > 0 and not is_float(x.dtype))
+            else None
+        )
+    whole, quarters = divmod(int(abs(power) * 4), 4)
+    if quarters:  # pow takes -0.0 and -inf for their magnitudes, and sqrt does not
+        x = where(x.eq(-math.inf), math.inf, x + 0.0)
+    base = 1 / x if power < 0 and whole > 0 else x
+    roots = [sqrt(base)] * (quarters // 2) + [sqrt(sqrt(base))] * (quarters % 2) if quarters else []
+    result = _product([base] * whole + roots)
+    return 1 / result if power < 0 and whole == 0 else result
+
+
+def _product(factors: list[SDVariable]) -> SDVariable:
+    return factors[0] if len(factors) == 1 else _product(factors[1:]) * factors[0]
+
+
+SIMPLIFICATIONS = (
+    drop_identity,
+    drop_idle_conversion,
+    merge_reshapes,
+    merge_permutes,
+    drop_whole_slice,
+    drop_lone_concat,
+    drop_trivial_reduction,
+    drop_neutral_operand,
+    resolve_fixed_choice,
+    resolve_fixed_branch,
+    expand_simple_power,
+)
