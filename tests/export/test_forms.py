@@ -7,6 +7,10 @@ from export.runtime import assert_same, op_types, run, saved, session_of
 
 from samediff import SameDiff, make_op
 from samediff.ops import activations, arithmetic, logic, normalization, recurrent, transcendental
+from samediff.ops import text
+from samediff.ops.fourier import Fourier
+from samediff.ops.optionals import GetElement, HasElement, MakeOptional
+from samediff.ops.suppression import BatchedNonMaxSuppression
 from samediff.ops.branching import build_if
 from samediff.ops.convolution import Convolution, ConvolutionTranspose
 from samediff.ops.gathering import Gather, Scatter
@@ -204,6 +208,26 @@ def test_scatter_meets_an_index_twice(mode, tmp_path):
     indices = np.array([[0, -1, 0], [2, 2, 1]])
     arrays = [normal(2, 3, 4, 2), indices, normal(2, 3, 3, 2)]
     checked(tmp_path, Scatter(2, 1, mode), arrays, is_open=True, gradients=True)
+
+
+TEXT = np.array(["1.5", "2", "-3e2"], object)
+BOXES = RANDOM.uniform(0, 1, (1, 9, 4)).astype(np.float32)
+OTHERS = {
+    "fourier": (lambda x: [Fourier(0)(x), Fourier(1, inverse=True)(x)], [normal(4, 5, 2)]),
+    "suppression": (lambda b, s: BatchedNonMaxSuppression()(b, s, 4, 0.1), [BOXES, normal(1, 2, 9)]),
+    "optional": (lambda x: [HasElement()(y := MakeOptional()(x)), GetElement()(y)], [normal(2)]),
+    "format": (text.FormatNumbers(), [np.arange(3)]),
+    "parse": (text.ParseNumbers("float32"), [TEXT]),
+    "join": (text.JoinStrings(), [TEXT, TEXT[:, None]]),
+    "split": (text.SplitStrings(delimiter="."), [TEXT]),
+    "match": (text.MatchStrings(r"\d+"), [TEXT]),
+}
+
+
+@pytest.mark.parametrize("opset", [None, 21])
+@pytest.mark.parametrize(("function", "arrays"), OTHERS.values(), ids=OTHERS)
+def test_signals_boxes_optionals_and_text(function, arrays, opset, tmp_path):
+    checked(tmp_path, function, arrays, is_open=True, opset=opset)
 
 
 def branches(x, w, count):

@@ -9,6 +9,7 @@ from export.runtime import assert_same, run, saved
 
 from samediff import make_op
 from samediff.core.errors import UnsupportedError
+from samediff.core.types import TensorType
 
 TABLES = sorted(Path(__file__).parents[1].glob("ops/test_*.py"))
 CASES = [
@@ -18,7 +19,9 @@ CASES = [
 ]
 
 # The ops that ONNX cannot express. A row that needs one must be refused, by that op's name.
-NO_FORM = set()
+NO_FORM = {"cofactors", "pinv", "qr", "svd"}
+# Rows whose ranks depend on sizes, which ONNX needs to know.
+NEED_FIXED_SIZES = {"squeeze-all", "svd-full-square"}
 
 
 def exported(graph, outputs, feeds, folder):
@@ -43,7 +46,10 @@ def test_values(case, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_float64_with_open_sizes_and_gradients(case, tmp_path):
-    graph, feeds, outputs = case.build(sizes="symbolic" if case.symbolic else "fixed")
+    is_open = case.symbolic and case.id not in NEED_FIXED_SIZES
+    graph, feeds, outputs = case.build(sizes="symbolic" if is_open else "fixed")
+    # The length of a vector of sizes or of coordinates is a rank.
+    graph.retype({x: TensorType(x.dtype, feeds[x].shape) for x in feeds if x.dtype.kind == "i"})
     floats = [y for y in outputs if y.is_differentiable]
     if case.derivatives and floats and (wrt := [x for x in feeds if x.is_differentiable]):
         outputs += graph.grad([y * y for y in floats], wrt)

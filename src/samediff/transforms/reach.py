@@ -45,19 +45,23 @@ def _reached(
 
 
 def _obstacle(weight: SDVariable, nodes: Sequence[Node]) -> Node | None:
-    """The first node that computes with the weight's values and gives them no gradient."""
-    affected, last = {weight}, None
+    """The last node that computes with the weight's values and gives them no gradient.
+
+    An earlier one is on a side path, such as a comparison that makes a mask.
+    """
+    affected, obstacle, fork = {weight}, None, None
     for node in nodes:
         reads_only_sizes = all(getattr(y.type, "known", None) is not None for y in node.outputs)
         if affected.isdisjoint(node.inputs) or (reads_only_sizes and not _gives_floats(node)):
             continue
         seeded = tuple(y.is_differentiable for y in node.outputs)
         passed = _passes(node.op, tuple(x.type for x in node.inputs), seeded)
-        if not any(passes for x, passes in zip(node.inputs, passed) if x in affected):
-            return node
-        affected.update(y for y in node.outputs if y.is_differentiable)
-        last = node if len(node.outputs) > 1 else last  # the loss may read only its indices
-    return last
+        if any(passes for x, passes in zip(node.inputs, passed) if x in affected):
+            affected.update(y for y in node.outputs if y.is_differentiable)
+            fork = node if len(node.outputs) > 1 else fork  # the loss may read only its indices
+        else:
+            obstacle = node
+    return obstacle or fork
 
 
 def _gives_floats(node: Node) -> bool:

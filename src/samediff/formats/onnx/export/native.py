@@ -16,6 +16,7 @@ from samediff.formats.onnx.export.kernels import running_type
 from samediff.graph.calling import as_variable
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
+from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 
 if TYPE_CHECKING:
@@ -127,6 +128,15 @@ class Onnx:
 
 def opset_of(graph: Graph) -> int:
     return cast("Lowering", graph).opset
+
+
+def with_control_flow(
+    function: Callable[..., Sequence[SDVariable]], *inputs: SDVariable
+) -> list[SDVariable]:
+    """Call `function` in a plain graph, where it can trace branches and loops, and copy it over."""
+    graph = Graph.scratch()
+    parameters = [graph.add_input(x.type) for x in inputs]
+    return Subgraph.between(parameters, function(*parameters)).inline(inputs[0].graph, inputs)
 
 
 def native_producer(x: SDVariable, op_type: str) -> tuple[dict[str, Any], SDVariable] | None:

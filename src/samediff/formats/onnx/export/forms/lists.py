@@ -14,7 +14,7 @@ import numpy as np
 from samediff.core.dtypes import STRING
 from samediff.core.types import ListType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
-from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form
+from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, with_control_flow
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
@@ -43,7 +43,7 @@ def push(op: DynamicCustomOp, items: SDVariable, element: SDVariable) -> Form:
         count = ListLength()(inner)
         return [Push()(_moved(count, inner, flat)[1], _filled(flat, [count, 0]))]
 
-    return Onnx("Identity", *_with_control_flow(appended, _flat(items), element))
+    return Onnx("Identity", *with_control_flow(appended, _flat(items), element))
 
 
 @form(ListLength)
@@ -64,10 +64,10 @@ def pop(op: Pop, items: SDVariable, like: SDVariable | None = None) -> Form:
     if _is_nested(items):
         if like is not None:
             raise NoFormError(_NOT_NESTED)
-        parts = _with_control_flow(_popped_list, _flat(items))
+        parts = with_control_flow(_popped_list, _flat(items))
         return [_retyped(part, kind) for part, kind in zip(parts, (rest, last))]
     if like is not None:
-        (items,) = _with_control_flow(refilled, items, like)
+        (items,) = with_control_flow(refilled, items, like)
     return [
         *Onnx("SequenceErase", items).giving(items.graph, [rest]),
         *Onnx("SequenceAt", items, np.int64(-1)).giving(items.graph, [last]),
@@ -94,7 +94,7 @@ def unstack_list(op: DynamicCustomOp, x: SDVariable) -> Form:
         start = [x.graph.literal(0), empty]
         return build_while(count > 0, start, lambda i, xs: [i + 1 < count, i + 1, Push()(xs, x[i])])
 
-    return _with_control_flow(pushed, x)[1]
+    return with_control_flow(pushed, x)[1]
 
 
 @form(AddLists)
@@ -118,7 +118,7 @@ def add_lists(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
         (front,) = build_if(ListLength()(a) > 0, lambda: [a], lambda: [b])
         return _moved(ListLength()(sums), sums, front)
 
-    return _with_control_flow(added, a, b)[1]
+    return with_control_flow(added, a, b)[1]
 
 
 def _moved(count: SDVariable, source: SDVariable, target: SDVariable) -> list[SDVariable]:
@@ -153,10 +153,3 @@ def _filled(items: SDVariable, shape: Any) -> SDVariable:
     return items.graph.literal("" if items.dtype == STRING else 0, items.dtype).broadcast_to(shape)
 
 
-def _with_control_flow(
-    function: Callable[..., Sequence[SDVariable]], *inputs: SDVariable
-) -> list[SDVariable]:
-    """Call `function` in a plain graph, where it can trace branches and loops, and copy it over."""
-    graph = Graph.scratch()
-    parameters = [graph.add_input(x.type) for x in inputs]
-    return Subgraph.between(parameters, function(*parameters)).inline(inputs[0].graph, inputs)

@@ -1,0 +1,82 @@
+"""The primitives that are there for one ONNX op each: signals, boxes, optionals and text."""
+
+from __future__ import annotations
+
+from samediff.core.dtypes import FLOAT32, INT64, STRING
+from samediff.core.types import OptionalType
+from samediff.formats.onnx.datatypes import dtype_to_onnx
+from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+from samediff.ops import text
+from samediff.ops.dims import as_number
+from samediff.ops.fourier import Fourier
+from samediff.ops.optionals import GetElement, HasElement, MakeOptional
+from samediff.ops.shapes import move_axis
+from samediff.ops.suppression import BatchedNonMaxSuppression
+
+
+@form(Fourier)
+def fourier(op: Fourier, x: SDVariable) -> Form:
+    # The second axis of three is the default of every version of the op.
+    moved = move_axis(x, op.axis, -2)
+    signals = moved.reshape([-1, *moved.sizes[-2:]])
+    result = Onnx("DFT", signals, inverse=op.inverse).like(signals).reshape(moved.sizes)
+    result = result * as_number(x.dim(op.axis), x) if op.inverse else result
+    return move_axis(result, -2, op.axis)
+
+
+@form(BatchedNonMaxSuppression)
+def suppression(
+    op: BatchedNonMaxSuppression,
+    boxes: SDVariable,
+    scores: SDVariable,
+    limit: SDVariable,
+    *thresholds: SDVariable | None,
+) -> Form:
+    tensors = boxes.cast_to(FLOAT32), scores.cast_to(FLOAT32), limit.cast_to(INT64).reshape(1)
+    bounds = (x.cast_to(FLOAT32).reshape(1) for x in thresholds if x is not None)
+    return Onnx("NonMaxSuppression", *tensors, *bounds, center_point_box=op.center_boxes)
+
+
+@form(MakeOptional)
+def make_optional(op: DynamicCustomOp, x: SDVariable | None = None) -> Form:
+    if x is None:
+        raise NoFormError("an empty optional is written only as part of the file that it came from")
+    return Onnx("Optional", x)
+
+
+@form(HasElement)
+def has_element(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx("OptionalHasElement", x)
+
+
+@form(GetElement)
+def get_element(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx("OptionalGetElement", x) if isinstance(x.type, OptionalType) else x
+
+
+@form(text.FormatNumbers)
+def format_numbers(op: DynamicCustomOp, x: SDVariable) -> Form:
+    return Onnx("Cast", x, to=dtype_to_onnx(STRING))
+
+
+@form(text.ParseNumbers)
+def parse_numbers(op: text.ParseNumbers, x: SDVariable) -> Form:
+    return Onnx("Cast", x, to=dtype_to_onnx(op.dtype))
+
+
+@form(text.JoinStrings)
+def join_strings(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    return Onnx("StringConcat", a, b)
+
+
+@form(text.SplitStrings)
+def split_strings(op: text.SplitStrings, x: SDVariable) -> Form:
+    most = None if op.most < 0 else op.most
+    return Onnx("StringSplit", x, delimiter=op.delimiter or None, maxsplit=most)
+
+
+@form(text.MatchStrings)
+def match_strings(op: text.MatchStrings, x: SDVariable) -> Form:
+    return Onnx("RegexFullMatch", x, pattern=op.pattern)
