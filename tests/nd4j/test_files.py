@@ -1,0 +1,195 @@
+"""Whole ND4J files: arrays, kinds of variables, control flow and the state of training."""
+
+import subprocess
+import sys
+import zipfile
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import samediff
+from nd4j.writer import LOGIC, VARIABLE, GraphFile, array_file
+
+W = np.float32([[0.5, -1], [2, 0.25], [1, 3]])
+X = np.float32([[1, 2, 3], [0, -1, 1]])
+LABEL = np.float32([[1, 0], [0, 1]])
+SWITCH, MERGE, NEXT, EXIT, ENTER = ((LOGIC, number) for number in (30, 60, 80, 90, 100))
+
+
+def java(name, **fields):
+    return {"@class": f"org.nd4j.linalg.{name}", **fields}
+
+
+def regression(updater=None, **config):
+    file = GraphFile()
+    file.placeholder("in", (10, 3))
+    file.placeholder("label", (-1, 2))
+    file.stored("w", W, VARIABLE)
+    file.stored("shift", np.float32([0, 0]))
+    file.stored("one", np.float32(1))
+    file.node("mean_sqerr_loss", "out one label", "loss", i=[1])  # ahead of what it reads
+    file.node("add", "product shift", "out")
+    file.node("mmul", "in w", "product")
+    file.losses = ["loss"]
+    if updater:
+        file.config = {"updater": updater, "regularization": [], "minimize": True, **config}
+    return file
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "order", "old"),
+    [
+        (np.float32, "FLOAT", "c", False),
+        (np.float64, "DOUBLE", "f", False),
+        (np.float32, "FLOAT", "c", True),
+        (np.float16, "HALF", "c", False),
+        (ml_dtypes.bfloat16, "BFLOAT16", "f", False),
+        (np.int16, "SHORT", "c", False),
+        (np.uint8, "UBYTE", "c", False),
+        (np.bool_, "BOOL", "c", False),
+    ],
+)
+@pytest.mark.parametrize("shape", [(), (2, 3, 4), (0, 3)])
+def test_array_files(tmp_path, dtype, name, order, old, shape):
+    array = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+    (tmp_path / "a.bin").write_bytes(array_file(array, name, order, old))
+    np.testing.assert_array_equal(samediff.load_array(tmp_path / "a.bin"), array, strict=True)
+
+
+def test_a_model_keeps_its_names_kinds_and_losses(tmp_path, backend):
+    graph = samediff.load(regression().save(tmp_path / "m.fb"), backend=backend)
+    assert [x.name for x in graph.inputs] == ["in", "label"]
+    assert [x.name for x in graph.make_trainable()] == ["w"]
+    assert [x.name for x in graph.loss_variables] == ["loss"]
+    # Two rows are fed where ten are declared, and the loss is not among the outputs.
+    np.testing.assert_equal(graph.output({"in": X}), {"out": X @ W})
+    gradient = graph.calculate_gradients({"in": X, "label": LABEL}, ["w"])["w"]
+    np.testing.assert_allclose(gradient, 2 * X.T @ (X @ W - LABEL))
+
+
+def test_outputs_and_shapes_can_be_chosen(tmp_path):
+    file = regression()
+    file.node("no_such_op", "out", "extra")
+    file.node((3, 99), "out", "other")
+    path = file.save(tmp_path / "m.fb")
+    with pytest.raises(samediff.SameDiffError, match=r"'no_such_op' x1, .*STRICT 99\) x1"):
+        samediff.load(path)
+    graph = samediff.load(path, outputs=["product"], shapes={"in": ("batch", 3)})
+    assert graph["product"].shape == ("batch", 2)
+    np.testing.assert_equal(graph.output({"in": X, "label": LABEL}), {"product": X @ W})
+
+
+def test_a_graph_may_be_zipped(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("README.txt", "a model")
+        archive.write(regression().save(tmp_path / "m.fb"), "folder/graph")
+    np.testing.assert_equal(samediff.load(tmp_path / "m.zip").output({"in": X})["out"], X @ W)
+
+
+def test_a_users_op_fills_a_gap(tmp_path):
+    @dataclass(frozen=True)
+    class Scale(samediff.CompositeOp):
+        op_name = "nd4j_test_scale"
+        factor: float = samediff.t_arg(0)
+
+        def decompose(self, x):
+            return x * self.factor
+
+    file = regression()
+    file.node("nd4j_test_scale", "in", "y", t=[3])
+    np.testing.assert_equal(samediff.load(file.save(tmp_path / "m.fb"))["y"].eval({"in": X}), 3 * X)
+
+
+def test_a_loop_as_java_builds_it(tmp_path, backend):
+    file = GraphFile()
+    file.placeholder("x", ())
+    file.stored("w", np.float32(3), VARIABLE)
+    file.node(ENTER, "x", "entered", frameName="while")
+    file.node(ENTER, "w", "factor", frameName="while", isConstant=True)
+    file.node(MERGE, "entered again", "value")
+    file.node((11, 2), "value", "small", scalar=50)
+    file.node(SWITCH, "value small", "done going")
+    file.node("multiply", "going factor", "grown")
+    file.node(NEXT, "grown", "again")
+    file.node(EXIT, "done", "y")
+    graph = samediff.load(file.save(tmp_path / "m.fb"), backend=backend)
+    assert graph.output({"x": 2}) == {"y": 2 * 3**3}
+    assert graph.calculate_gradients({"x": 2}, ["w"], loss="y") == {"w": 2 * 3 * 3**2}
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(True, 1), (False, 0)])
+def test_a_conditional_whose_control_edges_were_lost(tmp_path, flag, expected):
+    file = GraphFile()
+    file.placeholder("flag", (), "bool")
+    file.stored("cond/no", np.float32(0))
+    file.stored("cond/yes", np.float32(1))
+    file.node(SWITCH, "flag flag", "cond/Switch cond/Switch:1")
+    file.node("identity", "cond/Switch", "cond/switch_f")
+    file.node("identity", "cond/Switch:1", "cond/switch_t")
+    file.node(MERGE, "cond/no cond/yes", "cond/Merge")
+    graph = samediff.load(file.save(tmp_path / "m.fb"))
+    assert graph.output({"flag": flag}) == {"cond/Merge": expected}
+
+
+def test_training_resumes_from_the_saved_state(tmp_path, backend):
+    schedule = java("StepSchedule", scheduleType="EPOCH", initialValue=0.4, decayRate=0.5, step=1)
+    adam = java("Adam", learningRate="NaN", learningRateSchedule=schedule)
+    adam |= {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.5}
+    l1 = java("L1Regularization", l1=java("FixedSchedule", value=0.3))
+    file = regression(adam, regularization=[l1], iterationCount=4, epochCount=2)
+    file.state = {"w": {"M": W / 2, "V": (W * W).reshape(1, -1)}}
+    graph = samediff.load(file.save(tmp_path / "m.fb"), backend=backend)
+
+    graph.fit_batch({"in": X, "label": LABEL})
+
+    g = 2 * X.T @ (X @ W - LABEL) + 0.3 * np.sign(W)
+    m, v = 0.8 * W / 2 + 0.2 * g, 0.9 * W * W + 0.1 * g * g
+    step = 0.1 * (1 - 0.9**5) ** 0.5 / (1 - 0.8**5)
+    np.testing.assert_allclose(graph["w"].value, W - step * m / (v**0.5 + 0.5), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "at_three"),
+    [
+        ("ExponentialSchedule", {"initialValue": 2, "gamma": 0.5}, 0.25),
+        ("InverseSchedule", {"initialValue": 8, "gamma": 1, "power": 2}, 0.5),
+        ("SigmoidSchedule", {"initialValue": 2, "gamma": 1, "stepSize": 3}, 1),
+        ("PolySchedule", {"initialValue": 2, "power": 2, "maxIter": 6}, 4.5),
+        ("MapSchedule", {"values": {"0": 1, "2": 0.5, "10": 0.1}}, 0.5),
+        ("RampSchedule", {"baseSchedule": java("FixedSchedule", value=2), "numIter": 8}, 1),
+    ],
+)
+def test_schedules(tmp_path, name, fields, at_three):
+    sgd = java("Sgd", learningRateSchedule=java(name, scheduleType="ITERATION", **fields))
+    graph = samediff.load(regression(sgd).save(tmp_path / "m.fb"))
+    assert graph.training_config.updater.learning_rate(3, 0) == pytest.approx(at_three)
+
+
+def test_an_unknown_updater_leaves_a_model_that_runs(tmp_path):
+    path = regression(java("os.system")).save(tmp_path / "m.fb")
+    with pytest.warns(UserWarning, match="training configuration is left out.*os.system"):
+        graph = samediff.load(path)
+    assert graph.training_config is None
+    np.testing.assert_equal(graph.output({"in": X})["out"], X @ W)
+
+
+def test_every_truncation_is_refused(tmp_path):
+    path = tmp_path / "cut.fb"
+    for whole, read in [
+        (regression().save(path).read_bytes()[:-4], samediff.load),  # the end may be padding
+        (array_file(W, "FLOAT"), samediff.load_array),
+    ]:
+        for size in range(0, len(whole), 7):
+            path.write_bytes(whole[:size])
+            with pytest.raises(samediff.SameDiffError, match=r"cut\.fb"):
+                read(path)
+
+
+@pytest.mark.slow
+def test_models_that_nd4j_saved_give_its_results(shared, backend):
+    folder = shared / "conformance"
+    command = [folder / "run.py", folder / "nd4j-models.zip", "--backend", backend]
+    result = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
