@@ -232,8 +232,8 @@ def _compare(actual, expected, tolerance):
     for found, wanted in zip(actual, expected):
         assert isinstance(found, np.ndarray)
         if _is_float(wanted):
-            tolerance = max(tolerance, 8 * float(np.finfo(wanted.dtype).eps))
-            np.testing.assert_allclose(found, wanted, tolerance, tolerance, strict=True)
+            allowed = max(tolerance, 8 * float(np.finfo(wanted.dtype).eps))
+            np.testing.assert_allclose(found, wanted, allowed, allowed, strict=True)
         else:
             np.testing.assert_array_equal(found, wanted, strict=True)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from samediff.core.checks import may_be_equal, shape_text
-from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DataType, is_float
+from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DataType, is_float
 from samediff.core.errors import ShapeError
 from samediff.graph.arguments import d_arg, i_arg
 from samediff.graph.composite import CompositeOp
@@ -83,9 +84,8 @@ class Range(CompositeOp):
 
     def decompose(self, start: SDVariable, stop: SDVariable, step: SDVariable) -> SDVariable:
         dtype = self.require_numeric(start.dtype, stop.dtype, step.dtype)
-        known_step = step.tensor_type.constant
-        if known_step is not None and not known_step.all():
-            self.refuse("the step cannot be 0.")
+        if (known_step := step.tensor_type.constant) is not None:
+            self._require_progress(known_step)
         start, stop, step = (x.reshape(()) for x in (start, stop, step))
         if is_float(dtype):
             count = Ceil()((stop - start) / step).cast_to(INT64)
@@ -97,6 +97,14 @@ class Range(CompositeOp):
         if known_step is None:
             count = where(step.eq(0), -1, count)  # which Iota refuses
         return (start + Iota()(count).cast_to(start.dtype) * step).cast_to(dtype)
+
+    def reference(self, start: Array, stop: Array, step: Array) -> Sequence[Array]:
+        self._require_progress(step)
+        return super().reference(start, stop, step)
+
+    def _require_progress(self, step: Array) -> None:
+        if not step.all():
+            self.refuse("the step cannot be 0.")
 
 
 @dataclass(frozen=True)

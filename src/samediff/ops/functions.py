@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from samediff.core.dtypes import BOOL, is_float, working_type
+import ml_dtypes
+
+from samediff.core.dtypes import BOOL, DataType, is_float, working_type
 from samediff.graph.arguments import t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
@@ -21,6 +24,11 @@ from samediff.ops.transcendental import log, sqrt, tanh
 def widened(x: SDVariable) -> SDVariable:
     """`x` in the type that arithmetic on it is carried out in."""
     return x.cast_to(working_type(x.dtype))
+
+
+def float_limits(dtype: DataType) -> Any:
+    """`numpy.finfo`, for the narrow floats too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def with_sign_of(x: SDVariable, magnitude: SDVariable) -> SDVariable:

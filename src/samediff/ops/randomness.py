@@ -10,7 +10,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import ml_dtypes
 import numpy as np
 
 from samediff.core.dtypes import (
@@ -28,14 +27,16 @@ from samediff.core.dtypes import (
 from samediff.graph.arguments import d_arg, i_arg, t_arg
 from samediff.graph.calling import as_variable
 from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.creation import iota
-from samediff.ops.dims import as_dim, dim_product
+from samediff.ops.dims import as_dim
+from samediff.ops.functions import float_limits
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
 from samediff.ops.reductions import CumSum
-from samediff.ops.sources import RunNumber
+from samediff.ops.shapes import shape_of
+from samediff.ops.sources import Iota, RunNumber
 from samediff.ops.transcendental import Cos, Log1p, erf, exp, sqrt
 
 # The increment and the two multipliers of SplitMix64 (Steele, Lea and Flood; Stafford's mix 13).
@@ -48,7 +49,13 @@ def seed_or_drawn(seed: int | None) -> int:
     return int(np.random.randint(2**63 - 1, dtype=np.int64)) if seed is None else seed
 
 
-def _mixed(bits: SDVariable) -> SDVariable:
+def run_number(graph: Graph) -> SDVariable:
+    return graph.add_node(RunNumber(), []).outputs[0]
+
+
+def hashed(bits: SDVariable) -> SDVariable:
+    """A one-to-one map of uint64s, under which similar ones become unrelated."""
+    bits += _INCREMENT
     bits = (bits ^ (bits >> 30)) * _MULTIPLIERS[0]
     bits = (bits ^ (bits >> 27)) * _MULTIPLIERS[1]
     return bits ^ (bits >> 31)
@@ -74,22 +81,18 @@ class RandomOp(CompositeOp):
     def bits(self, shape: SDVariable, stream: int = 0) -> SDVariable:
         """Uniform uint64s. Each `stream` is independent of the others."""
         graph = shape.graph
-        sizes = graph.literal(0).broadcast_to(shape).sizes  # which checks them
         key = graph.literal(np.uint64(self.seed % 2**64))
-        for part in (graph.literal(stream), graph.add_node(RunNumber(), []).outputs[0]):
-            key = _mixed(key + _INCREMENT) + part.cast_to(UINT64)
-        positions = iota(dim_product(sizes), shape).reshape(sizes).cast_to(UINT64)
-        return _mixed(_mixed(key) + positions * _INCREMENT)
+        for part in (graph.literal(stream), run_number(graph)):
+            key = hashed(key) + part.cast_to(UINT64)
+        sizes = shape_of(graph.literal(0).broadcast_to(shape))  # which refuses negative ones
+        positions = Iota()(sizes.prod()).reshape(sizes).cast_to(UINT64)
+        return hashed(hashed(key) + positions * _INCREMENT)
 
     def fractions(self, shape: SDVariable, dtype: DataType, stream: int = 0) -> SDVariable:
         """Uniform in [0, 1), with as many digits as `dtype` holds, in its working type."""
-        digits = _float_limits(self.require_float(dtype)).nmant + 1
+        digits: int = float_limits(self.require_float(dtype)).nmant + 1
         whole = (self.bits(shape, stream) >> (64 - digits)).cast_to(INT32 if digits < 32 else INT64)
-        return whole.cast_to(working_type(dtype)) * 2.0**-digits
-
-
-def _float_limits(dtype: DataType) -> Any:
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        return whole.cast_to(working_type(dtype)) * math.ldexp(1, -digits)
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
-
-import ml_dtypes
+from typing import Literal, TypeAlias
 
 from samediff.core.dtypes import INT64, DataType, extremes, is_float
 from samediff.graph.arguments import i_arg
@@ -14,7 +12,7 @@ from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import TruncateDivide, maximum
 from samediff.ops.creation import count_of_ids
 from samediff.ops.dims import as_dim
-from samediff.ops.functions import widened
+from samediff.ops.functions import float_limits, widened
 from samediff.ops.gathering import Scatter, ScatterMode
 from samediff.ops.logic import WrapIndex, where
 from samediff.ops.picking import require_leading
@@ -71,5 +69,5 @@ class SegmentReduce(CompositeOp):
 def _finite_extremes(dtype: DataType) -> tuple[float, float]:
     if not is_float(dtype):
         return extremes(dtype)
-    limits: Any = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    limits = float_limits(dtype)
     return float(limits.min), float(limits.max)

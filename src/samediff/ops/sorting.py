@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samediff.core.checks import may_be_nonnegative
 from samediff.core.dtypes import INT64, Array, DataType, working_type
-from samediff.core.errors import ArgumentError, ShapeError
+from samediff.core.errors import ArgumentError
 from samediff.core.sizes import Shape, fresh_size
 from samediff.graph.arguments import b_arg, i_arg
 from samediff.graph.composite import CompositeOp
@@ -73,10 +72,8 @@ class TopK(CompositeOp):
 
     def decompose(self, x: SDVariable, k: SDVariable) -> list[SDVariable]:
         self.require_integer(k.dtype)
-        axis, count = self.require_axis(self.axis, x.dims), as_dim(k)
-        if isinstance(count, int) and (count < 0 or not may_be_nonnegative(x.dims[axis] - count)):
-            raise ShapeError(f"k must be from 0 to {x.dims[axis]}, the axis's size, not {count}.")
-        indices = narrow(ArgSort(axis, self.largest)(x), axis, 0, count)
+        axis = self.require_axis(self.axis, x.dims)
+        indices = narrow(ArgSort(axis, self.largest)(x), axis, 0, as_dim(k))
         return [TakeAlongAxis(axis)(x, indices), indices]
 
 

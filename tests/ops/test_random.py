@@ -1,0 +1,119 @@
+"""Random ops: their distributions, their independence, and what a seed promises."""
+
+import numpy as np
+import pytest
+from ops.harness import check_round_trip
+from scipy import stats
+
+import samediff
+from samediff.ops.randomness import RandomCategorical
+
+COUNT = 20_000
+# Seeds are fixed, so this is how unlikely a draw must be to count as wrong, and never flaky.
+IMPLAUSIBLE = 1e-3
+
+CONTINUOUS = [
+    ("uniform", (-2, 5), stats.uniform(-2, 7)),
+    ("normal", (1, 3), stats.norm(1, 3)),
+    ("normal_truncated", (1, 3), stats.truncnorm(-2, 2, 1, 3)),
+    ("log_normal", (0.5, 0.25), stats.lognorm(0.25, scale=np.exp(0.5))),
+    ("exponential", (4,), stats.expon(scale=0.25)),
+]
+DISCRETE = [
+    ("uniform", (-3, 4), stats.randint(-3, 4)),
+    ("bernoulli", (0.2,), stats.bernoulli(0.2)),
+    ("binomial", (6, 0.4), stats.binom(6, 0.4)),
+]
+LOGITS = np.array([[0, 1, -np.inf, 2], [900, 900, 900, 901]], np.float32)
+
+
+def draws(backend, function, *arguments, dtype="float32", seed=1):
+    graph = samediff.SameDiff(backend=backend)
+    shape = [graph.placeholder("rows", (), "int64"), 4]
+    y = getattr(graph.random, function)(*arguments, shape, dtype, seed=seed)
+    check_round_trip(y.producer.op)
+    return lambda: y.eval({"rows": COUNT // 4}).ravel()
+
+
+def ops_checked():
+    """For test_coverage.py: the graph that holds every op that this file checks."""
+    graph = samediff.SameDiff()
+    for function, arguments, _ in CONTINUOUS + DISCRETE:
+        getattr(graph.random, function)(*arguments, (3,))
+    RandomCategorical()(graph.literal(LOGITS), 2)
+    return graph
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("function", "arguments", "distribution"), CONTINUOUS)
+def test_continuous_distributions(function, arguments, distribution, dtype, backend):
+    values = draws(backend, function, *arguments, dtype=dtype)()
+
+    assert values.dtype == dtype
+    assert stats.kstest(values, distribution.cdf).pvalue > IMPLAUSIBLE
+    eager = getattr(samediff.random, function)(*arguments, COUNT, dtype, seed=1)
+    np.testing.assert_allclose(values, eager, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("function", "arguments", "distribution"), DISCRETE)
+def test_discrete_distributions(function, arguments, distribution, backend):
+    drawn = draws(backend, function, *arguments, dtype="int16")()
+    values, counts = np.unique(drawn, return_counts=True)
+
+    assert (values[0], values[-1]) == distribution.support()
+    assert stats.chisquare(counts, COUNT * distribution.pmf(values)).pvalue > IMPLAUSIBLE
+
+
+def test_categorical_distribution(backend):
+    graph = samediff.SameDiff(backend=backend)
+    y = RandomCategorical(seed=1)(graph.placeholder("logits", (None, 4)), COUNT)
+
+    for logits, classes in zip(LOGITS.astype(float), y.eval({"logits": LOGITS})):
+        weights = np.exp(logits - logits.max())
+        counts, possible = np.bincount(classes), weights > 0
+        expected = COUNT * weights[possible] / weights.sum()
+        assert stats.chisquare(counts[possible], expected).pvalue > IMPLAUSIBLE
+
+
+def test_truncated_normal_is_the_exact_quantile_of_the_uniform_draw():
+    fractions = samediff.random.uniform(0, 1, COUNT, "float64", seed=3)
+    values = samediff.random.normal_truncated(0, 1, COUNT, "float64", seed=3)
+
+    np.testing.assert_allclose(values, stats.truncnorm(-2, 2).ppf(fractions), atol=1e-12)
+
+
+def test_runs_seeds_and_neighbours_are_uncorrelated(backend):
+    first, second = (draws(backend, "uniform", 0, 1, seed=seed) for seed in (0, 1))
+    series = [first(), first(), second(), second()]
+    series.append(np.roll(series[0], 1))
+
+    assert abs(np.corrcoef(series) - np.eye(5)).max() < 4 / np.sqrt(COUNT)
+
+
+def test_a_seed_repeats_the_whole_series_on_any_back_end(backend):
+    one, other = draws(backend, "uniform", 0, 1), draws("reference", "uniform", 0, 1)
+
+    for _ in range(3):
+        np.testing.assert_array_equal(one(), other())
+
+
+def test_ops_without_a_seed_differ():
+    assert (samediff.random.uniform(shape=9) != samediff.random.uniform(shape=9)).any()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (3, 4)])
+def test_rounding_never_reaches_the_upper_bound(low, high, dtype):
+    values = samediff.random.uniform(low, high, COUNT, dtype, seed=0).astype(float)
+
+    assert low == values.min() < high - 0.02 < values.max() < high
+
+
+def test_the_gradient_sees_the_values_of_its_forward_pass(backend):
+    graph = samediff.SameDiff(backend=backend)
+    x = graph.var("x", np.ones(9, np.float32))
+    y = x * graph.random.normal(shape=graph.shape(x))
+
+    noise, gradient = graph.output({}, [y, *graph.grad(y, [x])]).values()
+
+    np.testing.assert_array_equal(gradient, noise)
