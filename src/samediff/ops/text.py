@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -158,3 +159,39 @@ class NormalizeStrings(DynamicCustomOp):
         change = {"none": str, "lower": str.lower, "upper": str.upper}[self.case]
         kept = [change(text) for text in x.flat if key(text) not in stops]
         return [np.array(kept or [""], STRING).reshape((*x.shape[:-1], -1))]
+
+
+@dataclass(frozen=True)
+class CountNgrams(DynamicCustomOp):
+    """How often each of `ngrams` occurs along the last axis of strings, or of integers as text.
+
+    The tokens of an n-gram may lie evenly apart, with up to `most_skipped` others between them.
+    """
+
+    op_name = "count_ngrams"
+
+    most_skipped: int = i_arg(0)
+    ngrams: tuple[tuple[str, ...], ...] = i_arg(1)
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        if x != STRING:
+            self.require_integer(x)
+        return [INT64]
+
+    def calculate_output_shape(self, x: Shape) -> list[Shape]:
+        self.require_axis(-1, x)
+        return [(*x[:-1], len(self.ngrams))]
+
+    def reference(self, x: Array) -> list[Array]:
+        counts = np.zeros((*x.shape[:-1], len(self.ngrams)), INT64)
+        lengths = {len(ngram) for ngram in self.ngrams} - {0}
+        for row in np.ndindex(x.shape[:-1]):
+            tokens = [str(token) for token in x[row]]
+            found = Counter(
+                tuple(tokens[start : start + n * step : step])
+                for n in lengths
+                for step in range(1, 2 + self.most_skipped * (n > 1))
+                for start in range(len(tokens) - (n - 1) * step)
+            )
+            counts[row] = [found[ngram] for ngram in self.ngrams]
+        return [counts]

@@ -63,7 +63,7 @@ class OnnxOp(ForeignOp):
         )
         bound = meaning.bound(inputs, keywords)
         for name, value in bound.arguments.items():
-            if value is None and meaning.signature.parameters[name].default is not None:
+            if value is None and meaning.signature.parameters[name].annotation == "SDVariable":
                 raise ArgumentError(f"its input {name!r} cannot be left out.")
         return keywords
 

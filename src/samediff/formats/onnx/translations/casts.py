@@ -5,7 +5,17 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, STRING, DataType, is_float
+from samediff.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    STRING,
+    DataType,
+    extremes,
+    is_float,
+    is_integer,
+)
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
 from samediff.formats.onnx.translations.operands import chosen
@@ -40,6 +50,11 @@ def converted(x: SDVariable, dtype: DataType, saturate: int, round_mode: str = "
         wide = x if x.dtype == FLOAT64 else x.cast_to(FLOAT32)
         limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = where(wide > limit, limit, where(wide < -limit, -limit, wide))
+    if is_float(x.dtype) and is_integer(dtype) and dtype.kind == "V":
+        # ONNX leaves a float that does not fit undefined. In its own reference it becomes 0.
+        lowest, highest = extremes(dtype)
+        whole = x.cast_to(INT32)
+        x = where((whole < lowest) | (whole > highest), 0, whole)
     return x.cast_to(dtype)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from samediff.core.dtypes import INT64
+from samediff.core.dtypes import INT64, STRING, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import axis_of, chosen
 from samediff.graph.op import DynamicCustomOp
@@ -12,6 +12,7 @@ from samediff.ops.gathering import Gather, NonZero, Scatter, ScatterMode
 from samediff.ops.logic import where
 from samediff.ops.pad_modes import counting
 from samediff.ops.picking import GatherNd, PutAlongAxis, ReverseSequence, ScatterNd, TakeAlongAxis
+from samediff.ops.shapes import full_like
 from samediff.ops.sorting import TopK, Unique
 
 MODES: dict[str, ScatterMode] = {
@@ -39,13 +40,35 @@ def gather_nd(*, batch_dims: int = 0) -> DynamicCustomOp:
 
 
 @equivalent("ScatterElements", "Scatter")
-def scatter_elements(*, axis: int = 0, reduction: str = "none") -> DynamicCustomOp:
-    return PutAlongAxis(axis, chosen("reduction", reduction, MODES))
+def scatter_elements(*, axis: int = 0, reduction: str = "none") -> DynamicCustomOp | None:
+    return (
+        None if reduction == "mean" else PutAlongAxis(axis, chosen("reduction", reduction, MODES))
+    )
 
 
 @equivalent("ScatterND")
-def scatter_nd(*, reduction: str = "none") -> DynamicCustomOp:
-    return ScatterNd(chosen("reduction", reduction, MODES))
+def scatter_nd(*, reduction: str = "none") -> DynamicCustomOp | None:
+    return None if reduction == "mean" else ScatterNd(chosen("reduction", reduction, MODES))
+
+
+@translation("ScatterElements")
+def mean_at_elements(*inputs: SDVariable, axis: int = 0, reduction: str) -> SDVariable:
+    return _mean(PutAlongAxis(axis, "add"), *inputs)
+
+
+@translation("ScatterND")
+def mean_at_points(*inputs: SDVariable, reduction: str) -> SDVariable:
+    return _mean(ScatterNd("add"), *inputs)
+
+
+def _mean(
+    add: DynamicCustomOp, x: SDVariable, indices: SDVariable, updates: SDVariable
+) -> SDVariable:
+    wide = working_type(x.dtype) if is_float(x.dtype) or x.dtype.itemsize == 8 else INT64
+    start, updates = x.cast_to(wide), updates.cast_to(wide)
+    total = add(start, indices, updates)
+    count = add(full_like(start, 1), indices, full_like(updates, 1))
+    return (total / count if is_float(wide) else total // count).cast_to(x.dtype)
 
 
 @translation("TensorScatter")
@@ -71,7 +94,7 @@ def reverse_sequence(*, batch_axis: int = 1, time_axis: int = 0) -> DynamicCusto
 
 @translation("NonZero")
 def nonzero(x: SDVariable) -> SDVariable:
-    return NonZero()(x.neq("") if x.dtype == object else x).permute(1, 0)
+    return NonZero()(x.neq("") if x.dtype == STRING else x).permute(1, 0)
 
 
 @translation("Compress")

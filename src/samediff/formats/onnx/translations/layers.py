@@ -14,7 +14,6 @@ from samediff.ops import activations
 from samediff.ops.activations import Gelu, LogSoftmax, Softmax
 from samediff.ops.contraction import MatMul
 from samediff.ops.einsum import Einsum
-from samediff.ops.lrn import LocalResponseNormalization
 from samediff.ops.reductions import positions_along
 from samediff.ops.shapes import shape_of
 from samediff.ops.solving import Determinant
@@ -31,6 +30,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> SDVariable:
+    for x in (a, b):
+        MatMul().require_rank(x.dims, "rows, columns")
     y = MatMul(bool(transA), bool(transB))(a, b)
     y = _scaled(y, alpha)
     return y if c is None or beta == 0 else y + _scaled(c, beta)
@@ -82,13 +83,6 @@ def _across_trailing_axes(
 @equivalent("Gelu")
 def gelu(*, approximate: str = "none") -> DynamicCustomOp:
     return Gelu(chosen("approximate", approximate, {"none": False, "tanh": True}))
-
-
-@equivalent("LRN")
-def lrn(*, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> DynamicCustomOp:
-    return LocalResponseNormalization(
-        depth=(size - 1) // 2, even=size % 2 == 0, alpha=alpha / size, beta=beta, bias=bias, axis=1
-    )
 
 
 @translation("Hardmax", since=13)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypeVar
 
-from samediff.core.errors import ArgumentError, quoted
+from samediff.core.errors import ArgumentError, UnsupportedError, quoted
 from samediff.graph.variable import SDVariable
 from samediff.ops.shapes import Identity
 
@@ -31,6 +31,13 @@ def chosen(attribute: str, value: str, choices: Mapping[str, T]) -> T:
     if value not in choices:
         raise ArgumentError(f"{attribute} cannot be {value!r}. Use {quoted(choices)}.")
     return choices[value]
+
+
+def require_unused(**features: object) -> None:
+    """Refuse the first of these attributes and inputs that is in use."""
+    for name, value in features.items():
+        if isinstance(value, SDVariable) or value:
+            raise UnsupportedError(f"its {name} is not supported. Export the model without it.")
 
 
 def along(vector: SDVariable, axis: int, x: SDVariable) -> SDVariable:

@@ -12,7 +12,7 @@ from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.casts import converted
 from samediff.formats.onnx.translations.operands import along
-from samediff.formats.onnx.translations.windows import convolution
+from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
 from samediff.graph.variable import Node, SDVariable
@@ -140,9 +140,6 @@ def quantized_matmul(
     a_scale, b_scale, scale = (s.cast_to(FLOAT32) for s in (a_scale, b_scale, scale))
     steps = y * (_spread(a_scale, y, -2) * _spread(b_scale, y, -1) / _spread(scale, y, -2))
     return quantize(steps, steps.graph.literal(1.0), zero, axis=-2)
-
-
-CONVOLUTION_ATTRIBUTES = ["auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"]
 
 
 @translation("ConvInteger", attributes=CONVOLUTION_ATTRIBUTES)

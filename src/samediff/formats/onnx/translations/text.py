@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from samediff.core.errors import UnsupportedError
-from samediff.formats.onnx.table import equivalent
+import numpy as np
+
+from samediff.core.errors import ArgumentError, UnsupportedError
+from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.translations.operands import chosen
 from samediff.graph.op import DynamicCustomOp
-from samediff.ops.text import JoinStrings, MatchStrings, NormalizeStrings, SplitStrings
+from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import minimum
+from samediff.ops.gathering import Scatter
+from samediff.ops.text import CountNgrams, JoinStrings, MatchStrings, NormalizeStrings, SplitStrings
 
 equivalent("StringConcat")(lambda: JoinStrings())
 
@@ -33,3 +39,39 @@ def normalize(
         raise UnsupportedError(f"the case rules of the locale {locale!r} are not supported.")
     op = NormalizeStrings(stopwords=stopwords, case_sensitive=bool(is_case_sensitive))
     return op.replace(case=case_change_action)
+
+
+@translation("TfIdfVectorizer")
+def tf_idf(
+    x: SDVariable,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: tuple[int, ...],
+    ngram_indexes: tuple[int, ...],
+    pool_int64s: tuple[int, ...] = (),
+    pool_strings: tuple[str, ...] = (),
+    weights: tuple[float, ...] = (),
+) -> SDVariable:
+    """The pool holds the n-grams of each length in turn; `ngram_counts` says where those start."""
+    pool, lengths = (
+        [str(token) for token in pool_strings or pool_int64s],
+        range(1, len(ngram_counts) + 1),
+    )
+    ngrams = [
+        tuple(pool[at : at + n]) if min_gram_length <= n <= max_gram_length else ()
+        for n, start, end in zip(lengths, ngram_counts, [*ngram_counts[1:], len(pool)])
+        for at in range(start, end, n)
+    ]
+    if len(ngrams) != len(ngram_indexes):
+        raise ArgumentError(
+            f"{len(ngrams)} n-grams need as many indexes, not {len(ngram_indexes)}."
+        )
+    counts = CountNgrams(max_skip_count, tuple(ngrams))(x).cast_to("float32")
+    zeros = x.graph.literal(0.0).broadcast_to([*x.sizes[:-1], max(ngram_indexes, default=-1) + 1])
+    y = Scatter(-1, mode="add")(zeros, list(ngram_indexes), counts)
+    clipped, weighted = chosen("mode", mode, {"TF": (0, 0), "IDF": (1, 1), "TFIDF": (0, 1)})
+    y = minimum(y, 1) if clipped else y
+    return y * np.array(weights) if weighted and weights else y

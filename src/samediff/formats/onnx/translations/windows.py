@@ -13,7 +13,7 @@ from samediff.ops.convolution import Convolution, ConvolutionTranspose
 from samediff.ops.dims import as_dims, dim_product, larger
 from samediff.ops.gathering import Scatter
 from samediff.ops.padding import PadConstant
-from samediff.ops.pooling import AveragePool, MaxPool, NormPool
+from samediff.ops.pooling import AveragePool, MaxPool, MaxPoolWithIndices, NormPool
 from samediff.ops.windows import place_windows, spatial_axes
 
 Ints = tuple[int, ...]
@@ -35,6 +35,9 @@ def geometry(auto_pad: str, pads: Ints, strides: Ints, dilations: Ints) -> dict[
         "strides": strides,
         "dilations": dilations,
     }
+
+
+CONVOLUTION_ATTRIBUTES = ["auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"]
 
 
 @equivalent("Conv")
@@ -131,11 +134,15 @@ def max_pool(
     ceil_mode: int = 0,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,  # only bears on the indices
+    storage_order: int = 0,
     strides: Ints = (),
-) -> MaxPool:
+    output_count: int,
+) -> DynamicCustomOp:
     placement = geometry(auto_pad, pads, strides, dilations)
-    return MaxPool(kernel_shape, ceil_mode=bool(ceil_mode), **placement)
+    placement |= {"kernel": kernel_shape, "ceil_mode": ceil_mode}
+    if output_count == 1:
+        return MaxPool(**placement)
+    return MaxPoolWithIndices(**placement, column_major=bool(storage_order))
 
 
 @equivalent("AveragePool")

@@ -1,0 +1,186 @@
+"""The fused ops that ONNX Runtime's optimisers leave in a file, apart from attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from samediff.core.dtypes import FLOAT32, INT32
+from samediff.formats.onnx.table import MICROSOFT, equivalent, translation
+from samediff.formats.onnx.translations.layers import gemm
+from samediff.formats.onnx.translations.normalization import layer_normalization, rms_normalization
+from samediff.formats.onnx.translations.operands import chosen
+from samediff.formats.onnx.translations.quantization import dynamic_quantize, integer_matmul
+from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.activations import Gelu, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Swish
+from samediff.ops.contraction import MatMul
+from samediff.ops.functions import ClipByValue
+from samediff.ops.gathering import Gather
+from samediff.ops.normalization import LayerNorm
+from samediff.ops.pad_modes import counting
+from samediff.ops.shapes import full_like, move_axis
+from samediff.ops.transcendental import tanh
+
+Optional = SDVariable | None
+
+
+def _plus(x: SDVariable, bias: Optional) -> SDVariable:
+    return x if bias is None else x + bias
+
+
+equivalent("Gelu", domain=MICROSOFT)(lambda: Gelu())
+
+
+@equivalent("QuickGelu", domain=MICROSOFT)
+def quick_gelu(*, alpha: float = 1.702) -> DynamicCustomOp:
+    return Swish(alpha)
+
+
+@translation("BiasGelu", domain=MICROSOFT)
+def bias_gelu(x: SDVariable, bias: SDVariable) -> SDVariable:
+    return Gelu()(x + bias)
+
+
+@translation("FastGelu", domain=MICROSOFT)
+def fast_gelu(x: SDVariable, bias: Optional = None) -> SDVariable:
+    return Gelu(approximate=True)(_plus(x, bias))
+
+
+@translation("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    x: SDVariable,
+    skip: SDVariable,
+    gain: SDVariable,
+    shift: Optional = None,
+    bias: Optional = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[SDVariable]:
+    total = _plus(x + skip, bias)
+    return [*layer_normalization(total, gain, shift, epsilon=epsilon), total]
+
+
+@translation("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_normalization(
+    x: SDVariable,
+    skip: SDVariable,
+    gain: SDVariable,
+    bias: Optional = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[SDVariable]:
+    total = _plus(x + skip, bias)
+    y, inverse = rms_normalization(total, gain, epsilon=epsilon)
+    return [y, full_like(inverse, 0), inverse, total]
+
+
+@translation("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_normalization(
+    ids: SDVariable,
+    segments: Optional,
+    words: SDVariable,
+    places: SDVariable,
+    segment_table: Optional,
+    gain: SDVariable,
+    shift: SDVariable,
+    mask: Optional = None,
+    positions: Optional = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,  # only says whether the lengths are read
+) -> list[SDVariable]:
+    positions = counting(ids, ids.dim(1)) if positions is None else positions
+    total = Gather()(words, ids) + Gather()(places, positions)
+    total = total if segments is None else total + Gather()(segment_table, segments)
+    present = full_like(ids, 0) if mask is None else mask.eq(1)
+    return [LayerNorm(epsilon=epsilon)(total, gain, shift), present.cast_to(INT32).sum(1), total]
+
+
+@translation("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: SDVariable,
+    b: SDVariable,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> SDVariable:
+    a, b = (
+        move_axis(x, 0, -2) if moved else x for x, moved in ((a, transBatchA), (b, transBatchB))
+    )
+    y = MatMul(bool(transA), bool(transB))(a, b)
+    return y if alpha == 1 else y * alpha
+
+
+def _activated(x: SDVariable, name: str, *parameters: float) -> SDVariable:
+    functions = {
+        "": lambda: x,
+        "Relu": lambda: Relu()(x),
+        "Tanh": lambda: tanh(x),
+        "Sigmoid": lambda: Sigmoid()(x),
+        "HardSwish": lambda: HardSwish()(x),
+        "LeakyRelu": lambda: LeakyRelu(*parameters[:1])(x),
+        "HardSigmoid": lambda: HardSigmoid(*parameters[:2])(x),
+        "Clip": lambda: ClipByValue()(x, *parameters[:2]),
+    }
+    return chosen("activation", name, functions)()
+
+
+@translation("FusedConv", domain=MICROSOFT, attributes=CONVOLUTION_ATTRIBUTES)
+def fused_convolution(
+    x: SDVariable,
+    w: SDVariable,
+    bias: Optional = None,
+    residual: Optional = None,
+    *,
+    activation: str = "",
+    activation_params: tuple[float, ...] = (),
+    **placement: Any,
+) -> SDVariable:
+    y = _plus(convolution(**placement)(x, w, bias), residual)
+    return _activated(y, activation, *activation_params)
+
+
+@translation("FusedGemm", domain=MICROSOFT, attributes=["alpha", "beta", "transA", "transB"])
+def fused_gemm(
+    a: SDVariable,
+    b: SDVariable,
+    c: Optional = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    **attributes: Any,
+) -> SDVariable:
+    parameters = (value for value in (activation_alpha, activation_beta) if value is not None)
+    return _activated(gemm(a, b, c, **attributes), activation, *parameters)
+
+
+@translation("MatMulIntegerToFloat", domain=MICROSOFT)
+def integer_matmul_to_float(
+    a: SDVariable,
+    b: SDVariable,
+    a_scale: SDVariable,
+    b_scale: SDVariable,
+    a_zero: Optional = None,
+    b_zero: Optional = None,
+    bias: Optional = None,
+) -> SDVariable:
+    product = integer_matmul(a, b, a_zero, b_zero).cast_to(FLOAT32)
+    scale = a_scale.cast_to(FLOAT32) * b_scale.cast_to(FLOAT32)
+    return _plus((product * scale).cast_to(a_scale.dtype), bias)
+
+
+@translation("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    a: SDVariable,
+    b: SDVariable,
+    b_scale: SDVariable,
+    b_zero: Optional = None,
+    bias: Optional = None,
+) -> SDVariable:
+    steps, scale, zero = dynamic_quantize(a)
+    return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)

@@ -1,0 +1,193 @@
+"""Sampling images at computed places, choosing among boxes, and decoding image files."""
+
+from __future__ import annotations
+
+import functools
+import io
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from samediff.core.dtypes import INT64, Array, DataType
+from samediff.core.sizes import Shape, fresh_size
+from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.translations.operands import along, chosen
+from samediff.formats.onnx.translations.windows import Ints
+from samediff.graph.arguments import i_arg
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.variable import Dim, SDVariable
+from samediff.ops.arithmetic import Ceil, Floor, maximum, minimum
+from samediff.ops.dims import as_dim, as_number, dim_product
+from samediff.ops.gathering import Gather
+from samediff.ops.logic import WrapIndex, where
+from samediff.ops.pad_modes import counting
+from samediff.ops.sampling import GridSample
+from samediff.ops.shapes import full_like, move_axis, stop_gradient
+from samediff.ops.slicing import Stack
+from samediff.ops.suppression import BatchedNonMaxSuppression
+from samediff.ops.windows import place_windows, spatial_axes
+
+
+@equivalent("GridSample")
+def grid_sample(
+    *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> DynamicCustomOp:
+    op = GridSample(align_corners=bool(align_corners))
+    return op.replace(method=mode.removeprefix("bi"), padding=padding_mode)
+
+
+@translation("NonMaxSuppression")
+def non_max_suppression(
+    boxes: SDVariable,
+    scores: SDVariable,
+    limit: SDVariable | None = None,
+    overlap: SDVariable | None = None,
+    least_score: SDVariable | None = None,
+    *,
+    center_point_box: int = 0,
+) -> SDVariable:
+    limits = (0 if limit is None else limit, 0 if overlap is None else overlap, least_score)
+    return BatchedNonMaxSuppression(bool(center_point_box))(boxes, scores, *limits)
+
+
+@translation("DeformConv")
+def deformable_convolution(
+    x: SDVariable,
+    w: SDVariable,
+    offsets: SDVariable,
+    bias: SDVariable | None = None,
+    mask: SDVariable | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),  # only repeats the shape of the weights
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> SDVariable:
+    axes = spatial_axes(x, channels_last=False)
+    kernel, n, rank = [w.fixed_dim(axis) for axis in axes], x.dim(0), len(axes)
+    windows, taps = place_windows(x, axes, kernel, strides, dilations, pads), math.prod(kernel)
+    sets, places = n * offset_group, dim_product(windows.counts)
+    offsets = offsets.reshape([sets, taps, rank, *windows.counts])
+    coordinates = []
+    for i, tap in enumerate(np.indices(kernel).reshape(rank, taps)):
+        shift = offsets[:, :, i]
+        start = counting(x, windows.counts[i]) * windows.strides[i] - windows.before[i]
+        reach = x.graph.literal(tap * windows.dilations[i])
+        at = shift + (along(start, 2 + i, shift) + along(reach, 1, shift)).cast_to(x.dtype)
+        coordinates.append((2 * at + 1) / as_number(windows.sizes[i], at) - 1)
+    grid = Stack(-1)(*coordinates[::-1]).reshape([sets, taps * places, *[1] * (rank - 1), rank])
+    width = x.dim(1) // offset_group
+    samples = GridSample()(x.reshape([sets, width, *windows.sizes]), grid)
+    samples = samples.reshape(sets, width, taps * places)
+    samples = samples if mask is None else samples * mask.reshape(sets, 1, taps * places)
+    depth = w.dim(1) * taps
+    y = w.reshape(group, w.dim(0) // group, depth) @ samples.reshape(n, group, depth, places)
+    y = y.reshape([n, w.dim(0), *windows.counts])
+    return y if bias is None else y + along(bias, 1, y)
+
+
+@translation("RoiAlign", since=16)
+def roi_align(
+    x: SDVariable,
+    rois: SDVariable,
+    images: SDVariable,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> SDVariable:
+    """Works on [rois, rows, samples, columns, samples, C]. Boxes have no gradient."""
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
+    shift = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+    boxes, (n, channels, height, width) = stop_gradient(rois) * spatial_scale - shift, x.sizes
+    down, across = (
+        _Samples.on(boxes[:, i], boxes[:, i + 2], size, bins, sampling_ratio, not shift)
+        for i, size, bins in ((1, height, output_height), (0, width, output_width))
+    )
+    pixels = move_axis(x, 1, -1).reshape(n * height * width, channels)
+    first_row = WrapIndex()(images.cast_to(INT64), n).reshape(-1, 1, 1) * height
+    terms = []
+    for (row, a), (column, b) in itertools.product(down.neighbours, across.neighbours):
+        at = ((first_row + row) * width).expand_dims((3, 4)) + column.expand_dims((1, 2))
+        weight = a.expand_dims((3, 4, 5)) * b.expand_dims((1, 2, 5))
+        terms.append(Gather()(pixels, at) * weight)
+    taken = down.taken.expand_dims((3, 4, 5)) & across.taken.expand_dims((1, 2, 5))
+    count = taken.cast_to(x.dtype).sum((2, 4))
+    if chosen("mode", mode, {"avg": True, "max": False}):
+        y = where(taken, functools.reduce(SDVariable.add, terms), 0).sum((2, 4)) / maximum(count, 1)
+    else:  # ONNX takes the largest weighted corner, and not the largest sample
+        best = where(taken, functools.reduce(maximum, terms), -math.inf).max((2, 4))
+        y = where(count > 0, best, 0)
+    return move_axis(y, -1, 1)
+
+
+@translation(
+    "RoiAlign",
+    attributes=["mode", "output_height", "output_width", "sampling_ratio", "spatial_scale"],
+)
+def unshifted_roi_align(*inputs: SDVariable, **attributes: Any) -> SDVariable:
+    return roi_align(*inputs, coordinate_transformation_mode="output_half_pixel", **attributes)
+
+
+class _Samples(NamedTuple):
+    """Along one axis, as [rois, bins, samples]: the two pixels around each, with their weights."""
+
+    neighbours: list[tuple[SDVariable, SDVariable]]
+    taken: SDVariable  # small boxes take fewer samples than the largest
+
+    @classmethod
+    def on(
+        cls, low: SDVariable, high: SDVariable, size: Dim, bins: int, ratio: int, widen: bool
+    ) -> _Samples:
+        start, extent = low.reshape(-1, 1, 1), (high - low).reshape(-1, 1, 1)
+        step = (maximum(extent, 1) if widen else extent) / bins
+        count = full_like(step, ratio) if ratio > 0 else Ceil()(step)
+        most = ratio if ratio > 0 else as_dim(maximum(count.max(), 1).cast_to(INT64))
+        sample, cell = (counting(low, n).cast_to(low.dtype) for n in (most, bins))
+        at = start + cell.expand_dims(1) * step + (sample + 0.5) * step / maximum(count, 1)
+        last = as_number(size - 1, at)
+        inside, at = (at >= -1) & (at <= last + 1), minimum(maximum(at, 0), last)
+        before = Floor()(at)
+        pairs = (before, 1 - (at - before)), (minimum(before + 1, last), at - before)
+        return cls([(i.cast_to(INT64), where(inside, w, 0)) for i, w in pairs], sample < count)
+
+
+@dataclass(frozen=True)
+class DecodeImage(DynamicCustomOp):
+    """The bytes of an image file as uint8 [height, width, channels]; empty if they are no image."""
+
+    op_name = "onnx_decode_image"
+
+    pixel_format: Literal["RGB", "BGR", "Grayscale"] = i_arg(0, default="RGB")
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [self.require_same_type(x, np.dtype(np.uint8))]
+
+    def calculate_output_shape(self, x: Shape) -> list[Shape]:
+        return [(fresh_size(), fresh_size(), 1 if self.pixel_format == "Grayscale" else 3)]
+
+    def reference(self, x: Array) -> list[Array]:
+        from PIL import Image
+
+        mode = "L" if self.pixel_format == "Grayscale" else "RGB"
+        formats = ["BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM"]
+        try:
+            pixels = np.atleast_3d(
+                Image.open(io.BytesIO(x.tobytes()), formats=formats).convert(mode)
+            )
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+            pixels = np.zeros((0, 0, len(mode)), np.uint8)
+        return [pixels[..., ::-1] if self.pixel_format == "BGR" else pixels]
+
+
+@equivalent("ImageDecoder")
+def decode_image(*, pixel_format: str = "RGB") -> DynamicCustomOp:
+    return DecodeImage().replace(pixel_format=pixel_format)
