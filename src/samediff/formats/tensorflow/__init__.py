@@ -1,0 +1,1 @@
+"""Reads TensorFlow graphs and SavedModels, without TensorFlow."""

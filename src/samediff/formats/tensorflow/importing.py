@@ -1,0 +1,204 @@
+"""Imports a frozen GraphDef or a SavedModel: prunes it, then builds what is left."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from samediff.core.dtypes import is_float
+from samediff.core.errors import (
+    ArgumentError,
+    FileError,
+    UnknownNameError,
+    UnsupportedError,
+)
+from samediff.core.types import MOST_KNOWN_ELEMENTS
+from samediff.formats.dataflow import CONTROL_OPS, Dataflow, FlowNode, Port
+from samediff.formats.declared import Declared
+from samediff.formats.frames import Value, build_frames
+from samediff.formats.tensorflow import nodes, protos
+from samediff.formats.tensorflow.flattening import FlatGraph
+from samediff.formats.tensorflow.saved_model import FILE_NAMES, SavedModel
+from samediff.graph.graph import Graph, ShapeLike
+from samediff.graph.inference import located
+from samediff.graph.variable import SDVariable, VariableType, Weight
+
+_PLACEHOLDERS = {"Placeholder", "PlaceholderV2"}
+_DEFAULTED = "PlaceholderWithDefault"
+_VARIABLES = {"VarHandleOp", "Variable", "VariableV2"}
+_SOURCES = {"Const", "HostConst", *_PLACEHOLDERS, *_VARIABLES}
+_WITHOUT_RESULTS = {"Assert", "NoOp", "PrintV2", "TensorArrayCloseV3"}
+# Before this version of GraphDef, a placeholder's empty shape meant an unknown one.
+_SCALAR_PLACEHOLDERS_SINCE = 22
+
+
+def import_tensorflow(
+    graph: Graph,
+    path: Path,
+    outputs: Sequence[str] | None = None,
+    shapes: Mapping[str, ShapeLike] | None = None,
+    signature: str | None = None,
+) -> None:
+    """Add the model in a GraphDef file or a SavedModel folder to an empty `graph`."""
+    importer = _Importer(graph, path.parent if path.name in FILE_NAMES else path, signature)
+    importer.build(outputs, shapes or {})
+
+
+class _Importer:
+    def __init__(self, graph: Graph, path: Path, signature: str | None) -> None:
+        self.graph = graph
+        self.model = SavedModel(path) if path.is_dir() else None
+        if self.model is not None:
+            self.graph_def, self.flat = self.model.graph_def, self.model.flat
+        elif signature is not None:
+            raise ArgumentError("only a SavedModel has signatures. Choose with outputs= instead.")
+        else:
+            self.graph_def = protos.parsed(protos.GraphDef, protos.read_bytes(path), True)
+            self.flat = FlatGraph(self.graph_def)
+        if not self.graph_def.node:
+            raise FileError("it holds no nodes. It is empty, or no TensorFlow graph.")
+        self.keys: dict[str, Port] = {}
+        self.signature_outputs: list[Port] = []
+        if self.model is not None:
+            self._adopt(*self.model.signature(signature))
+        self.key_of = {port: key for key, port in self.keys.items()}
+        # Placeholders and stored values by node, each made once however often it is asked for.
+        self.sources: dict[str, SDVariable] = {}
+
+    def _adopt(self, inputs: dict[str, Port], outputs: dict[str, Port]) -> None:
+        self.keys.update(inputs)
+        for key, port in outputs.items():
+            # A node of its own, since two keys may name one tensor.
+            self.signature_outputs.append(self.flat.add(f"@output/{key}", "Identity", [port]))
+            self.keys[f"{key}_output" if key in inputs else key] = self.signature_outputs[-1]
+
+    def build(self, outputs: Sequence[str] | None, shapes: Mapping[str, ShapeLike]) -> None:
+        graph, flat = self.graph, self.flat
+        placeholders = [name for name, node in flat.nodes.items() if node.op in _PLACEHOLDERS]
+        fed = [port.node for port in self.keys.values() if port not in self.signature_outputs]
+        given = {self._input(name): shape for name, shape in shapes.items()}
+        for name in {*fed, *given}:
+            node = flat.nodes[name]
+            flat.nodes[name] = FlowNode(name, "Placeholder", payload=node.payload)
+        ports = self._default_outputs() if outputs is None else list(map(self._port, outputs))
+        flow = Dataflow(flat.nodes, (port.node for port in ports))
+        self._require_supported(flow)
+        for name in dict.fromkeys([*fed, *placeholders, *given]):
+            if name in flow.nodes:
+                with located(f"input {self._name_of(Port(name))!r}"):
+                    self.sources[name] = self._placeholder(flat.nodes[name], given)
+            else:
+                graph.pruned_inputs.add(self._name_of(Port(name)) or name)
+        graph.outputs = build_frames(graph, flow, ports, self._translate, self._name_of)
+        if self.model is not None:
+            stored = [(name, x.weight) for name, x in self.sources.items() if x.weight is not None]
+            variables = [(name, w) for name, w in stored if flat.nodes[name].op in _VARIABLES]
+            if variables:
+                is_trainable = self.model.is_trainable
+                graph.source = Declared(frozenset(w for name, w in variables if is_trainable(name)))
+
+    # Names
+
+    def _port(self, name: str) -> Port:
+        text = str(name)
+        port = self.keys.get(text) or self.keys.get(text.removesuffix(":0")) or self.flat.port(text)
+        if port.node not in self.flat.nodes:
+            known = [*self.keys, *(node for node in self.flat.nodes if "@" not in node)]
+            raise UnknownNameError.among("tensor", name, known)
+        return port
+
+    def _input(self, name: str) -> str:
+        node = self.flat.nodes[self._port(name).node]
+        if node.op not in (*_PLACEHOLDERS, _DEFAULTED) and name not in self.keys:
+            raise ArgumentError(f"shapes= names {name!r}, which is a {node.op}, not a placeholder.")
+        return node.name
+
+    def _name_of(self, port: Port) -> str | None:
+        """A signature's key, or else TensorFlow's name. What flattening added has none."""
+        if port in self.key_of:
+            return self.key_of[port]
+        name = str(port).removesuffix(":0")
+        return None if "@" in name or name in self.keys else name
+
+    def _default_outputs(self) -> list[Port]:
+        """The signature's outputs or, without one, the computed tensors that nothing reads."""
+        if self.signature_outputs:
+            return self.signature_outputs
+        flat, own = self.flat, self.graph_def.node
+        read = {text.lstrip("^").partition(":")[0] for node in own for text in node.input}
+        ends = [node for node in own if node.name not in read]
+        ignored = _SOURCES | _WITHOUT_RESULTS | CONTROL_OPS - {"Merge"}
+        names = [node.name for node in ends if node.op not in ignored]
+        ports = [port for name in names for port in flat.ports_of(name)]
+        flow = Dataflow(flat.nodes, (port.node for port in ports))
+        ports = [port for port in ports if not flow.context_of(port)]
+        ports = ports or [Port(node.name) for node in ends if node.op in ("Exit", "Const")]
+        if not ports:
+            raise FileError("no tensor stands out as its result. Name one with outputs=.")
+        return ports
+
+    # Nodes
+
+    def _require_supported(self, flow: Dataflow) -> None:
+        structural = {"Identity", "NoOp", *CONTROL_OPS, *_SOURCES}
+        missing = Counter(
+            node.op
+            for node in flow.nodes.values()
+            if node.op not in structural and not nodes.is_supported(node.op)
+        )
+        if missing:
+            found = ", ".join(f"{op} ({count})" for op, count in missing.most_common())
+            raise UnsupportedError(
+                f"these TensorFlow ops are not supported: {found}. If the tensors that you want do "
+                "not need them, name those with outputs=. Otherwise define an op class whose "
+                "tensorflow_name claims each."
+            )
+
+    def _translate(self, node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
+        if node.op == "NoOp":
+            return []
+        if node.op in _SOURCES:
+            return [self.sources[node.name] if node.name in self.sources else self._stored(node)]
+        results = nodes.translate(self.graph, node, inputs)
+        if len(results) > 1 and node.name in self.flat.guessed:
+            raise UnsupportedError(
+                "a function reads its outputs by name, and the file does not give their order. "
+                "Export a SavedModel, or freeze the graph with its functions inlined."
+            )
+        return results
+
+    def _placeholder(self, node: FlowNode, given: Mapping[str, ShapeLike]) -> SDVariable:
+        dtype = protos.dtype_of(_attribute(node, "dtype").type)
+        shape: ShapeLike = None
+        if node.name in given:
+            shape = given[node.name]
+        elif "shape" in node.payload:
+            shape = protos.shape_of_proto(node.payload["shape"].shape)
+            if shape == () and self.graph_def.versions.producer < _SCALAR_PLACEHOLDERS_SINCE:
+                shape = None
+        return self.graph.placeholder(self._name_of(Port(node.name)) or node.name, shape, dtype)
+
+    def _stored(self, node: FlowNode) -> SDVariable:
+        if node.op not in _VARIABLES:
+            array = protos.array_of(_attribute(node, "value").tensor)
+            if not is_float(array.dtype) and array.size <= MOST_KNOWN_ELEMENTS:
+                # Axes and sizes become properties of ops, so they must not look assignable.
+                return self.graph.literal(array)
+        elif self.model is not None:
+            array = self.model.value(node.name)
+        else:
+            raise UnsupportedError(
+                "it is a variable, and a GraphDef holds no values for those. "
+                "Load the SavedModel, or freeze the graph first."
+            )
+        name = self._name_of(Port(node.name))
+        self.sources[node.name] = self.graph.add_stored(Weight(array), VariableType.CONSTANT, name)
+        return self.sources[node.name]
+
+
+def _attribute(node: FlowNode, name: str) -> Any:
+    if name not in node.payload:
+        raise FileError(f"it lacks the attribute {name!r}.")
+    return node.payload[name]

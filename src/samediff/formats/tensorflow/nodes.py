@@ -1,0 +1,88 @@
+"""From one computing node to ops: through a class that claims its type, or else the table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samediff.core.errors import DataTypeError, NotKnownYetError, UnsupportedError
+from samediff.formats.dataflow import FlowNode
+from samediff.formats.frames import Value
+from samediff.formats.meanings import require_read
+from samediff.formats.tensorflow.op import TensorFlowOp
+from samediff.formats.tensorflow.protos import attribute_value
+from samediff.formats.tensorflow.table import MEANINGS
+from samediff.graph.calling import call
+from samediff.graph.foreign import Attributes
+from samediff.graph.graph import Graph
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.registry import op_claiming
+from samediff.graph.variable import SDVariable
+
+# Attributes that only guide TensorFlow's own kernels, or repeat what the inputs show.
+_HINTS = {"N", "T", "SrcT", "Index", "grad_a", "grad_b", "grad_x", "grad_y", "use_cudnn_on_gpu"}
+
+
+def is_supported(op_type: str) -> bool:
+    return op_type in MEANINGS or op_claiming("tensorflow", op_type) is not None
+
+
+def output_names(op_type: str) -> list[str] | None:
+    """None for an op that the table does not describe."""
+    return MEANINGS[op_type].output_names if op_type in MEANINGS else None
+
+
+def output_count(node: FlowNode) -> int:
+    """One for an op that the table does not describe."""
+    outputs = MEANINGS[node.op].outputs if node.op in MEANINGS else [""]
+    counts = [output.partition("*")[2] for output in outputs]
+    return sum(
+        node.payload[count].i if count in node.payload else len(node.inputs) if count else 1
+        for count in counts
+    )
+
+
+def translate(graph: Graph, node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
+    claimant = op_claiming("tensorflow", node.op)
+    if claimant is not None and (
+        node.op not in MEANINGS or not claimant.__module__.startswith("samediff.")
+    ):
+        return _claimed(graph, claimant, node, inputs)
+    meaning = MEANINGS[node.op]
+    names = [n for n in node.payload if n in meaning.attribute_names or not _is_hint(node, n)]
+    require_read(names, meaning.attribute_names)
+    attributes = _values(node, sorted(names))
+    try:
+        with graph.undoing_on_error():
+            return meaning.apply(inputs, attributes)
+    except NotKnownYetError as error:
+        if not all(isinstance(x, SDVariable) for x in inputs):
+            raise UnsupportedError(
+                f"{error.reason} Give the inputs' shapes with shapes=."
+            ) from None
+        return call(TensorFlowOp(node.op, tuple(attributes.items())), inputs)
+
+
+def _claimed(
+    graph: Graph, op_class: type[DynamicCustomOp], node: FlowNode, inputs: list[Value]
+) -> list[SDVariable]:
+    tensors = [x for x in inputs if isinstance(x, SDVariable)]
+    if len(tensors) < len(inputs):
+        raise DataTypeError("its inputs must be tensors, not tensor lists.")
+    public = [name for name in node.payload if not name.startswith("_")]
+    attrs = Attributes(node.op, _values(node, public), inputs=tensors)
+    attrs.ignore(*(name for name in public if _is_hint(node, name)))
+    op = op_class.init_from_tensorflow(attrs)
+    attrs.require_all_read()
+    return call(op, attrs.operands, graph=graph)
+
+
+def _is_hint(node: FlowNode, name: str) -> bool:
+    """Besides `_HINTS`: TensorFlow's private notes, and type variables such as T and Tidx."""
+    attribute = node.payload[name]
+    is_type = attribute.HasField("type") or attribute.list.type
+    return name in _HINTS or name.startswith("_") or (name.startswith("T") and bool(is_type))
+
+
+def _values(node: FlowNode, names: Sequence[str]) -> Mapping[str, Any]:
+    return {name: attribute_value(node.payload[name]) for name in names}

@@ -1,0 +1,94 @@
+"""The table of what each TensorFlow op means. `formats.meanings` describes the functions in it."""
+
+from __future__ import annotations
+
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from samediff.core.dtypes import DataType, as_dtype
+from samediff.core.errors import DataTypeError, FileError
+from samediff.formats.meanings import Meaning
+from samediff.formats.tensor_arrays import TensorArray
+from samediff.graph.variable import SDVariable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class OpMeaning(Meaning):
+    """A function, and the op's outputs, each written `name[:type][*count]`.
+
+    Functions in a file refer to an output by its name. The type is that of the input or attribute
+    so named, or else a data type's name; by default it is the first input's. A count makes it a
+    list, as long as that attribute or that variadic input says.
+    """
+
+    outputs: tuple[str, ...]
+
+    @cached_property
+    def attribute_names(self) -> set[str]:
+        return {p.name for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return [output.partition("*")[0].partition(":")[0] for output in self.outputs]
+
+    @cached_property
+    def _annotations(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.function)
+
+    def output_types(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[DataType]:
+        bound = self.bound(inputs, attributes)
+        bound.apply_defaults()
+        dtypes = []
+        for output in self.outputs:
+            single, _, counted = output.partition("*")
+            kind, count = single.partition(":")[2], bound.arguments.get(counted, 1)
+            source = bound.arguments.get(kind, kind) if kind else inputs[0]
+            dtype = as_dtype(getattr(source, "dtype", source))
+            dtypes += [dtype] * (len(count) if isinstance(count, tuple) else count)
+        return dtypes
+
+    def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
+        for name, value in self.bound(inputs, attributes).arguments.items():
+            self._require_kind(name, value)
+        result = self.function(*inputs, **attributes)
+        results = [result] if isinstance(result, SDVariable | TensorArray) else list(result)
+        # One function may serve versions of an op that differ in their last outputs.
+        return results[: len(self.outputs)] if len(self.outputs) > 1 else results
+
+    def _require_kind(self, name: str, value: Any) -> None:
+        annotation = self._annotations.get(name)
+        if name not in self.attribute_names:
+            items = value if isinstance(value, tuple) else [value]
+            if not all(_is_instance(item, annotation) for item in items):
+                wanted = "a tensor list" if annotation is TensorArray else "a tensor"
+                raise DataTypeError(f"its input {name!r} must be {wanted}.")
+        elif not _is_instance(value, annotation):
+            raise FileError(f"its attribute {name!r} cannot be {value!r:.60}.")
+
+
+def _is_instance(value: object, annotation: Any) -> bool:
+    kind, members = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind in (types.UnionType, typing.Union):
+        return any(_is_instance(value, member) for member in members)
+    if kind is tuple and isinstance(value, tuple):
+        return all(_is_instance(item, members[0]) for item in value)
+    return isinstance(value, kind)
+
+
+MEANINGS: dict[str, OpMeaning] = {}
+
+
+def translation(*op_types: str, outputs: str = "output") -> Callable[[F], F]:
+    """A decorator that enters a function in the table."""
+
+    def enter(function: F) -> F:
+        MEANINGS.update(dict.fromkeys(op_types, OpMeaning(function, tuple(outputs.split()))))
+        return function
+
+    return enter

@@ -1,0 +1,91 @@
+"""Ops that pass a value on, decide a branch or make a check."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samediff.core.checks import may_be_equal, shape_text
+from samediff.core.dtypes import BOOL, STRING, DataType
+from samediff.core.errors import ShapeError
+from samediff.formats.tensor_arrays import TensorArray
+from samediff.formats.tensorflow.table import translation
+from samediff.formats.tensorflow.translations.operands import PartialShape
+from samediff.graph.variable import SDVariable
+from samediff.ops.assertions import After, Assert
+from samediff.ops.shapes import shape_of, stop_gradient
+
+Value = SDVariable | TensorArray
+
+
+@translation("IdentityN", outputs="output*inputs")
+def identities(*inputs: Value) -> tuple[Value, ...]:
+    return inputs
+
+
+@translation("StopGradient", "PreventGradient")
+def without_gradient(x: Value, *, message: str = "") -> Value:
+    return stop_gradient(x) if isinstance(x, SDVariable) else x
+
+
+@translation("PlaceholderWithDefault")
+def default(x: SDVariable, *, dtype: DataType, shape: PartialShape = None) -> SDVariable:
+    return x
+
+
+@translation("EnsureShape")
+def ensure_shape(x: SDVariable, *, shape: PartialShape) -> SDVariable:
+    if shape is None:
+        return x
+    if x.shape is not None and x.ndim == len(shape):
+        pairs = [(size, found) for size, found in zip(shape, x.shape) if size >= 0]
+        if all(size == found for size, found in pairs):
+            return x
+        is_possible = all(may_be_equal(size, found) for size, found in pairs)
+    else:
+        is_possible = x.shape is None
+    if not is_possible:
+        raise ShapeError(f"found {shape_text(x.shape)}, but it must be {shape_text(shape)}.")
+    found, wanted = shape_of(x).reshape(len(shape)), x.graph.literal(shape, np.int64)
+    checked = Assert(f"the shape must be {shape_text(shape)}, but it is")(
+        found.eq(wanted) | (wanted < 0), found
+    )
+    sizes = [found[axis] if size < 0 else size for axis, size in enumerate(shape)]
+    return After()(x, checked).reshape(sizes)
+
+
+@translation("Print")
+def printed(
+    x: SDVariable,
+    *_: SDVariable,
+    U: tuple[DataType, ...] = (),
+    message: str = "",
+    first_n: int = -1,
+    summarize: int = 3,
+) -> SDVariable:
+    return x
+
+
+@translation("Assert", outputs="")
+def check(condition: SDVariable, *data: SDVariable, summarize: int = 3) -> list[SDVariable]:
+    """It has no outputs in TensorFlow. Ours is what control edges make results wait for."""
+    if (known := condition.tensor_type.constant) is not None and known.all():
+        return []
+    return [Assert("an assertion in the model failed:")(condition, *data)]
+
+
+@translation("CheckNumerics", "CheckNumericsV2")
+def check_numerics(x: SDVariable, *, message: str) -> SDVariable:
+    return After()(x, Assert(f"{message}: the tensor holds NaN or infinity.")(abs(x) < np.inf))
+
+
+@translation("ToBool", outputs="output:bool")
+def truth(x: SDVariable) -> SDVariable:
+    """A scalar is true if it is not zero, and any other tensor if it has elements."""
+    if x.ndim:
+        return shape_of(x).prod() > 0
+    return x.neq("") if x.dtype == STRING else x.cast_to(BOOL)
+
+
+@translation("@IsBranch", outputs="output:bool")
+def is_branch(index: SDVariable, *, number: int) -> SDVariable:
+    return index.eq(number)

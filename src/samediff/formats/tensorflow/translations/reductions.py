@@ -1,0 +1,226 @@
+"""Reductions along axes and over segments, counting, ranking and searching."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samediff.core.dtypes import INT32, INT64, DataType, is_float
+from samediff.formats.tensorflow.table import translation
+from samediff.formats.tensorflow.translations.operands import (
+    axis_of,
+    count_to,
+    filled,
+    integer,
+    integers,
+    require_rank,
+)
+from samediff.graph.variable import SDVariable
+from samediff.ops import reductions
+from samediff.ops.arithmetic import Floor, maximum, minimum
+from samediff.ops.functions import IsFinite
+from samediff.ops.gathering import Gather
+from samediff.ops.logic import where
+from samediff.ops.picking import TakeAlongAxis
+from samediff.ops.segments import SegmentMode, SegmentReduce
+from samediff.ops.shapes import full_like, move_axis
+from samediff.ops.sorting import ListDiff, TopK, Unique
+from samediff.ops.statistics import LogSumExp, SquaredNorm
+from samediff.ops.transcendental import sqrt
+
+
+def _enter_reduction(op_type: str, op_class: type[reductions.AlongAxes]) -> None:
+    @translation(op_type)
+    def reduction(x: SDVariable, axes: SDVariable, *, keep_dims: bool = False) -> SDVariable:
+        return op_class(tuple(integers(axes)), keep_dims)(x)
+
+
+_enter_reduction("Sum", reductions.ReduceSum)
+_enter_reduction("Prod", reductions.ReduceProd)
+_enter_reduction("Mean", reductions.ReduceMean)
+_enter_reduction("Max", reductions.ReduceMax)
+_enter_reduction("Min", reductions.ReduceMin)
+_enter_reduction("Any", reductions.ReduceMax)
+_enter_reduction("All", reductions.ReduceMin)
+
+
+@translation("EuclideanNorm")
+def norm(x: SDVariable, axes: SDVariable, *, keep_dims: bool = False) -> SDVariable:
+    squares = SquaredNorm(tuple(integers(axes)), keep_dims)(x)
+    return sqrt(squares if is_float(x.dtype) else squares.cast_to(np.float64)).cast_to(x.dtype)
+
+
+@translation("ArgMax", outputs="output:output_type")
+def argmax(x: SDVariable, axis: SDVariable, *, output_type: DataType = INT64) -> SDVariable:
+    return x.argmax(integer(axis)).cast_to(output_type)
+
+
+@translation("ArgMin", outputs="output:output_type")
+def argmin(x: SDVariable, axis: SDVariable, *, output_type: DataType = INT64) -> SDVariable:
+    return x.argmin(integer(axis)).cast_to(output_type)
+
+
+@translation("Cumsum")
+def running_sum(
+    x: SDVariable, axis: SDVariable, *, exclusive: bool = False, reverse: bool = False
+) -> SDVariable:
+    return reductions.CumSum(exclusive, reverse, integer(axis))(x)
+
+
+@translation("Cumprod")
+def running_product(
+    x: SDVariable, axis: SDVariable, *, exclusive: bool = False, reverse: bool = False
+) -> SDVariable:
+    return reductions.CumProd(exclusive, reverse, integer(axis))(x)
+
+
+@translation("CumulativeLogsumexp")
+def running_log_sum_exp(
+    x: SDVariable, axis: SDVariable, *, exclusive: bool = False, reverse: bool = False
+) -> SDVariable:
+    """Each result is scaled by its own largest term, which takes a triangle of them."""
+    along = axis_of(x, axis)
+    places = count_to(x, x.dim(along))
+    lead = (places.expand_dims(1) - places) * (-1 if reverse else 1)
+    terms = where(lead >= int(exclusive), move_axis(x, along, -1).expand_dims(-2), -np.inf)
+    return move_axis(LogSumExp((-1,))(terms), -1, along)
+
+
+def _enter_segments(name: str, mode: SegmentMode) -> None:
+    @translation(f"UnsortedSegment{name}", f"Segment{name}V2")
+    def counted(x: SDVariable, ids: SDVariable, count: SDVariable) -> SDVariable:
+        return SegmentReduce(mode)(x, ids, count)
+
+    @translation(f"Segment{name}")
+    def ascending(x: SDVariable, ids: SDVariable) -> SDVariable:
+        return SegmentReduce(mode)(x, ids)
+
+
+def _enter_sparse_segments(name: str, mode: SegmentMode) -> None:
+    @translation(f"SparseSegment{name}", f"SparseSegment{name}WithNumSegments")
+    def of_rows(
+        x: SDVariable,
+        rows: SDVariable,
+        ids: SDVariable,
+        count: SDVariable | None = None,
+        *,
+        sparse_gradient: bool = False,
+    ) -> SDVariable:
+        return SegmentReduce(mode)(Gather()(x, rows), ids, count)
+
+
+_enter_segments("Sum", "sum")
+_enter_segments("Prod", "prod")
+_enter_segments("Max", "max")
+_enter_segments("Min", "min")
+_enter_sparse_segments("Sum", "sum")
+_enter_sparse_segments("Mean", "mean")
+_enter_sparse_segments("SqrtN", "sqrt_n")
+
+
+@translation("SegmentMean")
+def segment_mean(x: SDVariable, ids: SDVariable) -> SDVariable:
+    return SegmentReduce("mean")(x, ids)
+
+
+@translation("Bincount", outputs="bins:weights")
+def bincount(x: SDVariable, size: SDVariable, weights: SDVariable) -> SDVariable:
+    return dense_bincount(x.reshape(-1), size, weights)
+
+
+@translation("DenseBincount", outputs="output:weights")
+def dense_bincount(
+    x: SDVariable, size: SDVariable, weights: SDVariable, *, binary_output: bool = False
+) -> SDVariable:
+    """Each row is counted by itself. Empty weights are ones, and values from `size` are dropped."""
+    x, size = x.cast_to(INT64), size.cast_to(INT64).reshape(())
+    is_weighted = not binary_output and 0 not in map(weights.fixed_dim, range(weights.ndim))
+    amounts = weights.reshape(x.sizes) if is_weighted else filled(weights, 1, x.sizes)
+    rows = x.dim(0) if x.ndim == 2 else 1
+    bins = x + count_to(x, rows).expand_dims(1) * size if x.ndim == 2 else x
+    counts = SegmentReduce()(amounts, where((x >= 0) & (x < size), bins, -1), size * rows)
+    counts = counts.reshape(rows, size) if x.ndim == 2 else counts
+    return minimum(counts, 1) if binary_output else counts
+
+
+@translation("HistogramFixedWidth", outputs="out:dtype")
+def histogram(
+    x: SDVariable, ends: SDVariable, count: SDVariable, *, dtype: DataType = INT32
+) -> SDVariable:
+    """Values beyond either end count towards the bin at that end."""
+    low, high, bins = (v.cast_to(np.float64) for v in (ends[0], ends[1], count))
+    offsets = (maximum(x, ends[0]) - ends[0]).cast_to(np.float64).reshape(-1)
+    ids = minimum(Floor()(offsets / ((high - low) / bins)), bins - 1).cast_to(INT64)
+    return SegmentReduce()(full_like(ids, 1), ids, count).cast_to(dtype)
+
+
+@translation("Bucketize", outputs="output:int32")
+def bucketize(x: SDVariable, *, boundaries: tuple[float, ...]) -> SDVariable:
+    wide = x.cast_to(np.float64).expand_dims(-1)
+    return (~(wide < np.array(boundaries))).cast_to(INT32).sum(-1)
+
+
+@translation("LowerBound", outputs="output:out_type")
+def lower_bound(rows: SDVariable, x: SDVariable, *, out_type: DataType = INT32) -> SDVariable:
+    return (rows.expand_dims(1) < x.expand_dims(2)).cast_to(out_type).sum(2)
+
+
+@translation("UpperBound", outputs="output:out_type")
+def upper_bound(rows: SDVariable, x: SDVariable, *, out_type: DataType = INT32) -> SDVariable:
+    return (rows.expand_dims(1) <= x.expand_dims(2)).cast_to(out_type).sum(2)
+
+
+@translation("TopKV2", outputs="values indices:index_type")
+def top_k(
+    x: SDVariable, k: SDVariable, *, sorted: bool = True, index_type: DataType = INT32
+) -> list[SDVariable]:
+    """Without `sorted` any order is right, so that one serves too."""
+    values, indices = TopK().outputs(x, k)
+    return [values, indices.cast_to(index_type)]
+
+
+@translation("TopK", outputs="values indices:int32")
+def top_fixed_k(x: SDVariable, *, k: int, sorted: bool = True) -> list[SDVariable]:
+    return top_k(x, x.graph.literal(k))
+
+
+@translation("NthElement")
+def nth_element(x: SDVariable, n: SDVariable, *, reverse: bool = False) -> SDVariable:
+    return TopK(largest=reverse).outputs(x, n + 1)[0][..., -1]
+
+
+@translation("InTopKV2", outputs="precision:bool")
+def in_top_k(predictions: SDVariable, targets: SDVariable, k: SDVariable) -> SDVariable:
+    """Ties count as inside. A target that is no class, or a score that is not finite, does not."""
+    require_rank(predictions, "batch, classes")
+    targets = targets.cast_to(INT64)
+    is_class = (targets >= 0) & (targets < predictions.dim(1))
+    own = TakeAlongAxis()(predictions, where(is_class, targets, 0).expand_dims(1))
+    better = (predictions > own).cast_to(INT64).sum(1)
+    return is_class & IsFinite()(predictions).min(1) & (better < k.cast_to(INT64))
+
+
+@translation("InTopK", outputs="precision:bool")
+def in_top_fixed_k(predictions: SDVariable, targets: SDVariable, *, k: int) -> SDVariable:
+    return in_top_k(predictions, targets, targets.graph.literal(k))
+
+
+@translation("UniqueWithCounts", "UniqueWithCountsV2", outputs="y idx:out_idx count:out_idx")
+def unique_with_counts(
+    x: SDVariable, axis: SDVariable | None = None, *, out_idx: DataType = INT32
+) -> list[SDVariable]:
+    axes = [] if axis is None else integers(axis)
+    values, _, groups, counts = Unique(axes[0] if axes else None, ordered=False).outputs(x)
+    return [values, groups.cast_to(out_idx), counts.cast_to(out_idx)]
+
+
+@translation("Unique", "UniqueV2", outputs="y idx:out_idx")
+def unique(
+    x: SDVariable, axis: SDVariable | None = None, *, out_idx: DataType = INT32
+) -> list[SDVariable]:
+    return unique_with_counts(x, axis, out_idx=out_idx)[:2]
+
+
+@translation("ListDiff", outputs="out idx:out_idx")
+def difference(x: SDVariable, y: SDVariable, *, out_idx: DataType = INT32) -> list[SDVariable]:
+    values, indices = ListDiff().outputs(x, y)
+    return [values, indices.cast_to(out_idx)]

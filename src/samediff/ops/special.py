@@ -1,0 +1,200 @@
+"""The gamma function's family and other special functions, which SciPy computes in float64."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from samediff.core.dtypes import FLOAT64, Array, DataType
+from samediff.graph.arguments import i_arg
+from samediff.graph.op import Gradients
+from samediff.graph.registry import op_named
+from samediff.graph.variable import SDVariable
+from samediff.ops.elementwise import Elementwise
+from samediff.ops.logic import where
+from samediff.ops.transcendental import Log1p, exp, log
+
+
+@dataclass(frozen=True)
+class Special(Elementwise):
+    """An elementwise function from `scipy.special`. Outside its domain it gives NaN."""
+
+    scipy_name: ClassVar[str]
+    arity: ClassVar[int] = 1
+
+    def check_input_count(self, count: int) -> None:
+        if count != self.arity:
+            self.refuse(f"it takes {self.arity} inputs, not {count}.")
+
+    def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
+        return [self.require_float(*inputs)]
+
+    def in_float64(self, *inputs: Array) -> Any:
+        from scipy import special
+
+        return getattr(special, self.scipy_name)(*inputs)
+
+    def reference(self, *inputs: Array) -> list[Array]:
+        result = self.in_float64(*(x.astype(FLOAT64) for x in inputs))
+        return [np.asarray(result).astype(inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class ParameterSlope(Special):
+    """The derivative of a special function in a positive input for which it has no closed form.
+
+    It is a central difference of the fourth order in float64, good to about nine digits.
+    """
+
+    op_name = "parameter_slope"
+
+    position: int = i_arg(0)
+    function: str = i_arg(1)
+
+    @property
+    def _function(self) -> Special:
+        op = op_named(self.function)
+        if not isinstance(op, Special):
+            self.refuse(f"{self.function!r} is no special function.")
+        return op
+
+    def check_input_count(self, count: int) -> None:
+        self._function.check_input_count(count)
+
+    def in_float64(self, *inputs: Array) -> Any:
+        at = self.position
+        # Zeta has its pole at 1 and the others theirs at 0; all change on a scale of sqrt(x).
+        room = inputs[at] - (self.function == Zeta.op_name)
+        step = 1e-3 * np.minimum(room, np.sqrt(room))
+
+        def shifted(steps: int) -> Any:
+            moved = inputs[at] + steps * step
+            return self._function.in_float64(*inputs[:at], moved, *inputs[at + 1 :])
+
+        return (8 * (shifted(1) - shifted(-1)) - shifted(2) + shifted(-2)) / (12 * step)
+
+
+@dataclass(frozen=True)
+class LogGamma(Special):
+    """log(abs(gamma(x)))."""
+
+    op_name = "lgamma"
+    tensorflow_name = "Lgamma"
+    scipy_name = "gammaln"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * Digamma()(x)]
+
+
+@dataclass(frozen=True)
+class Digamma(Special):
+    """The derivative of `LogGamma`."""
+
+    op_name = "digamma"
+    tensorflow_name = "Digamma"
+    scipy_name = "psi"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * Polygamma()(1, x)]
+
+
+@dataclass(frozen=True)
+class Polygamma(Special):
+    """Derivative n of `Digamma` at x, for a whole n that is held in a float."""
+
+    op_name = "polygamma"
+    tensorflow_name = "Polygamma"
+    scipy_name = "polygamma"
+    arity = 2
+
+    def in_float64(self, n: Array, x: Array) -> Any:
+        return np.where((n == np.floor(n)) & (n >= 0), super().in_float64(n, x), np.nan)
+
+    def partials(self, grad: SDVariable, y: SDVariable, n: SDVariable, x: SDVariable) -> Gradients:
+        return [None, grad * self(n + 1, x)]
+
+
+@dataclass(frozen=True)
+class Zeta(Special):
+    """Hurwitz's zeta function of (x, q): the sum of (q + k) ** -x over k from 0."""
+
+    op_name = "zeta"
+    tensorflow_name = "Zeta"
+    scipy_name = "zeta"
+    arity = 2
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable, q: SDVariable) -> Gradients:
+        return [grad * ParameterSlope(0, self.op_name)(x, q), -grad * x * self(x + 1, q)]
+
+
+@dataclass(frozen=True)
+class LowerGamma(Special):
+    """The regularised lower incomplete gamma function of (a, x)."""
+
+    op_name = "igamma"
+    tensorflow_name = "Igamma"
+    scipy_name = "gammainc"
+    arity = 2
+    direction: ClassVar[int] = 1
+
+    def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, x: SDVariable) -> Gradients:
+        density = exp(_times(a - 1, log(x)) - x - LogGamma()(a))
+        return [grad * ParameterSlope(0, self.op_name)(a, x), grad * density * self.direction]
+
+
+@dataclass(frozen=True)
+class UpperGamma(LowerGamma):
+    """1 - `LowerGamma`, accurate where that is near 1."""
+
+    op_name = "igammac"
+    tensorflow_name = "Igammac"
+    scipy_name = "gammaincc"
+    direction = -1
+
+
+@dataclass(frozen=True)
+class IncompleteBeta(Special):
+    """The regularised incomplete beta function of (a, b, x)."""
+
+    op_name = "betainc"
+    tensorflow_name = "Betainc"
+    scipy_name = "betainc"
+    arity = 3
+
+    def partials(self, grad: SDVariable, y: SDVariable, *inputs: SDVariable) -> Gradients:
+        a, b, x = inputs
+        log_beta = LogGamma()(a) + LogGamma()(b) - LogGamma()(a + b)
+        density = exp(_times(a - 1, log(x)) + _times(b - 1, Log1p()(-x)) - log_beta)
+        return [*(grad * ParameterSlope(i, self.op_name)(*inputs) for i in (0, 1)), grad * density]
+
+
+def _times(factor: SDVariable, logarithm: SDVariable) -> SDVariable:
+    """A product in which 0 beats the logarithm of 0."""
+    return where(factor.eq(0), 0, factor * logarithm)
+
+
+@dataclass(frozen=True)
+class InverseErf(Special):
+    """The inverse of the error function."""
+
+    op_name = "erfinv"
+    tensorflow_name = "Erfinv"
+    scipy_name = "erfinv"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * exp(y * y) * (math.sqrt(math.pi) / 2)]
+
+
+@dataclass(frozen=True)
+class NormalQuantile(Special):
+    """The inverse of the standard normal distribution function."""
+
+    op_name = "ndtri"
+    tensorflow_name = "Ndtri"
+    scipy_name = "ndtri"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * exp(y * y / 2) * math.sqrt(2 * math.pi)]
