@@ -14,10 +14,10 @@ from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import Softmax
 from samediff.ops.attention import Attention
 from samediff.ops.contraction import MatMul
+from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_number, larger
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.logic import where
-from samediff.ops.pad_modes import counting
 from samediff.ops.padding import pad_axis
 from samediff.ops.slicing import Stack, concat, narrow, split_sizes
 from samediff.ops.transcendental import Sqrt, tanh
@@ -49,7 +49,7 @@ def _visible(mask: SDVariable, keys: SDVariable) -> SDVariable:
     """A padding mask in any of its forms, as booleans that broadcast to the scores."""
     n, total = keys.dim(0), keys.dim(2)
     if mask.ndim == 1:  # each row's end or, at twice the length, the ends and then the starts
-        at, limits = counting(mask, total), mask.cast_to(INT64).reshape(-1, 1, 1, 1)
+        at, limits = iota(total, mask), mask.cast_to(INT64).reshape(-1, 1, 1, 1)
         starts = pad_axis(limits, 0, 0, 2 * n - mask.dim(0))[n:]
         return (at < narrow(limits, 0, 0, n)) & (at >= narrow(starts, 0, 0, n))
     if mask.ndim > 3:
@@ -90,7 +90,7 @@ def multi_head_attention(
         score_bias = penalty if score_bias is None else score_bias + penalty
     if unidirectional:
         past = 0 if past_k is None else past_k.dim(2)
-        seen = counting(q, k.dim(2)) <= (counting(q, q.dim(2)) + past).expand_dims(1)
+        seen = iota(k.dim(2), q) <= (iota(q.dim(2), q) + past).expand_dims(1)
         score_bias = seen if score_bias is None else where(seen, score_bias, -math.inf)
     return [_joined(Attention(scale or None)(q, k, v, score_bias)), k, v]
 
@@ -157,7 +157,7 @@ def rotary_embedding(
         cos, sin = (narrow(table, 1, 0, rotary_embedding_dim // 2) for table in (cos, sin))
     heads = x if x.ndim == 4 else _in_heads(x, num_heads or x.dim(2) // (2 * cos.dim(1)))
     if positions.ndim < 2:  # only the first position
-        positions = positions.reshape(1, 1) + counting(x, heads.dim(2))
+        positions = positions.reshape(1, 1) + iota(heads.dim(2), x)
     y = _rotated(heads, positions, cos, sin, interleaved)
     return _joined(y) if x.ndim == 3 else y
 
@@ -195,21 +195,21 @@ def group_query_attention(
     length, room = q.dim(2), as_dim(total)
     old = last_positions.cast_to(INT64).reshape(-1, 1) + 1 - length
     old = where(total.cast_to(INT64).reshape(()).eq(length), 0, old)  # a prompt, perhaps padded
-    positions = old + counting(q, length)
+    positions = old + iota(length, q)
     if do_rotary and cos is not None and sin is not None:
         q, k = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
 
     def cached(past: Optional, new: SDVariable) -> SDVariable:
         past = narrow(new, 2, 0, 0) if past is None else past
         cache = pad_axis(past, 2, 0, larger(room - past.dim(2), 0))
-        is_old = counting(q, cache.dim(2)).expand_dims(1) < old.reshape(-1, 1, 1, 1)
+        is_old = iota(cache.dim(2), q).expand_dims(1) < old.reshape(-1, 1, 1, 1)
         return Scatter(2, batch_axes=1)(where(is_old, cache, 0), positions, new)
 
     k, v = cached(past_k, k), cached(past_v, v)
     wide_q, wide_k, wide_v = (x.cast_to(working_type(x.dtype)) for x in (q, k, v))
     scores = _scores(wide_q, wide_k, scale)
     scores = softcap * tanh(scores / softcap) if softcap > 0 else scores
-    age = positions.expand_dims((1, 3)) - counting(q, k.dim(2))
+    age = positions.expand_dims((1, 3)) - iota(k.dim(2), q)
     seen = (age >= 0) & (age < local_window_size) if local_window_size >= 0 else age >= 0
     y = Softmax()(where(seen, scores, -math.inf)) @ _shared_by(wide_v, num_heads)
     return [_joined(y).cast_to(q.dtype), k, v]

@@ -15,10 +15,10 @@ from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import Gelu, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Swish
 from samediff.ops.contraction import MatMul
+from samediff.ops.creation import iota
 from samediff.ops.functions import ClipByValue
 from samediff.ops.gathering import Gather
 from samediff.ops.normalization import LayerNorm
-from samediff.ops.pad_modes import counting
 from samediff.ops.shapes import full_like, move_axis
 from samediff.ops.transcendental import tanh
 
@@ -90,7 +90,7 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # only says whether the lengths are read
 ) -> list[SDVariable]:
-    positions = counting(ids, ids.dim(1)) if positions is None else positions
+    positions = iota(ids.dim(1), ids) if positions is None else positions
     total = Gather()(words, ids) + Gather()(places, positions)
     total = total if segments is None else total + Gather()(segment_table, segments)
     present = full_like(ids, 0) if mask is None else mask.eq(1)

@@ -7,10 +7,9 @@ from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import axis_of, chosen
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.creation import OneHot
+from samediff.ops.creation import OneHot, iota
 from samediff.ops.gathering import Gather, NonZero, Scatter, ScatterMode
 from samediff.ops.logic import where
-from samediff.ops.pad_modes import counting
 from samediff.ops.picking import GatherNd, PutAlongAxis, ReverseSequence, ScatterNd, TakeAlongAxis
 from samediff.ops.shapes import full_like
 from samediff.ops.sorting import TopK, Unique
@@ -80,7 +79,7 @@ def tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> SDVariable:
-    places = counting(cache, update.dim(axis)).broadcast_to(update.dim(0), update.dim(axis))
+    places = iota(update.dim(axis), cache).broadcast_to(update.dim(0), update.dim(axis))
     places = places if starts is None else places + starts.expand_dims(1)
     if chosen("mode", mode, {"linear": False, "circular": True}):
         places %= cache.dim(axis)

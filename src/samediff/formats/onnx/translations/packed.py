@@ -13,9 +13,9 @@ from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.operands import require_unused
 from samediff.graph.variable import SDVariable
 from samediff.ops.contraction import MatMul
+from samediff.ops.creation import iota
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import Bitcast
-from samediff.ops.pad_modes import counting
 from samediff.ops.slicing import concat, narrow
 
 
@@ -42,7 +42,7 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> SDVariable:
     require_unused(weight_prepacked=weight_prepacked, bits=bits not in (2, 4, 8))
-    blocks = counting(x, K) // block_size if groups is None else narrow(groups, 0, 0, K)
+    blocks = iota(K, x) // block_size if groups is None else narrow(groups, 0, 0, K)
     steps = narrow(_unpacked(w.reshape(N, -1), bits), 1, 0, K).cast_to(FLOAT32)
     if zeros is None:
         steps -= 2 ** (bits - 1)

@@ -17,9 +17,9 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Round, maximum, minimum
+from samediff.ops.creation import iota
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
-from samediff.ops.pad_modes import counting
 from samediff.ops.shapes import stop_gradient
 
 UINT8: DataType = np.dtype(np.uint8)
@@ -43,7 +43,7 @@ def _spread(parameter: SDVariable, x: SDVariable, axis: int, block_size: int = 0
     if parameter.shape in ((), (1,)):
         return parameter.reshape(())
     if block_size:
-        return Gather(axis)(parameter, counting(x, x.dim(axis)) // block_size)
+        return Gather(axis)(parameter, iota(x.dim(axis), x) // block_size)
     return along(parameter, axis, x) if parameter.ndim == 1 else parameter
 
 

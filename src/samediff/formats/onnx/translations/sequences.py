@@ -17,6 +17,7 @@ from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import minimum
 from samediff.ops.assertions import After, Assert
+from samediff.ops.creation import iota
 from samediff.ops.lists import (
     EmptyList,
     ListLength,
@@ -28,7 +29,6 @@ from samediff.ops.lists import (
 from samediff.ops.logic import WrapIndex, where
 from samediff.ops.looping import build_while
 from samediff.ops.optionals import GetElement, HasElement, MakeOptional
-from samediff.ops.pad_modes import counting
 from samediff.ops.slicing import concat, narrow
 
 length_of = ListLength()
@@ -107,7 +107,7 @@ def split_to_sequence(
         return UnstackList()(slices.expand_dims(axis % x.ndim + 1) if keepdims else slices)
     sizes, length = split.cast_to(INT64), x.dim(axis)
     if sizes.ndim == 0:
-        starts = counting(x, (length + sizes - 1) // sizes) * sizes
+        starts = iota((length + sizes - 1) // sizes, x) * sizes
         sizes = minimum(sizes, length - starts)
     count = x.graph.literal(0) + sizes.dim(0)
     adds_up = Assert("the sizes do not add up to the axis:")(sizes.sum().eq(length), sizes)

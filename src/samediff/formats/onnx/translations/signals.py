@@ -9,11 +9,11 @@ from samediff.formats.onnx.table import translation
 from samediff.formats.onnx.translations.operands import along, axis_of, integers
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.arithmetic import Floor, maximum
+from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_number
 from samediff.ops.fourier import Fourier
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
-from samediff.ops.pad_modes import counting
 from samediff.ops.padding import pad_axis
 from samediff.ops.slicing import narrow
 from samediff.ops.transcendental import Expm1, Log1p
@@ -36,7 +36,7 @@ def dft(
         y = Fourier(which)(x)
         return narrow(y, which, 0, size // 2 + 1) if onesided else y
     if onesided:  # a frequency that has a mirror image stands for that too
-        twice = 2 * counting(x, size)
+        twice = 2 * iota(size, x)
         shares = where(twice > size, 0, where(twice.eq(0) | twice.eq(size), 1, 2))
         x *= along(shares.cast_to(x.dtype), which, x)
     y = Fourier(which, inverse=True)(x) / as_number(size, x)
@@ -72,8 +72,8 @@ def stft(
     else:
         raise ArgumentError("it needs a window or a frame length.")
     hop = as_dim(step)
-    starts = counting(signal, (signal.dim(1) - size) // hop + 1) * hop
-    frames = Gather(1)(signal, starts.expand_dims(1) + counting(signal, size))
+    starts = iota((signal.dim(1) - size) // hop + 1, signal) * hop
+    frames = Gather(1)(signal, starts.expand_dims(1) + iota(size, signal))
     return dft(frames if window is None else frames * window.expand_dims(1), onesided=onesided)
 
 
@@ -91,9 +91,9 @@ def mel_weights(
     count, bins = as_dim(bands) + 2, as_dim(length) // 2 + 1
     bands, length, rate, low, high = (x.cast_to(FLOAT64) for x in (bands, length, rate, low, high))
     first, last = Log1p()(low / 700), Log1p()(high / 700)
-    mels = first + counting(bands, count).cast_to(FLOAT64) * (last - first) / (bands + 2)
+    mels = first + iota(count, bands).cast_to(FLOAT64) * (last - first) / (bands + 2)
     corners = Floor()((length + 1) * 700 * Expm1()(mels) / rate)
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
-    at = counting(bands, bins).cast_to(FLOAT64).expand_dims(1)
+    at = iota(bins, bands).cast_to(FLOAT64).expand_dims(1)
     slope = where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
     return where(at.eq(peak), 1, maximum(slope, 0)).cast_to(dtype_from_onnx(output_datatype))

@@ -20,10 +20,10 @@ from samediff.graph.arguments import i_arg
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.arithmetic import Ceil, Floor, maximum, minimum
+from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_number, dim_product
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import WrapIndex, where
-from samediff.ops.pad_modes import counting
 from samediff.ops.sampling import GridSample
 from samediff.ops.shapes import full_like, move_axis, stop_gradient
 from samediff.ops.slicing import Stack
@@ -76,7 +76,7 @@ def deformable_convolution(
     coordinates = []
     for i, tap in enumerate(np.indices(kernel).reshape(rank, taps)):
         shift = offsets[:, :, i]
-        start = counting(x, windows.counts[i]) * windows.strides[i] - windows.before[i]
+        start = iota(windows.counts[i], x) * windows.strides[i] - windows.before[i]
         reach = x.graph.literal(tap * windows.dilations[i])
         at = shift + (along(start, 2 + i, shift) + along(reach, 1, shift)).cast_to(x.dtype)
         coordinates.append((2 * at + 1) / as_number(windows.sizes[i], at) - 1)
@@ -151,7 +151,7 @@ class _Samples(NamedTuple):
         step = (maximum(extent, 1) if widen else extent) / bins
         count = full_like(step, ratio) if ratio > 0 else Ceil()(step)
         most = ratio if ratio > 0 else as_dim(maximum(count.max(), 1).cast_to(INT64))
-        sample, cell = (counting(low, n).cast_to(low.dtype) for n in (most, bins))
+        sample, cell = (iota(n, low).cast_to(low.dtype) for n in (most, bins))
         at = start + cell.expand_dims(1) * step + (sample + 0.5) * step / maximum(count, 1)
         last = as_number(size - 1, at)
         inside, at = (at >= -1) & (at <= last + 1), minimum(maximum(at, 0), last)
