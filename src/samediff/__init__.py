@@ -6,6 +6,7 @@ from types import ModuleType
 from samediff import ops
 from samediff.core.errors import SameDiffError
 from samediff.facade.samediff import SameDiff
+from samediff.facade.tensor_array import TensorArray
 from samediff.graph.arguments import b_arg, d_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.foreign import Attributes, Input, Onnx, TensorFlow
@@ -114,6 +115,7 @@ __all__ = [
     "SigmoidSchedule",
     "StepSchedule",
     "TensorBoardListener",
+    "TensorArray",
     "TensorFlow",
     "TrainingConfig",
     "Updater",

@@ -28,11 +28,13 @@ def as_dtype(spec: DataTypeLike) -> DataType:
     if isinstance(spec, str) and spec == "string":
         return STRING
     try:
-        dtype = np.dtype(spec)
-    except (TypeError, ValueError):
+        dtype = None if spec is None else np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or dtype.kind in "mM" or dtype.type is np.void:
         raise DataTypeError(
             f"{spec!r} is not a data type. Use a name such as 'float32', 'int64' or 'bool'."
-        ) from None
+        )
     if dtype.kind in "UST":
         return STRING
     return dtype if dtype.isnative else dtype.newbyteorder()
@@ -69,6 +71,8 @@ def as_array(value: object, dtype: DataType | None = None) -> Array:
 
     Without a `dtype`, arrays keep their type and Python floats become float32.
     """
+    if type(value) is int and dtype is not None and is_float(dtype) and abs(value) < 2**1023:
+        value = float(value)  # a Python scalar takes the type, as nearly as it can
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -84,12 +88,26 @@ def as_array(value: object, dtype: DataType | None = None) -> Array:
         raise DataTypeError(f"found {dtype_name(found)} values, but {dtype_name(dtype)} is needed.")
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
-    if (is_integer(dtype) or dtype == BOOL) and (changed := cast != array).any():
+        changed = _changed_integers(array, cast)
+    if changed is not None and changed.any():
         raise DataTypeError(
             f"{dtype.name} is needed, and cannot hold the value {array[changed].flat[0]}. "
             f"If it should be rounded, convert it first with astype('{dtype.name}')."
         )
     return cast
+
+
+def _changed_integers(array: Array, cast: Array) -> Array | None:
+    """Where a cast to or from integers changed a value; None if it cannot have."""
+    if is_integer(cast.dtype) or cast.dtype == BOOL:
+        return np.asarray(cast != array)
+    if (
+        array.dtype.kind not in "iu"
+        or cast.dtype.kind == "c"
+        or (cast.dtype.kind == "f" and cast.itemsize > array.itemsize)
+    ):
+        return None
+    return np.asarray(cast.astype(FLOAT64).astype(array.dtype) != array)
 
 
 def _as_strings(array: Array) -> Array:

@@ -11,7 +11,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 # No axis is longer. A bound lets `min(n, INT64_MAX)`, an exporter's "to the end", simplify to n.
 LONGEST_AXIS = 2**40
@@ -56,6 +56,9 @@ class Symbol(Atom):
         else:
             self.bounds = (0, LONGEST_AXIS if extent is None else max(bounds(extent)[1] - 1, 0))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.signed, self.extent)  # a copy needs a serial of its own
+
     def __str__(self) -> str:
         return self.name
 
@@ -69,6 +72,9 @@ class Call(Atom):
         self.symbols = symbols_in(*arguments)
         self.bounds = _call_bounds(function, [bounds(argument) for argument in arguments])
         self.depth: int = 1 + max(map(_depth, arguments))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, (self.function, self.arguments)
 
     def __str__(self) -> str:
         if self.depth > 3:  # nobody could read it, and its text may be exponentially long
@@ -117,6 +123,9 @@ class SizeExpr:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_copied_terms, (list(self.terms.items()),)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, SizeExpr):
@@ -238,7 +247,7 @@ def coefficient_of(size: Size, symbol: Symbol) -> Size | None:
 
 
 def floordiv(a: Size, b: Size) -> Size:
-    """a // b, rounded down; 0 where b is 0."""
+    """a // b, rounded down. Dividing by the integer 0 gives 0 (but n // n is always 1)."""
     if isinstance(b, int):
         if isinstance(a, int) or b == 0:
             return a // b if b else 0
@@ -332,10 +341,18 @@ _calls: weakref.WeakValueDictionary[object, Call] = weakref.WeakValueDictionary(
 
 
 def _call(function: Function, arguments: tuple[Size, ...]) -> Size:
+    return _interned(function, arguments).size
+
+
+def _from_copied_terms(terms: list[tuple[Monomial, int]]) -> Size:
+    return from_terms({tuple(sorted(monomial, key=_serial)): c for monomial, c in terms})
+
+
+def _interned(function: Function, arguments: tuple[Size, ...]) -> Call:
     call = _calls.get((function, arguments))
     if call is None:
         call = _calls.setdefault((function, arguments), Call(function, arguments))
-    return call.size
+    return call
 
 
 def _call_bounds(function: Function, arguments: list[Bounds]) -> Bounds:

@@ -34,7 +34,8 @@ class TensorType:
 
     @classmethod
     def of(cls, array: Array, most_known: float = MOST_KNOWN_ELEMENTS) -> TensorType:
-        return cls(array.dtype, array.shape, array if array.size <= most_known else None)
+        """Elements are copied: types are remembered, and the array may be written to later."""
+        return cls(array.dtype, array.shape, array.copy() if array.size <= most_known else None)
 
     @classmethod
     def with_open_sizes(cls, dtype: DataType, shape: Sequence[Size | None] | None) -> TensorType:
@@ -112,11 +113,18 @@ class TensorType:
         elements = tuple(self.known.flat) if self.known.dtype == STRING else self.known.tobytes()
         return self.dtype, self.shape, elements
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._identity)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorType) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorType, (self.dtype, self.shape, self.known)  # hashes differ between processes
 
     def __str__(self) -> str:
         return dtype_name(self.dtype) + shape_text(self.shape)

@@ -1,16 +1,18 @@
-"""Building a graph: namespaces and control flow."""
+"""Building a graph: the namespaces, and constants of common kinds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from samediff.core.dtypes import DataTypeLike
+from samediff.core.errors import ShapeError
 from samediff.facade.running import Running
-from samediff.graph.calling import Operand, as_variable
+from samediff.graph.declaring import fixed_shape
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
-from samediff.ops.branching import build_if
-from samediff.ops.looping import build_while
 from samediff.ops.namespaces.base import Base
 from samediff.ops.namespaces.bitwise import Bitwise
 from samediff.ops.namespaces.cnn import Convolutional
@@ -66,44 +68,22 @@ class Building(Running, Base[SDVariable]):
     def bitwise(self) -> Bitwise[SDVariable]:
         return Bitwise(self)
 
-    def if_cond(
-        self,
-        condition: Operand,
-        true_body: Callable[[], Any],
-        false_body: Callable[[], Any],
-        name: str | None = None,
-    ) -> Any:
-        """What `true_body` builds if the condition holds, else what `false_body` does.
-
-        Each returns a variable or a sequence of them, and may read outer variables.
-        """
-        with self.undoing_on_error():
-            outputs = build_if(
-                as_variable(self, condition),
-                lambda: self._as_variables(true_body()),
-                lambda: self._as_variables(false_body()),
-                name,
+    def scalar(self, name: str | None, value: Any, dtype: DataTypeLike | None = None) -> SDVariable:
+        """A constant of rank 0."""
+        if np.ndim(value):
+            raise ShapeError(
+                f"{name!r} must be one value, not {list(np.shape(value))}. Use constant."
             )
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return self.constant(name, value, dtype)
 
-    def while_loop(
-        self,
-        loop_vars: Sequence[Operand],
-        cond: Callable[..., SDVariable],
-        body: Callable[..., Any],
-        name: str | None = None,
-    ) -> tuple[SDVariable, ...]:
-        """The loop variables after `body` has replaced them for as long as `cond` of them holds."""
+    def zero(
+        self, name: str | None, shape: int | Sequence[int], dtype: DataTypeLike = "float32"
+    ) -> SDVariable:
+        """A constant full of zeros."""
+        return self.constant(name, np.zeros(fixed_shape(shape), bool), dtype)
 
-        def step(*state: SDVariable) -> list[SDVariable]:
-            results = self._as_variables(body(*state))
-            return [cond(*results), *results]
-
-        with self.undoing_on_error():
-            state = self._as_variables(loop_vars)
-            return tuple(build_while(cond(*state), state, step, name))
-
-    def _as_variables(self, values: Any) -> list[SDVariable]:
-        return [
-            as_variable(self, x) for x in (values if isinstance(values, list | tuple) else [values])
-        ]
+    def one(
+        self, name: str | None, shape: int | Sequence[int], dtype: DataTypeLike = "float32"
+    ) -> SDVariable:
+        """A constant full of ones."""
+        return self.constant(name, np.ones(fixed_shape(shape), bool), dtype)

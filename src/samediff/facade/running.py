@@ -6,18 +6,20 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from samediff.backends.executable import Executable, prepare
 from samediff.backends.feeds import keys_for, require_mapping
 from samediff.backends.options import BackendName, Options, Precision
 from samediff.core.dtypes import Array
-from samediff.core.errors import GradientError, quoted
-from samediff.core.types import TensorType, ValueType
-from samediff.graph.graph import Graph, Reference, nodes_needed_for
+from samediff.core.errors import ArgumentError, FeedError, GradientError, quoted
+from samediff.core.types import ABSENT
+from samediff.graph.graph import Graph, Reference
+from samediff.graph.inference import located
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
-from samediff.ops.shapes import Identity
-from samediff.transforms.copying import copy_into
-from samediff.transforms.gradients import gradients
+from samediff.ops.slicing import Concat
+from samediff.transforms.named_gradients import NamedGradients
 
 T = TypeVar("T")
 Feeds = Mapping[Any, Any]
@@ -39,51 +41,65 @@ class Running(Graph):
         self._options = Options(backend, threads, precision, device)
         self._run_numbers = itertools.count()
         self._cache: tuple[int, dict[Hashable, Any]] = (self.version, {})
+        self._last_outputs: tuple[int, int, list[SDVariable]] = (-1, -1, [])
+        self._gradient_calls: list[NamedGradients] = []
+        self._functions: dict[str, Graph] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was compiled stays behind, and the count of runs goes as a number."""
+        runs = next(self._run_numbers)
+        self._run_numbers = itertools.count(runs)
+        fresh = {"_cache": (self.version, {}), "_last_outputs": (-1, -1, []), "_run_numbers": runs}
+        return super().__getstate__() | fresh
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_run_numbers": itertools.count(state["_run_numbers"])})
 
     def output(
-        self, feeds: Feeds | None = None, outputs: References | None = None
+        self, feeds: Feeds | Iterable[Feeds] | None = None, outputs: References | None = None
     ) -> dict[str, Array]:
-        """Compute `outputs` (by default the graph's), keyed by the names as they were asked for."""
-        feeds = {} if feeds is None else feeds
-        wanted = self.outputs if outputs is None else _as_list(outputs)
+        """Compute `outputs` (by default the graph's), keyed by the names as they were asked for.
+
+        Given batches of feeds, it joins the results along their first axis.
+        """
+        if type(feeds) is not dict and isinstance(feeds, Iterable) and _are_batches(feeds):
+            return _joined(self.output_batches(feeds, outputs))
+        fed = feeds if type(feeds) is dict else require_mapping({} if feeds is None else feeds)
+        wanted = self._default_outputs() if outputs is None else as_list(outputs)
 
         def plan() -> tuple[list[str], Executable, list[Any]]:
             executable = self._forward(self.resolve(wanted))
-            return _names(wanted), executable, self._keys(executable.task.inputs, feeds)
+            return names_of(wanted), executable, self._keys(executable.task.inputs, fed)
 
-        names, executable, keys = self._cached((*wanted, None, *require_mapping(feeds)), plan)
-        return dict(zip(names, executable([feeds[key] for key in keys], next(self._run_numbers))))
+        names, executable, keys = self._cached((*wanted, None, *fed), plan)
+        return dict(zip(names, executable([fed[key] for key in keys], next(self._run_numbers))))
 
-    def calculate_gradients(
-        self,
-        feeds: Feeds | None,
-        wrt: References,
-        loss: References | None = None,
-        cotangents: Feeds | None = None,
-    ) -> dict[str, Array]:
-        """The gradient of `loss` for each of `wrt`. A loss that is no scalar is summed.
+    def output_single(self, feeds: Feeds | None = None, output: Reference | None = None) -> Array:
+        """One output, by default the graph's only one."""
+        wanted = self._default_outputs() if output is None else [output]
+        if len(wanted) != 1:
+            found = quoted(names_of(wanted[:8])) or "none"
+            raise ArgumentError(f"the graph's outputs are {found}. Name the one to compute.")
+        return self.output(feeds, wanted).popitem()[1]
 
-        `cotangents` maps outputs to arrays, and adds the gradient of sum(output * cotangent).
-        With neither, the loss is the graph's own.
-        """
-        wanted = _as_list(wrt)
-        return dict(zip(_names(wanted), self._differentiate(feeds, wanted, loss, cotangents)))
+    def output_all(self, feeds: Feeds | None = None) -> dict[str, Array]:
+        """The value of every variable."""
+        return self.output(feeds, [x for x in self.variables if x.type != ABSENT])
 
-    def grad(self, loss: References, wrt: References) -> list[SDVariable]:
-        """Add the gradients of `loss` to the graph, as variables named `<name>-grad`."""
-        mark, variables = self.mark(), self.resolve(wrt)
-        with self.undoing_on_error():
-            results = gradients(self.resolve(loss), variables)
-        needed = set(nodes_needed_for(results))
-        self.remove([node for node in self.nodes_since(mark) if node not in needed])
-        named = [self._named_gradient(x, result) for x, result in zip(variables, results)]
-        self.gradient_nodes.update(self.nodes_since(mark))
-        return named
+    def output_batches(
+        self, batches: Iterable[Feeds], outputs: References | None = None
+    ) -> list[dict[str, Array]]:
+        """`output` for each batch of feeds."""
+        wanted = None if outputs is None else as_list(outputs)
+        return [self.output(require_mapping(feeds), wanted) for feeds in batches]
 
-    def _named_gradient(self, x: SDVariable, result: SDVariable) -> SDVariable:
-        return self.add_node(
-            Identity(), [result], output_names=[self.unused_name(f"{x.name}-grad")]
-        ).outputs[0]
+    def _default_outputs(self) -> list[SDVariable]:
+        """`outputs`, which takes a pass over the graph unless they were set."""
+        version, position, outputs = self._last_outputs
+        if (version, position) != (self.version, self._position):
+            outputs = self.outputs
+            self._last_outputs = self.version, self._position, outputs
+        return outputs
 
     def _default_losses(self) -> list[SDVariable]:
         """What is differentiated when no loss is named."""
@@ -93,37 +109,6 @@ class Running(Graph):
             found = quoted(y.name for y in outputs[:8]) or "none"
             raise GradientError(f"no loss is named, and the outputs are {found}. Pass loss=.")
         return outputs
-
-    def _differentiate(
-        self,
-        feeds: Feeds | None,
-        wrt: References,
-        loss: References | None,
-        cotangents: Feeds | None,
-        outputs: References = (),
-    ) -> list[Array]:
-        """The gradients for `wrt`, followed by `outputs` from the same pass."""
-        feeds, cotangents = (require_mapping({} if m is None else m) for m in (feeds, cotangents))
-        if loss is None:
-            loss = () if cotangents else self._default_losses()
-        groups = tuple(tuple(self.resolve(group)) for group in (loss, wrt, cotangents, outputs))
-
-        def plan() -> tuple[Executable, list[SDVariable]]:
-            private = Graph.scratch()
-            copies = copy_into(private, itertools.chain(*groups))
-            losses, variables, seeded, forward = ([copies[x] for x in group] for group in groups)
-            seeds = [
-                private.add_input(_feedable(y), private.unused_name(f"cotangent of {y.name}"))
-                for y in seeded
-            ]
-            results = gradients(losses, variables, zip(seeded, seeds))
-            return self._prepare(Task((*results, *forward))), seeds
-
-        executable, seeds = self._cached(groups, plan)
-        given = dict(zip(seeds, cotangents.values()))
-        fed = [x for x in executable.task.inputs if x not in given]
-        given.update(zip(fed, (feeds[key] for key in self._keys(fed, feeds))))
-        return executable([given[x] for x in executable.task.inputs], next(self._run_numbers))
 
     def _forward(self, outputs: Sequence[SDVariable]) -> Executable:
         return self._cached(("forward", *outputs), lambda: self._prepare(Task(tuple(outputs))))
@@ -145,16 +130,25 @@ class Running(Graph):
         return result
 
 
-def _feedable(y: SDVariable) -> ValueType:
-    """The type of a cotangent for `y`: its fixed sizes, and any others."""
-    if y.shape is None:
-        return y.type
-    return TensorType.with_open_sizes(y.dtype, [s if isinstance(s, int) else None for s in y.shape])
+def _are_batches(feeds: object) -> bool:
+    return not isinstance(feeds, Mapping | np.ndarray | str | SDVariable)
 
 
-def _as_list(references: References) -> list[Reference]:
-    return [references] if isinstance(references, str | SDVariable) else list(references)
+def _joined(batches: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """Results along their first axis. Scalars, such as losses, make up a vector."""
+    if not batches:
+        raise FeedError("there are no batches. Give a dictionary of feeds, or at least one batch.")
+    joined = {}
+    for name in batches[0]:
+        with located(f"joining the batches of {name!r}"):
+            joined[name] = Concat(0)(*(np.atleast_1d(batch[name]) for batch in batches))
+    return joined
 
 
-def _names(references: Iterable[Reference]) -> list[str]:
+def as_list(references: References) -> list[Reference]:
+    is_one = isinstance(references, str | SDVariable) or not isinstance(references, Iterable)
+    return [references] if is_one else list(references)  # type: ignore[arg-type, list-item]
+
+
+def names_of(references: Iterable[Reference]) -> list[str]:
     return [r if isinstance(r, str) else r.name for r in references]

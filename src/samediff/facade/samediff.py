@@ -1,11 +1,14 @@
 """`SameDiff`, put together from its parts."""
 
 from samediff.facade.building import Building
+from samediff.facade.control_flow import ControlFlow
+from samediff.facade.inspecting import Inspecting
+from samediff.facade.nd4j_names import Nd4jNames
 from samediff.facade.saving import Saving
 from samediff.graph.graph import Graph
 
 
-class SameDiff(Building, Saving):
+class SameDiff(Building, ControlFlow, Saving, Inspecting, Nd4jNames):
     """A graph that can be built, run, differentiated, edited, trained and saved.
 
     `backend` is "compiled" (machine code) or "reference" (NumPy). `threads` defaults to the cores

@@ -13,11 +13,12 @@ A field's annotation decides how it is checked and how it is spelled in its list
 import dataclasses
 import enum
 import functools
+import math
 import operator
 import types
 import typing
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -51,9 +52,11 @@ def d_arg(slot: int, *, default: Any = _REQUIRED) -> Any:
 
 
 class Codec:
-    """Checks the values of one annotation, and spells them as numbers. This one takes anything."""
+    """Checks the values of one annotation, and spells them as numbers. This one takes any value."""
 
     def check(self, value: Any) -> Any:
+        if not isinstance(value, Hashable):
+            raise TypeError("an op is immutable, so use a tuple, or pass an array as an input")
         return value
 
     def write(self, value: Any, last: bool) -> list[Any]:
@@ -149,10 +152,15 @@ def _integer(value: Any) -> int:
     return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
 
 
+def _real(value: Any) -> float:
+    """Every NaN becomes the same object, so that an op that holds one equals its copy."""
+    return math.nan if math.isnan(value) else float(value)
+
+
 def _codec(annotation: Any) -> Codec:
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation in (int, float, bool):
-        return _Scalar(_integer if annotation is int else annotation)
+        return _Scalar({int: _integer, float: _real, bool: bool}[annotation])
     if annotation in (str, bytes):
         return _Text(annotation)
     if np.dtype in (origin, annotation):
@@ -161,7 +169,7 @@ def _codec(annotation: Any) -> Codec:
         return _Choice({choice: position for position, choice in enumerate(members)})
     if isinstance(annotation, enum.EnumMeta):
         return _Choice({member: member.value for member in annotation.__members__.values()})  # type: ignore[var-annotated]
-    if origin is tuple and members[-1] is Ellipsis:
+    if members and (origin in (list, Sequence) or (origin is tuple and members[-1] is Ellipsis)):
         return _Tuple(_codec(members[0]))
     if origin in (types.UnionType, typing.Union) and members[1:] == (types.NoneType,):
         return _Optional(_codec(members[0]))

@@ -47,25 +47,16 @@ def call(
     while operands and operands[-1] is None:
         operands.pop()
     graph = graph_of(operands) if graph is None else graph
-    try:
-        operands = _harmonised(op, operands)
-    except SameDiffError as error:
-        error.where = f"{op.op_name} {name!r}" if name else op.op_name
-        raise
     if graph is None:
-        if out is not None and operands and out is operands[0]:
-            _require_in_place(op)
-        results = evaluate_op(op, operands)
-        if out is not None:
-            return _written(op, results, out)
-        return [_owned(result, operands) for result in results]
+        return _computed(op, _harmonised(op, operands, name), out)
     if out is not None:
         op.refuse("out= is for arrays. In a graph, the compiler decides where results go.")
     if all(isinstance(operand, SDVariable) for operand in operands):
         node = graph.add_node(op, operands, name)
     else:
         with graph.undoing_on_error():
-            node = graph.add_node(op, [as_variable(graph, x) for x in operands], name)
+            variables = [as_variable(graph, x) for x in _harmonised(op, operands, name)]
+            node = graph.add_node(op, variables, name)
     if op.is_loss:
         graph.add_loss_variable(node.outputs[0])
     return list(node.outputs)
@@ -77,16 +68,21 @@ def check(op: DynamicCustomOp, operands: Sequence[Any]) -> None:
     if graph is None:
         with located(op.op_name):
             op.check_input_count(len(operands))
-            op.infer(*map(type_of, _harmonised(op, list(operands))))
+            op.infer(*map(type_of, _harmonised(op, list(operands), None)))
         return
     mark = graph.mark()
     call(op, operands)
     graph.remove(graph.nodes_since(mark))
 
 
-def _require_in_place(op: DynamicCustomOp) -> None:
-    if not op.runs_in_place and op.is_exec_special:
+def _computed(
+    op: DynamicCustomOp, inputs: list[Any], out: Array | Sequence[Array] | None
+) -> list[Any]:
+    if out is None:
+        return [_owned(result, inputs) for result in evaluate_op(op, inputs)]
+    if inputs and out is inputs[0] and not op.runs_in_place and op.is_exec_special:
         op.refuse("it cannot overwrite its input. Give out= another array, or leave it out.")
+    return _written(op, evaluate_op(op, inputs), out)
 
 
 def graph_of(operands: Sequence[Any]) -> Graph | None:
@@ -116,10 +112,16 @@ def _holds_variables(operand: Any) -> bool:
     return isinstance(operand, list | tuple) and any(isinstance(x, SDVariable) for x in operand)
 
 
-def _harmonised(op: DynamicCustomOp, operands: list[Any]) -> list[Any]:
+def _harmonised(op: DynamicCustomOp, operands: list[Any], name: str | None) -> list[Any]:
     """The operands with scalars and arrays cast to the type of the tensors beside them."""
-    if all(isinstance(operand, SDVariable) for operand in operands):
-        return operands
+    try:
+        return _cast_to_peers(op, operands)
+    except SameDiffError as error:
+        error.where = f"{op.op_name} {name!r}" if name else op.op_name
+        raise
+
+
+def _cast_to_peers(op: DynamicCustomOp, operands: list[Any]) -> list[Any]:
     positions = range(len(operands)) if op.same_type_inputs is None else op.same_type_inputs
     peers = {
         position: operands[position]

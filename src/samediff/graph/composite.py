@@ -6,12 +6,18 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from samediff.core.dtypes import FLOAT32, INT64, DataType, as_dtype
-from samediff.core.errors import DataTypeError, NotKnownYetError, SameDiffError
+from samediff.core.errors import (
+    DataTypeError,
+    GraphError,
+    NotKnownYetError,
+    SameDiffError,
+    UnsupportedError,
+)
 from samediff.core.sizes import Shape, fresh_size, next_serial
 from samediff.core.types import ABSENT, TensorType, ValueType, type_of
 from samediff.graph.graph import Graph
@@ -31,12 +37,19 @@ class CompositeOp(DynamicCustomOp):
 
     def decompose(self, *inputs: Any, **_: Any) -> SDVariable | Sequence[SDVariable]:
         """The outputs, built from other ops. An input that was left out arrives as None."""
-        raise NotImplementedError
+        raise UnsupportedError("it is a CompositeOp without a `decompose` method. Add one.")
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
         """`decompose`, from a node's inputs to a list of outputs."""
         result = self.decompose(*(None if x.type == ABSENT else x for x in inputs))
-        return [result] if isinstance(result, SDVariable) else list(result)
+        outputs = list(result) if isinstance(result, list | tuple) else [result]
+        for output in outputs:
+            if not isinstance(output, SDVariable):
+                raise GraphError(
+                    f"`decompose` must return variables, not {type(output).__name__}. "
+                    "For a fixed array, return x.graph.literal(array)."
+                )
+        return cast(list[SDVariable], outputs)
 
     def definition(self, inputs: Sequence[ValueType]) -> Subgraph:
         """The decomposition for inputs of these types."""
@@ -134,7 +147,12 @@ def _expanded(op: CompositeOp, inputs: Sequence[ValueType]) -> tuple[Subgraph, l
     graph = Graph.scratch()
     parameters = [graph.add_input(kind) for kind in inputs]
     outputs = op.expand(parameters)
-    return Subgraph.between(parameters, outputs), [y.type for y in outputs]
+    if graph.variable_count > len(parameters) + sum(len(node.outputs) for node in graph.nodes):
+        raise GraphError(
+            "`decompose` cannot make placeholders, variables or constants. "
+            "Take them as inputs, or use arrays as operands."
+        )
+    return Subgraph.between(parameters, graph.resolve(outputs)), [y.type for y in outputs]
 
 
 @functools.lru_cache(maxsize=8192)

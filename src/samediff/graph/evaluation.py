@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from samediff.core.dtypes import STRING, DataType
 from samediff.core.errors import SameDiffError, ShapeError
-from samediff.core.types import TensorType, ValueType, type_of
+from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType, type_of
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
@@ -44,10 +46,7 @@ def running(run: Run) -> Iterator[None]:
 def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = None) -> list[Any]:
     """The outputs of one op, with the checks that inference makes when a node is added."""
     try:
-        op.check_input_count(len(inputs))
-        # A composite or a subgraph's owner is checked through the ops inside it.
-        is_checked = not hasattr(op, "decompose") and not hasattr(op, "subgraphs")
-        expected = op.infer(*map(type_of, inputs)) if is_checked else None
+        expected = _expected(op, inputs)
         with np.errstate(all="ignore"):
             results = op.reference(*inputs)
         results = [results] if isinstance(results, np.ndarray | np.generic) else results
@@ -63,6 +62,40 @@ def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = N
     return outputs
 
 
+def _expected(op: DynamicCustomOp, inputs: Sequence[Any]) -> Sequence[ValueType] | None:
+    kind: type = type(op)
+    op.check_input_count(len(inputs))
+    if _has_ops_inside(kind):
+        return None  # it is checked through those
+    if not inputs or not all(type(x) is np.ndarray and x.dtype != STRING for x in inputs):
+        return op.infer(*map(type_of, inputs))
+    # Elements count only where the op says so, or where its own rule might read any of them.
+    sizes = op.size_inputs or (range(len(inputs)) if op.infers_from_types() else ())
+    outlines = [
+        (x.dtype, x.shape, x.tobytes() if i in sizes and x.size <= MOST_KNOWN_ELEMENTS else None)
+        for i, x in enumerate(inputs)
+    ]
+    return _inferred(kind, op, *outlines)
+
+
+@functools.cache
+def _has_ops_inside(op_class: type) -> bool:
+    return hasattr(op_class, "decompose") or hasattr(op_class, "subgraphs")
+
+
+@functools.lru_cache(maxsize=8192)
+def _inferred(
+    op_class: type, op: DynamicCustomOp, *outlines: tuple[DataType, tuple[int, ...], bytes | None]
+) -> Sequence[ValueType]:
+    """Inference costs more than NumPy does on small arrays, and loops repeat it."""
+    return op.infer(
+        *(
+            TensorType(d, shape, None if data is None else np.frombuffer(data, d).reshape(shape))
+            for d, shape, data in outlines
+        )
+    )
+
+
 def _verify(outputs: Sequence[Any], expected: Sequence[ValueType]) -> None:
     """Compiled code trusts inference, so a `reference` that departs from it must not get far."""
 
@@ -71,7 +104,7 @@ def _verify(outputs: Sequence[Any], expected: Sequence[ValueType]) -> None:
             return True
         if not isinstance(value, np.ndarray) or value.dtype != kind.dtype:
             return False
-        return kind.shape is None or (
+        return kind.shape in (value.shape, None) or (
             value.ndim == kind.rank
             and all(a == b for a, b in zip(value.shape, kind.shape) if isinstance(b, int))
         )

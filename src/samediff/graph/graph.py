@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-import numpy as np
-
-from samediff.core.checks import collecting_checks
 from samediff.core.dtypes import (
     STRING,
     Array,
+    DataType,
     DataTypeLike,
     as_array,
     as_dtype,
@@ -20,38 +20,48 @@ from samediff.core.dtypes import (
     is_float,
 )
 from samediff.core.errors import (
+    ArgumentError,
     DataTypeError,
     GraphError,
     SameDiffError,
-    ShapeError,
     UnknownNameError,
 )
-from samediff.core.sizes import LONGEST_AXIS, Shape, Size, SizeExpr, fresh_size
+from samediff.core.sizes import Shape, Size, SizeExpr
 from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType
-from samediff.graph import editing
+from samediff.graph import editing, pickling
+from samediff.graph.declaring import ShapeLike as ShapeLike
+from samediff.graph.declaring import checked_name, fixed_shape, owned_array, symbolic_shape
 from samediff.graph.inference import infer_types, located
+from samediff.graph.initializers import Initializer, initial_value
 from samediff.graph.names import Names
-from samediff.graph.registry import op_class
+from samediff.graph.plumbing import HidesPlumbing
+from samediff.graph.registry import op_class, op_named
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
 
 Reference: TypeAlias = str | SDVariable
-ShapeLike: TypeAlias = Sequence[int | str | SizeExpr | None] | None
 
 
-class Graph:
+class Graph(HidesPlumbing):
     """A static-single-assignment graph. `SameDiff` is the subclass that users hold."""
 
     # Makes the graphs that passes and inference work in. The facade puts its own class here, so
     # that a `decompose` method finds the namespaces on `x.graph` wherever it is called.
     scratch: ClassVar[Callable[[], Graph]]
 
+    _plumbing = (
+        *("add_input", "add_node", "add_stored", "checks", "declared_shape", "gradient_nodes"),
+        *("infer_node", "mark", "nodes_since", "open_traces", "pruned_inputs", "remove", "reorder"),
+        *("reserve_names", "resolve", "retype", "scratch", "source", "undoing_on_error"),
+        *("has_fixed_outputs", "unused_name", "variable_count", "variables_after", "version"),
+    )
+
     def __init__(self) -> None:
         self._variables: Names[SDVariable] = Names("variable")
         self._nodes: Names[Node] = Names("node")
-        self._positions = itertools.count()
+        self._position = 0
         self._scope = ""
         self._symbols: dict[str, SizeExpr] = {}
         self._outputs: list[SDVariable] | None = None
@@ -66,6 +76,8 @@ class Graph:
         self.pruned_inputs: set[str] = set()
         # The nodes that `grad` added, which `outputs` overlooks.
         self.gradient_nodes: set[Node] = set()
+        # How many branches and loop bodies are being built, one inside the other.
+        self.open_traces = 0
 
     # Looking things up
 
@@ -101,7 +113,13 @@ class Graph:
     @property
     def nodes(self) -> list[Node]:
         """Every node, producers first."""
-        return sorted(self._nodes.values(), key=lambda node: node.position)
+        return list(self._nodes.values())
+
+    def get_op_by_id(self, name: str) -> Node:
+        """The node of this name."""
+        if name not in self._nodes:
+            raise UnknownNameError.among("node", name, self._nodes)
+        return self._nodes[name]
 
     @property
     def inputs(self) -> list[SDVariable]:
@@ -127,6 +145,10 @@ class Graph:
         self.version += 1
 
     @property
+    def has_fixed_outputs(self) -> bool:
+        return self._outputs is not None
+
+    @property
     def loss_variables(self) -> list[SDVariable]:
         """What is summed to differentiate or train, when no loss is named. Loss ops add theirs."""
         return list(self._losses)
@@ -140,7 +162,7 @@ class Graph:
 
     def resolve(self, references: Reference | Iterable[Reference]) -> list[SDVariable]:
         """The variables that one or several names or variables stand for."""
-        if isinstance(references, str | SDVariable):
+        if isinstance(references, str | SDVariable) or not isinstance(references, Iterable):
             return [self[references]]
         return [self[reference] for reference in references]
 
@@ -148,6 +170,12 @@ class Graph:
         self, feeds: Mapping[Any, Any] | None = None, outputs: Iterable[Reference] | None = None
     ) -> dict[str, Array]:
         """Run the graph. The facade, which knows the back ends, implements this."""
+        raise NotImplementedError
+
+    def grad(
+        self, loss: Reference | Iterable[Reference] | None, wrt: Reference | Iterable[Reference]
+    ) -> list[SDVariable]:
+        """Add gradients. The facade implements this too."""
         raise NotImplementedError
 
     # Adding values
@@ -164,51 +192,57 @@ class Graph:
             kind = TensorType(as_dtype(dtype), self.declared_shape(shape))
         return self.add_input(kind, name)
 
-    def var(self, name: str | None, array: Any) -> SDVariable:
-        """A stored value that training changes."""
+    def var(
+        self,
+        name: str | None,
+        array: Any = None,
+        *,
+        shape: int | Sequence[int] | None = None,
+        init: Initializer = "zero",
+        dtype: DataTypeLike | None = None,
+        fans: tuple[int, int] | None = None,
+        seed: int | None = None,
+    ) -> SDVariable:
+        """A stored value that training changes: a copy of `array`, or `shape` filled by `init`.
+
+        `init` is a scheme such as "xavier" or "relu", a number, or `function(generator, shape)`.
+        Schemes take the shape to be [..., in, out], unless `fans` gives (fan in, fan out).
+        """
         with located(f"variable {name!r}"):
-            value = as_array(array)
+            if (array is None) == (shape is None) or (shape is None and init != "zero"):
+                raise ArgumentError("give either an array, or shape= and init=.")
+            if shape is not None:
+                full_name = self._scope + str(name or len(self._variables))
+                array = initial_value(init, fixed_shape(shape), fans, seed, full_name)
+                dtype = "float32" if dtype is None else dtype
+            value = owned_array(array, dtype)
             if not is_float(value.dtype):
                 raise DataTypeError(
                     f"only floats can be trained, not {dtype_name(value.dtype)}. "
                     "Convert the array, or make it a constant."
                 )
-        return self.add_stored(Weight(np.array(value, order="C")), VariableType.VARIABLE, name)
+        return self.add_stored(Weight(value), VariableType.VARIABLE, name)
 
-    def constant(self, name: str | None, array: Any) -> SDVariable:
+    def constant(
+        self, name: str | None, array: Any, dtype: DataTypeLike | None = None
+    ) -> SDVariable:
         """A stored value that training leaves alone."""
         with located(f"constant {name!r}"):
-            value = np.array(as_array(array), order="C")
+            value = owned_array(array, dtype)
         return self.add_stored(Weight(value), VariableType.CONSTANT, name)
 
     def literal(self, array: Any, dtype: DataTypeLike | None = None) -> SDVariable:
         """A value that is part of a formula, such as the 2 in `x * 2`, and never a weight."""
         value = as_array(array, None if dtype is None else as_dtype(dtype))
-        kind = "string_literal" if value.dtype == STRING else "literal"
-        return self.add_node(op_class(kind).of(value), []).outputs[0]  # type: ignore[attr-defined]
+        if value.dtype != STRING and value.size <= MOST_KNOWN_ELEMENTS:
+            op = _small_literal(value.dtype, value.shape, value.tobytes())
+        else:
+            op = op_class("string_literal" if value.dtype == STRING else "literal").of(value)  # type: ignore[attr-defined]
+        return self.add_node(op, []).outputs[0]
 
     def declared_shape(self, shape: ShapeLike) -> Shape | None:
         """A shape as the user writes it, with symbols for its names and its open sizes."""
-        if shape is None:
-            return None
-        if isinstance(shape, str | int | np.integer):
-            raise ShapeError(
-                f"a shape is a sequence of sizes, such as ({shape!r},), not {shape!r}."
-            )
-        return tuple(map(self._declared_size, shape))
-
-    def _declared_size(self, size: object) -> Size:
-        if isinstance(size, SizeExpr):
-            return size
-        if isinstance(size, str):
-            return self._symbols.setdefault(size, fresh_size(size))
-        if size is None or size == -1:
-            return fresh_size()
-        if not isinstance(size, int | np.integer) or not 0 <= size <= LONGEST_AXIS:
-            raise ShapeError(
-                f"{size!r} is no size. Use an integer from 0, a name, or None for any."
-            )
-        return int(size)
+        return symbolic_shape(shape, self._symbols)
 
     # The steps that passes and importers build with
 
@@ -217,7 +251,7 @@ class Graph:
 
     def add_stored(self, weight: Weight, origin: VariableType, name: str | None) -> SDVariable:
         """A variable or a constant that holds `weight` itself, not a copy."""
-        kind = stored_type(weight.array, origin)
+        kind = editing.stored_type(weight.array, origin)
         variable = self._add_variable(self._name_for(name, "sd_var"), kind, origin)
         variable.weight = weight
         return variable
@@ -232,36 +266,36 @@ class Graph:
         source: object = None,
     ) -> Node:
         """Apply an op. Its outputs are `name`, `name:1`, ..., but for the `output_names` given."""
-        inputs = tuple(self[x] for x in inputs)
+        inputs = tuple(map(self.__getitem__, inputs))
         kinds = self.infer_node(op, inputs, name)
         if name is None:
             name = self._variables.unused(self._scope + op.op_name, self._nodes)
         else:
-            name = self._scope + _checked_name(name)
-        names = [
-            given or (f"{name}:{i}" if i else name)
-            for i, given in zip(
-                range(len(kinds)), itertools.chain(output_names, itertools.repeat(""))
-            )
-        ]
+            name = self._scope + checked_name(name)
+        names = [f"{name}:{i}" if i else name for i in range(len(kinds))]
+        for i, given in zip(range(len(kinds)), output_names):
+            names[i] = given or names[i]
         for output_name in names:
             self._variables.require_unused(output_name)
-        node_name = self._nodes.unused(name)
-        node = Node(op, inputs, (), node_name, self, next(self._positions), source)
-        node.outputs = tuple(map(self._add_variable, names, kinds))
-        self._nodes[node_name] = node
+        if len(names) > 1 and len(set(names)) < len(names):
+            raise GraphError(f"the outputs of {name!r} need different names, not {names}.")
+        outputs = tuple(map(self._add_variable, names, kinds))
+        node = Node(op, inputs, outputs, self._nodes.unused(name), self, self.mark(), source)
+        self._link(node)
+        return node
+
+    def _link(self, node: Node) -> None:
+        self._nodes[node.name] = node
         for y in node.outputs:
             y.producer = node
-        for x in inputs:
+        for x in node.inputs:
             x.consumers[node] = None
-        return node
 
     def infer_node(
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None
     ) -> Sequence[ValueType]:
         try:
-            with collecting_checks(self.checks):
-                return infer_types(op, [x.type for x in inputs])
+            return infer_types(op, [x.type for x in inputs], self.checks)
         except SameDiffError as error:
             error.where = describe(op, name, inputs)
             raise
@@ -277,7 +311,7 @@ class Graph:
     def _name_for(self, name: str | None, default: str) -> str:
         if name is None:
             return self.unused_name(self._scope + default)
-        return self._scope + _checked_name(name)
+        return self._scope + checked_name(name)
 
     def _add_variable(
         self, name: str, kind: ValueType, origin: VariableType = VariableType.ARRAY
@@ -289,7 +323,7 @@ class Graph:
     @contextmanager
     def name_scope(self, name: str) -> Iterator[None]:
         """Within this block, new names begin with `name/`. Scopes nest."""
-        outer, self._scope = self._scope, f"{self._scope}{_checked_name(name)}/"
+        outer, self._scope = self._scope, f"{self._scope}{checked_name(name)}/"
         try:
             yield
         finally:
@@ -303,14 +337,26 @@ class Graph:
 
     def mark(self) -> int:
         """A position before every node that is added from now on."""
-        return next(self._positions)
+        self._position += 1
+        return self._position
 
     def nodes_since(self, mark: int) -> list[Node]:
         recent = itertools.takewhile(lambda n: n.position > mark, reversed(self._nodes.values()))
         return list(recent)[::-1]
 
+    @property
+    def variable_count(self) -> int:
+        return len(self._variables)
+
+    def variables_after(self, count: int) -> list[SDVariable]:
+        """All but the first `count` variables, latest first."""
+        return list(
+            itertools.islice(reversed(self._variables.values()), self.variable_count - count)
+        )
+
     def remove(self, nodes: Iterable[Node] = (), variables: Iterable[SDVariable] = ()) -> None:
         """Drop nodes with their outputs, and other variables. Nothing that stays may read them."""
+        self.mark()  # whatever was worked out from the nodes so far is out of date
         for node in nodes:
             del self._nodes[node.name]
             self.gradient_nodes.discard(node)
@@ -338,76 +384,84 @@ class Graph:
     def rename_variable(self, old: Reference, name: str) -> None:
         variable = self[old]
         if name != variable.name:
-            self._variables.require_unused(_checked_name(name))
+            self._variables.require_unused(checked_name(name))
             self._variables.rename(variable.name, name)
             variable.name = name
             self.version += 1
 
-    def replace_input(self, node: Node, position: int, variable: Reference) -> None:
+    def replace_input(self, node: Node | str, position: int, variable: Reference) -> None:
         """Make input `position` of `node` read `variable`."""
-        if self._nodes.get(node.name) is not node:
-            raise GraphError(f"node {node.name!r} is not in this graph.")
-        editing.replace_input(self, node, position, self[variable])
-        self.version += 1
+        with self._editing():
+            own = self.get_op_by_id(node.name if isinstance(node, Node) else node)
+            if isinstance(node, Node) and node is not own:
+                raise GraphError(f"node {node.name!r} belongs to another graph.")
+            editing.replace_input(self, own, position, self[variable])
 
     def assign_array(self, reference: Reference, array: Any) -> None:
         """Replace a stored value. The array is cast to the variable's type."""
         variable = self[reference]
-        if variable.weight is None:
-            raise GraphError(f"{variable.name!r} stores no value: only variables and constants do.")
+        weight = editing.stored_weight(variable)
         with located(f"the new value of {variable.name!r}"):
-            value = np.array(as_array(array, variable.dtype), order="C")
-        self.retype({variable: stored_type(value, variable.variable_type)})
-        variable.weight.array = value
-        variable.weight.version += 1
+            value = owned_array(array, variable.dtype)
+        self.retype({variable: editing.stored_type(value, variable.variable_type)})
+        weight.array = value
+        weight.version += 1
 
     def convert_to_variables(self, references: Reference | Iterable[Reference]) -> None:
         """Unfreeze stored values, so that training changes them."""
-        self._convert(self.resolve(references), VariableType.VARIABLE)
+        with self._editing():
+            editing.convert(self.resolve(references), VariableType.VARIABLE)
 
     def convert_to_constants(self, references: Reference | Iterable[Reference]) -> None:
         """Freeze stored values, so that training leaves them alone."""
-        self._convert(self.resolve(references), VariableType.CONSTANT)
-
-    def _convert(self, variables: Sequence[SDVariable], origin: VariableType) -> None:
-        kinds: dict[SDVariable, ValueType] = {}
-        for variable in variables:
-            if variable.weight is None:
-                raise GraphError(f"{variable.name!r} stores no value, so it cannot be converted.")
-            if origin is VariableType.VARIABLE and not is_float(variable.dtype):
-                raise DataTypeError(
-                    f"{variable.name!r} is {variable.type}: only floats are trained."
-                )
-            kinds[variable] = stored_type(variable.weight.array, origin)
-        self.retype(kinds)
-        for variable in variables:
-            variable.variable_type = origin
-            if origin is VariableType.VARIABLE and variable.weight is not None:
-                # Training writes in place, and an importer may have lent us the file's own bytes.
-                variable.weight.array = np.require(
-                    variable.weight.array, requirements=["C", "A", "W", "O"]
-                )
-        self.version += 1
+        with self._editing():
+            editing.convert(self.resolve(references), VariableType.CONSTANT)
 
     def retype(self, kinds: Mapping[SDVariable, ValueType]) -> None:
         """Give placeholders or stored values other types."""
         if changed := {variable: kind for variable, kind in kinds.items() if kind != variable.type}:
-            editing.retype(self, changed)
-            self.version += 1
+            with self._editing():
+                editing.retype(changed)
 
     def reorder(self, nodes: Sequence[Node]) -> None:
         """Adopt `nodes`, which are all of them, as the order of the graph."""
         for node in nodes:
-            node.position = next(self._positions)
+            node.position = self.mark()
             self._nodes[node.name] = self._nodes.pop(node.name)
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        """Surrounds each edit of types or edges."""
+        yield
+        self.version += 1
+
+    # Copying
+
+    def dup(self) -> Self:
+        """An independent copy, with stored values of its own."""
+        return copy.deepcopy(self)
+
+    __copy__ = dup
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.rebuilt, (type(self), pickling.skeleton(self)), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if k not in ("_variables", "_nodes")}
+        return state | {"sources of nodes": [node.source for node in self.nodes]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for node, source in zip(self.nodes, state.pop("sources of nodes")):
+            node.source = source
+        vars(self).update(state)
 
 
 Graph.scratch = Graph
 
 
-def stored_type(array: Array, origin: VariableType) -> TensorType:
-    """Inference may rely on the elements of a small constant, but never on a variable's."""
-    return TensorType.of(array, MOST_KNOWN_ELEMENTS if origin is VariableType.CONSTANT else -1)
+@functools.lru_cache(maxsize=4096)
+def _small_literal(dtype: DataType, shape: tuple[int, ...], data: bytes) -> DynamicCustomOp:
+    return op_named("literal", dtype=dtype, shape=shape, data=data)
 
 
 def describe(op: DynamicCustomOp, name: str | None, inputs: Sequence[SDVariable]) -> str:
@@ -436,12 +490,6 @@ def sources_of(
     """The placeholders and stored values, beyond those `given`, that `outputs` need."""
     read = [x for node in nodes_needed_for(outputs, given) for x in node.inputs]
     return [x for x in dict.fromkeys([*read, *outputs]) if x.producer is None and x not in given]
-
-
-def _checked_name(name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise GraphError(f"a name must be a string that is not empty, not {name!r:.60}.")
-    return name
 
 
 def _checked_loss(variable: SDVariable) -> SDVariable:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from samediff.core.checks import collecting_checks
 from samediff.core.dtypes import BOOL, INT32, INT64
 from samediff.core.errors import SameDiffError
-from samediff.core.sizes import terms_of
+from samediff.core.sizes import Size, next_serial, symbols_in, terms_of
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.evaluation import evaluate_op
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
@@ -19,7 +21,41 @@ if TYPE_CHECKING:
 SIZE_TYPES = (INT64, INT32, BOOL)
 
 
-def infer_types(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> Sequence[ValueType]:
+_MOST_REMEMBERED = 2**15
+_remembered: dict[object, tuple[Sequence[ValueType], list[Size]]] = {}
+
+
+def infer_types(
+    op: DynamicCustomOp, inputs: Sequence[ValueType], checks: list[Size] | None
+) -> Sequence[ValueType]:
+    """The output types. `checks`, if a list, gains the sizes that a run must find non-negative.
+
+    Models repeat their layers and passes copy whole graphs, so most answers have been given before.
+    """
+    key = (type(op), op, *inputs)
+    answer = _remembered.get(key)
+    if answer is None:
+        serial = next_serial()
+        needed: list[Size] = []
+        with collecting_checks(needed):
+            answer = _inferred(op, inputs), needed
+        symbols = symbols_in(*needed).union(*(kind.symbols for kind in answer[0]))
+        # A size that depends on data needs a symbol of its own in each node.
+        if all(symbol.serial < serial for symbol in symbols) and (inputs or _is_tiny(answer[0])):
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[key] = answer
+    if checks is not None:
+        checks += answer[1]
+    return answer[0]
+
+
+def _is_tiny(outputs: Sequence[ValueType]) -> bool:
+    """A large literal should not outlive its graph."""
+    return all(not isinstance(kind, TensorType) or kind.is_small for kind in outputs)
+
+
+def _inferred(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> Sequence[ValueType]:
     op.check_input_count(len(inputs))
     outputs = op.infer(*inputs)
     if hasattr(op, "decompose") or not op.is_pure:
@@ -41,11 +77,10 @@ def infer_types(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> Sequence[Va
 
 def _folded(op: DynamicCustomOp, inputs: Sequence[TensorType]) -> list[TensorType] | None:
     try:
-        with np.errstate(all="ignore"):
-            results = op.reference(*(kind.constant for kind in inputs))
+        results = evaluate_op(op, [kind.constant for kind in inputs])
     except SameDiffError:
         return None  # the op may sit in a branch that is never taken
-    return [TensorType.of(np.asarray(result)) for result in results]
+    return [TensorType.of(result) for result in results]
 
 
 def _may_overflow(element: object) -> bool:
@@ -65,4 +100,14 @@ def located(where: str) -> Iterator[None]:
         yield
     except SameDiffError as error:
         error.where = where
+        raise
+
+
+@contextmanager
+def located_within(kind: str, name: str | None) -> Iterator[None]:
+    """`located`, around code of the user's own, whose places are the better ones."""
+    try:
+        yield
+    except SameDiffError as error:
+        error.where = error.where or (f"{kind} {name!r}" if name else kind)
         raise

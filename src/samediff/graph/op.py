@@ -30,11 +30,12 @@ from samediff.core.errors import (
     UnsupportedError,
     quoted,
 )
-from samediff.core.sizes import Shape
+from samediff.core.sizes import Shape, Size, SizeExpr, fresh_size
 from samediff.core.types import TensorType, ValueType
 from samediff.graph import arguments, calling, records, registry
 from samediff.graph.foreign import Attributes, FormatMapping, mapped_properties
 from samediff.graph.identity import Descriptor, OpType, name_hash, signed
+from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.requirements import Requirements
 from samediff.graph.variable import Node, SDVariable
 
@@ -45,7 +46,7 @@ Gradients: TypeAlias = Sequence[SDVariable | None]
 
 
 @dataclass(frozen=True)
-class DynamicCustomOp(Requirements):
+class DynamicCustomOp(Requirements, HidesPlumbing):
     """An op: an immutable value, whose dataclass fields are its properties.
 
     Calling it on arrays computes a result; calling it on variables adds a node to their graph.
@@ -81,6 +82,12 @@ class DynamicCustomOp(Requirements):
     # False if the same inputs may give another result on another run.
     is_pure: ClassVar[bool] = True
 
+    _plumbing = (
+        *("check_input_count", "definition", "expand", "from_arguments", "infer"),
+        *("infer_unexpanded", "infers_from_types", "known_elements", "least_arguments"),
+        *("legacy_number", "output_shapes", "pull_back", "size_inputs"),
+    )
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "op_name" not in vars(cls):
@@ -102,6 +109,9 @@ class DynamicCustomOp(Requirements):
                 reason = f"{field.name} cannot be {value!r}: {str(error).rstrip('.')}."
                 raise ArgumentError(reason, self.op_name) from None
         self.validate()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def validate(self) -> None:
         """Refuse properties that make no sense, whatever the inputs."""
@@ -273,7 +283,12 @@ class DynamicCustomOp(Requirements):
             shapes = self.output_shapes(*inputs)
         except NotKnownYetError:
             return [TensorType(as_dtype(dtype), None) for dtype in dtypes]
-        return [TensorType(as_dtype(d), tuple(shape)) for d, shape in zip(dtypes, shapes)]
+        if len(dtypes) != len(shapes):
+            raise ArgumentError(
+                f"`calculate_output_data_types` gives {len(dtypes)} outputs, but "
+                f"`calculate_output_shape` gives {len(shapes)}. They must agree."
+            )
+        return [TensorType(as_dtype(d), tuple(map(_size, s))) for d, s in zip(dtypes, shapes)]
 
     def calculate_output_data_types(self, *inputs: Any, **_: Any) -> list[DataType]:
         """The data types of the outputs. By default there is one, like the first input."""
@@ -288,6 +303,12 @@ class DynamicCustomOp(Requirements):
     def output_shapes(self, *inputs: Any, **_: Any) -> list[Shape]:
         """`calculate_output_shape` for an op that reads sizes from an input: it gets the types."""
         return self.calculate_output_shape(*(kind.dims for kind in inputs))
+
+    @classmethod
+    def infers_from_types(cls) -> bool:
+        """Whether inference sees whole types, elements included, and not just shapes."""
+        base = DynamicCustomOp
+        return cls.infer is not base.infer or cls.output_shapes is not base.output_shapes
 
     def known_elements(self, *inputs: Any, **_: Any) -> Array | None:
         """An object array of what is known of a small integer result whose inputs are symbolic."""
@@ -320,6 +341,11 @@ class DynamicCustomOp(Requirements):
         zeros_like = registry.op_named("zeros_like")
         filled = (zeros_like(y) if grad is None else grad for y, grad in zip(node.outputs, grads))
         return self.do_diff(node, *filled)
+
+
+def _size(size: Size | None) -> Size:
+    """An op may answer None for a size that depends on data."""
+    return size if isinstance(size, SizeExpr) else fresh_size() if size is None else int(size)
 
 
 @functools.cache

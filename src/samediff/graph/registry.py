@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -48,7 +49,12 @@ def op_class(name: str) -> type[DynamicCustomOp]:
 
 def op_named(name: str, /, **properties: Any) -> DynamicCustomOp:
     """An op from its properties, for the layers that cannot import its class."""
-    return _classes[name](**properties)
+    return _classes[name](**properties) if properties else _plain(name)
+
+
+@functools.cache
+def _plain(name: str) -> DynamicCustomOp:
+    return _classes[name]()
 
 
 def make_op(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samediff.core.errors import NotKnownYetError, SameDiffError
+from samediff.core.errors import GradientError, NotKnownYetError, SameDiffError
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.composite import CompositeOp, deferred_gradients
 from samediff.graph.graph import describe, nodes_needed_for
@@ -65,12 +65,36 @@ def or_zeros(grad: SDVariable | None, like: SDVariable) -> SDVariable:
 def _pull_back(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
     try:
         with node.graph.undoing_on_error():
-            return node.op.pull_back(node, grads, wanted)
+            return _verified(node, node.op.pull_back(node, grads, wanted), wanted)
     except NotKnownYetError:
         return deferred_gradients(node, grads, wanted)
     except SameDiffError as error:
         error.where = f"the gradient of {describe(node.op, node.name, node.inputs)}"
         raise
+
+
+def _verified(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """A gradient of another shape than its input's would broadcast, and be wrong in silence."""
+    grads = [grads] if isinstance(grads, SDVariable) else grads
+    if not isinstance(grads, list | tuple) or len(grads) > len(node.inputs):
+        raise GradientError("`do_diff` must return a list, with a variable or None for each input.")
+    for x, grad, is_wanted in zip(node.inputs, grads, wanted):
+        if is_wanted and grad is not None and not _may_be_gradient(grad, x):
+            found = grad.type if isinstance(grad, SDVariable) else type(grad).__name__
+            raise GradientError(
+                f"`do_diff` gives {found} for {x.name!r}, which needs a variable of {x.type}."
+            )
+    return grads
+
+
+def _may_be_gradient(grad: object, x: SDVariable) -> bool:
+    if not isinstance(grad, SDVariable) or grad.dtype != x.dtype:
+        return False
+    if grad.shape is None or x.shape is None:
+        return True
+    return len(grad.shape) == len(x.shape) and not any(
+        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(grad.shape, x.shape)
+    )
 
 
 @dataclass(frozen=True)
@@ -112,6 +136,8 @@ class Gradient(CompositeOp):
             results = backpropagate(seeds, wrt, given=xs)
         else:
             node = xs[0].graph.add_node(op, xs)
-            found = dict(zip(xs, op.pull_back(node, grads, self.wanted)))
+            found = dict(
+                zip(xs, _verified(node, op.pull_back(node, grads, self.wanted), self.wanted))
+            )
             results = [found.get(x) for x in wrt]
         return list(map(or_zeros, results, wrt))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -65,6 +66,21 @@ class Subgraph:
             inputs, lambda step, xs: graph.add_node(step.op, xs, source=step.source).outputs
         )
 
+    @classmethod
+    def build(cls, input_count: int, function: Callable[..., Sequence[int]]) -> Subgraph:
+        """Joins subgraphs: `function(apply, *inputs)` gives the outputs, where `apply(subgraph,
+        inputs)` gives those of a part. All work on the numbers of values.
+        """
+        steps: list[Step] = []
+        numbers = itertools.count(input_count)
+
+        def add(step: Step, inputs: list[int]) -> list[int]:
+            steps.append(replace(step, inputs=tuple(inputs)))
+            return [next(numbers) for _ in range(step.output_count)]
+
+        outputs = function(lambda part, inputs: part.replay(inputs, add), *range(input_count))
+        return cls(input_count, tuple(steps), tuple(outputs))
+
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         """Compute the outputs with NumPy."""
         return self.replay(inputs, lambda step, xs: evaluate_op(step.op, xs, step.name))
@@ -87,6 +103,9 @@ class Subgraph:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Subgraph, (self.input_count, self.steps, self.outputs)  # without the cached hash
 
     def __repr__(self) -> str:
         return f"<Subgraph of {len(self.steps)} ops>"
@@ -114,9 +133,11 @@ def trace(
     """
     mark = graph.mark()
     parameters = [graph.add_input(kind) for kind in kinds]
+    graph.open_traces += 1
     try:
         results = [graph[y] for y in function(*parameters)]
     finally:
+        graph.open_traces -= 1
         nodes = graph.nodes_since(mark)
         graph.remove(nodes, parameters)
     inner = {y for node in nodes for y in node.outputs}.union(parameters)

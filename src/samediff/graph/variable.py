@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -11,6 +12,7 @@ from samediff.core.dtypes import Array, DataType, DataTypeLike, as_dtype, is_flo
 from samediff.core.errors import DataTypeError, GraphError, NotKnownYetError
 from samediff.core.sizes import Shape
 from samediff.core.types import OptionalType, TensorType, ValueType
+from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.registry import op_named
 
 if TYPE_CHECKING:
@@ -39,10 +41,15 @@ class Weight:
         self.array = array
         self.version = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weight, (self.array,)
+
 
 @dataclass(eq=False, repr=False)
-class Node:
+class Node(HidesPlumbing):
     """One use of an op in a graph."""
+
+    _plumbing = ("position", "source")
 
     op: DynamicCustomOp
     inputs: tuple[SDVariable, ...]
@@ -58,14 +65,18 @@ class Node:
     def has_placeholder_inputs(self) -> bool:
         return any(x.variable_type is VariableType.PLACEHOLDER for x in self.inputs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (operator.methodcaller("get_op_by_id", self.name), self.graph)
+
     def __repr__(self) -> str:
         inputs = ", ".join(repr(x.name) for x in self.inputs)
         return f"<Node {self.name!r} = {self.op!r}({inputs})>"
 
 
-class SDVariable:
+class SDVariable(HidesPlumbing):
     """A value in a graph. It takes NumPy's operators, but `==` is identity: use `eq`."""
 
+    _plumbing = ("dims", "is_differentiable", "tensor_type", "type", "weight")
     __array_ufunc__ = None  # so that `array + variable` comes here
 
     def __init__(self, graph: Graph, name: str, kind: ValueType, origin: VariableType) -> None:
@@ -154,6 +165,31 @@ class SDVariable:
         self.graph.rename_variable(self, name)
         return self
 
+    def mark_as_loss(self) -> SDVariable:
+        self.graph.add_loss_variable(self)
+        return self
+
+    def gradient(self) -> SDVariable:
+        """The gradient of the graph's own loss for this variable, as a new variable."""
+        return self.graph.grad(None, [self])[0]
+
+    def add_control_dependency(self, other: SDVariable | str) -> None:
+        """Compute `other` before this variable, in every run that computes this one."""
+        if self.producer is None or not self.producer.inputs:
+            raise GraphError(f"{self.name!r} is not computed from anything, so it cannot wait.")
+        with self.graph.undoing_on_error():
+            gate = op_named("after")(self.producer.inputs[0], self.graph[other])
+            self.graph.replace_input(self.producer, 0, gate)
+
+    def dup(self, name: str | None = None) -> SDVariable:
+        """A second variable with this one's value. A stored value is copied."""
+        if self.weight is None:
+            return op_named("identity")(self, name=name)
+        return self.graph.add_stored(Weight(self.value), self.variable_type, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self.graph, self.graph[self].name)
+
     def __repr__(self) -> str:
         return f"<SDVariable {self.name!r} {self.type}>"
 
@@ -197,6 +233,14 @@ class SDVariable:
 
     def mmul(self, other: Operand, name: str | None = None) -> SDVariable:
         return op_named("matmul")(self, other, name=name)
+
+    def dot(self, other: Operand, axis: Axes = None, name: str | None = None) -> SDVariable:
+        """The sum of the products of the elements, along `axis`."""
+        return self.mul(other).sum(axis, name=name)
+
+    def squared_difference(self, other: Operand, name: str | None = None) -> SDVariable:
+        difference = self.sub(other)
+        return difference.mul(difference, name)
 
     def neg(self, name: str | None = None) -> SDVariable:
         return op_named("neg")(self, name=name)
@@ -277,6 +321,20 @@ class SDVariable:
             return self
         return op_named("cast", dtype=dtype)(self, name=name)
 
+    def shape_of(self, name: str | None = None) -> SDVariable:
+        """The run-time shape, as an int64 vector."""
+        return op_named("shape_of")(self, name=name)
+
+    def rank(self, name: str | None = None) -> SDVariable:
+        """The run-time rank, as an int64 scalar."""
+        return op_named("size_at", dimension=0)(self.shape_of(), name=name)
+
+    def assign(self, value: Operand, name: str | None = None) -> SDVariable:
+        """A new variable of this type and shape, filled with `value`."""
+        if not isinstance(value, SDVariable):
+            value = self.graph.literal(value, self.dtype)
+        return value.cast_to(self.dtype).broadcast_to(self.shape_of(), name=name)
+
     def reshape(self, *shape: Dim | Sequence[Dim], name: str | None = None) -> SDVariable:
         """Takes sizes, one of which may be -1, as arguments, a sequence or an integer vector."""
         return op_named("reshape")(self, _packed(shape), name=name)
@@ -314,6 +372,16 @@ class SDVariable:
                 operands.append(item)
         return op_named("index", pattern=pattern, steps=steps)(self, *operands)
 
+    def get(self, *key: Any) -> SDVariable:
+        """`self[key]`."""
+        return self[key]
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise GraphError(
+            f"{self.name!r} cannot be changed in place. Make a new variable with scatter_update "
+            "or where, or assign a whole array to a stored variable's `value`."
+        )
+
     # Reductions
 
     def sum(self, axis: Axes = None, keepdims: bool = False, name: str | None = None) -> SDVariable:
@@ -334,6 +402,26 @@ class SDVariable:
 
     def min(self, axis: Axes = None, keepdims: bool = False, name: str | None = None) -> SDVariable:
         return op_named("reduce_min", axes=axis, keepdims=keepdims)(self, name=name)
+
+    def std(
+        self, axis: Axes = None, keepdims: bool = False, name: str | None = None, *, ddof: int = 0
+    ) -> SDVariable:
+        return op_named("reduce_stdev", axes=axis, keepdims=keepdims, ddof=ddof)(self, name=name)
+
+    def norm1(
+        self, axis: Axes = None, keepdims: bool = False, name: str | None = None
+    ) -> SDVariable:
+        return op_named("reduce_norm1", axes=axis, keepdims=keepdims)(self, name=name)
+
+    def norm2(
+        self, axis: Axes = None, keepdims: bool = False, name: str | None = None
+    ) -> SDVariable:
+        return op_named("reduce_norm2", axes=axis, keepdims=keepdims)(self, name=name)
+
+    def normmax(
+        self, axis: Axes = None, keepdims: bool = False, name: str | None = None
+    ) -> SDVariable:
+        return op_named("reduce_norm_max", axes=axis, keepdims=keepdims)(self, name=name)
 
     def argmax(
         self, axis: int | None = None, keepdims: bool = False, name: str | None = None

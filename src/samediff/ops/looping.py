@@ -13,7 +13,7 @@ from samediff.core.types import OptionalType, TensorType, ValueType, either, for
 from samediff.graph.graph import Graph
 from samediff.graph.op import Gradients
 from samediff.graph.reverse import add_gradients, backpropagate, or_zeros, varying_with
-from samediff.graph.subgraph import Subgraph, trace
+from samediff.graph.subgraph import Subgraph, Trace, trace
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import ControlFlow
 from samediff.ops.lists import Pop, Push, empty_list_for
@@ -159,3 +159,40 @@ def build_while(
 
     settled_types([x.type for x in state], step)
     return While(traces[-1].subgraph()).outputs(condition, *state, *traces[-1].captured, name=name)
+
+
+def build_tested_while(
+    state: Sequence[SDVariable],
+    test: Callable[..., Sequence[SDVariable]],
+    step: Callable[..., Sequence[SDVariable]],
+    name: str | None = None,
+) -> list[SDVariable]:
+    """`build_while` as users write it: `test` gives the condition, and `step` the next state."""
+    graph, count = state[0].graph, len(state)
+    traces: list[Trace] = []
+    made: list[tuple[SDVariable, str]] = []
+
+    def traced(kinds: Sequence[ValueType]) -> list[ValueType]:
+        for x, _ in made:  # `step` may be about to make them again, under the same names
+            x.rename(graph.unused_name("replaced"))
+        before = graph.variable_count
+        traces.append(trace(graph, kinds, step))
+        made.extend((x, x.name) for x in graph.variables_after(before))
+        return [y.type for y in traces[-1].results]
+
+    kinds = settled_types([x.type for x in state], traced)
+    body, condition = traces[-1], trace(graph, kinds, test)
+    captured = list(dict.fromkeys([*body.captured, *condition.captured]))
+    for x, own_name in reversed(made):
+        if x.name != own_name and x not in captured:
+            graph.remove(variables=[x])
+        elif own_name not in graph:
+            x.rename(own_name)
+    goes_on = condition.subgraph(captured)
+
+    def joined(apply: Callable[..., list[int]], *inputs: int) -> list[int]:
+        results = apply(body.subgraph(captured), inputs)
+        return [*apply(goes_on, [*results, *inputs[count:]]), *results]
+
+    op = While(Subgraph.build(count + len(captured), joined))
+    return op.outputs(*goes_on.inline(graph, [*state, *captured]), *state, *captured, name=name)

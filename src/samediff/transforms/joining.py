@@ -1,0 +1,88 @@
+"""Uses one graph inside another."""
+
+from collections.abc import Mapping, Sequence
+
+from samediff.core.checks import may_be_equal
+from samediff.core.errors import DataTypeError, ShapeError
+from samediff.core.sizes import SizeExpr, Substitution
+from samediff.core.types import TensorType, ValueType
+from samediff.graph import editing
+from samediff.graph.graph import Graph, nodes_needed_for, sources_of
+from samediff.graph.variable import SDVariable, Weight
+
+
+def invoke(
+    target: Graph,
+    outputs: Sequence[SDVariable],
+    given: Mapping[SDVariable, SDVariable],
+    scope: str,
+    share_weights: bool = False,
+) -> list[SDVariable]:
+    """Copy what `outputs` need into `target`, with `given` in the places of some variables.
+
+    Copies are named `scope/name`. With `share_weights`, stored values that are there already under
+    those names are used again.
+    """
+    for own, stand_in in given.items():
+        _require_fit(own, stand_in)
+    copies, sources = dict(given), sources_of(outputs, given)
+    prefix = _unused_scope(target, scope)
+    added = []
+    try:
+        with target.undoing_on_error():
+            for x in sources:
+                name = f"{scope if share_weights and x.weight else prefix}/{x.name}"
+                if x.weight is not None and share_weights and name in target:
+                    copies[x] = target[name]
+                else:
+                    copies[x] = _copy_source(target, x, name, is_shared=share_weights)
+                    added.append(copies[x])
+            with target.name_scope(prefix):
+                for node in nodes_needed_for(outputs, given):
+                    # The node's `source` stays behind: it may be of another version of its format.
+                    names = [f"{target.current_name_scope}/{y.name}" for y in node.outputs]
+                    inputs = [copies[x] for x in node.inputs]
+                    copy = target.add_node(node.op, inputs, node.name, output_names=names)
+                    for y, y_copy in zip(node.outputs, copy.outputs):
+                        copies.setdefault(y, y_copy)
+    except BaseException:
+        target.remove(variables=added)
+        raise
+    return [copies[y] for y in outputs]
+
+
+def _copy_source(target: Graph, x: SDVariable, name: str, is_shared: bool) -> SDVariable:
+    if x.weight is None:
+        return target.add_input(_with_sizes_of(target, x.type), name)
+    copy = target.add_stored(Weight(editing.stored_weight(x).array.copy()), x.variable_type, name)
+    return copy.rename(name) if is_shared else copy  # to be found from within any name scope
+
+
+def _with_sizes_of(target: Graph, kind: ValueType) -> ValueType:
+    """One name is one size throughout a graph, so "batch" becomes the target's."""
+    if not isinstance(kind, TensorType) or kind.shape is None:
+        return kind
+    symbols = list(kind.symbols)
+    sizes = target.declared_shape([None if s.name == "?" else s.name for s in symbols])
+    substitute = Substitution(dict(zip(symbols, sizes or ())))
+    shape = (substitute(size) if isinstance(size, SizeExpr) else size for size in kind.shape)
+    return TensorType(kind.dtype, tuple(shape))
+
+
+def _unused_scope(target: Graph, scope: str) -> str:
+    outer = f"{target.current_name_scope}/" if target.current_name_scope else ""
+    names = [x.name for x in target.variables if x.name.startswith(outer + scope)]
+    candidate, count = scope, 0
+    while any(name.startswith(f"{outer}{candidate}/") for name in names):
+        count += 1
+        candidate = f"{scope}_{count}"
+    return candidate
+
+
+def _require_fit(own: SDVariable, stand_in: SDVariable) -> None:
+    found = f"{stand_in.name!r} is {stand_in.type}, but it stands for {own.name!r}, {own.type}."
+    if own.dtype != stand_in.dtype:
+        raise DataTypeError(f"{found} Convert it with cast_to.")
+    a, b = own.shape, stand_in.shape
+    if a is not None and b is not None and (len(a) != len(b) or not all(map(may_be_equal, a, b))):
+        raise ShapeError(f"{found} Give it that shape, with reshape or permute.")
