@@ -77,11 +77,14 @@ def _importer(format: Format, signature: str | None) -> Any:
 @contextmanager
 def _opening(source: object) -> Iterator[Path]:
     """`source` as a path. An error in the block is told which file it is about."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+    if (
+        not isinstance(source, str | os.PathLike)
+        or not (name := os.fsdecode(source))
+        or "\0" in name
+    ):
         raise ArgumentError(
             f"{source!r:.60} is no path. Pass the path of a file or folder, or an onnx.ModelProto."
         )
-    name = os.fsdecode(source)
     try:
         yield Path(os.path.expanduser(name))
     except OSError as error:

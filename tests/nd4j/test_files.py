@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import pytest
+from nd4j.writer import LOGIC, VARIABLE, GraphFile, array_file
 
 import samediff
-from nd4j.writer import LOGIC, VARIABLE, GraphFile, array_file
 
 W = np.float32([[0.5, -1], [2, 0.25], [1, 3]])
 X = np.float32([[1, 2, 3], [0, -1, 1]])

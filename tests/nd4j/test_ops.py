@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from nd4j.writer import GraphFile
 from scipy import special
 from scipy.spatial import distance
 
 import samediff
-from nd4j.writer import GraphFile
 
 rng = np.random.default_rng(0)
 
@@ -52,10 +52,26 @@ def check(tmp_path, op, inputs, expected, arguments):
 
 
 STRICT = {
-    **{22: np.cos, 23: np.exp, 24: np.log, 26: special.expit, 27: np.sin, 29: np.tanh},
-    **{30: np.arccos, 31: np.arcsin, 32: np.arctan, 39: np.sinh, 40: np.cosh, 41: np.tan},
-    **{44: np.log1p, 45: special.erf, 47: np.arcsinh, 49: special.log_expit, 50: special.erfc},
-    **{51: np.expm1, 52: np.arctanh, 28: special.softplus},
+    22: np.cos,
+    23: np.exp,
+    24: np.log,
+    26: special.expit,
+    27: np.sin,
+    29: np.tanh,
+    30: np.arccos,
+    31: np.arcsin,
+    32: np.arctan,
+    39: np.sinh,
+    40: np.cosh,
+    41: np.tan,
+    44: np.log1p,
+    45: special.erf,
+    47: np.arcsinh,
+    49: special.log_expit,
+    50: special.erfc,
+    51: np.expm1,
+    52: np.arctanh,
+    28: special.softplus,
 }
 BINARY = [
     (np.add, "add", 0, 0),
@@ -87,6 +103,9 @@ ELEMENTWISE = [
     case((3, 53), [X], X * special.expit(1.702 * X)),
     case((3, 55), [X], X / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (X + (0.044715 * X) ** 3)))),
     case((10, 35), [X], np.where(X > 0, X, X / 4), scalar=0.25),
+    case((10, 38), [UNIT], np.log2(UNIT), scalar=2),
+    case((20, 1), [X], X * 0.8, t=[0.8]),
+    case((20, 2), [X], X, t=[0.8]),
     case((10, 40), [X * 9], np.clip(X * 9, 0, 6), scalar=0),
     case((10, 41), [X], np.float32(X > 0.5), scalar=0.5),
     case("divide", [A, B], ints(3, -3, -1, 1)),
@@ -169,6 +188,12 @@ LAYERS = [
     case("upsampling3d", [CUBE[None, None]], CUBE[None, None].repeat(2, 2), i=[2, 1, 1, 2, 1]),
     case("upsampling2d", [CUBE[None]], CUBE[None].repeat(2, 3), i=[1, 2, 1]),
     case("huber_loss", [X, np.float32(1), Y], special.huber(0.5, X - Y).sum(), i=[1], t=[0.5]),
+    case(
+        "softmax_cross_entropy_loss_with_logits",
+        [X, UNIT],
+        -(UNIT * special.log_softmax(X, 0)).sum(0),
+        i=[0],
+    ),
     case("mean_sqerr_loss", [X, np.float64(2), Y], 2 * ((X - Y) ** 2).mean(), i=[3]),
 ]
 
@@ -212,6 +237,15 @@ def test_convolutions_match_pytorch(tmp_path, op, function, x, w, channels_last,
         x, expected = np.moveaxis(x, 1, -1), np.moveaxis(expected, 1, -1)
     i_args = [*w.shape[2:], *stride, *padding, *dilation, 0, channels_last, layout]
     check(tmp_path, op, [x, in_layout(w, layout), bias], expected, {"i": i_args})
+
+
+@pytest.mark.parametrize(
+    ("op", "t_args", "mean", "deviation"),
+    [("random_normal", [3, 2], 3, 2), ("randomuniform", [1, 7], 4, 3**0.5)],
+)
+def test_random_tensors(tmp_path, op, t_args, mean, deviation):
+    (values,) = run(tmp_path, op, [ints(100, 400)], 1, {"t": t_args})
+    np.testing.assert_allclose([values.mean(), values.std()], [mean, deviation], atol=0.1)
 
 
 def test_causal_convolution_reads_only_the_past(tmp_path):

@@ -9,8 +9,19 @@ import numpy as np
 VARIABLE, CONSTANT, ARRAY, PLACEHOLDER = range(4)
 CUSTOM, LOGIC = 21, 119
 CODES = {
-    **{"bool": 1, "float16": 3, "float32": 5, "float64": 6, "int8": 7, "int16": 8, "int32": 9},
-    **{"int64": 10, "uint8": 11, "uint16": 12, "uint32": 13, "uint64": 14, "bfloat16": 17},
+    "bool": 1,
+    "float16": 3,
+    "float32": 5,
+    "float64": 6,
+    "int8": 7,
+    "int16": 8,
+    "int32": 9,
+    "int64": 10,
+    "uint8": 11,
+    "uint16": 12,
+    "uint32": 13,
+    "uint64": 14,
+    "bfloat16": 17,
 }
 
 

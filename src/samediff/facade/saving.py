@@ -40,7 +40,7 @@ class Saving(Training):
             if target.suffix.lower() == ".onnx":
                 from samediff.formats.onnx.export.storing import export_onnx
 
-                export_onnx(self, target, opset, external_data, keep_signature)
+                export_onnx(self._for_export(), target, opset, external_data, keep_signature)
             elif target.suffix.lower() != ".samediff":
                 raise ArgumentError(
                     "the name must end in .onnx or, to keep the state of training, in .samediff."

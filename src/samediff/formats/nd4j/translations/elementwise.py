@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from samediff.core.dtypes import BOOL, is_float
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.nd4j.arrays import data_type
@@ -185,6 +187,7 @@ _TRANSFORMS: dict[OpType, dict[int, Callable[[SDVariable], SDVariable]]] = {
 _SCALAR_PARAMETERS: dict[int, Translation] = {
     7: lambda call, x: activations.Elu(float(_scalar(call)))(x),
     35: lambda call, x: activations.LeakyRelu(float(_scalar(call)))(x),
+    38: lambda call, x: transcendental.Log()(x) / float(np.log(_scalar(call))),
     39: lambda call, x: _floored(call, x, activations.Relu()),
     40: lambda call, x: _floored(call, x, activations.Relu6()),
     41: lambda call, x: functions.Step(float(_scalar(call)))(x),

@@ -144,6 +144,13 @@ def separable(
     return pointwise(depthwise(call, x, w), _kernel_first(call, mixing), _vector(bias))
 
 
+@translates("softmax_cross_entropy_loss_with_logits")
+def cross_entropy(call: Call, logits: SDVariable, labels: SDVariable) -> SDVariable:
+    axis = call.i(0, -1)
+    logits, labels = (move_axis(x, axis, -1) for x in (logits, labels))
+    return losses.SoftmaxCrossEntropy(losses.LossReduce.NONE)(logits, None, labels)
+
+
 @translates("maxpool3dnew")
 def max_pool3d(call: Call, x: SDVariable) -> SDVariable:
     call.i(13, 0)  # what averages do with padding
