@@ -6,21 +6,28 @@ import scipy.special
 from export.runtime import assert_same, op_types, run, saved, session_of
 
 from samediff import SameDiff, make_op
-from samediff.ops import activations, arithmetic, logic, normalization, recurrent, transcendental
-from samediff.ops import text
-from samediff.ops.fourier import Fourier
-from samediff.ops.optionals import GetElement, HasElement, MakeOptional
-from samediff.ops.suppression import BatchedNonMaxSuppression
+from samediff.ops import (
+    activations,
+    arithmetic,
+    logic,
+    normalization,
+    recurrent,
+    text,
+    transcendental,
+)
 from samediff.ops.branching import build_if
 from samediff.ops.convolution import Convolution, ConvolutionTranspose
+from samediff.ops.fourier import Fourier
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.lists import AddLists, Pop, StackList, UnstackList
 from samediff.ops.looping import build_while
 from samediff.ops.lrn import LocalResponseNormalization as LRN
+from samediff.ops.optionals import GetElement, HasElement, MakeOptional
 from samediff.ops.padding import PadConstant
 from samediff.ops.pooling import AveragePool, MaxPool
 from samediff.ops.resizing import Resize
 from samediff.ops.sorting import ArgSort, TopK
+from samediff.ops.suppression import BatchedNonMaxSuppression
 
 RANDOM = np.random.default_rng(0)
 
@@ -214,7 +221,10 @@ TEXT = np.array(["1.5", "2", "-3e2"], object)
 BOXES = RANDOM.uniform(0, 1, (1, 9, 4)).astype(np.float32)
 OTHERS = {
     "fourier": (lambda x: [Fourier(0)(x), Fourier(1, inverse=True)(x)], [normal(4, 5, 2)]),
-    "suppression": (lambda b, s: BatchedNonMaxSuppression()(b, s, 4, 0.1), [BOXES, normal(1, 2, 9)]),
+    "suppression": (
+        lambda b, s: BatchedNonMaxSuppression()(b, s, 4, 0.1),
+        [BOXES, normal(1, 2, 9)],
+    ),
     "optional": (lambda x: [HasElement()(y := MakeOptional()(x)), GetElement()(y)], [normal(2)]),
     "format": (text.FormatNumbers(), [np.arange(3)]),
     "parse": (text.ParseNumbers("float32"), [TEXT]),

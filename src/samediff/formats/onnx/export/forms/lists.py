@@ -6,7 +6,6 @@ inner list's elements, last first, and then an empty tensor whose first size say
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,7 @@ from samediff.core.dtypes import STRING
 from samediff.core.types import ListType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, with_control_flow
-from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
-from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 from samediff.ops.branching import build_if
 from samediff.ops.lists import AddLists, EmptyList, ListLength, Pop, Push, StackList, UnstackList
@@ -151,5 +148,3 @@ def _retyped(items: SDVariable, kind: ValueType) -> SDVariable:
 def _filled(items: SDVariable, shape: Any) -> SDVariable:
     """A tensor that the list can hold, whose elements do not matter."""
     return items.graph.literal("" if items.dtype == STRING else 0, items.dtype).broadcast_to(shape)
-
-
