@@ -51,20 +51,21 @@ class Saving(Training):
                 self._save_archive(target)
 
     def _save_archive(self, path: Path) -> None:
-        from samediff.formats.archive.container import Progress, write_archive
+        from samediff.formats.archive.container import Extras, write_archive
 
         run_number = next(self._run_numbers)
         self._run_numbers = itertools.count(run_number)
+        extras = Extras(run_number, self._gradient_calls, *self._training_state())
         with replacing(path) as file:
-            write_archive(file, self, Progress(run_number, *self._training_state()))
+            write_archive(file, self, extras)
 
     def _load_archive(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
         from samediff.formats.archive.container import read_archive
 
-        progress = read_archive(self, path, outputs, shapes)
-        self._run_numbers = itertools.count(progress.run_number)
-        if outputs is None:
-            self._restore_training_state(progress.training, progress.training_arrays)
+        extras = read_archive(self, path, outputs, shapes)
+        self._run_numbers = itertools.count(extras.run_number)
+        self._gradient_calls = extras.gradient_calls
+        self._restore_training_state(extras.training, extras.training_arrays)
 
     def _load_nd4j(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
         from samediff.formats.nd4j.importing import import_nd4j

@@ -12,33 +12,41 @@ from typing import Any, BinaryIO, NamedTuple
 from samediff.core.dtypes import Array
 from samediff.core.errors import FileError, SameDiffError, UnsupportedError
 from samediff.formats.archive.arrays import ArrayReader, ArrayWriter
-from samediff.formats.archive.graphs import build_graph, graph_record
+from samediff.formats.archive.graphs import (
+    build_graph,
+    gradients_record,
+    graph_record,
+    read_gradients,
+)
 from samediff.formats.recognition import ARCHIVE_INDEX
 from samediff.formats.zips import open_zip
 from samediff.graph.graph import Graph, ShapeLike
+from samediff.transforms.named_gradients import NamedGradients
 
 # Raised when an earlier release would misread a file. Every earlier version stays readable.
 VERSION = 1
 
 
-class Progress(NamedTuple):
+class Extras(NamedTuple):
     """What an archive keeps besides the graph."""
 
     run_number: int
+    gradient_calls: list[NamedGradients]
     training: dict[str, Any]
     training_arrays: dict[str, Array]
 
 
-def write_archive(file: BinaryIO, graph: Graph, progress: Progress) -> None:
+def write_archive(file: BinaryIO, graph: Graph, extras: Extras) -> None:
     arrays = ArrayWriter()
     index = {
         "version": VERSION,
         "graph": graph_record(graph, arrays),
-        "run_number": progress.run_number,
-        "training": progress.training,
+        "run_number": extras.run_number,
+        "gradient_calls": [gradients_record(graph, call) for call in extras.gradient_calls],
+        "training": extras.training,
         "training_arrays": {
             name: arrays.record(f"training/{name}", array)
-            for name, array in progress.training_arrays.items()
+            for name, array in extras.training_arrays.items()
         },
     }
     # A ZipInfo has a fixed date, so that equal graphs give equal files.
@@ -53,7 +61,7 @@ def read_archive(
     path: Path,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeLike] | None = None,
-) -> Progress:
+) -> Extras:
     """Fill an empty `graph`. `samediff.load` explains `outputs` and `shapes`."""
     with open_zip(path) as archive, _reporting_damage():
         index = json.loads(archive.read(ARCHIVE_INDEX))
@@ -64,8 +72,12 @@ def read_archive(
             )
         arrays = ArrayReader(archive.read)
         build_graph(graph, index["graph"], arrays, outputs, shapes or {})
+        run_number = int(index["run_number"]) % 2**62
+        if outputs is not None:
+            return Extras(run_number, [], {}, {})
+        calls = [read_gradients(graph, record) for record in index["gradient_calls"]]
         state = {name: arrays.array(record) for name, record in index["training_arrays"].items()}
-        return Progress(int(index["run_number"]) % 2**62, dict(index["training"]), state)
+        return Extras(run_number, calls, dict(index["training"]), state)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from samediff.formats.archive.types import TypeReader, TypeWriter
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
+from samediff.transforms.named_gradients import NamedGradients
 
 Record = dict[str, Any]
 
@@ -38,7 +39,7 @@ def graph_record(graph: Graph, arrays: ArrayWriter) -> Record:
     return {
         "values": [value(x) for x in graph.variables if x.producer is None],
         "nodes": nodes,
-        "outputs": _names(graph.outputs) if graph._outputs is not None else None,
+        "outputs": _names(graph.outputs) if graph.has_fixed_outputs else None,
         "losses": _names(graph.loss_variables),
         "gradient_nodes": sorted(node.name for node in graph.gradient_nodes),
         "pruned_inputs": sorted(graph.pruned_inputs),
@@ -79,6 +80,23 @@ def build_graph(
         graph.outputs = fixed
     graph.loss_variables = [name for name in record["losses"] if name in graph]
     graph.source = provenance.source(record["source"])
+
+
+def gradients_record(graph: Graph, call: NamedGradients) -> Record:
+    return {
+        "losses": _names(call.losses),
+        "wrt": _names(call.wrt),
+        "named": [node.name for node in call.named],
+        "working": [node.name for node in call.working if node in graph.gradient_nodes],
+    }
+
+
+def read_gradients(graph: Graph, record: Record) -> NamedGradients:
+    nodes = {node.name: node for node in graph.gradient_nodes}
+    named, working = ([nodes[name] for name in record[key]] for key in ("named", "working"))
+    return NamedGradients(
+        graph.resolve(record["losses"]), graph.resolve(record["wrt"]), named, working
+    )
 
 
 def _add_values(

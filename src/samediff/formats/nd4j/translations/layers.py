@@ -178,7 +178,7 @@ def batch_norm(
     if len(affine) < has_gain + has_bias:
         raise FileError("it lacks the gain or the bias that it says it has.")
     gain, bias = affine[0] if has_gain else None, affine[has_gain] if has_bias else None
-    op = normalization.BatchNorm(call.ints(2) or (-1,), epsilon=call.t(0))
+    op = normalization.BatchNorm(axes=call.ints(2) or (-1,), epsilon=call.t(0))
     return op(x, mean, variance, gain, bias)
 
 
