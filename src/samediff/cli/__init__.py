@@ -1,1 +1,81 @@
-"""The command line."""
+"""The command line. Results go to stdout; progress, warnings and errors to stderr."""
+
+import importlib.metadata
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from samediff.cli.converting import convert
+from samediff.cli.demo import demo
+from samediff.cli.evaluating import evaluate
+from samediff.cli.finetuning import finetune
+from samediff.cli.inspecting import inspect
+from samediff.cli.running import run
+from samediff.cli.terminal import examples, note
+from samediff.core.errors import SameDiffError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=examples(
+        "demo",
+        "inspect model.onnx",
+        "run model.onnx --input x=batch.npy",
+        "finetune resnet18.onnx photos/ -o tuned.onnx",
+    ),
+)
+
+_COMMANDS = {
+    demo: ["demo", "demo --keep models/"],
+    inspect: ["inspect model.onnx", "inspect model.onnx --weights --nodes"],
+    run: [
+        "run model.onnx --input x=batch.npy --save outputs.npz",
+        "run tuned.onnx --input photo.jpg",
+    ],
+    convert: ["convert frozen.pb model.onnx --output logits --shape input=batch,224,224,3"],
+    finetune: [
+        "finetune resnet18.onnx photos/ -o tuned.onnx",
+        "finetune model.onnx data.npz -o tuned.onnx --epochs 10 --resume",
+    ],
+    evaluate: ["evaluate tuned.onnx test-photos/", "evaluate model.onnx data.npz --json"],
+}
+for _command, _examples in _COMMANDS.items():
+    app.command(epilog=examples(*_examples))(_command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"samediff {importlib.metadata.version('samediff')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _samediff(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run, inspect, convert and fine-tune ONNX, TensorFlow and ND4J models."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit: with 1 after an error, 2 on bad usage, 130 on Ctrl-C."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+        try:
+            app(arguments, prog_name="samediff")
+        except SameDiffError as error:
+            note(f"{type(error).__name__}: {error}")
+            sys.exit(1)
+        except OSError as error:
+            where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+            note(f"FileError: {where}{error.strerror or error}.")
+            sys.exit(1)

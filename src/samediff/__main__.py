@@ -1,0 +1,5 @@
+"""`python -m samediff` is the command line."""
+
+from samediff.cli import main
+
+main()

@@ -1,0 +1,107 @@
+"""`samediff evaluate`"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from samediff.cli.terminal import (
+    Backend,
+    BackendOption,
+    BatchSize,
+    DataSet,
+    Deviation,
+    Mean,
+    Model,
+    Scores,
+    Shapes,
+    Size,
+    Threads,
+    counted,
+    note,
+    parsed_numbers,
+    parsed_shapes,
+)
+from samediff.core.errors import ArgumentError, FeedError, UnknownNameError
+from samediff.graph.variable import SDVariable
+from samediff.loading import load
+from samediff.training.classifiers.batching import inputs_of, judged
+from samediff.training.classifiers.datasets import Examples, read_examples
+from samediff.training.classifiers.head import class_count, class_scores, recorded_classes
+from samediff.training.classifiers.pictures import Preprocessing
+
+
+def evaluate(
+    model: Model,
+    data: DataSet,
+    scores: Scores = None,
+    mean: Mean = None,
+    std: Deviation = None,
+    size: Size = None,
+    shapes: Shapes = None,
+    batch_size: BatchSize = 32,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
+    backend: BackendOption = Backend.compiled,
+    threads: Threads = None,
+) -> None:
+    """Measure a classifier on labelled data."""
+    graph = load(model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads)
+    y = class_scores(graph, scores)
+    examples = _in_classes_of(y, examples_for(y, data, mean, std, size))
+    evaluation = judged(y, examples, examples.classes, batch_size)
+    if as_json:
+        metrics = {k: None if math.isnan(v) else v for k, v in evaluation.metrics().items()}
+        print(json.dumps({"examples": len(examples), **metrics}))
+    else:
+        print(evaluation.stats())
+
+
+def examples_for(
+    scores: SDVariable, path: Path, mean: str | None, std: str | None, size: str | None
+) -> Examples:
+    """Read a data set for a model, and say what was found and assumed."""
+    given = [parsed_numbers(*o) for o in (("--mean", mean), ("--std", std), ("--size", size))]
+    examples = read_examples(
+        path, inputs_of(scores), lambda x: Preprocessing.of(scores.graph, x, *given)
+    )
+    if any(given) and not examples.preprocessing:
+        raise ArgumentError(
+            f"--mean, --std and --size apply to image files and uint8 pictures, but {path} holds "
+            "other arrays, which are fed as they are. Leave the options out."
+        )
+    note(f"Data: {counted(len(examples), 'example')} in {counted(len(examples.classes), 'class')}")
+    if skipped := examples.skipped:
+        first = ", ".join(str(file.relative_to(path)) for file in skipped[:3])
+        note(f"Skipped {counted(len(skipped), 'file')} that no class can use, such as {first}")
+    note(f"Preprocessing: {examples.preprocessing or 'none; the arrays are fed as they are'}")
+    return examples
+
+
+def _in_classes_of(scores: SDVariable, examples: Examples) -> Examples:
+    """The examples, with their labels counted as the model counts its classes."""
+    count, names = class_count(scores), examples.classes
+    classes = recorded_classes(scores.graph)
+    if classes is None or len(classes) != count:
+        classes = list(map(str, range(count)))
+        if not set(names) <= set(classes) and len(names) == count:
+            note("The model names no classes, so they are taken in the data's order.")
+            classes = names
+    if set(names) <= set(classes):
+        positions = [classes.index(name) for name in names]
+    elif all(name.isdecimal() and int(name) < count for name in names):
+        positions = list(map(int, names))
+    elif recorded_classes(scores.graph):
+        raise UnknownNameError.among("class of the model", min(set(names) - set(classes)), classes)
+    else:
+        raise FeedError(
+            f"the data has {len(names)} classes, but the model has {count} and names none. "
+            f"Label the data with class numbers from 0 to {count - 1}, or run `samediff finetune`."
+        )
+    labels = np.array(positions)[examples.labels]
+    return dataclasses.replace(examples, labels=labels, classes=classes)

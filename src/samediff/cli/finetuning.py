@@ -1,0 +1,243 @@
+"""`samediff finetune`"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import samediff
+from samediff.cli.evaluating import examples_for
+from samediff.cli.terminal import (
+    Backend,
+    BackendOption,
+    BatchSize,
+    DataSet,
+    Deviation,
+    Mean,
+    Model,
+    Scores,
+    Shapes,
+    Size,
+    Threads,
+    counted,
+    note,
+    parsed_shapes,
+    print_table,
+)
+from samediff.core.dtypes import working_type
+from samediff.core.errors import ArgumentError, FeedError, FileError, quoted
+from samediff.training.classifiers.batching import (
+    baked_batch_size,
+    inputs_of,
+    judged,
+    with_free_batch,
+)
+from samediff.training.classifiers.datasets import Examples
+from samediff.training.classifiers.head import (
+    Head,
+    class_count,
+    class_scores,
+    logits_behind,
+    record_classes,
+    recorded_classes,
+)
+from samediff.training.layers import layers_reading
+from samediff.training.parallel import launched_ranks
+
+_CHECKPOINT_SECONDS = 120
+_WARM_UP_SHARE = 0.1
+# A head that trains alone has nothing to forget, and far to go.
+_RATE, _HEAD_RATE, _ADAPTER_RATE = 2e-4, 5e-3, 2e-3
+
+
+def finetune(
+    model: Model,
+    data: DataSet,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT.onnx", help="The tuned model.")],
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 5,
+    batch_size: BatchSize = 32,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(
+            "--learning-rate",
+            "--lr",
+            min=0,
+            help=f"AdamW's peak rate: by default {_RATE:g}; {_HEAD_RATE:g} with --head-only; "
+            f"{_ADAPTER_RATE:g} with --lora.",
+        ),
+    ] = None,
+    validation: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The share of each class that is held out.")
+    ] = 0.2,
+    scores: Scores = None,
+    head: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The last layer's weight, if not found.")
+    ] = None,
+    head_only: Annotated[bool, typer.Option("--head-only", help="Freeze all the rest.")] = False,
+    lora: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="RANK", help="Tune the rest through low-rank adapters."),
+    ] = None,
+    batch_statistics: Annotated[
+        bool, typer.Option("--batch-statistics", help="Let batch norms follow the new data.")
+    ] = False,
+    mean: Mean = None,
+    std: Deviation = None,
+    size: Size = None,
+    shapes: Shapes = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint beside OUT, if any.")
+    ] = False,
+    logs: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write TensorBoard events here.")
+    ] = None,
+    curves: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Draw the training curves here.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the split, the order and the head.")] = 0,
+    backend: BackendOption = Backend.compiled,
+    threads: Threads = None,
+) -> None:
+    """Tune a classifier to the classes in a data set, and write it as ONNX."""
+    _require_target(out, (".onnx", ".samediff"))
+    _require_target(curves, (".png",))
+    if head_only and lora:
+        raise ArgumentError("--head-only leaves nothing for --lora to tune. Choose one.")
+    graph = samediff.load(
+        model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads
+    )
+    name = class_scores(graph, scores).name
+    graph.outputs = [name] if scores else graph.outputs
+    examples = examples_for(graph[name], data, mean, std, size)
+    if len(examples.classes) < 2:
+        raise FeedError(f"{data} has only the class {quoted(examples.classes)}. Give two or more.")
+    training, held_out = examples.split(validation, seed)
+    note(f"Holding out {len(held_out):,} for validation, and training on {len(training):,}")
+
+    graph, baked, is_freed = _unbaked(graph, name, examples)
+    logits = logits_behind(graph[name])
+    _choose_weights(graph, _fitted_head(logits, head, examples, seed), head_only, lora)
+    accumulation = math.ceil(batch_size / baked) if baked else 1
+    updates = epochs * math.ceil(len(training) / (baked or batch_size) / accumulation)
+    default_rate = _HEAD_RATE if head_only else _ADAPTER_RATE if lora else _RATE
+    rate = samediff.CosineSchedule(
+        default_rate if learning_rate is None else learning_rate, updates
+    )
+    labels = graph.placeholder(graph.unused_name("labels"), (None,), "int64")
+    rows = logits.reshape(-1, len(examples.classes)).cast_to(working_type(logits.dtype))
+    config = graph.training_config = samediff.TrainingConfig(
+        graph.loss.sparse_softmax_cross_entropy(rows, labels).mean(),
+        samediff.AdamW(samediff.RampSchedule(rate, math.ceil(_WARM_UP_SHARE * updates))),
+        accumulation=accumulation,
+        batch_statistics=batch_statistics,
+    )
+
+    judged_on = held_out if len(held_out) else training
+    before = judged(logits, judged_on, examples.classes, batch_size).metrics()
+    checkpoints = samediff.CheckpointListener(
+        out.with_suffix(".checkpoint.samediff"), every_epochs=1, every_seconds=_CHECKPOINT_SECONDS
+    )
+    if resume:
+        _resume(graph, checkpoints)
+        graph.training_config = config
+
+    def feeds(part: Examples) -> dict[Any, Any]:
+        part = part.padded(baked or 1)
+        return {**part.inputs, labels: part.labels}
+
+    try:
+        history = graph.fit(
+            feeds(training),
+            epochs,
+            baked or batch_size,
+            seed=seed,
+            validation=feeds(held_out) if len(held_out) else None,
+            evaluations=samediff.Evaluation(output=rows, labels=labels),
+            listeners=[checkpoints, *([samediff.TensorBoardListener(logs)] if logs else [])],
+            resume=resume,
+            progress=True,
+        )
+    except KeyboardInterrupt:
+        if checkpoints.latest:
+            note(f"Stopped. To go on from {checkpoints.path}, repeat the command with --resume.")
+        raise
+    if (ranks := launched_ranks()) and ranks.rank:
+        return
+    graph.save(out, keep_signature=not (is_freed or shapes))
+    note(f"Wrote {out}")
+    if curves:
+        history.save_picture(curves)
+    after = judged(logits, judged_on, examples.classes, batch_size).metrics()
+    print(
+        f"On {counted(len(judged_on), ('held-out' if len(held_out) else 'training') + ' example')}:"
+    )
+    table = [(metric, f"{before[metric]:.4f}", f"{after[metric]:.4f}") for metric in after]
+    print_table([("", "before", "after"), *table])
+
+
+def _require_target(path: Path | None, suffixes: tuple[str, ...]) -> None:
+    """Refuse now what would otherwise fail after the training."""
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise ArgumentError(f"use a file name that ends in {' or '.join(suffixes)}.", str(path))
+    if not path.parent.is_dir():
+        raise FileError(f"it cannot be written. Create the folder {path.parent} first.", str(path))
+
+
+def _unbaked(
+    graph: samediff.SameDiff, scores: str, examples: Examples
+) -> tuple[samediff.SameDiff, int | None, bool]:
+    """The graph to train, the batch size that it insists on, and whether one was taken out."""
+    if (baked := baked_batch_size(inputs_of(graph[scores]))) is None:
+        return graph, None, False
+    if (freed := with_free_batch(graph, scores, examples)) is not None:
+        note(f"Freed the model's fixed batch size of {baked}")
+        return freed, None, True
+    note(f"The model only works on batches of {baked}, so gradients are accumulated")
+    return graph, baked, False
+
+
+def _fitted_head(
+    logits: samediff.SDVariable, name: str | None, examples: Examples, seed: int
+) -> Head:
+    graph, head, count = logits.graph, Head(logits, name), class_count(logits)
+    wanted = len(examples.classes)
+    if count == wanted and recorded_classes(graph) in (None, examples.classes):
+        note(f"Head: {head.weight.name!r} is kept, with its {count} classes")
+    else:
+        head.reset(wanted, seed)
+        note(f"Head: {head.weight.name!r} starts afresh, with {wanted} classes in place of {count}")
+    record_classes(graph, examples.classes)
+    if examples.preprocessing:
+        examples.preprocessing.record_in(graph)
+    return head
+
+
+def _choose_weights(graph: samediff.SameDiff, head: Head, alone: bool, rank: int | None) -> None:
+    weights = graph.make_trainable()
+    graph.convert_to_variables(head.weights)
+    if alone or rank:
+        graph.convert_to_constants([w for w in weights if w not in head.weights])
+    if rank:
+        rest = [w.name for w in weights if w.ndim > 1 and w not in head.weights]
+        graph.add_lora([name for name in rest if layers_reading(graph[name])], rank)
+
+
+def _resume(graph: samediff.SameDiff, checkpoints: samediff.CheckpointListener) -> None:
+    if (path := checkpoints.latest) is None:
+        note(f"There is no {checkpoints.path} yet, so training starts from the beginning")
+        return
+    saved = samediff.load(path)
+    for key in (key for key, text in graph.metadata.items() if saved.metadata.get(key) != text):
+        raise ArgumentError(
+            f"its {key} is {saved.metadata.get(key)}, but this run's is {graph.metadata[key]}. "
+            "Repeat the first command, or leave out --resume.",
+            str(path),
+        )
+    graph.resume_from(saved)
+    state = graph.training_state
+    note(f"Resuming after {counted(state.epoch, 'epoch')} and {counted(state.position, 'step')}")

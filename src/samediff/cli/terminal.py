@@ -1,0 +1,99 @@
+"""The arguments that commands share, and how they print."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from samediff.core.errors import ArgumentError
+
+
+class Backend(enum.StrEnum):
+    compiled = "compiled"
+    reference = "reference"
+
+
+Model = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx, .pb, .fb or .samediff file, or a SavedModel folder."
+    ),
+]
+DataSet = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="An .npz file, or a folder with one of images per class."),
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option("--output", metavar="NAME", help="A tensor to use as an output. Repeatable."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="NAME=SIZES", help="An input's shape, as in x=batch,3,224,224."
+    ),
+]
+Scores = Annotated[
+    str | None,
+    typer.Option("--scores", metavar="NAME", help="The class scores, among several outputs."),
+]
+BackendOption = Annotated[Backend, typer.Option(help="Machine code, or NumPy.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Examples in a batch.")]
+Mean = Annotated[
+    str | None,
+    typer.Option(metavar="R,G,B", help="Subtracted from pixels, which run from 0 to 1."),
+]
+Deviation = Annotated[str | None, typer.Option("--std", metavar="R,G,B", help="Divides them next.")]
+Size = Annotated[
+    str | None, typer.Option(metavar="H,W", help="The size that images are scaled and cropped to.")
+]
+
+
+def examples(*commands: str) -> str:
+    """The end of a help page. The backspace tells click to keep the lines as they are."""
+    return "\b\nExamples:\n" + "\n".join(f"  samediff {command}" for command in commands)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def print_table(rows: Iterable[Sequence[Any]], indent: str = "  ") -> None:
+    """Aligned columns that are never cut short, so that names can be copied and searched for."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def parsed_shapes(options: Sequence[str] | None) -> dict[str, list[int | str | None]]:
+    shapes = {}
+    for option in options or ():
+        name, separator, text = option.rpartition("=")
+        if not (name and separator):
+            raise ArgumentError(f"--shape cannot be {option!r}. Write it as x=batch,3,224,224.")
+        shapes[name] = [_size(size.strip()) for size in text.strip("[]()").split(",") if size]
+    return shapes
+
+
+def _size(text: str) -> int | str | None:
+    return None if text == "?" else int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def parsed_numbers(option: str, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        return tuple(map(float, text.replace("x", ",").replace(",", " ").split()))
+    except ValueError:
+        raise ArgumentError(f"{option} cannot be {text!r}. Use numbers between commas.") from None

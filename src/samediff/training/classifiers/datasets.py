@@ -1,0 +1,209 @@
+"""Labelled examples from an .npz file or a folder of images, read a batch at a time."""
+
+from __future__ import annotations
+
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samediff.core.dtypes import Array, is_float
+from samediff.core.errors import FeedError, FileError, quoted
+from samediff.graph.variable import SDVariable
+from samediff.training.classifiers.pictures import Preprocessing, is_picture_file, is_readable
+
+_LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of an array or a list of files, which become a batch only when indexed."""
+
+    source: Any
+    chosen: Array
+    preprocessing: Preprocessing | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rest = self.preprocessing.shape if self.preprocessing else self.source.shape[1:]
+        return len(self.chosen), *rest
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        found = self.source[self.chosen[rows]]
+        return self.preprocessing.batch(found) if self.preprocessing else np.asarray(found)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`labels` are positions in `classes`."""
+
+    inputs: dict[str, Rows]
+    labels: Array
+    classes: list[str]
+    skipped: Sequence[Path] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return next((x.preprocessing for x in self.inputs.values() if x.preprocessing), None)
+
+    def subset(self, rows: Array) -> Examples:
+        inputs = {name: replace(x, chosen=x.chosen[rows]) for name, x in self.inputs.items()}
+        return replace(self, inputs=inputs, labels=self.labels[rows])
+
+    def padded(self, multiple: int) -> Examples:
+        """With the first examples repeated at the end, as needed to fill the last batch."""
+        return self.subset(np.arange(len(self) + -len(self) % multiple) % len(self))
+
+    def split(self, share: float, seed: int) -> tuple[Examples, Examples]:
+        """Examples to train on, and that share of each class held out. No class is left empty."""
+        rng, is_held = np.random.default_rng(seed), np.zeros(len(self), bool)
+        for label in np.unique(self.labels):
+            rows = rng.permutation(np.flatnonzero(self.labels == label))
+            is_held[rows[: min(max(round(share * len(rows)), share > 0), len(rows) - 1)]] = True
+        return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))
+
+
+def read_examples(
+    path: Path, inputs: Sequence[SDVariable], preprocessing: Callable[[SDVariable], Preprocessing]
+) -> Examples:
+    """The examples for a model's `inputs`. `preprocessing` is asked only if there are pictures."""
+    if not path.is_dir():
+        return _from_arrays(path, inputs, preprocessing)
+    if len(inputs) != 1:
+        raise FeedError(
+            f"a folder of images feeds one input, but the model has {quoted(x.name for x in inputs)}."
+            " Use an .npz file with an array for each."
+        )
+    files, names, skipped = _picture_files(path)
+    classes = sorted(set(names))
+    rows = Rows(np.array(files, object), np.arange(len(files)), preprocessing(inputs[0]))
+    return Examples({inputs[0].name: rows}, np.searchsorted(classes, names), classes, skipped)
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of an .npz or .npy file: mapped into memory where they are not compressed."""
+    try:
+        if not zipfile.is_zipfile(path):
+            with open(path, "rb") as file:
+                return {path.stem: _read_array(path, file, can_map=True)}
+        with zipfile.ZipFile(path) as archive:
+            members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
+            return {
+                m.filename.removesuffix(".npy"): _read_member(path, archive, m) for m in members
+            }
+    except OSError as error:
+        raise FileError(f"it cannot be read: {error.strerror or error}.", str(path)) from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise FileError(
+            f"it is no .npy or .npz file of numbers or strings ({error}). Write it with numpy.save.",
+            str(path),
+        ) from None
+
+
+def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    if member.compress_type != zipfile.ZIP_STORED:
+        with archive.open(member) as stream:
+            return _read_array(path, stream, can_map=False)
+    with open(path, "rb") as file:
+        file.seek(member.header_offset)
+        file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), os.SEEK_CUR)
+        return _read_array(path, file, can_map=True)
+
+
+def _read_array(path: Path, file: Any, can_map: bool) -> Array:
+    start = file.tell()
+    if can_map and np.lib.format.read_magic(file) == (1, 0):
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        if shape and all(shape) and dtype.kind in "biuf":
+            return np.memmap(path, dtype, "r", file.tell(), shape, "F" if is_fortran else "C")
+    file.seek(start)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _picture_files(folder: Path) -> tuple[list[Path], list[str], list[Path]]:
+    """The images, the name of each one's class, and the files that are none."""
+    files, names, skipped = [], [], []
+    for entry in sorted(folder.iterdir()):
+        for path in sorted(entry.rglob("*")) if entry.is_dir() else [entry]:
+            parts = path.relative_to(folder).parts
+            if path.is_dir() or any(part.startswith((".", "__MACOSX")) for part in parts):
+                continue
+            if path != entry and is_picture_file(path) and is_readable(path):
+                files.append(path)
+                names.append(entry.name)
+            else:
+                skipped.append(path)
+    if not files:
+        raise FileError(
+            "it has no subfolders with images. Make one for each class: cats/1.jpg, dogs/1.jpg.",
+            str(folder),
+        )
+    return files, names, skipped
+
+
+def _from_arrays(
+    path: Path, inputs: Sequence[SDVariable], preprocessing: Callable[[SDVariable], Preprocessing]
+) -> Examples:
+    arrays = read_arrays(path)
+    keys, names = quoted(arrays), arrays.pop("classes", None)
+    fed = {x: arrays.pop(x.name) for x in inputs if x.name in arrays}
+    label_key = next((key for key in _LABEL_KEYS if key in arrays), None)
+    if label_key is None and len(fed) == len(inputs) and len(arrays) == 1:
+        label_key = next(iter(arrays))
+    labels = arrays.pop(label_key or "", None)
+    if len(inputs) == len(arrays) == 1 and not fed:
+        fed = {inputs[0]: arrays.popitem()[1]}
+    if labels is None or len(fed) < len(inputs):
+        raise FileError(
+            f"it holds {keys}, but needs {quoted(x.name for x in inputs)} and 'labels'.", str(path)
+        )
+    numbers, classes = _numbered(np.asarray(labels), names, path)
+    columns = {}
+    for x, array in fed.items():
+        if array.shape[:1] != numbers.shape:
+            raise FileError(
+                f"it has {len(numbers)} labels, but {x.name!r} is {list(array.shape)}.", str(path)
+            )
+        has_pictures = array.dtype == np.uint8 and array.ndim in (3, 4) and is_float(x.dtype)
+        steps = preprocessing(x) if has_pictures and len(x.shape or ()) == 4 else None
+        if steps and array.ndim == 4 and array.shape[3] not in (1, 3, 4):
+            if array.shape[1] not in (1, 3, 4):
+                raise FileError(
+                    f"{list(array.shape)} has no axis of 1, 3 or 4 channels.", str(path)
+                )
+            array = np.moveaxis(array, 1, -1)
+        columns[x.name] = Rows(array, np.arange(len(numbers)), steps)
+    return Examples(columns, numbers, classes)
+
+
+def _numbered(labels: Array, names: Array | None, path: Path) -> tuple[Array, list[str]]:
+    """Class numbers and names, from numbers, one-hot rows or strings."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim == 2 and labels.dtype.kind in "biuf" and np.allclose(labels.sum(axis=1), 1):
+        names = np.arange(labels.shape[1]) if names is None else names
+        labels = labels.argmax(axis=1)
+    if labels.ndim == 1 and labels.dtype.kind in "US" and labels.size:
+        found, numbers = np.unique(labels.astype(str), return_inverse=True)
+        return numbers, found.tolist()
+    if labels.ndim != 1 or not labels.size or (labels < 0).any() or (labels * 1 % 1 != 0).any():
+        raise FileError(
+            f"its labels ({labels.dtype}{list(labels.shape)}) must be one for each example: "
+            "class numbers from 0, one-hot rows, or strings.",
+            str(path),
+        )
+    count = int(labels.max()) + 1
+    classes = list(map(str, range(count))) if names is None else names.astype(str).ravel().tolist()
+    if count > len(classes):
+        raise FileError(f"it has the label {count - 1}, but {len(classes)} 'classes'.", str(path))
+    return labels.astype(np.int64), classes
