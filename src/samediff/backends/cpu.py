@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -15,7 +16,7 @@ from samediff.backends.reference import ReferenceExecutable
 from samediff.backends.specialising import inputs_to_pin, specialise
 from samediff.backends.workspace import Workspace, aligned_bytes, empty
 from samediff.compiler.buffers import Buffer
-from samediff.compiler.lowering import lower
+from samediff.compiler.lowering import Settings, lower
 from samediff.compiler.machine import frame as cells
 from samediff.compiler.machine.pool import MOST_THREADS, POOL, default_threads
 from samediff.compiler.machine.target import current_target
@@ -101,9 +102,10 @@ class Call(NamedTuple):
 
 
 class CompiledExecutable:
-    def __init__(self, task: Task, options: Options) -> None:
-        self.task = task
+    def __init__(self, task: Task, options: Options, allows_winograd: bool = True) -> None:
+        self.task, self._options = task, options
         self._target = current_target()
+        self._settings = Settings(self._target, task.training, allows_winograd)
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
         self._changing = [x.weight for x in task.new_values if x.weight is not None]
         self._pinned: set[int] = set()
@@ -151,7 +153,12 @@ class CompiledExecutable:
         workspace.frame[cells.RUN_NUMBER] = run_number
         try:
             arrays = values if loaded.is_plain else _unboxed(loaded.program, workspace, values)
-            if stored is None or workspace.enter(workspace.address, (*arrays, *outputs), stored):
+            status = stored is None or workspace.enter(
+                workspace.address, (*arrays, *outputs), stored
+            )
+            if status == cells.NOT_FINITE:
+                return self._without_winograd(values, run_number)
+            if status:
                 self._raise_cause(values, run_number)
             if not loaded.is_plain:
                 ready = dict(zip(loaded.program.allocated, outputs))
@@ -168,11 +175,15 @@ class CompiledExecutable:
             outputs.pop()
         return outputs
 
+    @functools.cached_property
+    def _without_winograd(self) -> CompiledExecutable:
+        return CompiledExecutable(self.task, self._options, allows_winograd=False)
+
     def _call_for(self, values: Sequence[Any], run_number: int) -> Call:
         key, kinds, sizes = specialise(self.task.inputs, values, self._pinned)
         if key not in self._programs:
             try:
-                region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._target)
+                region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._settings)
             except SameDiffError as error:
                 self._raise_cause(values, run_number, error)
             if more := inputs_to_pin(region, values) - self._pinned:

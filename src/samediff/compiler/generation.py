@@ -17,9 +17,10 @@ from samediff.compiler.kernels.axes import in_memory_order, main_load
 from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.loops import loop_kernel
-from samediff.compiler.lowered_ops import Result, RowMajor, TiledContract
+from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_kernel
+from samediff.compiler.lowered_ops import Result, RowMajor, TiledContract, Winograd
 from samediff.compiler.machine.target import Target
-from samediff.core.sizes import Size, product, symbols_in
+from samediff.core.sizes import Size, coefficient_of, product, symbols_in
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
 from samediff.ops.gathering import Scatter
@@ -134,8 +135,23 @@ class Generator:
         )
         buffer, place = _buffer_for(y, probe, order), through_views(index, views)
         statement = Store(y.dtype, buffer, buffer.offset(place), value_at(place))
-        self.kernels.append(self._contraction(anchor, result, statement))
+        generate = self._winograd if isinstance(anchor.op, Winograd) else self._contraction
+        self.kernels.append(generate(anchor, result, statement))
         return buffer
+
+    def _winograd(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
+        op, (x, weights) = cast(Winograd, anchor.op), anchor.inputs
+        index = loop_index(x.dims)
+        image = Elements(self.buffers).at(x, index)
+        (channel,) = loop_symbols(index[-1:])
+        if not isinstance(image, Load) or coefficient_of(image.offset, channel) != 1:
+            image = Load(x.dtype, self.row_major(x), flat_index(index, x.dims))
+        images, outputs = (image, index, x.dims), (result, anchor.outputs[0].dims, statement)
+        return winograd_kernel(
+            WinogradConvolution(
+                op.tile, op.filterings, op.before, *images, self.row_major(weights), *outputs
+            )
+        )
 
     def _contraction(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
         op, (a, packed), index = cast(TiledContract, anchor.op), anchor.inputs, result.index

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from samediff.compiler.kernels.tile import Tile
+from samediff.compiler.kernels.toom_cook import Filtering
 from samediff.core.dtypes import DataType
-from samediff.core.sizes import Size, Symbol
+from samediff.core.sizes import Shape, Size, Symbol
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
@@ -87,6 +88,20 @@ class TiledContract(Anchor):
 
     def infer(self, a: TensorType, packed: TensorType) -> Sequence[ValueType]:
         return [TensorType(a.dtype, (*a.dims[: a.rank - self.summed_axes], self.columns))]
+
+
+@dataclass(frozen=True)
+class Winograd(Anchor):
+    """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights."""
+
+    tile: Tile
+    filterings: tuple[Filtering, ...]
+    before: Shape
+    counts: Shape
+    columns: int
+
+    def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
+        return [TensorType(images.dtype, (*images.dims[:2], *self.counts, self.columns))]
 
 
 @dataclass(frozen=True, eq=False)

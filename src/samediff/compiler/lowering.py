@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from samediff.compiler.lowered_ops import (
     Branch,
@@ -17,6 +17,7 @@ from samediff.compiler.lowered_ops import (
 )
 from samediff.compiler.machine.target import Target
 from samediff.compiler.packing import lower_contraction
+from samediff.compiler.winograd_choice import lower_to_winograd
 from samediff.core.dtypes import INT64
 from samediff.core.errors import IndexRangeError, ShapeError
 from samediff.core.sizes import Symbol, next_serial
@@ -38,10 +39,18 @@ from samediff.transforms.simplify import SIMPLIFICATIONS
 RUN_NUMBER = Symbol("run", signed=True)
 
 
+class Settings(NamedTuple):
+    target: Target
+    training: bool
+    allows_winograd: bool
+
+
 class Lowering(RewritingGraph):
     """In this graph, `node.source` is the name of the user's node that a node came from."""
 
-    def __init__(self, target: Target, training: bool, origin: str = "") -> None:
+    def __init__(self, settings: Settings, origin: str = "") -> None:
+        target, training, allows_winograd = settings
+        winograd = Rule((Contract,), functools.partial(lower_to_winograd, target, training))
         super().__init__(
             [
                 Rule((DynamicCustomOp,), self._read_sizes),
@@ -51,13 +60,14 @@ class Lowering(RewritingGraph):
                     (RunNumber,),
                     lambda op: self.add_node(Sizes(INT64, (), (RUN_NUMBER.size,)), []).outputs,
                 ),
+                *([winograd] if allows_winograd else []),
                 Rule((Contract,), functools.partial(lower_contraction, target)),
                 Rule((If,), self._branch),
                 Rule((While,), self._loop),
             ]
         )
         self.checks = []
-        self._target, self._training, self._origin = target, training, origin
+        self._settings, self._origin = settings, origin
 
     def add_node(
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None = None, **_: Any
@@ -100,7 +110,7 @@ class Lowering(RewritingGraph):
     def _region(
         self, body: Subgraph, kinds: Sequence[ValueType], has_condition: bool = False
     ) -> Region:
-        graph = Lowering(self._target, self._training, self._origin)
+        graph = Lowering(self._settings, self._origin)
         parameters = [graph.add_input(kind) for kind in kinds]
         results = body.inline(graph, [graph.settled(x) for x in parameters])
         if has_condition:
@@ -133,9 +143,9 @@ class Lowering(RewritingGraph):
         return self.add_as_is(Loop((regions[-1],), tuple(kinds)), [*carried, *invariants])
 
 
-def lower(task: Task, kinds: Mapping[SDVariable, ValueType], target: Target) -> Region:
+def lower(task: Task, kinds: Mapping[SDVariable, ValueType], settings: Settings) -> Region:
     """The task for inputs of these types. It gives the outputs, then any commit's condition."""
-    graph = Lowering(target, task.training)
+    graph = Lowering(settings)
     parameters = [graph.add_input(kinds[x], x.name) for x in task.inputs]
     fed = dict(zip(task.inputs, map(graph.settled, parameters)))
     copies = copy_into(graph, [*task.results, *task.new_values], fed)

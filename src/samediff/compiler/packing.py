@@ -33,24 +33,23 @@ def lower_contraction(
         return _as_reduction(op, a, b)
     tile = Tile.for_columns(target, a.dtype, columns)
     tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)
-    return tiled(_without_overhang(a), packed(b, op.batch_axes, shared, tile.columns)).reshape(
-        shape
-    )
+    packed = RowMajor()(move_axis(in_panels(b, shared, tile.columns), -2, op.batch_axes))
+    return tiled(_without_overhang(a), packed).reshape(shape)
 
 
-def packed(b: SDVariable, batch_axes: int, shared_axes: int, width: int) -> SDVariable:
-    """[batch, summed, columns] as row-major [batch, panel, summed, width], filled up with zeros."""
-    leading, columns = b.sizes[:shared_axes], dim_product(b.sizes[shared_axes:])
+def in_panels(b: SDVariable, leading_axes: int, width: int) -> SDVariable:
+    """[*leading, *columns] as [*leading, panel, width], the last panel filled up with zeros."""
+    leading, columns = b.sizes[:leading_axes], dim_product(b.sizes[leading_axes:])
     panels = (columns + width - 1) // width
     b = pad_axis(b.reshape([*leading, columns]), -1, 0, panels * width - columns)
-    return RowMajor()(move_axis(b.reshape([*leading, panels, width]), -2, batch_axes))
+    return b.reshape([*leading, panels, width])
 
 
 def _as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
     """With one column or one term no tile pays, and the loop generator does better."""
     batch, shared = op.batch_axes, op.batch_axes + op.summed_axes
     rows = a.ndim - shared
-    if batch == 1 and _windows_in(a) is not None:
+    if batch == 1 and windows_in(a) is not None:
         # A depthwise convolution: its vectors run along the channels, which are the batch here.
         b = move_axis(RowMajor()(move_axis(b, 0, -1)), -1, 0)
     left = a.reshape([*a.sizes, *[1] * (b.ndim - shared)])
@@ -58,7 +57,7 @@ def _as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
     return (left * right).sum(range(batch + rows, a.ndim))
 
 
-def _windows_in(a: SDVariable) -> Node | None:
+def windows_in(a: SDVariable) -> Node | None:
     """The `Unfold` that `a` is, with its axes in any order."""
     node = a.producer
     if node is not None and isinstance(node.op, Permute):
@@ -68,7 +67,7 @@ def _windows_in(a: SDVariable) -> Node | None:
 
 def _without_overhang(a: SDVariable) -> SDVariable:
     """A tile reads without asking where it is, so windows that overhang get a padded image."""
-    node = _windows_in(a)
+    node = windows_in(a)
     if node is None or (op := cast(Unfold, node.op)).fill is None:
         return a
     x, before, counts = node.inputs

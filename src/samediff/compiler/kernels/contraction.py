@@ -15,8 +15,8 @@ from samediff.compiler.expressions import Accumulated, Expr, Load, extent
 from samediff.compiler.kernels.axes import Axis, coordinates, index_expressions, merged, vectors
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.tile import CACHE_LINE, Tile, tile_product
-from samediff.compiler.machine.values import BYTE, Pointer, Value
+from samediff.compiler.kernels.tile import Terms, Tile, multiply_tile, tile_rows
+from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import (
     Substitution,
@@ -156,72 +156,41 @@ class _Writer:
                         segments * length,
                     ),
                 )
-                chunk = _Chunk(
-                    a=k.pointer(c.a.buffer) + start * size(self.stride),
-                    b=b,
-                    next_b=b + following * c.tile.columns,
-                    segments=segments,
-                    length=length,
-                    is_first=(group + piece).eq(0),
-                    is_last=(group + piece).eq(size(self.segment_chunks + self.pieces - 2)),
+                stride = size(self.stride)
+                a = k.pointer(c.a.buffer) + start * stride
+                terms = Terms(
+                    a, self.segment_offsets, segments, length, None if self.stride == 1 else stride
                 )
-                self._tiles(scope, chunk, first_row, rows, panel, panel - first_panel)
+                turn, next_b = group + piece, b + following * c.tile.columns
+                with tile_rows(c.tile, rows) as part:
+                    sums = k.pointer(self.scratch) + k.thread * size(self.scratch.shape[1])
+                    if not self.is_one_chunk:
+                        sums += (
+                            (panel - first_panel) * self.block_rows + part.top
+                        ) * c.tile.columns
+                    multiply_tile(c.tile, part, terms, self.row_offsets, b, next_b, sums, turn)
+                    with k.when(turn.eq(size(self.segment_chunks + self.pieces - 2))):
+                        self._finish(scope, sums, first_row + part.top, part.count, panel)
 
-    def _tiles(
-        self, scope: Scope, chunk: _Chunk, first_row: Value, rows: Value, panel: Value, place: Value
-    ) -> None:
-        """One chunk of one panel, for all rows of the block, in tiles of nearly equal height."""
-        k, tile = self.k, self.c.tile
-        count = (rows + (tile.rows - 1)) // tile.rows
-        height, taller = rows // count, rows % count
-        scratch = k.pointer(self.scratch) + k.thread * k.size(self.scratch.shape[1])
-        lines = tile.lines_prefetched(chunk.segments * chunk.length)
-        shares = 4 * tile.columns * tile.dtype.itemsize // CACHE_LINE
-        with k.loop(count) as number:
-            top = number * height + number.min(taller)
-            tall = height + (number < taller).convert(INT64)
-            sums = (
-                scratch
-                if self.is_one_chunk
-                else scratch + (place * self.block_rows + top) * tile.columns
-            )
-            # Weights come from main memory, so each tile fetches a share of the next chunk.
-            ahead = chunk.next_b.of(BYTE) + number.min(shares - 1) * lines * CACHE_LINE
-            k.call(
-                tile_product(tile, self.stride == 1),
-                [
-                    *(tall, chunk.a, self.row_offsets + top, self.segment_offsets),
-                    *(chunk.segments, chunk.length, k.size(self.stride), chunk.b),
-                    *(sums, (~chunk.is_first).convert(INT64), ahead),
-                ],
-            )
-            with k.when(chunk.is_last):
-                self._finish(scope, sums, first_row + top, tall, panel * tile.columns)
-
-    def _finish(self, scope: Scope, sums: Pointer, top: Value, rows: Value, left: Value) -> None:
-        c, k, tile = self.c, self.k, self.c.tile
-        column, total = Axis(c.column, extent(c.column)), extent(c.column)
-        is_even = isinstance(total, int) and total % tile.columns == 0
-        width = k.index(tile.columns) if is_even else (k.size(total) - left).min(tile.columns)
-        widths = [tile.columns] if is_even and tile.vectors in (1, 2, 4) else [tile.lanes]
+    def _finish(self, scope: Scope, sums: Pointer, top: Value, rows: Value, panel: Value) -> None:
+        c = self.c
         row_axes = merged(c.rows, index_expressions([c.statement]))
-        with k.loop(rows) as row:
+        with self.k.loop(rows) as row:
             scope = scope.inside(self._coordinates(top + row, row_axes))
-            scope.hoist([c.statement], [c.column])
-            for position, lanes in vectors(k, k.index(0), width, total, widths):
-                element = scope.along(column, left + position, lanes)
-                element.known[c.result] = (sums + (row * tile.columns + position)).load(lanes)
-                element.run([c.statement])
+            finish_row(scope, c.tile, c.result, c.statement, sums + row * c.tile.columns, panel)
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    """A part of the sum: `segments` runs of `length` terms."""
-
-    a: Pointer
-    b: Pointer
-    next_b: Pointer
-    segments: Value
-    length: Value
-    is_first: Value
-    is_last: Value
+def finish_row(
+    scope: Scope, tile: Tile, result: Accumulated, statement: Expr, sums: Pointer, panel: Value
+) -> None:
+    """The epilogue: run `statement` on one row of one panel of results, which lie in `sums`."""
+    k, (column,) = scope.k, symbols_in(result.index[-1])
+    total, left = extent(column), panel * tile.columns
+    is_even = isinstance(total, int) and total % tile.columns == 0
+    width = k.index(tile.columns) if is_even else (k.size(total) - left).min(tile.columns)
+    widths = [tile.columns] if is_even and tile.vectors in (1, 2, 4) else [tile.lanes]
+    scope.hoist([statement], [column])
+    for position, lanes in vectors(k, k.index(0), width, total, widths):
+        element = scope.along(Axis(column, total), left + position, lanes)
+        element.known[result] = (sums + position).load(lanes)
+        element.run([statement])

@@ -46,9 +46,9 @@ class KernelWriter(KernelBuilder):
     def size(self, size: Size, bindings: Mapping[Symbol, Value] | None = None) -> Value:
         return size_value(self, size, bindings or {}, lambda atom: self._argument(atom, INT64))
 
-    def fail(self) -> None:
+    def fail(self, status: int = FAILED) -> None:
         """End the run once this kernel is done."""
-        self._frame[STATUS] = FAILED
+        self._frame[STATUS] = status
 
     def kernel(self, kind: str, items: Size, work: Size) -> Kernel:
         return Kernel(kind, self.finish(), tuple(self._arguments), items, work)

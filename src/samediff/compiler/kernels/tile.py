@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from samediff.compiler.machine.builder import Function, KernelBuilder, Variable
 from samediff.compiler.machine.target import Target
@@ -47,18 +50,70 @@ class Tile:
         """Beside the sums, one row of b and one repeated element of a need registers."""
         return min((self.target.registers - self.vectors - 1) // self.vectors, _MOST_ROWS)
 
-    def lines_prefetched(self, depth: Value) -> Value:
-        """How many cache lines a call of this depth asks for."""
-        return depth // _UNROLL
+
+class Terms(NamedTuple):
+    """The left operand's part in a sum, read in place: `segments` runs of `length` elements.
+
+    Element i of segment s of row r lies at a + row_offsets[r] + segment_offsets[s] + i * stride.
+    """
+
+    a: Pointer
+    segment_offsets: Pointer
+    segments: Value
+    length: Value
+    stride: Value | None = None  # None for 1
+
+
+class Rows(NamedTuple):
+    """The rows of one tile."""
+
+    number: Value
+    top: Value
+    count: Value
+
+
+@contextmanager
+def tile_rows(tile: Tile, rows: Value) -> Iterator[Rows]:
+    """Loops over tiles of nearly equal height, since a very low one cannot fill the pipeline."""
+    count = (rows + (tile.rows - 1)) // tile.rows
+    height, taller = rows // count, rows % count
+    with rows.k.loop(count) as number:
+        top = number * height + number.min(taller)
+        yield Rows(number, top, height + (number < taller).convert(INT64))
+
+
+def multiply_tile(
+    tile: Tile,
+    rows: Rows,
+    terms: Terms,
+    row_offsets: Pointer,
+    b: Pointer,
+    next_b: Pointer,
+    sums: Pointer,
+    adds: Value | int = 0,
+) -> None:
+    """sums[rows, columns] = (or, if it `adds`, +=) a b, where b is a packed [terms, columns].
+
+    Weights come from main memory, so each of the first tiles fetches a share of the next panel.
+    """
+    a, segment_offsets, segments, length, stride = terms
+    shares = max(_UNROLL * tile.columns * tile.dtype.itemsize // CACHE_LINE, 1)
+    lines = segments * length // _UNROLL
+    ahead = next_b.of(BYTE) + rows.number.min(shares - 1) * (lines * CACHE_LINE)
+    left: list[Value | Pointer | int] = [
+        a,
+        row_offsets + rows.top,
+        segment_offsets,
+        segments,
+        length,
+        stride or 1,
+    ]
+    a.k.call(_tile_product(tile, stride is None), [rows.count, *left, b, sums, adds, ahead])
 
 
 @functools.cache
-def tile_product(tile: Tile, unit_stride: bool) -> Function:
-    """c[rows, columns] (+)= a b, where a is read in place and b is a packed panel.
-
-    Element i of segment s of row r of a lies at row_offsets[r] + segment_offsets[s] + i * stride.
-    The rows of the panel follow each other in that order. Memory from `ahead` is prefetched.
-    """
+def _tile_product(tile: Tile, unit_stride: bool) -> Function:
+    """One function serves every layer, which keeps their own code small."""
     kinds = (
         INT64,
         POINTER,

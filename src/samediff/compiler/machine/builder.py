@@ -98,7 +98,7 @@ class KernelBuilder:
 
     def array(self, dtype: DataType, count: int) -> Pointer:
         """Room on the stack, for a small table."""
-        return Pointer(self.reserve(f"[{count} x {type_text(dtype)}]"), dtype)
+        return Pointer(self.reserve(f"[{count} x {type_text(dtype)}], align 64"), dtype)
 
     def reserve(self, kind: str) -> Value:
         name = f"%v{next(self._numbers)}"

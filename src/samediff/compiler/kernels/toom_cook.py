@@ -1,0 +1,88 @@
+"""Winograd's minimal filtering along one axis: m outputs of r taps from m + r - 1 products.
+
+Data and filter are evaluated at 0, at pairs of opposite points and at infinity, multiplied there,
+and interpolated back (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks").
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from samediff.compiler.machine.values import Value
+from samediff.core.dtypes import Array
+
+# The positive points, by the number of products. 0.625 and 1.5 are exact in binary, and lose
+# fewer digits than the usual 1 and 2.
+_POINTS = {4: (1.0,), 6: (0.625, 1.5)}
+
+
+@dataclass(frozen=True)
+class Filtering:
+    outputs: int
+    taps: int
+
+    @classmethod
+    def longest(cls, taps: int, most_products: int) -> Filtering | None:
+        """The form with the most outputs, if there is one. A single tap needs no transform."""
+        if taps == 1:
+            return cls(1, 1)
+        return cls(most_products + 1 - taps, taps) if taps < most_products else None
+
+    @property
+    def products(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @property
+    def _points(self) -> list[float]:
+        return [0.0, *(sign * point for point in _POINTS[self.products] for sign in (1, -1))]
+
+    def filter_matrix(self) -> Array:
+        """[products, taps]: the filter at each point, over that point's Lagrange denominator."""
+        if self.taps == 1:
+            return np.ones((1, 1))
+        points = np.array(self._points)
+        denominators = [np.prod(point - points[points != point]) for point in points]
+        finite = np.vander(points, self.taps, increasing=True) / np.array(denominators)[:, None]
+        return np.vstack([finite, np.eye(self.taps)[-1]])
+
+    def spread(self, data: Sequence[Value]) -> list[Value]:
+        """What to multiply the transformed filter by, from `products` neighbouring inputs."""
+        if self.taps == 1:
+            return list(data)
+        rows = [[p for p in self._points if p != point] for point in (*self._points, None)]
+        results = []
+        for roots in rows:
+            # Opposite points share the even and the odd part, which the builder writes only once.
+            weights = list(zip(np.poly(roots)[::-1].tolist(), data))
+            parts = [[term for term in weights[start::2] if term[0]][::-1] for start in (0, 1)]
+            sums = [(p[0][0], _combination([(w / p[0][0], x) for w, x in p])) for p in parts if p]
+            results.append(_combination(sums))
+        return results
+
+    def collect(self, products: Sequence[Value]) -> list[Value]:
+        """The outputs, from the products."""
+        if self.taps == 1:
+            return list(products)
+        at_zero, *paired, at_infinity = products
+        results = []
+        for power in range(self.outputs):
+            join = operator.sub if power % 2 else operator.add
+            pairs = map(join, paired[::2], paired[1::2])
+            terms = [(point**power, pair) for point, pair in zip(_POINTS[self.products], pairs)]
+            ends = [at_zero] * (power == 0) + [at_infinity] * (power == self.outputs - 1)
+            results.append(_combination([(1.0, end) for end in ends] + terms))
+        return results
+
+
+def _combination(terms: Sequence[tuple[float, Value]]) -> Value:
+    def add(total: Value, term: tuple[float, Value]) -> Value:
+        weight, x = term
+        return total + x if weight == 1 else x.multiply_add(weight, total)
+
+    (weight, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    return functools.reduce(add, others, first * weight)
