@@ -14,7 +14,7 @@ from samediff.ops.arithmetic import maximum, minimum
 from samediff.ops.logic import where
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.slicing import concat
-from samediff.ops.transcendental import Expm1, Log1p, erf, exp, log, tanh
+from samediff.ops.transcendental import Expm1, Log1p, erf, exp, tanh
 from samediff.ops.widening import FloatLayer
 
 
@@ -296,7 +296,11 @@ class LogSoftmax(FloatLayer):
 
     def decompose(self, x: SDVariable) -> SDVariable:
         shifted = _below_maximum(x, self.axis)
-        return shifted - log(exp(shifted).sum(self.axis, keepdims=True))
+        # The largest power is exactly 1. Leaving it out of the sum keeps the digits of the others.
+        is_top = shifted.eq(0)
+        ties = is_top.cast_to(x.dtype).sum(self.axis, keepdims=True) - 1
+        others = where(is_top, 0, exp(shifted)).sum(self.axis, keepdims=True)
+        return shifted - Log1p()(others + ties)
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         return [grad - exp(node.outputs[0]) * grad.sum(self.axis, keepdims=True)]

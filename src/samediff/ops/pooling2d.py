@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from samediff.graph.arguments import i_arg, t_arg
@@ -88,8 +89,8 @@ class LegacyPooling2D(Windowed2D):
         super().validate()
         if self.type is Pooling2DType.AVG and self.extra not in (0, 1):
             self.refuse(f"extra must be 0 (leave padding out) or 1 (count it), not {self.extra}.")
-        if self.type is Pooling2DType.PNORM and not self.extra > 0:
-            self.refuse(f"extra is the p of the norm, and must be positive, not {self.extra}.")
+        if self.type is Pooling2DType.PNORM and not 0 < self.extra < math.inf:
+            self.refuse(f"extra is the norm's p: it must be positive and finite, not {self.extra}.")
 
     def to_custom_op(self) -> Pooling2D:
         """The successor of this type, with the same geometry."""
