@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from samediff.core.dtypes import INT64, DataTypeLike, as_dtype
-from samediff.core.errors import DataTypeError, GraphError
+from samediff.core.errors import ArgumentError, DataTypeError, GraphError
 from samediff.facade.running import Running
 from samediff.facade.tensor_array import TensorArray
 from samediff.formats import tensor_arrays
@@ -42,6 +42,7 @@ class ControlFlow(Running):
             return _parts(results[-1])
 
         with self.undoing_on_error(), located_within("if_cond", name):
+            _require_functions(true_body=true_body, false_body=false_body)
             test = as_variable(self, condition)
             parts = build_if(test, lambda: branch(true_body), lambda: branch(false_body), name)
         outputs = _with_parts(results[0], parts)
@@ -60,7 +61,7 @@ class ControlFlow(Running):
         """
 
         def test(*parts: SDVariable) -> list[SDVariable]:
-            return [as_variable(self, cond(*_with_parts(start, parts)))]
+            return _parts(self._as_values([cond(*_with_parts(start, parts))]))
 
         def step(*parts: SDVariable) -> list[SDVariable]:
             results = self._as_values(body(*_with_parts(start, parts)), start)
@@ -68,6 +69,7 @@ class ControlFlow(Running):
             return _parts(results)
 
         with self.undoing_on_error(), located_within("while_loop", name):
+            _require_functions(cond=cond, body=body)
             start = self._as_values(loop_vars)
             if not start:
                 raise GraphError("a loop needs at least one variable.")
@@ -105,6 +107,12 @@ class ControlFlow(Running):
                     self.literal(x, like[position].dtype if position < len(like) else None)
                 )
         return values
+
+
+def _require_functions(**arguments: object) -> None:
+    for name, argument in arguments.items():
+        if not callable(argument):
+            raise ArgumentError(f"{name} is {argument!r}, but must be a function that builds that.")
 
 
 def _require_alike(a: Sequence[Value], b: Sequence[Value], a_name: str, b_name: str) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from samediff.backends.executable import Executable
 from samediff.backends.feeds import require_mapping
 from samediff.core.checks import shape_text
@@ -132,17 +134,28 @@ class Differentiating(Running):
                 for y in seeded
             ]
             results = gradients(losses, variables, zip(seeded, seeds))
-            shapes = [y.shape_of() for y in seeded if isinstance(y.type, TensorType)]
+            shapes = [y.shape_of() for y in _tensors(seeded)]
             return self._prepare(Task((*results, *forward, *shapes))), seeds
 
         executable, seeds = self._cached(groups, plan)
         given = dict(zip(seeds, cotangents.values()))
         fed = [x for x in executable.task.inputs if x not in given]
         given.update(zip(fed, (feeds[key] for key in self._keys(fed, feeds))))
-        arrays = executable([given[x] for x in executable.task.inputs], next(self._run_numbers))
+        try:
+            arrays = executable([given[x] for x in executable.task.inputs], next(self._run_numbers))
+        except ShapeError:  # if a cotangent is to blame, say so in the user's terms
+            values = self.output(feeds, _tensors(groups[2])).values()
+            _require_shapes(
+                groups[2], list(cotangents.values()), [np.array(y.shape) for y in values]
+            )
+            raise
         count = len(groups[1]) + len(groups[3])
         _require_shapes(groups[2], list(cotangents.values()), arrays[count:])
         return arrays[:count]
+
+
+def _tensors(variables: Sequence[SDVariable]) -> list[SDVariable]:
+    return [x for x in variables if isinstance(x.type, TensorType)]
 
 
 def _feedable(y: SDVariable) -> ValueType:

@@ -10,7 +10,9 @@ from samediff.core.errors import DataTypeError, ShapeError
 from samediff.formats import tensor_arrays
 from samediff.graph.calling import Operand
 from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import maximum
 from samediff.ops.gathering import Gather
+from samediff.ops.logic import WrapIndex
 
 
 class TensorArray:
@@ -32,10 +34,14 @@ class TensorArray:
         return self._contents.size
 
     def write(self, index: Operand, value: Operand) -> TensorArray:
-        return TensorArray(self._contents.written(self._indices(index, 0), self._values(value)))
+        position, size = self._indices(index, 0), self.size()
+        position = WrapIndex()(
+            position, maximum(size, position + 1) if self._contents.grows else size
+        )
+        return TensorArray(self._contents.written(position, self._values(value)))
 
     def read(self, index: Operand) -> SDVariable:
-        return self._contents.read(self._indices(index, 0))
+        return self._contents.read(WrapIndex()(self._indices(index, 0), self.size()))
 
     def scatter(self, indices: Operand, values: Operand) -> TensorArray:
         """Write each row of `values` at its index."""
@@ -76,7 +82,7 @@ class TensorArray:
         if x.shape is not None and len(x.shape) != rank:
             kind = "a vector of indices" if rank else "one index"
             raise ShapeError(f"it needs {kind}, not {x.type}.", "tensor array")
-        return x
+        return x.cast_to(INT64)
 
     def _values(self, values: Operand) -> SDVariable:
         x = self._variable(values, self.dtype)

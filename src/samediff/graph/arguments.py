@@ -18,7 +18,7 @@ import operator
 import types
 import typing
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -239,12 +239,14 @@ def read_list(
     op_class: type, list_name: ListName, arguments: Sequence[Any], least: int = 0
 ) -> dict[str, Any]:
     """The properties that an argument list gives. Trailing ones with defaults may be left out."""
+    if not isinstance(arguments, Iterable):
+        raise ArgumentError(f"{list_name} must be a list, not {arguments!r}.")
     fields, numbers = properties_in(op_class, list_name), deque(arguments)
     properties: dict[str, Any] = {}
     try:
         for field in fields:
             takes_the_rest = field is fields[-1] and isinstance(field.codec, _Tuple | _Text)
-            exact = takes_the_rest and bool(arguments or not fields[:-1])
+            exact = takes_the_rest and (len(arguments) > 0 or not fields[:-1])
             if numbers or field.required or (exact and len(properties) == len(fields) - 1):
                 properties[field.name] = field.codec.read(numbers, field is fields[-1])
         problem = "too many" if numbers else "too few" if len(arguments) < least else ""

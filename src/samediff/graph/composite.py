@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from samediff.core.dtypes import FLOAT32, INT64, DataType, as_dtype
+from samediff.core.dtypes import FLOAT32, INT64, DataType
 from samediff.core.errors import (
     DataTypeError,
     GraphError,
@@ -18,7 +18,7 @@ from samediff.core.errors import (
     SameDiffError,
     UnsupportedError,
 )
-from samediff.core.sizes import Shape, fresh_size, next_serial
+from samediff.core.sizes import fresh_size, next_serial
 from samediff.core.types import ABSENT, TensorType, ValueType, type_of
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp, Gradients, input_counts
@@ -84,18 +84,7 @@ class CompositeOp(DynamicCustomOp):
         return [TensorType(dtype, None) for dtype in dtypes]
 
     def calculate_output_data_types(self, *inputs: Any, **_: Any) -> list[DataType]:
-        self.check_input_count(len(inputs))
-        return self._probed_data_types([TensorType(as_dtype(dtype), None) for dtype in inputs])
-
-    def calculate_output_shape(self, *inputs: Any, **_: Any) -> list[Shape]:
-        def shapes(dtype: DataType) -> list[Shape]:
-            kinds = self._typical(dtype, [tuple(shape) for shape in inputs])
-            return [kind.dims for kind in self.infer(*kinds) if isinstance(kind, TensorType)]
-
-        try:
-            return shapes(FLOAT32)
-        except DataTypeError:
-            return shapes(INT64)
+        return self._probed_data_types([TensorType(dtype, None) for dtype in inputs])
 
     def _probed_data_types(self, inputs: Sequence[ValueType]) -> list[DataType]:
         """Data types do not depend on ranks, so any rank at which the op decomposes tells them."""

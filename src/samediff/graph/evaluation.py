@@ -49,7 +49,7 @@ def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = N
         expected = _expected(op, inputs)
         with np.errstate(all="ignore"):
             results = op.reference(*inputs)
-        results = [results] if isinstance(results, np.ndarray | np.generic) else results
+        results = results if isinstance(results, list | tuple) else [results]
         outputs = [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
         if expected is not None:
             _verify(outputs, expected)

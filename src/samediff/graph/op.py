@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, overload
 
@@ -90,6 +90,8 @@ class DynamicCustomOp(Requirements, HidesPlumbing):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if (method := vars(cls).get("calculate_output_data_types")) is not None:
+            setattr(cls, "calculate_output_data_types", _counting_inputs(method))  # noqa: B010
         if "op_name" not in vars(cls):
             return
         for singular in ("onnx_name", "tensorflow_name"):  # a claim is not inherited
@@ -278,7 +280,9 @@ class DynamicCustomOp(Requirements, HidesPlumbing):
         for position, kind in enumerate(inputs):
             if not isinstance(kind, TensorType):
                 raise DataTypeError(f"input {position} must be a tensor, not {kind}.")
-        dtypes = self.calculate_output_data_types(*(kind.dtype for kind in inputs))
+        dtypes = [kind.dtype for kind in inputs]
+        is_declared = self._overrides("calculate_output_data_types")
+        dtypes = self.calculate_output_data_types(*dtypes) if is_declared else dtypes[:1]
         try:
             shapes = self.output_shapes(*inputs)
         except NotKnownYetError:
@@ -292,23 +296,42 @@ class DynamicCustomOp(Requirements, HidesPlumbing):
 
     def calculate_output_data_types(self, *inputs: Any, **_: Any) -> list[DataType]:
         """The data types of the outputs. By default there is one, like the first input."""
-        return [as_dtype(inputs[0])]
+        if self._overrides("calculate_output_data_types"):  # so this is a call through super()
+            return [as_dtype(inputs[0])]
+        self.check_input_count(len(inputs))
+        return [kind.dtype for kind in self.infer(*(TensorType(as_dtype(d), None) for d in inputs))]
 
     def calculate_output_shape(self, *inputs: Any, **_: Any) -> list[Shape]:
         """The shapes of the outputs. By default there is one, like the first input."""
-        if type(self).output_shapes is DynamicCustomOp.output_shapes:
+        if self._overrides("calculate_output_shape"):
             return [tuple(inputs[0])]
-        return self.output_shapes(*(TensorType(INT64, tuple(shape)) for shape in inputs))
+        self.check_input_count(len(inputs))
+        return self._shapes_from_inference(inputs)
+
+    def _shapes_from_inference(self, inputs: Sequence[Shape]) -> list[Shape]:
+        def shapes(dtype: DataType) -> list[Shape]:
+            kinds = self.infer(*self._typical(dtype, [tuple(shape) for shape in inputs]))
+            return [kind.dims for kind in kinds if isinstance(kind, TensorType)]
+
+        for dtype in (FLOAT32, INT64):
+            with contextlib.suppress(DataTypeError):
+                return shapes(dtype)
+        return shapes(BOOL)
 
     def output_shapes(self, *inputs: Any, **_: Any) -> list[Shape]:
         """`calculate_output_shape` for an op that reads sizes from an input: it gets the types."""
+        if not self._overrides("calculate_output_shape"):
+            return [inputs[0].dims]
         return self.calculate_output_shape(*(kind.dims for kind in inputs))
 
     @classmethod
     def infers_from_types(cls) -> bool:
         """Whether inference sees whole types, elements included, and not just shapes."""
-        base = DynamicCustomOp
-        return cls.infer is not base.infer or cls.output_shapes is not base.output_shapes
+        return cls._overrides("infer") or cls._overrides("output_shapes")
+
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(DynamicCustomOp, method)
 
     def known_elements(self, *inputs: Any, **_: Any) -> Array | None:
         """An object array of what is known of a small integer result whose inputs are symbolic."""
@@ -341,6 +364,18 @@ class DynamicCustomOp(Requirements, HidesPlumbing):
         zeros_like = registry.op_named("zeros_like")
         filled = (zeros_like(y) if grad is None else grad for y, grad in zip(node.outputs, grads))
         return self.do_diff(node, *filled)
+
+
+def _counting_inputs(method: Callable[..., Sequence[Any]]) -> Callable[..., list[DataType]]:
+    """`calculate_output_data_types` checks the count of inputs, so that no op has to."""
+
+    @functools.wraps(method)
+    def counting(op: DynamicCustomOp, *dtypes: Any) -> list[DataType]:
+        if type(op).calculate_output_data_types is counting:  # and not reached through super()
+            op.check_input_count(len(dtypes))
+        return list(map(as_dtype, method(op, *map(as_dtype, dtypes))))
+
+    return counting
 
 
 def _size(size: Size | None) -> Size:

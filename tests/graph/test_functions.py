@@ -1,0 +1,85 @@
+"""One graph inside another."""
+
+import numpy as np
+import pytest
+
+from samediff import SameDiff, SameDiffError
+
+X = np.float32([[1, 2], [3, -4], [0.5, 6]])
+W = np.float32([[2, -1], [0.5, 3]])
+
+
+@pytest.fixture
+def layer():
+    graph = SameDiff()
+    product = graph.placeholder("x", ["batch", 2]).mmul(graph.var("w", W), name="product")
+    product.add(graph.placeholder("shift", ["batch", 1]), name="y")
+    return graph
+
+
+def test_two_models_are_joined(layer, backend):
+    joined = SameDiff(backend=backend)
+    first = layer.invoke_graph_on(joined, outputs="product", scope="a")["product"]
+    y = layer.invoke_graph_on(joined, {"x": first}, scope="a")["y"]
+    layer["w"].value = 0 * W
+    feeds = {"a/x": X, "a_1/shift": X[:, :1]}
+
+    gradients, outputs = joined.calculate_gradients_and_outputs(feeds, ["a/w", "a_1/w"])
+
+    assert y.shape == joined["a/x"].shape
+    np.testing.assert_allclose(outputs["a_1/y"], X @ W @ W + X[:, :1])
+    np.testing.assert_allclose(gradients["a/w"], X.T @ np.ones((3, 2)) @ W.T)
+    np.testing.assert_allclose(gradients["a_1/w"], (X @ W).T @ np.ones((3, 2)))
+
+
+def test_uses_of_a_function_share_weights(backend):
+    graph = SameDiff(backend=backend)
+    x = graph.placeholder("x", [None, 2])
+    graph.define_function("dense", lambda function, x: x @ function.var("w", W), [x])
+
+    def dense(x):
+        return graph.invoke_function_on("dense", graph, [x]).popitem()[1]
+
+    with graph.name_scope("first"):
+        h = dense(x)
+    _, y = graph.while_loop([0, h], lambda i, h: i < 2, lambda i, h: (i + 1, dense(h)))
+
+    assert [w.name for w in graph.variables if w.weight] == ["dense/w"]
+    assert graph.defined_function_names == ["dense"]
+    np.testing.assert_allclose(y.eval({x: X}), X @ W @ W @ W)
+
+
+def test_a_graph_in_itself(layer):
+    y = layer.invoke_graph_on(layer, {"x": "y", "w": "w", "shift": "shift"})["y"]
+    np.testing.assert_allclose(y.eval({"x": X, "shift": np.ones((3, 1))}), (X @ W + 1) @ W + 1)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"x": "whole"}, r"'whole' is int64\[3, 2\], but it stands for 'x'.*cast_to"),
+        ({"x": "column"}, "stands for 'x'.*reshape"),
+        ({"z": "column"}, "no variable is named 'z'"),
+        (["matrix", "column"], "do not broadcast"),
+        (["matrix"] * 3, "found 3 inputs"),
+    ],
+)
+def test_inputs_that_do_not_fit(layer, inputs, message):
+    target = SameDiff()
+    target.placeholder("whole", [3, 2], "int64")
+    target.placeholder("matrix", [3, 2])
+    target.placeholder("column", [4, 1])
+    before = target.summary()
+    with pytest.raises(SameDiffError, match=message):
+        layer.invoke_graph_on(target, inputs)
+    assert target.summary() == before
+
+
+def test_names_of_functions(layer):
+    graph = SameDiff()
+    graph.put_sub_function("layer", layer)
+    assert graph.get_function("layer") is layer
+    with pytest.raises(SameDiffError, match="is taken"):
+        graph.put_sub_function("layer", SameDiff())
+    with pytest.raises(SameDiffError, match="The choices are 'layer'"):
+        graph.get_function("other")
