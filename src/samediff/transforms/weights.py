@@ -142,7 +142,7 @@ class _Uses:
     def _inside(self, body: Subgraph, inputs: Sequence[_Value]) -> list[_Value]:
         return body.replay(
             inputs,
-            lambda step, xs: self._through(step.op, xs, infer_types(step.op, _types(xs))),
+            lambda step, xs: self._through(step.op, xs, infer_types(step.op, _types(xs), None)),
         )
 
     def _through(
