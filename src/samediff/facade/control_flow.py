@@ -85,7 +85,7 @@ class ControlFlow(Running):
 
         `element_shape` is needed only if it may be read when nothing has been written.
         """
-        count = size if isinstance(size, SDVariable) else self.literal(*fixed_shape(size or 0))
+        count = size if isinstance(size, SDVariable) else self.literal(fixed_shape([size or 0])[0])
         shape = None if element_shape is None else fixed_shape(element_shape)
         contents = tensor_arrays.TensorArray(
             as_dtype(dtype), count.cast_to(INT64), shape, grows=size is None

@@ -147,7 +147,7 @@ def _joined(batches: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
 
 def as_list(references: References) -> list[Reference]:
     is_one = isinstance(references, str | SDVariable) or not isinstance(references, Iterable)
-    return [references] if is_one else list(references)  # type: ignore[arg-type, list-item]
+    return [references] if is_one else list(references)  # type: ignore[list-item]
 
 
 def names_of(references: Iterable[Reference]) -> list[str]:

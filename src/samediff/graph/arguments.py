@@ -7,12 +7,14 @@ A field's annotation decides how it is checked and how it is spelled in its list
 | `int`, `float`, `bool`, `DataType` | the value |
 | an `Enum`, a `Literal[...]` | the member's value, the choice's position |
 | `tuple[X, ...]`, `bytes`, `str` | the length, then the items; no length when last in the list |
+| an op | its record, as JSON text |
 | `X \\| None` | 0, or 1 and then the value |
 """
 
 import dataclasses
 import enum
 import functools
+import json
 import math
 import operator
 import types
@@ -25,6 +27,7 @@ import numpy as np
 
 from samediff.core.dtypes import as_dtype
 from samediff.core.errors import ArgumentError
+from samediff.graph import records
 
 ListName: TypeAlias = Literal["i_args", "t_args", "b_args", "d_args"]
 LIST_NAMES: tuple[ListName, ...] = typing.get_args(ListName)
@@ -134,6 +137,14 @@ class _Text(Codec):
         return data.decode() if self.kind is str else data
 
 
+class _Nested(Codec):
+    def write(self, value: Any, last: bool) -> list[Any]:
+        return _Text(str).write(json.dumps(records.op_to_record(value)), last)
+
+    def read(self, numbers: deque[Any], last: bool) -> Any:
+        return records.op_from_record(json.loads(_Text(str).read(numbers, last)))
+
+
 @dataclasses.dataclass
 class _Optional(Codec):
     item: Codec
@@ -173,7 +184,7 @@ def _codec(annotation: Any) -> Codec:
         return _Tuple(_codec(members[0]))
     if origin in (types.UnionType, typing.Union) and members[1:] == (types.NoneType,):
         return _Optional(_codec(members[0]))
-    return Codec()
+    return _Nested() if hasattr(annotation, "from_dict") else Codec()
 
 
 class Property(NamedTuple):

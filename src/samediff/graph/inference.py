@@ -26,7 +26,7 @@ _remembered: dict[object, tuple[Sequence[ValueType], list[Size]]] = {}
 
 
 def infer_types(
-    op: DynamicCustomOp, inputs: Sequence[ValueType], checks: list[Size] | None
+    op: DynamicCustomOp, inputs: Sequence[ValueType], checks: list[Size] | None = None
 ) -> Sequence[ValueType]:
     """The output types. `checks`, if a list, gains the sizes that a run must find non-negative.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from samediff.core.errors import GradientError, NotKnownYetError, SameDiffError
 from samediff.core.types import ListType, TensorType, ValueType
+from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp, deferred_gradients
 from samediff.graph.graph import describe, nodes_needed_for
 from samediff.graph.op import DynamicCustomOp, Gradients
@@ -108,9 +109,9 @@ class Gradient(CompositeOp):
     op_name = "gradient"
     same_type_inputs = ()
 
-    op: DynamicCustomOp
-    seeded: tuple[bool, ...]
-    wanted: tuple[bool, ...]
+    op: DynamicCustomOp = i_arg(0)
+    seeded: tuple[bool, ...] = i_arg(1)
+    wanted: tuple[bool, ...] = i_arg(2)
 
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
         return [

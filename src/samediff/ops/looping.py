@@ -17,6 +17,7 @@ from samediff.graph.subgraph import Subgraph, Trace, trace
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import ControlFlow
 from samediff.ops.lists import Pop, Push, empty_list_for
+from samediff.ops.loop_draws import draws, first_number, inline_with_number
 from samediff.ops.shapes import Identity, shape_of, zeros_like
 
 
@@ -158,7 +159,24 @@ def build_while(
         return [y.type for y in traces[-1].results[1:]]
 
     settled_types([x.type for x in state], step)
-    return While(traces[-1].subgraph()).outputs(condition, *state, *traces[-1].captured, name=name)
+    return _add_while(traces[-1].subgraph(), condition, state, traces[-1].captured, name)
+
+
+def _add_while(
+    body: Subgraph,
+    condition: SDVariable,
+    state: Sequence[SDVariable],
+    captured: Sequence[SDVariable],
+    name: str | None,
+) -> list[SDVariable]:
+    if not draws(body):
+        return While(body).outputs(condition, *state, *captured, name=name)
+
+    def numbered(*values: SDVariable) -> list[SDVariable]:
+        *own, number = values
+        return [*inline_with_number(body, [*own, *captured], number), number + 1]
+
+    return build_while(condition, [*state, first_number(condition.graph)], numbered, name)[:-1]
 
 
 def build_tested_while(
@@ -194,5 +212,5 @@ def build_tested_while(
         results = apply(body.subgraph(captured), inputs)
         return [*apply(goes_on, [*results, *inputs[count:]]), *results]
 
-    op = While(Subgraph.build(count + len(captured), joined))
-    return op.outputs(*goes_on.inline(graph, [*state, *captured]), *state, *captured, name=name)
+    (first,) = goes_on.inline(graph, [*state, *captured])
+    return _add_while(Subgraph.build(count + len(captured), joined), first, state, captured, name)
