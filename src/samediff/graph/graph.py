@@ -31,6 +31,7 @@ from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType
 from samediff.graph import editing, pickling
 from samediff.graph.declaring import ShapeLike as ShapeLike
 from samediff.graph.declaring import checked_name, fixed_shape, owned_array, symbolic_shape
+from samediff.graph.editing import stored_type as stored_type
 from samediff.graph.inference import infer_types, located
 from samediff.graph.initializers import Initializer, initial_value
 from samediff.graph.names import Names
@@ -251,7 +252,7 @@ class Graph(HidesPlumbing):
 
     def add_stored(self, weight: Weight, origin: VariableType, name: str | None) -> SDVariable:
         """A variable or a constant that holds `weight` itself, not a copy."""
-        kind = editing.stored_type(weight.array, origin)
+        kind = stored_type(weight.array, origin)
         variable = self._add_variable(self._name_for(name, "sd_var"), kind, origin)
         variable.weight = weight
         return variable
@@ -403,7 +404,7 @@ class Graph(HidesPlumbing):
         weight = editing.stored_weight(variable)
         with located(f"the new value of {variable.name!r}"):
             value = owned_array(array, variable.dtype)
-        self.retype({variable: editing.stored_type(value, variable.variable_type)})
+        self.retype({variable: stored_type(value, variable.variable_type)})
         weight.array = value
         weight.version += 1
 
