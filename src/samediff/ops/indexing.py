@@ -53,6 +53,8 @@ class Index(CompositeOp):
             if kind == "new":
                 x = x.expand_dims(axis)
             elif kind == "slice":
+                for bound in (bound for bound in xs if bound is not None):
+                    self.require_integer(bound.dtype)
                 bounds[axis] = (xs[0], xs[1], next(steps))
             elif kind == "take" and xs[0] is not None:
                 taken.update(enumerate(self._coordinates(x, axis, xs[0]), axis))

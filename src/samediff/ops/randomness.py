@@ -250,6 +250,7 @@ class RandomCategorical(RandomOp):
 
     def decompose(self, logits: SDVariable, count: SDVariable) -> SDVariable:
         self.require_float(logits.dtype)
+        self.require_integer(count.dtype)
         logits = logits.cast_to(FLOAT64)
         totals = CumSum(axis=-1)(exp(logits - logits.max(-1, keepdims=True)))
         shape = as_variable(logits.graph, [*logits.sizes[:-1], as_dim(count)])
