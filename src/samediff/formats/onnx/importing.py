@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import onnx
 from onnx import ModelProto
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import FileError, SameDiffError, UnknownNameError, UnsupportedError
-from samediff.core.types import TensorType
+from samediff.core.types import TensorType, ValueType
+from samediff.core.errors import DataTypeError, ShapeError
+from samediff.formats.onnx.freeing import SizeChange, SizeFreer, Types
+from samediff.graph.op import DynamicCustomOp
 from samediff.formats.onnx.datatypes import type_from_onnx
 from samediff.formats.onnx.nodes import Translator, describe, listed, opsets_of
 from samediff.formats.onnx.reading import dense_array, read_model
@@ -27,6 +32,8 @@ from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.ops.sources import Absent
 
+Values: TypeAlias = dict[Key, SDVariable]
+
 
 def import_onnx(
     graph: Graph,
@@ -40,8 +47,6 @@ def import_onnx(
     names = [x.name for x in (*proto.input, *proto.initializer)]
     names += [sparse.values.name for sparse in proto.sparse_initializer]
     names += [name for node in proto.node for name in node.output if name]
-    graph.reserve_names(names)
-    outputs = [outputs] if isinstance(outputs, str) else outputs
     for name in set(outputs or ()).difference(names):
         raise UnknownNameError.among("tensor", name, names)
 
@@ -50,15 +55,65 @@ def import_onnx(
     nodes = translator.translate(n for n in proto.node if not needed.isdisjoint(n.output))
     translator.require_complete()
 
-    values: dict[Key, SDVariable] = {}
-    _add_inputs(graph, proto, needed, shapes or {}, values)
-    _add_stored(graph, source, arrays, {*needed, *(k for n in nodes for k in n.reads)}, values)
-    for node in nodes:
-        _add_node(graph, node, values)
-    wanted = [y.name for y in proto.output] if outputs is None else outputs
-    graph.outputs = [_defined(values, name, "the model's outputs") for name in wanted]
+    declared = _declared_inputs(proto, shapes or {})
+    graph.pruned_inputs.update(declared.keys() - needed)
+    inputs = {name: _type_of(name, kind) for name, kind in declared.items() if name in needed}
+    wanted = {name: _reshaped(graph, name, kind, shapes or {}) for name, kind in inputs.items()}
+    stored = _stored_values(proto, arrays, {*needed, *(key for n in nodes for key in n.reads)})
+    plan = _Plan(names, stored, nodes)
+    values = plan.build(graph, wanted, plan.freed_ops(inputs, wanted) if shapes else {})
+
+    results = [y.name for y in proto.output] if outputs is None else outputs
+    graph.outputs = [_defined(values, name, "the model's outputs") for name in results]
+    graph.metadata.update((entry.key, entry.value) for entry in source.model.metadata_props)
+    source.stored = [values.get(key) for key, _ in _stored_keys(proto)]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
     graph.source = source
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A translated model, which can be built for inputs of any types."""
+
+    names: Sequence[str]
+    stored: Mapping[Key, tuple[str, Array]]
+    nodes: Sequence[NodeSource]
+
+    def start(self, graph: Graph, inputs: Types) -> Values:
+        graph.reserve_names(self.names)
+        values: Values = {name: graph.add_input(kind, name) for name, kind in inputs.items()}
+        for key, (name, array) in self.stored.items():
+            # Sibling subgraphs may each use one name for a value of their own.
+            name = name if key == name else graph.unused_name(name)
+            values[key] = graph.add_stored(Weight(array), VariableType.CONSTANT, name)
+        if any("" in node.reads for node in self.nodes):
+            values[""] = graph.add_node(Absent(), []).outputs[0]
+        return values
+
+    def build(self, graph: Graph, inputs: Types, ops: Mapping[NodeSource, DynamicCustomOp]) -> Values:
+        values = self.start(graph, inputs)
+        for node in self.nodes:
+            _add_node(graph, node, ops.get(node, node.op), values)
+        return values
+
+    def freed_ops(self, declared: Types, wanted: Types) -> dict[NodeSource, DynamicCustomOp]:
+        """The ops that let the model take `wanted` inputs, or an error at the node that cannot."""
+        change = SizeChange(declared, wanted)
+        if not change.is_needed:
+            return {}
+        before, graph, freer = self.build(Graph.scratch(), declared, {}), Graph.scratch(), SizeFreer()
+        ops = {}
+        with change.explaining():
+            values = self.start(graph, change.symbolic())
+            for node in self.nodes:
+                ops[node] = node.op
+                if node.reads and node.proto.output[0]:
+                    ends = before[node.reads[0]], before[node.proto.output[0]]
+                    with located(describe(node.proto)):
+                        ops[node] = freer.adapted(node.op, [values[k] for k in node.reads], *ends)
+                _add_node(graph, node, ops[node], values)
+            change.try_out(lambda inputs: self.build(Graph.scratch(), inputs, ops))
+        return ops
 
 
 def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:
@@ -94,58 +149,56 @@ def _names_read_by(node: onnx.NodeProto) -> list[str]:
     return names
 
 
-def _add_inputs(
-    graph: Graph,
-    proto: onnx.GraphProto,
-    needed: set[str],
-    shapes: Mapping[str, ShapeLike],
-    values: dict[Key, SDVariable],
-) -> None:
-    # Older files list their weights among the inputs too.
-    weights = {tensor.name for tensor in proto.initializer}
+def _declared_inputs(proto: onnx.GraphProto, named: Collection[str]) -> dict[str, onnx.TypeProto]:
+    weights = {tensor.name for tensor in proto.initializer}  # older files list them as inputs too
     inputs = {x.name: x.type for x in proto.input if x.name not in weights}
-    for name in shapes.keys() - inputs.keys():
-        raise UnknownNameError.among("input", name, inputs)
-    graph.pruned_inputs.update(inputs.keys() - needed)
-    for name in filter(needed.__contains__, inputs):
-        with located(f"input {name!r}"):
-            kind = type_from_onnx(inputs[name])
-            if name in shapes:
-                kind = TensorType(kind.dtype, graph.declared_shape(shapes[name]))
-            values[name] = graph.add_input(kind, name)
+    for name in named:
+        if name not in inputs:
+            raise UnknownNameError.among("input", name, inputs)
+    return inputs
 
 
-def _add_stored(
-    graph: Graph,
-    source: ModelSource,
-    arrays: Sequence[Array],
-    needed: set[Key],
-    values: dict[Key, SDVariable],
-) -> None:
-    proto = source.model.graph
+def _type_of(name: str, proto: onnx.TypeProto) -> ValueType:
+    with located(f"input {name!r}"):
+        return type_from_onnx(proto)
+
+
+def _reshaped(graph: Graph, name: str, kind: ValueType, shapes: Mapping[str, ShapeLike]) -> ValueType:
+    if name not in shapes:
+        return kind
+    with located(f"shapes[{name!r}]"):
+        shape = graph.declared_shape(shapes[name])
+        if not isinstance(kind, TensorType):
+            raise DataTypeError(f"only a tensor has a shape, and this input is {kind}.")
+        if shape is not None and kind.shape is not None and len(shape) != kind.rank:
+            raise ShapeError(f"the input is {kind}, so it needs {kind.rank} sizes, not {len(shape)}.")
+    return TensorType(kind.dtype, shape)
+
+
+def _stored_keys(proto: onnx.GraphProto) -> list[tuple[Key, str]]:
+    """Each stored value's key and name. Only those of the top-level graph go by their names."""
     own_count = sum(1 for _ in own_tensors(proto))
-    for number, (name, _) in enumerate(all_tensors(proto)):
-        key = name if number < own_count else number
-        if key in needed:
-            # Sibling subgraphs may each use one name for a value of their own.
-            name = name if number < own_count else graph.unused_name(name)
-            values[key] = graph.add_stored(Weight(arrays[number]), VariableType.CONSTANT, name)
-        source.stored.append(values.get(key))
+    names = enumerate(name for name, _ in all_tensors(proto))
+    return [(name if number < own_count else number, name) for number, name in names]
+
+
+def _stored_values(
+    proto: onnx.GraphProto, arrays: Sequence[Array], needed: Collection[Key]
+) -> dict[Key, tuple[str, Array]]:
+    stored = {key: (name, array) for (key, name), array in zip(_stored_keys(proto), arrays)}
     for sparse in proto.sparse_initializer:
-        if (name := sparse.values.name) in needed:
-            values[name] = graph.constant(name, dense_array(sparse))
+        stored[sparse.values.name] = sparse.values.name, dense_array(sparse)
+    return {key: entry for key, entry in stored.items() if key in needed}
 
 
-def _add_node(graph: Graph, source: NodeSource, values: dict[Key, SDVariable]) -> None:
+def _add_node(graph: Graph, source: NodeSource, op: DynamicCustomOp, values: Values) -> None:
     proto = source.proto
-    if "" in source.reads and "" not in values:
-        values[""] = graph.add_node(Absent(), []).outputs[0]
     inputs = [_defined(values, key, describe(proto)) for key in source.reads]
     given = listed(proto.output)
     names = [name or graph.unused_name(f"{given[-1]}.unused_{i}") for i, name in enumerate(given)]
     try:
         node = graph.add_node(
-            source.op, inputs, proto.name or names[0], output_names=names, source=source
+            op, inputs, proto.name or names[0], output_names=names, source=source
         )
     except SameDiffError as error:
         found = ", ".join(f"{x.name!r} {x.type}" for x in inputs[: len(proto.input)])

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from samediff.core.dtypes import INT64, Array, DataType
+from samediff.core.dtypes import FLOAT64, INT64, Array, DataType
 from samediff.core.sizes import Shape, fresh_size
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along, chosen
@@ -78,7 +78,8 @@ def deformable_convolution(
         shift = offsets[:, :, i]
         start = iota(windows.counts[i], x) * windows.strides[i] - windows.before[i]
         reach = x.graph.literal(tap * windows.dilations[i])
-        at = shift + (along(start, 2 + i, shift) + along(reach, 1, shift)).cast_to(x.dtype)
+        whole = along(start, 2 + i, shift) + along(reach, 1, shift)
+        at = shift.cast_to(FLOAT64) + whole.cast_to(FLOAT64)  # so that a pixel's centre is hit
         coordinates.append((2 * at + 1) / as_number(windows.sizes[i], at) - 1)
     grid = Stack(-1)(*coordinates[::-1]).reshape([sets, taps * places, *[1] * (rank - 1), rank])
     width = x.dim(1) // offset_group
@@ -135,6 +136,23 @@ def roi_align(
 )
 def unshifted_roi_align(*inputs: SDVariable, **attributes: Any) -> SDVariable:
     return roi_align(*inputs, coordinate_transformation_mode="output_half_pixel", **attributes)
+
+
+@translation("MaxRoiPool")
+def max_roi_pool(
+    x: SDVariable, rois: SDVariable, *, pooled_shape: Ints, spatial_scale: float = 1.0
+) -> SDVariable:
+    """The largest pixel in each bin, found one axis at a time. An empty bin gives 0."""
+    scaled = rois[:, 1:] * spatial_scale
+    corners = where(scaled < 0, Ceil()(scaled - 0.5), Floor()(scaled + 0.5)).cast_to(INT64)
+    y = Gather()(x, rois[:, 0].cast_to(INT64))
+    for i, bins in zip((1, 0), pooled_shape):
+        start, end = (corners[:, j].reshape(-1, 1, 1, 1, 1) for j in (i, i + 2))
+        extent, cell = maximum(end - start + 1, 1), iota(bins, x).expand_dims(1)
+        at = iota(y.dim(2), x) - start
+        inside = (at >= cell * extent // bins) & (at * bins < (cell + 1) * extent)
+        y = where(inside, move_axis(y, 2, 3).expand_dims(3), -math.inf).max(-1)
+    return where(y.eq(-math.inf), 0, y)
 
 
 class _Samples(NamedTuple):
