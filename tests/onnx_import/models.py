@@ -33,11 +33,7 @@ def single_node(op_type, inputs, attributes, opset=21, outputs=1, fed=1):
         [helper.make_node(op_type, names, results, domain=domain, **attributes)],
         "model",
         [
-            helper.make_tensor_value_info(
-                name,
-                helper.np_dtype_to_tensor_dtype(x.dtype),
-                x.shape
-            )
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in feeds.items()
         ],
         [helper.make_empty_tensor_value_info(name) for name in results if name],

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from onnx_import.models import assert_same, normal, parsed, run_onnxruntime
 
 import samediff
-from onnx_import.models import assert_same, normal, parsed, run_onnxruntime
 
 W = normal(3, 400)
 DENSE = "(float[n, 3] x) => (float[n, 400] y) { h = MatMul (x, w) y = Relu (h) }"
@@ -43,7 +43,10 @@ def test_nodes_may_come_in_any_order():
 
 def test_sparse_initializer():
     model = parsed("(float[n, 3] x) => (float[n, 3] y) { y = Mul (x, w) }")
-    values, at = numpy_helper.from_array(np.float32([5]), "w"), numpy_helper.from_array(np.int64([1]))
+    values, at = (
+        numpy_helper.from_array(np.float32([5]), "w"),
+        numpy_helper.from_array(np.int64([1])),
+    )
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, at, [3]))
     assert_same(outputs_of(model), [FEEDS["x"] * np.float32([0, 5, 0])])
 

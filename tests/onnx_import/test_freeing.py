@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx_import.models import assert_same, normal, parsed, run_onnxruntime
 
 import samediff
-from onnx_import.models import assert_same, normal, parsed, run_onnxruntime
 
 # The reshapes of PyTorch's multi-head attention, on [batch, length, 12] with 3 heads.
 ATTENTION = """
@@ -26,7 +26,10 @@ CASES = {
     "rows": ("y = Reshape (x, s0)", lambda b, n: [(b, n, 4), (b * n, 4)]),
     "unit-channel": ("y = Reshape (x, s0)", lambda b, n: [(b, n, 4), (b, 1, n, 4)]),
     "resize": ("y = Resize (x, , , s0)", lambda b, n: [(b, n, 4), (b, n, 8)]),
-    "attention": (ATTENTION, lambda b, n: [(b, n, 12), (n, 3 * b, 4), (b, 3, n, 4), (n * b, 12), (n, b, 12)]),
+    "attention": (
+        ATTENTION,
+        lambda b, n: [(b, n, 12), (n, 3 * b, 4), (b, 3, n, 4), (n * b, 12), (n, b, 12)],
+    ),
 }
 
 

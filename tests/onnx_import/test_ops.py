@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx_import.models import assert_matches, normal, parsed, single_node
 
 import samediff
-from onnx_import.models import assert_matches, normal, parsed, single_node
 
 
 def ints(*values):
@@ -35,7 +35,10 @@ def recurrent(gates, directions=2):
 
 
 STANDARD = [
-    *(case(f"{op}-flattens", op, [X], {"axis": 1}, opset=11) for op in ("Softmax", "LogSoftmax", "Hardmax")),
+    *(
+        case(f"{op}-flattens", op, [X], {"axis": 1}, opset=11)
+        for op in ("Softmax", "LogSoftmax", "Hardmax")
+    ),
     case("clip-attributes", "Clip", [X], {"min": -0.5}, opset=7),
     case("pad-attributes", "Pad", [X], {"pads": [0, 0, 1, 2, 0, 0, 2, -1], "value": 1.5}, opset=7),
     case("pad-axes", "Pad", [X, ints(2, 1), None, ints(-1)], {"mode": "reflect"}),
@@ -50,19 +53,67 @@ STANDARD = [
     case("resize-10-nearest", "Resize", [X, floats(1, 1, 0.6, 1.7)], opset=10),
     case("resize-10-linear", "Resize", [X, floats(1, 1, 0.6, 1.7)], {"mode": "linear"}, opset=10),
     case("resize-11-sizes", "Resize", [X, floats(), floats(), ints(2, 3, 8, 4)], opset=11),
-    case("batch-norm-per-element", "BatchNormalization", [X, *(abs(normal(3, 5, 7, seed=i)) for i in range(4))], {"spatial": 0}, opset=7),
+    case(
+        "batch-norm-per-element",
+        "BatchNormalization",
+        [X, *(abs(normal(3, 5, 7, seed=i)) for i in range(4))],
+        {"spatial": 0},
+        opset=7,
+    ),
     case("dropout-7", "Dropout", [X], {"ratio": 0.3}, opset=7),
     case("dft-17", "DFT", [normal(2, 6, 1), np.int64(9)], {"onesided": 1}, opset=17),
     case("reshape-fed-zero", "Reshape", [X, ints(0, -1, 0)], fed=2),
     case("text-to-int", "Cast", [np.array(["12", "-3"], object)], {"to": 7}),
     case("int-to-text", "Cast", [ints(12, -3)], {"to": 8}),
-    case("roi-align-10", "RoiAlign", [X, floats([0, 1, 6, 4], [2, 2, 2.5, 9]), ints(1, 0)], {"output_height": 2, "output_width": 3}, opset=10),
-    case("max-roi-pool", "MaxRoiPool", [X, floats([1, 0, 1, 12, 7], [0, 4, 4, 5, 20])], {"pooled_shape": [2, 3], "spatial_scale": 0.5}),
+    case(
+        "roi-align-10",
+        "RoiAlign",
+        [X, floats([0, 1, 6, 4], [2, 2, 2.5, 9]), ints(1, 0)],
+        {"output_height": 2, "output_width": 3},
+        opset=10,
+    ),
+    case(
+        "max-roi-pool",
+        "MaxRoiPool",
+        [X, floats([1, 0, 1, 12, 7], [0, 4, 4, 5, 20])],
+        {"pooled_shape": [2, 3], "spatial_scale": 0.5},
+    ),
     case("rnn", "RNN", recurrent(1), {"hidden_size": 6, "direction": "bidirectional"}, outputs=2),
-    *(case(f"gru-{reset}", "GRU", recurrent(3), {"hidden_size": 6, "direction": "bidirectional", "linear_before_reset": reset}, outputs=2) for reset in (0, 1)),
-    case("lstm-peepholes", "LSTM", [*recurrent(4, 1), normal(1, 3, 6, seed=1), normal(1, 18)], {"hidden_size": 6, "direction": "reverse", "input_forget": 1}, outputs=["", "h", "c"]),
-    case("lstm-activations", "LSTM", recurrent(4, 1), {"hidden_size": 6, "clip": 0.7, "activations": ["HardSigmoid", "Tanh", "LeakyRelu"], "activation_alpha": [0.3, 0.1], "activation_beta": [0.4]}),
-    case("conv-integer", "ConvInteger", [octets(1, 2, 5, 5), octets(3, 2, 2, 2), np.uint8(7), np.uint8(120)], {"pads": [1, 0, 0, 1]}),
+    *(
+        case(
+            f"gru-{reset}",
+            "GRU",
+            recurrent(3),
+            {"hidden_size": 6, "direction": "bidirectional", "linear_before_reset": reset},
+            outputs=2,
+        )
+        for reset in (0, 1)
+    ),
+    case(
+        "lstm-peepholes",
+        "LSTM",
+        [*recurrent(4, 1), normal(1, 3, 6, seed=1), normal(1, 18)],
+        {"hidden_size": 6, "direction": "reverse", "input_forget": 1},
+        outputs=["", "h", "c"],
+    ),
+    case(
+        "lstm-activations",
+        "LSTM",
+        recurrent(4, 1),
+        {
+            "hidden_size": 6,
+            "clip": 0.7,
+            "activations": ["HardSigmoid", "Tanh", "LeakyRelu"],
+            "activation_alpha": [0.3, 0.1],
+            "activation_beta": [0.4],
+        },
+    ),
+    case(
+        "conv-integer",
+        "ConvInteger",
+        [octets(1, 2, 5, 5), octets(3, 2, 2, 2), np.uint8(7), np.uint8(120)],
+        {"pads": [1, 0, 0, 1]},
+    ),
 ]
 
 H = normal(2, 5, 32)
@@ -80,27 +131,113 @@ FUSED = [
     case("quick-gelu", "QuickGelu", [H], {"alpha": 1.5}),
     case("bias-gelu", "BiasGelu", [H, BIAS]),
     case("fast-gelu", "FastGelu", [H, BIAS]),
-    case("skip-layer-norm", "SkipLayerNormalization", [H, H[::-1], GAIN, SHIFT, BIAS], outputs=["y", "", "", "sum"]),
-    case("skip-rms-norm", "SkipSimplifiedLayerNormalization", [H, H[::-1], GAIN], {"epsilon": 0.1}, outputs=["y", "", "", "sum"]),
-    case("embed", "EmbedLayerNormalization", [MASK * 3, MASK, normal(4, 32), normal(9, 32), normal(2, 32), GAIN, SHIFT, MASK], outputs=3),
-    case("matmul", "FusedMatMul", [normal(5, 2, 3), normal(2, 4, 3)], {"alpha": 0.5, "transB": 1, "transBatchA": 1}),
-    case("conv", "FusedConv", [X, normal(4, 3, 2, 2), normal(4), normal(2, 4, 4, 6)], {"activation": "Clip", "activation_params": [-1.0, 2.0]}),
-    case("gemm", "FusedGemm", [H[0], H[1]], {"transB": 1, "activation": "LeakyRelu", "activation_alpha": 0.2}),
+    case(
+        "skip-layer-norm",
+        "SkipLayerNormalization",
+        [H, H[::-1], GAIN, SHIFT, BIAS],
+        outputs=["y", "", "", "sum"],
+    ),
+    case(
+        "skip-rms-norm",
+        "SkipSimplifiedLayerNormalization",
+        [H, H[::-1], GAIN],
+        {"epsilon": 0.1},
+        outputs=["y", "", "", "sum"],
+    ),
+    case(
+        "embed",
+        "EmbedLayerNormalization",
+        [MASK * 3, MASK, normal(4, 32), normal(9, 32), normal(2, 32), GAIN, SHIFT, MASK],
+        outputs=3,
+    ),
+    case(
+        "matmul",
+        "FusedMatMul",
+        [normal(5, 2, 3), normal(2, 4, 3)],
+        {"alpha": 0.5, "transB": 1, "transBatchA": 1},
+    ),
+    case(
+        "conv",
+        "FusedConv",
+        [X, normal(4, 3, 2, 2), normal(4), normal(2, 4, 4, 6)],
+        {"activation": "Clip", "activation_params": [-1.0, 2.0]},
+    ),
+    case(
+        "gemm",
+        "FusedGemm",
+        [H[0], H[1]],
+        {"transB": 1, "activation": "LeakyRelu", "activation_alpha": 0.2},
+    ),
     case("attention-mask", "Attention", [*QKV, MASK], {"num_heads": 4}),
-    case("attention-lengths", "Attention", [*QKV, np.int32([5, 2])], {"num_heads": 4, "scale": 0.3}),
+    case(
+        "attention-lengths", "Attention", [*QKV, np.int32([5, 2])], {"num_heads": 4, "scale": 0.3}
+    ),
     case("attention-left-padding", "Attention", [*QKV, np.int32([5, 4, 2, 1])], {"num_heads": 4}),
-    case("attention-past", "Attention", [*QKV, None, normal(2, 2, 4, 3, 8)], {"num_heads": 4, "unidirectional": 1}, outputs=2),
-    case("attention-bias", "Attention", [*QKV, None, None, normal(1, 4, 5, 5)], {"num_heads": 4, "qkv_hidden_sizes": [24, 24, 48]}),
-    case("multi-head", "MultiHeadAttention", [normal(2, 3, 32), H, H[::-1], normal(96), MASK], {"num_heads": 4}),
-    case("multi-head-past", "MultiHeadAttention", [H, H, H, None, None, None, normal(2, 4, 3, 8), normal(2, 4, 3, 8, seed=1)], {"num_heads": 4, "unidirectional": 1}, outputs=3),
+    case(
+        "attention-past",
+        "Attention",
+        [*QKV, None, normal(2, 2, 4, 3, 8)],
+        {"num_heads": 4, "unidirectional": 1},
+        outputs=2,
+    ),
+    case(
+        "attention-bias",
+        "Attention",
+        [*QKV, None, None, normal(1, 4, 5, 5)],
+        {"num_heads": 4, "qkv_hidden_sizes": [24, 24, 48]},
+    ),
+    case(
+        "multi-head",
+        "MultiHeadAttention",
+        [normal(2, 3, 32), H, H[::-1], normal(96), MASK],
+        {"num_heads": 4},
+    ),
+    case(
+        "multi-head-past",
+        "MultiHeadAttention",
+        [H, H, H, None, None, None, normal(2, 4, 3, 8), normal(2, 4, 3, 8, seed=1)],
+        {"num_heads": 4, "unidirectional": 1},
+        outputs=3,
+    ),
     case("rotary", "RotaryEmbedding", [H, MASK.astype(np.int64) * 4, *ANGLES]),
-    case("rotary-partial", "RotaryEmbedding", [H, ints(2), *ANGLES], {"interleaved": 1, "num_heads": 1, "rotary_embedding_dim": 16}),
-    case("group-query-prompt", "GroupQueryAttention", [H, *KEYS, None, None, np.int32([4, 4]), np.int32(5), *ANGLES], GROUPS | {"do_rotary": 1, "local_window_size": 2, "softcap": 2.0}, outputs=3),
-    case("group-query-step", "GroupQueryAttention", [normal(2, 1, 64), None, None, *CACHE, np.int32([4, 2]), np.int32(5), *ANGLES], GROUPS | {"do_rotary": 1}, outputs=3),
+    case(
+        "rotary-partial",
+        "RotaryEmbedding",
+        [H, ints(2), *ANGLES],
+        {"interleaved": 1, "num_heads": 1, "rotary_embedding_dim": 16},
+    ),
+    case(
+        "group-query-prompt",
+        "GroupQueryAttention",
+        [H, *KEYS, None, None, np.int32([4, 4]), np.int32(5), *ANGLES],
+        GROUPS | {"do_rotary": 1, "local_window_size": 2, "softcap": 2.0},
+        outputs=3,
+    ),
+    case(
+        "group-query-step",
+        "GroupQueryAttention",
+        [normal(2, 1, 64), None, None, *CACHE, np.int32([4, 2]), np.int32(5), *ANGLES],
+        GROUPS | {"do_rotary": 1},
+        outputs=3,
+    ),
     case("4-bits", "MatMulNBits", [H, octets(3, 2, 8), normal(6)], NBITS),
-    case("4-bits-zeros", "MatMulNBits", [H, octets(3, 2, 8), normal(3, 2), octets(3, 1), None, normal(3)], NBITS),
-    case("8-bits", "MatMulNBits", [H / 50, octets(3, 2, 16), normal(6), octets(6)], NBITS | {"bits": 8}),
-    case("dynamic-quantize", "DynamicQuantizeMatMul", [H, octets(32, 3), abs(normal(3)), octets(3), normal(3)]),
+    case(
+        "4-bits-zeros",
+        "MatMulNBits",
+        [H, octets(3, 2, 8), normal(3, 2), octets(3, 1), None, normal(3)],
+        NBITS,
+    ),
+    case(
+        "8-bits",
+        "MatMulNBits",
+        [H / 50, octets(3, 2, 16), normal(6), octets(6)],
+        NBITS | {"bits": 8},
+    ),
+    case(
+        "dynamic-quantize",
+        "DynamicQuantizeMatMul",
+        [H, octets(32, 3), abs(normal(3)), octets(3), normal(3)],
+    ),
 ]
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 from onnx_import.models import assert_matches, normal, single_node
 
 INT64_MAX = 2**63 - 1

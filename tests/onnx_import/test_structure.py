@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx_import.models import assert_matches, normal, parsed, run_onnxruntime
 
 import samediff
-from onnx_import.models import assert_matches, normal, parsed, run_onnxruntime
 
 CASES = {
     "sibling-branches-share-a-name": """(float[n, 3] x, int64 k) => (float[n, 3] y) {

@@ -67,7 +67,9 @@ class SizeChange:
             if isinstance(new, TensorType) and new.shape is not None
         }
         pairs = (pair for own in self._pairs.values() for pair in own)
-        self._changes = {(old, new): old for old, new in pairs if isinstance(old, int) and old != new}
+        self._changes = {
+            (old, new): old for old, new in pairs if isinstance(old, int) and old != new
+        }
         self.is_needed = bool(self._changes)
 
     def symbolic(self) -> Types:
@@ -156,7 +158,11 @@ class SizeFreer:
         return WithFreedSizes(op, links) if links else op
 
     def _reshaped(
-        self, new: Sequence[Size], old: Sequence[int], result: Sequence[int], given: Sequence[object]
+        self,
+        new: Sequence[Size],
+        old: Sequence[int],
+        result: Sequence[int],
+        given: Sequence[object],
     ) -> dict[int, list[int]]:
         """For each axis of the result that changes, the axes of the input that it follows."""
 
@@ -181,7 +187,9 @@ class SizeFreer:
                 refuse()
             following.setdefault(entry, []).append(axis)
         for entry, axes in following.items():
-            size = result[entry] * math.prod(new[i] for i in axes) // math.prod(old[i] for i in axes)
+            size = (
+                result[entry] * math.prod(new[i] for i in axes) // math.prod(old[i] for i in axes)
+            )
             parts = _parts(factors, [k for k in places if places[k] == entry], result, entry)
             self._merged[size] = parts if self._merged.get(size, parts) == parts else None
         return following
@@ -192,7 +200,9 @@ def _edges(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(sizes, operator.mul, initial=1))
 
 
-def _place(factors: Sequence[Factor], k: int, result: Sequence[int], rest: int | None) -> int | None:
+def _place(
+    factors: Sequence[Factor], k: int, result: Sequence[int], rest: int | None
+) -> int | None:
     """The axis of `result` that takes factor `k`. `rest` is the one that was given as -1."""
     own, edges = _edges([factor.declared for factor in factors]), _edges(result)
     start, end = own[k], own[k + 1]

@@ -11,17 +11,21 @@ import onnx
 from onnx import ModelProto
 
 from samediff.core.dtypes import Array
-from samediff.core.errors import FileError, SameDiffError, UnknownNameError, UnsupportedError
+from samediff.core.errors import (
+    DataTypeError,
+    FileError,
+    SameDiffError,
+    ShapeError,
+    UnknownNameError,
+    UnsupportedError,
+)
 from samediff.core.types import TensorType, ValueType
-from samediff.core.errors import DataTypeError, ShapeError
-from samediff.formats.onnx.freeing import SizeChange, SizeFreer, Types
-from samediff.graph.op import DynamicCustomOp
 from samediff.formats.onnx.datatypes import type_from_onnx
+from samediff.formats.onnx.freeing import SizeChange, SizeFreer, Types
 from samediff.formats.onnx.nodes import Translator, describe, listed, opsets_of
 from samediff.formats.onnx.reading import dense_array, read_model
 from samediff.formats.onnx.source import (
     Key,
-    ModelSource,
     NodeSource,
     all_tensors,
     own_tensors,
@@ -29,6 +33,7 @@ from samediff.formats.onnx.source import (
 )
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
+from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.ops.sources import Absent
 
@@ -90,7 +95,9 @@ class _Plan:
             values[""] = graph.add_node(Absent(), []).outputs[0]
         return values
 
-    def build(self, graph: Graph, inputs: Types, ops: Mapping[NodeSource, DynamicCustomOp]) -> Values:
+    def build(
+        self, graph: Graph, inputs: Types, ops: Mapping[NodeSource, DynamicCustomOp]
+    ) -> Values:
         values = self.start(graph, inputs)
         for node in self.nodes:
             _add_node(graph, node, ops.get(node, node.op), values)
@@ -101,7 +108,11 @@ class _Plan:
         change = SizeChange(declared, wanted)
         if not change.is_needed:
             return {}
-        before, graph, freer = self.build(Graph.scratch(), declared, {}), Graph.scratch(), SizeFreer()
+        before, graph, freer = (
+            self.build(Graph.scratch(), declared, {}),
+            Graph.scratch(),
+            SizeFreer(),
+        )
         ops = {}
         with change.explaining():
             values = self.start(graph, change.symbolic())
@@ -163,7 +174,9 @@ def _type_of(name: str, proto: onnx.TypeProto) -> ValueType:
         return type_from_onnx(proto)
 
 
-def _reshaped(graph: Graph, name: str, kind: ValueType, shapes: Mapping[str, ShapeLike]) -> ValueType:
+def _reshaped(
+    graph: Graph, name: str, kind: ValueType, shapes: Mapping[str, ShapeLike]
+) -> ValueType:
     if name not in shapes:
         return kind
     with located(f"shapes[{name!r}]"):
@@ -171,7 +184,9 @@ def _reshaped(graph: Graph, name: str, kind: ValueType, shapes: Mapping[str, Sha
         if not isinstance(kind, TensorType):
             raise DataTypeError(f"only a tensor has a shape, and this input is {kind}.")
         if shape is not None and kind.shape is not None and len(shape) != kind.rank:
-            raise ShapeError(f"the input is {kind}, so it needs {kind.rank} sizes, not {len(shape)}.")
+            raise ShapeError(
+                f"the input is {kind}, so it needs {kind.rank} sizes, not {len(shape)}."
+            )
     return TensorType(kind.dtype, shape)
 
 
@@ -197,9 +212,7 @@ def _add_node(graph: Graph, source: NodeSource, op: DynamicCustomOp, values: Val
     given = listed(proto.output)
     names = [name or graph.unused_name(f"{given[-1]}.unused_{i}") for i, name in enumerate(given)]
     try:
-        node = graph.add_node(
-            op, inputs, proto.name or names[0], output_names=names, source=source
-        )
+        node = graph.add_node(op, inputs, proto.name or names[0], output_names=names, source=source)
     except SameDiffError as error:
         found = ", ".join(f"{x.name!r} {x.type}" for x in inputs[: len(proto.input)])
         error.where = describe(proto) + (f" of {found}" if found else "")

@@ -30,8 +30,6 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> SDVariable:
-    for x in (a, b):
-        MatMul().require_rank(x.dims, "rows, columns")
     y = MatMul(bool(transA), bool(transB))(a, b)
     y = _scaled(y, alpha)
     return y if c is None or beta == 0 else y + _scaled(c, beta)
