@@ -11,11 +11,18 @@ CASES = {
         two = Constant <value_int = 2> ()
         few = Less (k, two)
         y = If (few) <
-            then_branch = a () => (float[n, 3] r) { c = Constant <value = float {2}> () r = Mul (x, c) },
-            else_branch = b () => (float[n, 3] r) { c = Constant <value = float[3] {1, 5, 7}> () r = Mul (w, x) }>
+            then_branch = a () => (float[n, 3] r) {
+                c = Constant <value = float {2}> ()
+                r = Mul (x, c)
+            },
+            else_branch = b () => (float[n, 3] r) {
+                c = Constant <value = float[3] {1, 5, 7}> ()
+                r = Mul (w, x)
+            }>
     }""",
     "loop-with-history": """(float[n, 3] x, int64 k) => (float[?, n, 3] y) {
-        last, y = Loop (k, , x) <body = b (int64 i, bool go, float[n, 3] h) => (bool again, float[n, 3] next, float[n, 3] seen) {
+        last, y = Loop (k, , x) <body = b (int64 i, bool go, float[n, 3] h)
+                => (bool again, float[n, 3] next, float[n, 3] seen) {
             again = Identity (go)
             scaled = Mul (h, w)
             next = Tanh (scaled)

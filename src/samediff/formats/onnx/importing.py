@@ -70,7 +70,6 @@ def import_onnx(
 
     results = [y.name for y in proto.output] if outputs is None else outputs
     graph.outputs = [_defined(values, name, "the model's outputs") for name in results]
-    graph.metadata.update((entry.key, entry.value) for entry in source.model.metadata_props)
     source.stored = [values.get(key) for key, _ in _stored_keys(proto)]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
     graph.source = source

@@ -5,6 +5,7 @@ Nothing here looks at types, so a body is translated once, whatever it is later 
 
 from __future__ import annotations
 
+import functools
 import graphlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -49,7 +50,8 @@ class OnnxFunction(OnnxOp):
     body: Subgraph | None = None
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
-        return (self.body or self._standard_body(inputs)).inline(inputs[0].graph, inputs)
+        body = self.body or self._standard_body(inputs)
+        return body.inline(inputs[0].graph, inputs[: body.input_count])
 
     def _standard_body(self, inputs: Sequence[SDVariable]) -> Subgraph:
         schema, kinds = self.schema(), [x.type for x in inputs]
@@ -136,6 +138,7 @@ class Translator:
         domain, protos = _domain(node.domain), self._resolved(node.attribute)
         if domain not in self.opsets:
             raise FileError(f"the model imports no opset for its domain {node.domain!r}.")
+        _require_kinds(protos, _attribute_kinds(node.op_type, self.opsets[domain], domain))
         attributes = {a.name: _value(a) for a in protos if a.type != AttributeProto.GRAPH}
         captured: list[Key] = []
         if graphs := {a.name: a.g for a in protos if a.type == AttributeProto.GRAPH}:
@@ -165,6 +168,8 @@ class Translator:
         op = op or _standard_function(generic)
         if op is None:
             self.missing[f"{domain}.{node.op_type}".lstrip(".")] += 1
+        if isinstance(op, OnnxOp) and not reads:
+            reads = [""]
         return NodeSource(node, op or generic, tuple(reads))
 
     def _resolved(self, attributes: Iterable[AttributeProto]) -> list[AttributeProto]:
@@ -289,6 +294,21 @@ def _sorted(sources: list[NodeSource]) -> list[NodeSource]:
     except graphlib.CycleError as error:
         where = describe(sources[error.args[1][0]].proto)
         raise FileError("it depends on its own output. The file is damaged.", where) from None
+
+
+@functools.cache
+def _attribute_kinds(op_type: str, opset: int, domain: str) -> dict[str, int]:
+    if not onnx.defs.has(op_type, opset, domain):
+        return {}
+    declared = onnx.defs.get_schema(op_type, opset, domain).attributes
+    return {name: int(attribute.type) for name, attribute in declared.items()}
+
+
+def _require_kinds(attributes: Iterable[AttributeProto], kinds: Mapping[str, int]) -> None:
+    for attribute in attributes:
+        if (kind := kinds.get(attribute.name, attribute.type)) != attribute.type:
+            found, wanted = (AttributeProto.AttributeType.Name(k) for k in (attribute.type, kind))
+            raise FileError(f"its attribute {attribute.name!r} is {found}, but must be {wanted}.")
 
 
 def _value(attribute: AttributeProto) -> Any:

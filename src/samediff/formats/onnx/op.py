@@ -40,11 +40,16 @@ class OnnxOp(ForeignOp):
     def meaning(self) -> Meaning | None:
         return translation.find(self.domain, self.name, self.opset)
 
-    def decompose(self, *inputs: SDVariable | None) -> Sequence[SDVariable]:
-        meaning = self.meaning
+    def decompose(self, *inputs: SDVariable) -> list[SDVariable]:
+        return self.expand(inputs)
+
+    def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
+        """There is always an input to find the graph by: a node with none is given an absent one."""
+        meaning, given = self.meaning, [None if x.type == ABSENT else x for x in inputs]
         assert meaning is not None
-        graph = next((x.graph for x in inputs if x is not None), None) or Graph.scratch()
-        result = meaning.function(*inputs, **self._keywords(meaning, graph, inputs))
+        if all(x is None for x in given):
+            given.clear()
+        result = meaning.function(*given, **self._keywords(meaning, inputs[0].graph, given))
         outputs = [result] if isinstance(result, SDVariable) else list(result)
         if len(outputs) < self.output_count:
             raise ArgumentError(f"it gives {len(outputs)} outputs, not {self.output_count}.")
