@@ -15,6 +15,7 @@ from samediff.ops.dense import require_shape
 from samediff.ops.lists import Pop, Push, StackList, UnstackList, empty_list_for
 from samediff.ops.logic import where
 from samediff.ops.looping import build_while
+from samediff.ops.reductions import positions_along
 from samediff.ops.slicing import Reverse, narrow, split_sizes
 from samediff.ops.transcendental import tanh
 from samediff.ops.widening import FloatLayer
@@ -139,6 +140,8 @@ class RecurrentLayer(FloatLayer):
         require_shape("the lengths", lengths, x.dims[1], layout="N")
         if lengths is not None:
             self.require_integer(lengths.dtype)
+            # Whatever pads a short example, NaN too, must stay out of the weights' gradients.
+            x = where(positions_along(x, 0) < lengths.cast_to(INT64).expand_dims(1), x, 0)
         return x @ w if bias is None else x @ w + bias
 
     def by_gate(self, x: SDVariable, r: SDVariable) -> list[SDVariable]:

@@ -205,6 +205,8 @@ class Resize(CompositeOp):
     def _resampled(
         self, x: SDVariable, axis: int, position: SDVariable, step: SDVariable
     ) -> SDVariable:
+        if x.dims[axis] == 0 and position.dims[0] != 0:
+            raise ShapeError(f"axis {axis} of {shape_text(x.dims)} is empty, so it cannot grow.")
         last = x.dim(axis) - 1
 
         def read(index: SDVariable) -> SDVariable:
