@@ -40,6 +40,11 @@ class OnColors(FloatLayer):
             raise ShapeError(f"axis {self.axis} of {shape_text(x.dims)} must hold 3 components.")
         return split_sizes(x, self.axis, [1, 1, 1])
 
+    def shortfalls(self, hue: SDVariable) -> SDVariable:
+        """How far red, green and blue lie below 1 in the purest colour of this hue."""
+        phases = concat([(6 * hue + offset) % 6 for offset in (5, 3, 1)], self.axis)
+        return clamp(minimum(phases, 4 - phases), 0, 1)
+
 
 @dataclass(frozen=True)
 class RgbToHsv(OnColors):
@@ -66,8 +71,7 @@ class HsvToRgb(OnColors):
 
     def decompose(self, x: SDVariable) -> SDVariable:
         hue, saturation, value = self.components(x)
-        phases = concat([(6 * hue + offset) % 6 for offset in (5, 3, 1)], self.axis)
-        return value * (1 - saturation * clamp(minimum(phases, 4 - phases), 0, 1))
+        return value * (1 - saturation * self.shortfalls(hue))
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,10 @@ class AdjustHue(OnColors):
     op_name = "adjust_hue"
 
     def decompose(self, x: SDVariable, delta: SDVariable) -> SDVariable:
-        hue, *others = self.components(RgbToHsv(self.axis)(x))
-        return HsvToRgb(self.axis)(concat([hue + delta.reshape(()), *others], self.axis))
+        # The largest and the smallest component stay as they are, also if they are negative.
+        hue, _, high = self.components(RgbToHsv(self.axis)(x))
+        chroma = high - x.min(self.axis, keepdims=True)
+        return high - chroma * self.shortfalls(hue + delta.reshape(()))
 
 
 @dataclass(frozen=True)

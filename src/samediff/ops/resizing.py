@@ -222,7 +222,7 @@ class Resize(CompositeOp):
         reach: Dim = _RADIUS[self.method]
         if widens := self.antialias or self.method == "area":
             reach = as_dim(Ceil()(_RADIUS[self.method] * maximum(step, 1)).cast_to(INT64))
-        offsets = (iota(2 * reach) - (reach - 1), x).cast_to(position.dtype)
+        offsets = (iota(2 * reach, x) - (reach - 1)).cast_to(position.dtype)
         taps = Floor()(position) + offsets.reshape([2 * reach] + [1] * position.ndim)
         weights = self._weights(abs(taps - position), step)
         if self.exclude_outside:
