@@ -1,8 +1,8 @@
 """Ops on strings, optionals and assertions, and soft suppression, on examples worked by hand."""
 
 import numpy as np
-
 from ops.harness import case, checks, normal
+
 from samediff.ops import text
 from samediff.ops.assertions import After, Assert
 from samediff.ops.optionals import GetElement, HasElement, MakeOptional

@@ -17,6 +17,7 @@ WHILE_BUILDING = [
     ("math.log", [V, 1], "the base must be above 0"),
     ("math.sinh", [np.arange(3)], "needs floats"),
     ("range", [0, 5, 0], "step cannot be 0"),
+    ("range", [0, np.inf], "must be finite, not inf"),
     ("split", [M, 2, 1], "makes no 2 equal pieces"),
     ("unstack", [M, 0, 3], "has 2 slices, not 3"),
     ("unstack", [M, 2], "has no axis 2"),
@@ -50,6 +51,7 @@ WHILE_BUILDING = [
     ("random.normal", [0, 1, 3, "int32"], "needs floats"),
     ("random.normal", [0, 1, (-2, -3)], "does not broadcast"),
     ("random.bernoulli", [1.5], "p must be from 0 to 1"),
+    ("random.binomial", [200, 0.5, 3, "int8"], "cannot count 200 trials"),
     ("random.exponential", [0], "rate must be above 0"),
 ]
 WHILE_RUNNING = [

@@ -3,6 +3,7 @@
 import numpy as np
 from ops.harness import case, checks, integers, normal
 
+import samediff
 from samediff.ops.shapes import SumTo
 from samediff.ops.splitting import SplitSizes
 
@@ -121,3 +122,15 @@ CASES = [
     ),
 ]
 TestCases = checks(CASES)
+
+
+def test_symbolic_sizes_pass_through():
+    graph = samediff.SameDiff()
+    x = graph.placeholder("x", ("batch", 3))
+    batch = x.dim(0)
+
+    assert graph.range(batch).shape == ("batch",)
+    assert graph.math.eye(batch).shape == ("batch", "batch")
+    assert graph.random.normal(shape=[batch, 4]).shape == ("batch", 4)
+    assert graph.einsum("bi,bj->bij", x, x).shape == ("batch", 3, 3)
+    assert graph.top_k(x, 2)[0].shape == ("batch", 2)

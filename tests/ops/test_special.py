@@ -4,9 +4,9 @@ import math
 import statistics
 
 import numpy as np
+from ops.harness import case, checks, normal, positive, uniform
 from scipy.integrate import quad
 
-from ops.harness import case, checks, normal, positive, uniform
 from samediff.ops import special
 from samediff.ops.fourier import Fourier
 

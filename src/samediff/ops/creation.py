@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DataType, is_float
 from samediff.core.errors import ShapeError
@@ -14,6 +16,7 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.arithmetic import Ceil, maximum
 from samediff.ops.dims import as_dim, as_dims, as_number, dim_product, larger
+from samediff.ops.functions import IsFinite
 from samediff.ops.gathering import Scatter
 from samediff.ops.indexing import flat_offsets
 from samediff.ops.logic import where
@@ -84,27 +87,28 @@ class Range(CompositeOp):
 
     def decompose(self, start: SDVariable, stop: SDVariable, step: SDVariable) -> SDVariable:
         dtype = self.require_numeric(start.dtype, stop.dtype, step.dtype)
-        if (known_step := step.tensor_type.constant) is not None:
-            self._require_progress(known_step)
+        self._require_an_end(*(x.tensor_type.constant for x in (start, stop, step)))
         start, stop, step = (x.reshape(()) for x in (start, stop, step))
         if is_float(dtype):
-            count = Ceil()((stop - start) / step).cast_to(INT64)
+            steps = Ceil()((stop - start) / step)
+            count, ends = steps.cast_to(INT64), IsFinite()(steps)
             start, step = start.cast_to(FLOAT64), step.cast_to(FLOAT64)
         else:
             start, stop, step = (x.cast_to(INT64) for x in (start, stop, step))
-            count = -((start - stop) // step)
-        count = maximum(count, 0)
-        if known_step is None:
-            count = where(step.eq(0), -1, count)  # which Iota refuses
+            count, ends = -((start - stop) // step), step.neq(0)
+        count = where(ends, maximum(count, 0), -1)  # Iota refuses a negative count
         return (start + Iota()(count).cast_to(start.dtype) * step).cast_to(dtype)
 
     def reference(self, start: Array, stop: Array, step: Array) -> Sequence[Array]:
-        self._require_progress(step)
+        self._require_an_end(start, stop, step)
         return super().reference(start, stop, step)
 
-    def _require_progress(self, step: Array) -> None:
-        if not step.all():
+    def _require_an_end(self, start: Array | None, stop: Array | None, step: Array | None) -> None:
+        if step is not None and not step.all():
             self.refuse("the step cannot be 0.")
+        for bound in (start, stop):
+            if bound is not None and is_float(bound.dtype) and not np.isfinite(bound).all():
+                self.refuse(f"start and stop must be finite, not {bound}.")
 
 
 @dataclass(frozen=True)

@@ -222,6 +222,8 @@ class RandomBinomial(RandomBernoulli):
     def validate(self) -> None:
         super().validate()
         self.require_at_least(0, "trials")
+        if self.trials > extremes(self.dtype)[1]:
+            self.refuse(f"{self.dtype} cannot count {self.trials} trials. Choose a wider type.")
 
     def decompose(self, shape: SDVariable) -> SDVariable:
         # A binary search of the distribution function, so the work grows with log(trials).
