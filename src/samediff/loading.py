@@ -89,6 +89,8 @@ def _opening(source: object) -> Iterator[Path]:
         yield Path(os.path.expanduser(name))
     except OSError as error:
         raise FileError(f"it cannot be read: {error.strerror or error}.", name) from None
+    except RecursionError:
+        raise FileError("its loops and branches nest too deeply, or it is damaged.", name) from None
     except SameDiffError as error:
         if not error.where.startswith((name, str(Path(name)))):
             error.where = f"{name}, {error.where}" if error.where else name

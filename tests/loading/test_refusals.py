@@ -63,6 +63,7 @@ REFUSALS = [
     ("m.zip", zipped({"m.onnx": MODEL}), "Unpack it"),
     ("dl4j.zip", zipped({"configuration.json": "", "coefficients.bin": ""}), "layer network"),
     ("notes.zip", zipped({"notes.txt": "none"}), "no model, but 'notes.txt'"),
+    ("unnamed.zip", zipped({"Z": ""}).replace(b"Z", b"\0"), "no model"),
     ("cut.samediff", zipped({"samediff.json": "{}"})[:-9], "cut short"),
     ("bz.samediff", zipped({"samediff.json": "{}"}, zipfile.ZIP_BZIP2), "other than deflate"),
 ]

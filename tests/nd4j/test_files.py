@@ -175,6 +175,45 @@ def test_an_unknown_updater_leaves_a_model_that_runs(tmp_path):
     np.testing.assert_equal(graph.output({"in": X})["out"], X @ W)
 
 
+def test_a_tensor_array_filled_in_a_loop(tmp_path, backend):
+    file = GraphFile()
+    file.placeholder("x", (3,), "float64")
+    file.stored("zero", np.int32(0))
+    file.node("tensorarrayv3", "zero", "handle flow", i=[1], dtype="float32")
+    for name in "handle", "flow", "zero", "x":
+        file.node(ENTER, name, f"in/{name}", frameName="loop")
+    file.node(MERGE, "in/zero next/i", "i")
+    file.node(MERGE, "in/flow next/array", "array")
+    file.node((11, 2), "i", "more", scalar=3)
+    file.node(SWITCH, "i more", "last/i body/i")
+    file.node(SWITCH, "array more", "last/array body/array")
+    file.node("multiply", "in/x body/i", "row", dtype="float64")
+    file.node("tensorarraywritev3", "in/handle body/i row body/array", "written")
+    file.node((10, 0), "body/i", "following", scalar=1)
+    file.node(NEXT, "following", "next/i")
+    file.node(NEXT, "written", "next/array")
+    file.node(EXIT, "last/array", "filled")
+    file.stored("all", np.int32([-1]))
+    file.node("tensorarraygatherv3", "handle all filled", "y")
+    graph = samediff.load(file.save(tmp_path / "m.fb"), backend=backend)
+    np.testing.assert_equal(graph.output({"x": X[0]}), {"y": np.outer(range(3), X[0])})
+
+    file.node("add", "filled x", "wrong")
+    with pytest.raises(samediff.SameDiffError, match=r"'wrong'.*tensor array"):
+        samediff.load(file.save(tmp_path / "m.fb"))
+
+
+def test_damage_loads_or_is_refused(tmp_path):
+    whole, refused = regression().save(path := tmp_path / "m.fb").read_bytes(), 0
+    for position in range(3, len(whole), 8):  # the high bytes of offsets, among others
+        path.write_bytes(whole[:position] + b"\xff" + whole[position + 1 :])
+        try:
+            samediff.load(path)
+        except samediff.SameDiffError:
+            refused += 1
+    assert refused > len(whole) / 32
+
+
 def test_every_truncation_is_refused(tmp_path):
     path = tmp_path / "cut.fb"
     for whole, read in [

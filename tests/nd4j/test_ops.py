@@ -276,6 +276,7 @@ def test_bidirectional_lstm_matches_pytorch(tmp_path, layout):
         ("softmax", [X], {"i": [1, 7]}, r"not all of its i_args \[1, 7\]"),
         ("mmul", [SQUARE, SQUARE], {"t": [1, 1]}, "not all of its t_args"),
         ("softmax", [X, X], {}, "form with 2 inputs"),
+        ((1, 7), [X, X], {}, "form with 2 inputs"),
         ("conv2d", [CUBE, CUBE], {"i": [2, 2]}, "needs at least"),
         ("pad", [ROW, ints([1, 1])], {"i": [5]}, "none of"),
         ((10, 39), [X], {"scalar": 1}, "cutoff is 1"),

@@ -25,7 +25,7 @@ class ZipReader:
 
     def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
         self._archive = archive
-        self.names = [member.filename for member in archive.infolist() if not member.is_dir()]
+        self.names = [name for name in archive.namelist() if not name.endswith("/")]
         self._allowance = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * size)
 
     def read(self, name: str, size: int | None = None) -> bytes:

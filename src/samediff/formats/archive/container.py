@@ -92,6 +92,7 @@ def _reporting_damage() -> Iterator[None]:
         AttributeError,
         LookupError,
         RecursionError,
+        StopIteration,
         TypeError,
         ValueError,
     ) as error:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from samediff.core.dtypes import DataType
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.nd4j.schema import FlatNode, OpType
+from samediff.formats.tensor_arrays import TensorArray
 from samediff.graph.arguments import LIST_NAMES, ListName
 from samediff.graph.graph import Graph
 from samediff.graph.identity import name_hash
@@ -25,6 +26,8 @@ F = TypeVar("F", bound=Translation)
 CUSTOM: dict[str, Translation] = {}
 LEGACY: dict[tuple[OpType, int], Translation] = {}
 
+# The parameters of a translation that take tensor arrays. All others take tensors.
+_ARRAY_PARAMETERS = ("handle", "flow")
 _REQUIRED: Any = object()
 _ALL_AXES = 2**31 - 1
 
@@ -87,9 +90,13 @@ class Call:
 
     def run(self, translation: Translation, inputs: Sequence[Any]) -> list[Any]:
         try:
-            inspect.signature(translation).bind(self, *inputs)
+            bound = inspect.signature(translation).bind(self, *inputs)
         except TypeError:
             raise UnsupportedError(f"its form with {len(inputs)} inputs is not known.") from None
+        for name, value in bound.arguments.items():
+            values = value if isinstance(value, tuple) else [value]
+            if any(isinstance(x, TensorArray) != (name in _ARRAY_PARAMETERS) for x in values):
+                raise UnsupportedError("it takes a tensor for a tensor array, or the reverse.")
         result = translation(self, *inputs)
         for name in ("i_args", "t_args", "b_args"):
             values = getattr(self.node, name)
@@ -118,13 +125,9 @@ def translates(*names: str) -> Callable[[F], F]:
     return register
 
 
-def plain(function: Callable[..., Any]) -> Translation:
+def plain(op: DynamicCustomOp) -> Translation:
     """The translation of an op that has no arguments."""
-
-    def translation(call: Call, *inputs: SDVariable) -> Any:
-        return function(*inputs)
-
-    return translation
+    return lambda call, *inputs: op.outputs(*inputs)
 
 
 def alike(op_class: type[DynamicCustomOp]) -> Translation:

@@ -48,12 +48,12 @@ class Table:
 
     def __init__(self, buffer: _Buffer, position: int) -> None:
         self._buffer = buffer
-        self._table = flatbuffers.table.Table(buffer.data, position)
         vtable = position - buffer.number("i", position)
         size = buffer.number("H", vtable)
         if size < 4 or size % 2:
             raise FileError(f"there is no table at byte {position}.")
         buffer.view(vtable + size, 0)
+        self._table = flatbuffers.table.Table(buffer.data, position)
 
     @classmethod
     def root(cls, data: bytes) -> Table:

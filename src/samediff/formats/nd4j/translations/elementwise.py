@@ -31,6 +31,10 @@ def promoted(*inputs: SDVariable) -> list[SDVariable]:
     return [x.cast_to(dtype) for x in inputs]
 
 
+def _unary(function: Callable[[SDVariable], SDVariable]) -> Translation:
+    return lambda call, x: function(x)
+
+
 def _pairwise(function: Binary) -> Translation:
     return lambda call, a, b: function(*promoted(a, b))
 
@@ -202,7 +206,7 @@ for function, name, number in _PREDICATES:
     CUSTOM[name] = LEGACY[OpType.PAIRWISE_BOOL, number] = _pairwise(function)
     LEGACY[OpType.SCALAR_BOOL, number] = _with_scalar(function)
 for family, transforms in _TRANSFORMS.items():
-    LEGACY.update({(family, number): plain(unary) for number, unary in transforms.items()})
+    LEGACY.update({(family, number): _unary(unary) for number, unary in transforms.items()})
 LEGACY.update({(OpType.SCALAR, number): found for number, found in _SCALAR_PARAMETERS.items()})
 
 CUSTOM.update(

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from samediff.core.errors import FileError
 from samediff.formats.nd4j.table import Call, translates
 from samediff.formats.tensor_arrays import TensorArray, as_index
 from samediff.graph.variable import SDVariable
@@ -16,10 +14,8 @@ CREATING = ("tensorarrayv3", "create_list")
 WRITING = {"tensorarraywritev3": 2, "tensorarrayscatterv3": 2, "tensorarraysplitv3": 1}
 
 
-def _current(call: Call, flow: Any) -> TensorArray:
-    call.all_of("i_args")
-    if not isinstance(flow, TensorArray):
-        raise FileError("its last input must be a tensor array.")
+def _current(call: Call, flow: TensorArray) -> TensorArray:
+    call.all_of("i_args")  # they repeat the index
     return flow
 
 
@@ -30,37 +26,43 @@ def create(call: Call, size: SDVariable) -> Sequence[TensorArray]:
 
 
 @translates("tensorarraywritev3")
-def write(call: Call, _: Any, index: SDVariable, element: SDVariable, flow: Any) -> TensorArray:
+def write(
+    call: Call, handle: TensorArray, index: SDVariable, element: SDVariable, flow: TensorArray
+) -> TensorArray:
     return _current(call, flow).written(index, element)
 
 
 @translates("tensorarrayscatterv3")
-def scatter(call: Call, _: Any, indices: SDVariable, rows: SDVariable, flow: Any) -> TensorArray:
+def scatter(
+    call: Call, handle: TensorArray, indices: SDVariable, rows: SDVariable, flow: TensorArray
+) -> TensorArray:
     return _current(call, flow).scattered(indices, rows)
 
 
 @translates("tensorarraysplitv3")
-def split(call: Call, _: Any, joined: SDVariable, lengths: SDVariable, flow: Any) -> TensorArray:
+def split(
+    call: Call, handle: TensorArray, joined: SDVariable, lengths: SDVariable, flow: TensorArray
+) -> TensorArray:
     return _current(call, flow).split(joined, lengths)
 
 
 @translates("tensorarrayreadv3")
-def read(call: Call, _: Any, index: SDVariable, flow: Any) -> SDVariable:
+def read(call: Call, handle: TensorArray, index: SDVariable, flow: TensorArray) -> SDVariable:
     return _current(call, flow).read(index)
 
 
 @translates("tensorarraygatherv3")
-def gather(call: Call, _: Any, indices: SDVariable, flow: Any) -> SDVariable:
+def gather(call: Call, handle: TensorArray, indices: SDVariable, flow: TensorArray) -> SDVariable:
     rows, known = _current(call, flow).stacked(), indices.tensor_type.constant
     is_all = known is not None and known.ravel().tolist() == [-1]  # as Java's `stack` asks for them
     return rows if is_all else Gather()(rows, indices)
 
 
 @translates("tensorarrayconcatv3")
-def concat(call: Call, _: Any, flow: Any) -> Sequence[SDVariable]:
+def concat(call: Call, handle: TensorArray, flow: TensorArray) -> Sequence[SDVariable]:
     return _current(call, flow).joined()
 
 
 @translates("tensorarraysizev3")
-def size(call: Call, _: Any, flow: Any) -> SDVariable:
+def size(call: Call, handle: TensorArray, flow: TensorArray) -> SDVariable:
     return _current(call, flow).size
