@@ -145,7 +145,7 @@ class Convolution(Convolving):
         return [
             self.plain_images(convolve_transposed(windows, grads, weights)),
             self.plain_weights(weight_gradient(windows, images, grads)),
-            grad.sum([0, *spatial_axes(grad, self.channels_last)]) if bias else None,
+            *(grad.sum([0, *spatial_axes(grad, self.channels_last)]) for _ in bias),
         ]
 
 
