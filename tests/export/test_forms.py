@@ -164,7 +164,7 @@ def test_integers_to_their_limits(dtype, tmp_path):
     x = np.concatenate([small, np.array([limits.min, limits.max, limits.max // 3], dtype)])
 
     def everything(a, b):
-        folds = [(a + b)[:2, :2].sum(0), (a + b)[:2, :2].prod(1), a @ b, make_op("cumsum")(a)]
+        folds = [(a + b).sum(0, True), (a + b)[:2, :2].prod(1), a @ b, make_op("cumsum")(a)]
         return [function(a, b) for function in ON_NUMBERS + ON_BITS] + folds
 
     checked(tmp_path, everything, [x[:, None], x[None]])
@@ -184,6 +184,8 @@ def test_floats_of_each_width(dtype, tmp_path):
 def test_empty_tensors(is_open, tmp_path):
     def everything(x):
         folds = [x.sum(-2), x.prod(0), x.max(0), x.mean(1), x.cast_to("int32").min(0)]
+        folds += [(x > 0).max(0), (x > 0).min(0), x.cast_to("int16").max(0)]
+        folds += [x.cast_to("int64").sum(axis) for axis in (0, 1)]
         return [*folds, x.T @ x, x.reshape([x.dim(1), x.dim(0)]), x[::-1], ArgSort(0)(x)]
 
     checked(tmp_path, everything, [normal(0, 3)], is_open)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from samediff.core.dtypes import FLOAT64, INT64, is_float
+from samediff.core.dtypes import FLOAT64, INT64, Array, is_float
 from samediff.core.errors import NotKnownYetError
 from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.onnx.export import forms  # noqa: F401  (fills FORMS)
@@ -73,11 +73,11 @@ class Lowering(RewritingGraph):
     def _folded(
         self, kinds: Sequence[ValueType], inputs: Sequence[SDVariable]
     ) -> list[SDVariable] | None:
-        values = [kind.constant if isinstance(kind, TensorType) else None for kind in kinds]
+        values = list(map(_known_value, kinds))
         if any(value is None for value in values):
             return None
         reads_weights = any(is_float(x.dtype) and not is_literal(x) for x in inputs)
-        if reads_weights and any(is_float(kind.dtype) for kind in kinds):
+        if reads_weights and any(v is not None and v.size and is_float(v.dtype) for v in values):
             return None
         return list(map(self.literal, values))
 
@@ -97,6 +97,13 @@ class Lowering(RewritingGraph):
         if not isinstance(op, CompositeOp):
             raise NoFormError("ONNX has no such op")
         return op.definition([x.type for x in inputs]).inline(self, inputs)
+
+
+def _known_value(kind: ValueType) -> Array | None:
+    if not isinstance(kind, TensorType):
+        return None
+    shape = kind.static_shape
+    return np.empty(shape, kind.dtype) if shape and 0 in shape else kind.constant
 
 
 def is_literal(x: SDVariable) -> bool:

@@ -92,6 +92,10 @@ def runs_correctly(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> 
         case "LRN":
             rank = len(x.shape) if isinstance(x, TensorType) and x.shape is not None else 4
             return settings["size"] % 2 == 1 and rank == 4
+        case "GlobalLpPool" | "RoiAlign":
+            return opset < 22
+        case "Pow":
+            return all(has_kernel("Pow", kind.dtype) for kind in inputs)
         case "LSTM" | "GRU" | "RNN":
             return not settings.get("layout")
     return True

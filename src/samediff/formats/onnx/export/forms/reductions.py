@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from samediff.core.dtypes import INT64, UINT64, is_float
+from samediff.core.dtypes import INT64, UINT64, extremes, is_float
 from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
 from samediff.graph.variable import SDVariable
 from samediff.ops import reductions
+from samediff.ops.activations import clamp
 from samediff.ops.contraction import Contract, MatMul
 from samediff.ops.dims import dim_product
 from samediff.ops.padding import pad_axis
 from samediff.ops.shapes import move_axis
 
 _HALF_RANGE = np.uint64(2**63)
+# The types whose maximum and minimum are taken in a wider one.
+_NARROW = ("bool", "int16", "uint16", "uint32")
 
 
 def in_signed_order(x: SDVariable) -> SDVariable:
@@ -21,10 +24,32 @@ def in_signed_order(x: SDVariable) -> SDVariable:
     return (x + _HALF_RANGE).cast_to(INT64) if x.dtype == UINT64 else x
 
 
-@form(reductions.ReduceSum, reductions.ReduceProd, reductions.ReduceMax, reductions.ReduceMin)
+@form(reductions.ReduceSum)
+def total(op: reductions.ReduceSum, x: SDVariable) -> Form:
+    """ONNX Runtime adds integers in float64, which rounds large ones, and saturates."""
+    if is_float(x.dtype) or x.shape is None or x.tensor_type.known is not None:
+        return reduce(op, x)
+    axes = op.require_axes(op.axes, x.shape)
+    if not axes:
+        return x
+    if x.dtype.itemsize < 8:
+        (kind,) = op.infer(x.cast_to(INT64).type)
+        wide = Onnx("ReduceSum", x.cast_to(INT64), axes=axes, keepdims=op.keepdims)
+        return wide.giving(x.graph, [kind])[0].cast_to(x.dtype)
+    ones = x.graph.literal(1, x.dtype).broadcast_to([x.dim(axis) for axis in axes])
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    sums = Contract(0, len(axes))(x.permute([*kept, *axes]), ones)
+    return sums.expand_dims(axes) if op.keepdims else sums
+
+
+@form(reductions.ReduceProd, reductions.ReduceMax, reductions.ReduceMin)
 def reduce(op: reductions.AlongAxes, x: SDVariable) -> Form:
     if x.dtype == UINT64 and isinstance(op, reductions.ReduceExtremum):
         return op(in_signed_order(x)).cast_to(UINT64) + _HALF_RANGE
+    if x.dtype.name in _NARROW and isinstance(op, reductions.ReduceExtremum):
+        # Over no elements, the wider type's own extreme comes out.
+        low, high = map(int, extremes(x.dtype))
+        return clamp(op(x.cast_to(INT64)), low, high).cast_to(x.dtype)
     # ONNX Runtime ignores a negative axis of an empty tensor.
     axes = op.axes if x.shape is None else op.require_axes(op.axes, x.shape)
     return x if axes == () else Onnx(type(op).__name__, x, axes=axes, keepdims=op.keepdims)
