@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from samediff.backends.allocation import aligned_bytes, empty
 from samediff.backends.explaining import Plan, Trace, plan_from
 from samediff.backends.feeds import checked_values, handed_over
 from samediff.backends.options import Options
 from samediff.backends.reference import ReferenceExecutable
 from samediff.backends.specialising import inputs_to_pin, specialise
-from samediff.backends.workspace import Workspace, aligned_bytes, empty
+from samediff.backends.workspace import Workspace
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.lowering import Settings, lower
 from samediff.compiler.machine import frame as cells
@@ -167,7 +168,7 @@ class CompiledExecutable:
                     for y in loaded.program.outputs
                 ]
         finally:
-            workspace.boxes.clear()
+            workspace.clear()
             for weight in self._changing:
                 weight.version += 1
         if self._changing:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import time
-import types
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from samediff.backends.allocation import aligned_bytes, array_at
 from samediff.backends.explaining import Trace
+from samediff.backends.heap import Heap
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.driver import Driver
 from samediff.compiler.machine import frame as cells
@@ -19,31 +20,15 @@ from samediff.compiler.machine import runtime
 from samediff.compiler.machine.linking import address_of
 from samediff.compiler.machine.pool import POOL
 from samediff.compiler.machine.target import Target
-from samediff.compiler.steps import Boxed, HostStep, Place
+from samediff.compiler.steps import Boxed, HostStep, Linked, Place
 from samediff.core.checks import shape_text
-from samediff.core.dtypes import Array, DataType
-from samediff.core.errors import ShapeError, UnsupportedError
+from samediff.core.dtypes import Array
+from samediff.core.errors import ShapeError
 from samediff.core.sizes import Substitution, as_symbol, symbols_in
 from samediff.graph.evaluation import Run, evaluate_op, running
 
-_ALIGNMENT = 64
 # With the GIL held on entry, ctypes raises any exception that the run leaves pending.
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
-
-
-def empty(shape: Sequence[int], dtype: DataType) -> Array:
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError):
-        raise UnsupportedError(
-            f"there is no memory for {dtype}{shape_text(shape)}. Try a smaller batch or input."
-        ) from None
-
-
-def aligned_bytes(count: int) -> Array:
-    """Memory that starts on a cache line, so that no vector straddles two."""
-    memory = empty([count + _ALIGNMENT], np.dtype(np.uint8))
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:count]
 
 
 class Workspace:
@@ -56,6 +41,7 @@ class Workspace:
         self.enter = _Entry(address_of(runtime.enter(target)))
         self.boxes: dict[Boxed, Any] = {}
         self.trace: Trace = []
+        self._heap = Heap()
         self._slots: dict[int, Array] = {}
         self._sizes: Sequence[int] | None = None
         serve = weakref.WeakMethod(self._serve)  # no cycle, so that memory goes with its graph
@@ -70,8 +56,18 @@ class Workspace:
         if sizes is not self._sizes:
             self._table[self._driver.first_symbol :][: len(sizes)] = self._sizes = sizes
 
+    def clear(self) -> None:
+        """Let go of the values of the run that has ended."""
+        self.boxes.clear()
+        if self.frame[cells.HEAP_END] or self._driver.host_steps:
+            self.frame[cells.HEAP_NEXT] = self.frame[cells.HEAP_END] = 0
+            self._heap.reset()
+
     def value_of(self, place: Place) -> Any:
         """What is in a place now, as a copy."""
+        if isinstance(place, Linked):
+            handle = self.frame[self._driver.symbol_cells[place.handle]]
+            return self._heap.to_python(handle, place.dtype, place.depth)
         return self.boxes[place] if isinstance(place, Boxed) else self._view(place).copy()
 
     def _shape(self, buffer: Buffer) -> tuple[int, ...]:
@@ -80,20 +76,16 @@ class Workspace:
         return tuple(map(values, buffer.shape))  # type: ignore[arg-type]
 
     def _view(self, buffer: Buffer) -> Array:
-        shape, address = self._shape(buffer), self.frame[self._driver.buffer_cells[buffer.owner]]
-        interface = {
-            "data": (address, False),
-            "shape": shape,
-            "typestr": f"V{buffer.dtype.itemsize}",
-        }
-        if 0 in shape:
-            return np.empty(shape, buffer.dtype)
-        return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(buffer.dtype)
+        address = self.frame[self._driver.buffer_cells[buffer.owner]]
+        return array_at(address, self._shape(buffer), buffer.dtype)
 
     def _serve(self) -> None:
         request, detail = self.frame[cells.REQUEST], self.frame[cells.DETAIL]
         if request == cells.GROW:
             self._grow(detail, self.frame[cells.AMOUNT])
+        elif request == cells.GROW_HEAP:
+            chunk = self._heap.next_chunk(self.frame[cells.AMOUNT])
+            self.frame[cells.HEAP_NEXT], self.frame[cells.HEAP_END] = chunk
         elif request == cells.KERNEL_DONE:
             self.trace.append((self._driver.launches[detail], time.perf_counter()))
         else:
@@ -105,7 +97,7 @@ class Workspace:
         if self.frame[cell + 1] > amount:
             return
         # A size that has changed once will change again, so it gets room to spare.
-        capacity = amount + _ALIGNMENT + (amount // 4 if self.frame[cell + 1] else 0)
+        capacity = amount + 1 + (amount // 4 if self.frame[cell + 1] else 0)
         self.frame[cell + 1] = 0
         self._slots.pop(self.frame[cell], None)
         self.frame[cell] = 0
@@ -123,6 +115,9 @@ class Workspace:
         for place, result in zip(step.outputs, results, strict=True):
             if isinstance(place, Boxed):
                 self.boxes[place] = result
+                continue
+            if isinstance(place, Linked):
+                self.frame[self._driver.symbol_cells[place.handle]] = self._heap.from_python(result)
                 continue
             if (result.dtype, result.shape) != (place.dtype, shape := self._shape(place)):
                 raise ShapeError(

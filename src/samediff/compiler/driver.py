@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from samediff.compiler.buffers import THREADS, Buffer
+from samediff.compiler.list_steps import write_list_step
 from samediff.compiler.lowering import RUN_NUMBER
 from samediff.compiler.machine import frame as cells
 from samediff.compiler.machine import runtime
@@ -20,6 +21,7 @@ from samediff.compiler.steps import (
     Conditional,
     HostStep,
     Launch,
+    ListStep,
     Move,
     Read,
     Repeat,
@@ -30,7 +32,8 @@ from samediff.core.dtypes import FLOAT64, INT64
 from samediff.core.sizes import LONGEST_AXIS, Size, Symbol
 
 # More than any machine has, and little enough that no offset within it overflows.
-MOST_BYTES = 2**56
+_MOST_BYTES = 2**56
+_MOST_AXES = 64
 
 
 class Driver:
@@ -47,141 +50,149 @@ class Driver:
         given: Sequence[Symbol],
         arrays: Sequence[Buffer],
     ) -> None:
-        self.launches = [step for step in all_steps(steps) if isinstance(step, Launch)]
-        self.host_steps = [step for step in all_steps(steps) if isinstance(step, HostStep)]
-        self._numbers = {
-            step: number
-            for kind in (self.launches, self.host_steps)
-            for number, step in enumerate(kind)
-        }
-        most = max((len(launch.kernel.arguments) for launch in self.launches), default=0)
+        every = list(all_steps(steps))
+        self.launches = [step for step in every if isinstance(step, Launch)]
+        self.host_steps = [step for step in every if isinstance(step, HostStep)]
+        lent = [buffer for step in every if isinstance(step, ListStep) for buffer in step.lent]
+        most = max([_MOST_AXES, *(len(launch.kernel.arguments) for launch in self.launches)])
         self.first_array = cells.ARGUMENTS + most
-        self.buffer_cells = dict(zip(arrays, itertools.count(self.first_array)))
-        slots, first_slot = plan_slots(steps, self.buffer_cells), self.first_array + len(arrays)
+        self.buffer_cells = dict(zip([*arrays, *lent], itertools.count(self.first_array)))
+        first_slot = self.first_array + len(self.buffer_cells)
+        slots = plan_slots(steps, self.buffer_cells)
         self.buffer_cells.update((buffer, first_slot + 2 * slot) for buffer, slot in slots.items())
         self.temporaries = set(slots)
         self.first_symbol = first_slot + 2 * (max(slots.values(), default=-1) + 1)
         self.symbol_cells = dict(zip(given, itertools.count(self.first_symbol)))
 
-        self._k = k = KernelBuilder(target, POINTER)
-        self._frame = Pointer(k.parameters[0], INT64)
-        self._values = {
-            THREADS: self._frame[cells.THREAD_COUNT],
-            RUN_NUMBER: self._frame[cells.RUN_NUMBER],
-        }
-        self._sizes: dict[Size, Value] = {}
-        self._reserved: set[Buffer] = set()
-        self._load(given)
-        self._block(steps)
+        writer = DriverWriter(self, target, given)
+        writer.block(steps)
         # It runs once for each kernel launch, so quick compilation is worth more than quick code.
-        self.function: Function = k.finish(optimise=False)
+        self.function = writer.k.finish(optimise=False)
         self.cell_count = self.first_symbol + len(self.symbol_cells)
-        del self._k, self._frame, self._values, self._sizes
 
-    def _block(self, steps: Sequence[Step]) -> None:
-        k, frame = self._k, self._frame
+    def cell_of(self, symbol: Symbol) -> int:
+        return self.symbol_cells.setdefault(symbol, self.first_symbol + len(self.symbol_cells))
+
+
+class DriverWriter:
+    def __init__(self, driver: Driver, target: Target, given: Sequence[Symbol]) -> None:
+        self.driver, self.k = driver, KernelBuilder(target, POINTER)
+        self.frame = frame = Pointer(self.k.parameters[0], INT64)
+        kinds: list[Sequence[Step]] = [driver.launches, driver.host_steps]
+        self._numbers = {step: number for kind in kinds for number, step in enumerate(kind)}
+        self._values = {THREADS: frame[cells.THREAD_COUNT], RUN_NUMBER: frame[cells.RUN_NUMBER]}
+        self._sizes: dict[Size, Value] = {}
+        self._written: set[Buffer] = set()
+        self._load(given)
+
+    def block(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            match step:
-                case Launch():
-                    self._launch(step)
-                case Check(margins):
-                    for margin in margins:
-                        self._fail_when(self._size(margin) < 0)
-                case HostStep():
-                    self._ask(cells.HOST_STEP, self._numbers[step])
-                    self._load(step.binds)
-                case Read(source, offsets):
-                    for symbol, offset in offsets.items():
-                        value = self._pointer(source)[offset].convert(INT64)
-                        lowest = -LONGEST_AXIS if symbol.signed else 0
-                        self._fail_when((value < lowest) | (value > LONGEST_AXIS))
-                        self._assign({symbol: value})
-                case Move(pairs, values):
-                    self._assign({symbol: self._size(size) for symbol, size in values.items()})
-                    for pair, field in itertools.product(pairs, (0, 1)):
-                        a, b = (self.buffer_cells[buffer] + field for buffer in pair)
-                        frame[a], frame[b] = frame[b], frame[a]
-                case Conditional(condition, then, otherwise, binds, commits):
-                    holds = self._holds(condition)
-                    if commits:
-                        frame[cells.WORK_DONE] = -(2**62)
-                    for block, is_taken in ((then, holds), (otherwise, ~holds)):
-                        with k.when(is_taken), self._nested():
-                            self._block(block)
+            self._step(step)
+            self._written.update(buffer.owner for buffer in step.buffers)
+
+    def _step(self, step: Step) -> None:
+        k, frame = self.k, self.frame
+        match step:
+            case Launch():
+                self._launch(step)
+            case Check(margins):
+                for margin in margins:
+                    self.fail_when(self.size(margin) < 0)
+            case ListStep():
+                write_list_step(self, step)
+            case HostStep():
+                self.call(runtime.ask_python, cells.HOST_STEP, self._numbers[step], 0)
+                self._load(step.binds)
+            case Read(source, offsets):
+                for symbol, offset in offsets.items():
+                    value = self.pointer(source)[offset].convert(INT64)
+                    lowest = -LONGEST_AXIS if symbol.signed else 0
+                    self.fail_when((value < lowest) | (value > LONGEST_AXIS))
+                    self.assign({symbol: value})
+            case Move(pairs, values):
+                self.assign({symbol: self.size(size) for symbol, size in values.items()})
+                for pair, field in itertools.product(pairs, (0, 1)):
+                    a, b = (self.driver.buffer_cells[buffer] + field for buffer in pair)
+                    frame[a], frame[b] = frame[b], frame[a]
+            case Conditional(condition, then, otherwise, binds, commits):
+                holds = self._holds(condition)
+                if commits:
+                    frame[cells.WORK_DONE] = -(2**62)
+                for block, is_taken in ((then, holds), (otherwise, ~holds)):
+                    with k.when(is_taken), self._nested():
+                        self.block(block)
+                self._load(binds)
+            case Repeat(condition, body, binds):
+                with k.repeat() as done, self._nested():
                     self._load(binds)
-                case Repeat(condition, body, binds):
-                    with k.repeat() as done, self._nested():
-                        done.when(~self._holds(condition))
-                        self._load(binds)
-                        self._block(body)
-                        self._call(runtime.account, 0)
-                    self._load(binds)
-            self._reserved.update(buffer.owner for buffer in step.buffers)
+                    self.block(body)
+                    self.call(runtime.account, 0)
+                    done.when(~self._holds(condition))
 
     def _launch(self, step: Launch) -> None:
-        k, frame, kernel = self._k, self._frame, step.kernel
+        kernel = step.kernel
         for position, argument in enumerate(kernel.arguments, cells.ARGUMENTS):
             if isinstance(argument, Buffer):
-                if argument in self.temporaries and argument not in self._reserved:
-                    self._reserve(argument)
-                frame[position] = frame[self.buffer_cells[argument]]
+                self.reserve(argument)
+                self.frame[position] = self.address(argument)
             else:
-                frame[position] = self._size(argument.size)
-        counts = self._size(kernel.items), self._size(kernel.work), self._numbers[step]
-        self._call(runtime.launch, k.address_of(kernel.function), *counts)
+                self.frame[position] = self.size(argument.size)
+        counts = self.size(kernel.items), self.size(kernel.work), self._numbers[step]
+        self.call(runtime.launch, self.k.address_of(kernel.function), *counts)
 
-    def _reserve(self, buffer: Buffer) -> None:
-        k, cell = self._k, self.buffer_cells[buffer]
+    def reserve(self, buffer: Buffer) -> None:
+        """If this step is the first to touch a temporary, see that its slot is large enough."""
+        if buffer not in self.driver.temporaries or buffer in self._written:
+            return
+        k, cell = self.k, self.driver.buffer_cells[buffer]
         if isinstance(buffer.bytes, int):
-            amount = k.index(min(buffer.bytes, MOST_BYTES))
+            amount = k.index(min(buffer.bytes, _MOST_BYTES))
         else:  # in floats, where a product that is far too large cannot wrap around to a small one
             total = k.constant(buffer.dtype.itemsize, FLOAT64)
             for size in buffer.shape:
-                total *= self._size(size).convert(FLOAT64)
-            amount = total.min(MOST_BYTES).convert(INT64)
-        with k.when(self._frame[cell + 1] <= amount):
-            self._ask(cells.GROW, cell, amount)
+                total *= self.size(size).convert(FLOAT64)
+            amount = total.min(_MOST_BYTES).convert(INT64)
+        with k.when(self.frame[cell + 1] <= amount):
+            self.call(runtime.ask_python, cells.GROW, cell, amount)
 
-    def _ask(self, request: int, detail: int, amount: Value | int = 0) -> None:
-        self._call(runtime.ask_python, request, detail, amount)
+    def call(self, function: Callable[[Target], Function], *arguments: Value | int) -> Value:
+        """Call the runtime, and end the run if that finds something wrong."""
+        result = self.k.call(function(self.k.target), [self.frame, *arguments], INT64)
+        with self.k.when(self.frame[cells.STATUS].ne(0)):
+            self.k.leave()
+        return result
 
-    def _call(self, function: Callable[[Target], Function], *arguments: Value | int) -> None:
-        """Call the runtime, and end the run if it says that something is wrong."""
-        status = self._k.call(function(self._k.target), [self._frame, *arguments], INT64)
-        with self._k.when(status.ne(0)):
-            self._k.leave()
+    def fail_when(self, condition: Value) -> None:
+        with self.k.when(condition):
+            self.frame[cells.STATUS] = cells.FAILED
+            self.k.leave()
 
-    def _fail_when(self, condition: Value) -> None:
-        with self._k.when(condition):
-            self._frame[cells.STATUS] = cells.FAILED
-            self._k.leave()
+    def address(self, buffer: Buffer) -> Value:
+        return self.frame[self.driver.buffer_cells[buffer.owner]]
 
-    def _pointer(self, buffer: Buffer) -> Pointer:
-        return Pointer(self._frame.of(POINTER)[self.buffer_cells[buffer.owner]], buffer.dtype)
+    def pointer(self, buffer: Buffer) -> Pointer:
+        return Pointer(self.address(buffer).cast("inttoptr", POINTER), buffer.dtype)
 
-    def _holds(self, condition: Buffer) -> Value:
-        return self._pointer(condition).of(BYTE).load().ne(0)
+    def size(self, size: Size) -> Value:
+        if size not in self._sizes:
+            self._sizes[size] = size_value(self.k, size, self._values, lambda atom: None)
+        return self._sizes[size]
 
-    def _cell(self, symbol: Symbol) -> int:
-        return self.symbol_cells.setdefault(symbol, self.first_symbol + len(self.symbol_cells))
+    def assign(self, values: Mapping[Symbol, Value]) -> None:
+        for symbol, value in values.items():
+            self.frame[self.driver.cell_of(symbol)] = value
+        self._set(values)
 
     def _load(self, symbols: Sequence[Symbol]) -> None:
-        self._set({symbol: self._frame[self._cell(symbol)] for symbol in symbols})
-
-    def _assign(self, values: Mapping[Symbol, Value]) -> None:
-        for symbol, value in values.items():
-            self._frame[self._cell(symbol)] = value
-        self._set(values)
+        self._set({symbol: self.frame[self.driver.cell_of(symbol)] for symbol in symbols})
 
     def _set(self, values: Mapping[Symbol, Value]) -> None:
         if not self._values.keys().isdisjoint(values):
             self._sizes = {}
         self._values.update(values)
 
-    def _size(self, size: Size) -> Value:
-        if size not in self._sizes:
-            self._sizes[size] = size_value(self._k, size, self._values, lambda atom: None)
-        return self._sizes[size]
+    def _holds(self, condition: Buffer) -> Value:
+        return self.pointer(condition).of(BYTE).load().ne(0)
 
     @contextmanager
     def _nested(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ element once. Views are always computed there, since they are only arithmetic on
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -70,17 +70,18 @@ class Group:
 
 
 def fuse(
-    nodes: Sequence[Node], on_host: Container[Node], static: Container[SDVariable]
+    nodes: Sequence[Node], on_host: Container[Node], pace: Callable[[Node], int]
 ) -> dict[Node, Group]:
     """The nodes that become steps of the program. Every other is computed inside those.
 
-    A `static` value depends only on weights, and is worth storing for all later runs.
+    `pace` ranks how often a node's result changes. One that changes less often than its reader is
+    stored, so that it is computed less often too.
     """
     groups: dict[Node, Group] = {}
     uses: dict[SDVariable, set[Use | Need]] = defaultdict(set)
     for node in reversed(nodes):
         found = set[Use | Need]().union(*(uses.pop(y, ()) for y in node.outputs))
-        if node not in on_host and found and _can_join(node, found, groups, static):
+        if node not in on_host and found and _can_join(node, found, groups, pace):
             for use in found:
                 if isinstance(use, Use):
                     _join(node, use, groups[use.root])
@@ -97,7 +98,7 @@ def fuse(
 
 
 def _can_join(
-    node: Node, uses: set[Use | Need], groups: dict[Node, Group], static: Container[SDVariable]
+    node: Node, uses: set[Use | Need], groups: dict[Node, Group], pace: Callable[[Node], int]
 ) -> bool:
     op = node.op
     if "dense" in uses:

@@ -13,7 +13,7 @@ from samediff.compiler.driver import Driver
 from samediff.compiler.lowered_ops import Region
 from samediff.compiler.lowering import RUN_NUMBER
 from samediff.compiler.machine.target import Target
-from samediff.compiler.scheduling import Scheduler, place_for
+from samediff.compiler.scheduling import Scheduler
 from samediff.compiler.steps import Boxed, Keep, Place, Step, all_steps
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
@@ -44,8 +44,7 @@ def build_program(
 ) -> Program:
     """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits."""
     scheduler = Scheduler(target, [*symbols, RUN_NUMBER], changing)
-    inputs = [place_for(x.type) for x in region.parameters]
-    steps = scheduler.block(region, inputs)
+    inputs, steps = scheduler.program(region)
     outputs = [scheduler.places[y] for y in region.results]
     allocated = [
         y for y in outputs if isinstance(y, Buffer) and symbols_in(*y.shape) <= set(symbols)

@@ -8,16 +8,27 @@ from typing import TypeAlias
 
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.kernels.kernel import Kernel
+from samediff.core.dtypes import DataType
 from samediff.core.sizes import Size, Symbol
 from samediff.graph.op import DynamicCustomOp
+from samediff.ops.lists import Pop
 
 
 @dataclass(frozen=True, eq=False)
 class Boxed:
-    """A value that stays a Python object: text, a list, or a tensor of unknown rank or odd type."""
+    """A value that stays a Python object: text, an optional, an unknown rank or an odd type."""
 
 
-Place: TypeAlias = Buffer | Boxed
+@dataclass(frozen=True, eq=False)
+class Linked:
+    """A list on the run's heap. The driver keeps its address as it keeps a size: in a symbol."""
+
+    handle: Symbol
+    dtype: DataType
+    depth: int
+
+
+Place: TypeAlias = Buffer | Linked | Boxed
 
 
 @dataclass(eq=False)
@@ -44,8 +55,8 @@ class Launch(Step):
 
 
 @dataclass(eq=False)
-class HostStep(Step):
-    """An op that runs through its NumPy reference. Its results' shapes set `binds`."""
+class OpStep(Step):
+    """An op that needs no kernel. Its results give values to the symbols in `binds`."""
 
     op: DynamicCustomOp
     inputs: Sequence[Place]
@@ -56,6 +67,19 @@ class HostStep(Step):
     @property
     def buffers(self) -> Sequence[Buffer]:
         return [place for place in (*self.inputs, *self.outputs) if isinstance(place, Buffer)]
+
+
+class HostStep(OpStep):
+    """It runs through its NumPy reference."""
+
+
+class ListStep(OpStep):
+    """The driver does it itself."""
+
+    @property
+    def lent(self) -> Sequence[Buffer]:
+        """The results that stay on the heap, and so need no slot."""
+        return [y for y in self.outputs if isinstance(y, Buffer) and isinstance(self.op, Pop)]
 
 
 @dataclass(eq=False)
@@ -122,7 +146,7 @@ class Conditional(Step):
 
 @dataclass(eq=False)
 class Repeat(Step):
-    """Takes `body` for as long as the condition holds. It changes the symbols in `binds`."""
+    """Takes `body`, and again while the condition holds. It changes the symbols in `binds`."""
 
     condition: Buffer
     body: Sequence[Step]

@@ -67,7 +67,8 @@ class _Writer:
     def __init__(self, c: WinogradConvolution) -> None:
         self.c, self.k, tile = c, KernelWriter(c.tile.target), c.tile
         groups, batch, *counts, columns = c.result_shape
-        assert isinstance(channels := c.image_shape[-1], int) and isinstance(columns, int)
+        channels = c.image_shape[-1]
+        assert isinstance(channels, int) and isinstance(columns, int)
         self.channels, self.columns, self.panels = channels, columns, -(-columns // tile.columns)
         self.sides = [filtering.products for filtering in c.filterings]
         self.points = math.prod(self.sides)

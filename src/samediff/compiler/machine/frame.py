@@ -16,8 +16,10 @@ These cells come first. The driver's own follow the arguments.
     IS_TRACING,
     RUN_NUMBER,
     DRIVER,
+    HEAP_NEXT,
+    HEAP_END,
     FIRST_ARRAY,  # the cell from which the addresses of the run's arrays are written
-) = range(13)
+) = range(15)
 
 # The arguments of the kernel in progress.
 ARGUMENTS = 16
@@ -31,3 +33,4 @@ NOT_FINITE = 3  # a kernel that cannot carry NaN or infinity has met one
 GROW = 0  # the slot at cell DETAIL needs AMOUNT bytes
 HOST_STEP = 1  # number DETAIL is due
 KERNEL_DONE = 2  # number DETAIL, when tracing
+GROW_HEAP = 3  # by AMOUNT bytes at least
