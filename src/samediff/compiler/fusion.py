@@ -109,7 +109,7 @@ def _can_join(
     if others or not isinstance(use, Use) or use.frequency == "repeatedly":
         return False
     group = groups[use.root]
-    if group.size >= _MOST_OPS or (y in static and not any(z in static for z in use.root.outputs)):
+    if group.size >= _MOST_OPS or pace(node) < pace(use.root):
         return False
     if isinstance(op, Elementwise | Gather):
         return use.frequency == "once" or isinstance(op, Elementwise)
