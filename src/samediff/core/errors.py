@@ -82,3 +82,7 @@ class NotKnownYetError(SameDiffError):
 def quoted(names: Iterable[str]) -> str:
     """Names as a message lists them."""
     return ", ".join(map(repr, names))
+
+
+class OutOfMemoryError(SameDiffError, MemoryError):
+    """A tensor is larger than the memory that can be had."""
