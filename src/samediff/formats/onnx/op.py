@@ -44,7 +44,7 @@ class OnnxOp(ForeignOp):
         return self.expand(inputs)
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
-        """There is always an input to find the graph by: a node with none is given an absent one."""
+        """A node without inputs is given an absent one, so that there is a graph to be found."""
         meaning, given = self.meaning, [None if x.type == ABSENT else x for x in inputs]
         assert meaning is not None
         if all(x is None for x in given):
