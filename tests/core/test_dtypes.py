@@ -24,6 +24,7 @@ def test_scalars_and_reductions_keep_the_type(dtype, backend):
     ("dtype", "operand", "expected"),
     [
         ("int32", 0.5, np.float32([1.5, 2.5])),
+        ("int32", np.sqrt(0.25), np.float32([1.5, 2.5])),
         ("uint8", 0.5, np.float32([1.5, 2.5])),
         ("float64", 0.1, np.float64([1.1, 2.1])),
         ("float32", np.float64([1, 1]), np.float32([2, 3])),

@@ -57,6 +57,14 @@ def test_names_and_scopes():
     assert (graph.inputs, graph.num_elements()) == ([x], 9)
 
 
+def test_generated_names_leave_room_for_every_output():
+    graph = SameDiff()
+    x = graph.placeholder("while:1", [])
+    graph.placeholder("while_1:0")
+    outputs = graph.while_loop([0, x], lambda i, x: i < 2, lambda i, x: (i + 1, x))
+    assert [y.name for y in outputs] == ["while_2", "while_2:1"]
+
+
 def test_stored_values_are_copies():
     graph, array = SameDiff(), A.copy()
     w = graph.var("w", array)
@@ -172,6 +180,7 @@ MISTAKES = [
     (lambda g, x: x @ A, "matmul of 'x'.*3 columns.*2 rows"),
     (lambda g, x: x.sum(2), "no axis 2. Use -2 to 1"),
     (lambda g, x: x + None, "takes 2 inputs, not 1"),
+    (lambda g, x: g.output({}, [[x]]), "a name or a variable is needed"),
     (lambda g, x: bool(x), "if_cond"),
     (lambda g, x: x.value, "use eval"),
     (lambda g, x: x.__setitem__(0, 1), "scatter_update"),

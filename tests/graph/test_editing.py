@@ -177,6 +177,7 @@ def test_copies_are_whole_and_independent(graph, duplicate):
 
 
 def test_a_copy_goes_on_training_where_the_original_stood(graph):
+    graph.convert_to_constant("wide")
     graph.training_config = samediff.TrainingConfig(loss=graph["y"], updater=samediff.Adam(0.1))
     graph.fit_batch(FEEDS)
     twin = pickle.loads(pickle.dumps(graph))

@@ -76,6 +76,7 @@ def test_fed_bounds(start, stop, backend):
         (s[..., ...], "one ellipsis"),
         (s[::0], "step"),
         (s[1.5], "integers"),
+        (s[0.5:], "integers"),
         (s[np.ones(4, bool)], "mask"),
         (s["a"], "integers"),
     ],

@@ -146,8 +146,15 @@ def _joined(batches: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
 
 
 def as_list(references: References) -> list[Reference]:
-    is_one = isinstance(references, str | SDVariable) or not isinstance(references, Iterable)
-    return [references] if is_one else list(references)  # type: ignore[list-item]
+    listed: list[Any] = (
+        list(references)
+        if isinstance(references, Iterable) and not isinstance(references, Reference)
+        else [references]
+    )
+    for item in listed:
+        if not isinstance(item, Reference):
+            raise ArgumentError(f"a name or a variable is needed, not {item!r:.60}.")
+    return listed
 
 
 def names_of(references: Iterable[Reference]) -> list[str]:

@@ -130,34 +130,34 @@ def _cast_to_peers(op: DynamicCustomOp, operands: list[Any]) -> list[Any]:
     }
     dtype = _common_type(list(peers.values()))
     has_variable = any(isinstance(peer, SDVariable) for peer in peers.values())
+    promotes = dtype == FLOAT32 and any(isinstance(peer, float) for peer in peers.values())
     result: list[Any] = []
     for position, operand in enumerate(operands):
         if isinstance(operand, SDVariable):
-            promoted = position in peers and dtype == FLOAT32 and _is_whole(operand.dtype)
-            floats = any(type(peer) is float for peer in peers.values())
-            result.append(operand.cast_to(FLOAT32) if promoted and floats else operand)
+            is_promoted = promotes and position in peers and _is_whole(operand.dtype)
+            result.append(operand.cast_to(FLOAT32) if is_promoted else operand)
         elif not _is_tensor_like(operand):
             result.append(operand)
         elif position not in peers:
             is_empty_list = isinstance(operand, list | tuple) and not operand
             result.append(as_array(operand, INT64 if is_empty_list else None))
-        else:
-            # Eagerly, arrays play the part of variables: they keep their types.
-            keeps = not has_variable and isinstance(operand, np.ndarray)
-            promoted = keeps and dtype == FLOAT32 and _is_whole(operand.dtype)
-            floats = any(type(peer) is float for peer in peers.values())
-            result.append(as_array(operand, None if keeps and not (promoted and floats) else dtype))
+        elif has_variable or not isinstance(operand, np.ndarray):
+            result.append(as_array(operand, dtype))
+        else:  # eagerly, arrays play the part of variables: they keep their types
+            result.append(
+                as_array(operand, dtype if promotes and _is_whole(operand.dtype) else None)
+            )
     return result
 
 
 def _common_type(peers: Sequence[Any]) -> DataType | None:
-    variables = [peer for peer in peers if isinstance(peer, SDVariable)]
-    typed = variables or [peer for peer in peers if hasattr(peer, "dtype")]
-    if not typed:
-        dtypes = [as_array(peer).dtype for peer in peers]
-        return FLOAT32 if FLOAT32 in dtypes else INT64 if INT64 in dtypes else None
-    dtype = as_dtype(getattr(typed[0], "dtype"))  # noqa: B009
-    return FLOAT32 if _is_whole(dtype) and any(type(peer) is float for peer in peers) else dtype
+    for kind in (SDVariable, np.ndarray, np.generic):
+        if typed := [peer for peer in peers if isinstance(peer, kind)]:
+            dtype = as_dtype(typed[0].dtype)
+            has_float = any(isinstance(peer, float) for peer in peers)
+            return FLOAT32 if _is_whole(dtype) and has_float else dtype
+    dtypes = [as_array(peer).dtype for peer in peers]
+    return FLOAT32 if FLOAT32 in dtypes else INT64 if INT64 in dtypes else None
 
 
 def _is_whole(dtype: DataType) -> bool:

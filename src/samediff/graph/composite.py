@@ -6,10 +6,11 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import FLOAT32, INT64, DataType
 from samediff.core.errors import (
     DataTypeError,
@@ -18,7 +19,7 @@ from samediff.core.errors import (
     SameDiffError,
     UnsupportedError,
 )
-from samediff.core.sizes import fresh_size, next_serial
+from samediff.core.sizes import Size, fresh_size, next_serial, symbols_in
 from samediff.core.types import ABSENT, TensorType, ValueType, type_of
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp, Gradients, input_counts
@@ -52,8 +53,15 @@ class CompositeOp(DynamicCustomOp):
         return cast(list[SDVariable], outputs)
 
     def definition(self, inputs: Sequence[ValueType]) -> Subgraph:
-        """The decomposition for inputs of these types."""
-        return _remembered(self, tuple(inputs))[1]
+        """The decomposition for inputs of these types.
+
+        What `decompose` itself asked of their sizes, and could not prove, is left for run time.
+        """
+        serial, expansion = _remembered(self, tuple(inputs))
+        for size in expansion.checks:
+            if all(symbol.serial < serial for symbol in symbols_in(size)):
+                may_be_nonnegative(size)
+        return expansion.subgraph
 
     @property
     def is_exec_special(self) -> bool:
@@ -67,12 +75,12 @@ class CompositeOp(DynamicCustomOp):
 
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
         try:
-            serial, _, kinds = _remembered(self, inputs)
+            serial, (_, kinds, _) = _remembered(self, inputs)
         except NotKnownYetError:
             return self.infer_unexpanded(*inputs)
         if any(symbol.serial > serial for kind in kinds for symbol in kind.symbols):
             # Sizes that depend on data differ from node to node, so each needs symbols of its own.
-            return _expanded(self, inputs)[1]
+            return _expanded(self, inputs).types
         return kinds
 
     def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
@@ -95,7 +103,7 @@ class CompositeOp(DynamicCustomOp):
                 for x in inputs
             ]
             try:
-                return [kind.dtype for kind in _expanded(self, guess)[1]]
+                return [kind.dtype for kind in _expanded(self, guess).types]
             except DataTypeError:
                 raise
             except (SameDiffError, ValueError, IndexError):
@@ -106,7 +114,7 @@ class CompositeOp(DynamicCustomOp):
         try:
             definition = self.definition(list(map(_outline, inputs)))
         except NotKnownYetError:
-            definition = _expanded(self, [type_of(x, math.inf) for x in inputs])[0]
+            definition = _expanded(self, [type_of(x, math.inf) for x in inputs]).subgraph
         return definition.evaluate(inputs)
 
     def do_diff(self, node: Node, *grads: Any, **_: Any) -> Gradients:
@@ -132,21 +140,28 @@ def _outline(value: Any) -> ValueType:
     return type_of(value, 12 if is_shape else -1)
 
 
-def _expanded(op: CompositeOp, inputs: Sequence[ValueType]) -> tuple[Subgraph, list[ValueType]]:
+class _Expansion(NamedTuple):
+    subgraph: Subgraph
+    types: list[ValueType]
+    checks: list[Size]
+
+
+def _expanded(op: CompositeOp, inputs: Sequence[ValueType]) -> _Expansion:
     graph = Graph.scratch()
     parameters = [graph.add_input(kind) for kind in inputs]
-    outputs = op.expand(parameters)
+    checks: list[Size] = []
+    with collecting_checks(checks):
+        outputs = op.expand(parameters)
     if graph.variable_count > len(parameters) + sum(len(node.outputs) for node in graph.nodes):
         raise GraphError(
             "`decompose` cannot make placeholders, variables or constants. "
             "Take them as inputs, or use arrays as operands."
         )
-    return Subgraph.between(parameters, graph.resolve(outputs)), [y.type for y in outputs]
+    subgraph = Subgraph.between(parameters, graph.resolve(outputs))
+    return _Expansion(subgraph, [y.type for y in outputs], checks)
 
 
 @functools.lru_cache(maxsize=8192)
-def _remembered(
-    op: CompositeOp, inputs: tuple[ValueType, ...]
-) -> tuple[int, Subgraph, list[ValueType]]:
+def _remembered(op: CompositeOp, inputs: tuple[ValueType, ...]) -> tuple[int, _Expansion]:
     """`_expanded`, after the serial number that its own symbols are above."""
-    return next_serial(), *_expanded(op, inputs)
+    return next_serial(), _expanded(op, inputs)

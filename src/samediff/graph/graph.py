@@ -1,13 +1,12 @@
-"""The graph: variables, the nodes that compute them, and their names."""
+"""The graph: adding to it, editing it and copying it."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from samediff.core.dtypes import (
     STRING,
@@ -24,28 +23,25 @@ from samediff.core.errors import (
     DataTypeError,
     GraphError,
     SameDiffError,
-    UnknownNameError,
 )
-from samediff.core.sizes import Shape, Size, SizeExpr
+from samediff.core.sizes import Shape
 from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType
 from samediff.graph import editing, pickling
+from samediff.graph.contents import Contents
+from samediff.graph.contents import Reference as Reference
 from samediff.graph.declaring import ShapeLike as ShapeLike
 from samediff.graph.declaring import checked_name, fixed_shape, owned_array, symbolic_shape
 from samediff.graph.editing import stored_type as stored_type
 from samediff.graph.inference import infer_types, located
 from samediff.graph.initializers import Initializer, initial_value
-from samediff.graph.names import Names
-from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.registry import op_class, op_named
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
 
-Reference: TypeAlias = str | SDVariable
 
-
-class Graph(HidesPlumbing):
+class Graph(Contents):
     """A static-single-assignment graph. `SameDiff` is the subclass that users hold."""
 
     # Makes the graphs that passes and inference work in. The facade puts its own class here, so
@@ -58,114 +54,6 @@ class Graph(HidesPlumbing):
         *("reserve_names", "resolve", "retype", "scratch", "source", "undoing_on_error"),
         *("has_fixed_outputs", "unused_name", "variable_count", "variables_after", "version"),
     )
-
-    def __init__(self) -> None:
-        self._variables: Names[SDVariable] = Names("variable")
-        self._nodes: Names[Node] = Names("node")
-        self._position = 0
-        self._scope = ""
-        self._symbols: dict[str, SizeExpr] = {}
-        self._outputs: list[SDVariable] | None = None
-        self._losses: dict[SDVariable, None] = {}
-        # Raised by each edit, and so the key of everything that was compiled from the graph.
-        self.version = 0
-        # If a list, it gains each size that must be found non-negative at run time.
-        self.checks: list[Size] | None = None
-        # What an importer made the graph from, for the exporter of the same format.
-        self.source: object = None
-        # The names of placeholders that an importer pruned away, which may still be fed.
-        self.pruned_inputs: set[str] = set()
-        # The nodes that `grad` added, which `outputs` overlooks.
-        self.gradient_nodes: set[Node] = set()
-        # How many branches and loop bodies are being built, one inside the other.
-        self.open_traces = 0
-
-    # Looking things up
-
-    def __getitem__(self, reference: Reference) -> SDVariable:
-        if isinstance(reference, SDVariable):
-            if self._variables.get(reference.name) is not reference:
-                raise GraphError(
-                    f"{reference.name!r} is not in this graph. It belongs to another one, or to "
-                    "the inside of a branch or loop, from which a value must be returned."
-                )
-            return reference
-        found = self._find(reference)
-        if found is None:
-            raise UnknownNameError.among("variable", reference, self._variables)
-        return found
-
-    def __contains__(self, reference: object) -> bool:
-        if isinstance(reference, SDVariable):
-            return self._variables.get(reference.name) is reference
-        return self._find(reference) is not None
-
-    def _find(self, name: object) -> SDVariable | None:
-        """A first output goes by its name with or without ":0", as in TensorFlow."""
-        if not isinstance(name, str):
-            return None
-        spellings = (name, name.removesuffix(":0"), name + ":0")
-        return next((self._variables[s] for s in spellings if s in self._variables), None)
-
-    @property
-    def variables(self) -> list[SDVariable]:
-        return list(self._variables.values())
-
-    @property
-    def nodes(self) -> list[Node]:
-        """Every node, producers first."""
-        return list(self._nodes.values())
-
-    def get_op_by_id(self, name: str) -> Node:
-        """The node of this name."""
-        if name not in self._nodes:
-            raise UnknownNameError.among("node", name, self._nodes)
-        return self._nodes[name]
-
-    @property
-    def inputs(self) -> list[SDVariable]:
-        """The placeholders."""
-        return [x for x in self._variables.values() if x.variable_type is VariableType.PLACEHOLDER]
-
-    @property
-    def outputs(self) -> list[SDVariable]:
-        """What a run returns by default: unless set, the computed values that nothing reads."""
-        if self._outputs is not None:
-            return list(self._outputs)
-        return [
-            y
-            for node in self.nodes
-            if node not in self.gradient_nodes
-            for y in node.outputs
-            if self.gradient_nodes.issuperset(y.consumers)
-        ]
-
-    @outputs.setter
-    def outputs(self, references: Iterable[Reference]) -> None:
-        self._outputs = self.resolve(references)
-        self.version += 1
-
-    @property
-    def has_fixed_outputs(self) -> bool:
-        return self._outputs is not None
-
-    @property
-    def loss_variables(self) -> list[SDVariable]:
-        """What is summed to differentiate or train, when no loss is named. Loss ops add theirs."""
-        return list(self._losses)
-
-    @loss_variables.setter
-    def loss_variables(self, references: Reference | Iterable[Reference]) -> None:
-        self._losses = dict.fromkeys(map(_checked_loss, self.resolve(references)))
-
-    def add_loss_variable(self, reference: Reference) -> None:
-        self._losses[_checked_loss(self[reference])] = None
-
-    def resolve(self, references: Reference | Iterable[Reference]) -> list[SDVariable]:
-        """The variables that one or several names or variables stand for."""
-        if isinstance(references, str | SDVariable) or not isinstance(references, Iterable):
-            return [self[references]]
-        return [self[reference] for reference in references]
 
     def output(
         self, feeds: Mapping[Any, Any] | None = None, outputs: Iterable[Reference] | None = None
@@ -270,7 +158,7 @@ class Graph(HidesPlumbing):
         inputs = tuple(map(self.__getitem__, inputs))
         kinds = self.infer_node(op, inputs, name)
         if name is None:
-            name = self._variables.unused(self._scope + op.op_name, self._nodes)
+            name = self._variables.unused(self._scope + op.op_name, self._nodes, len(kinds))
         else:
             name = self._scope + checked_name(name)
         names = [f"{name}:{i}" if i else name for i in range(len(kinds))]
@@ -285,13 +173,6 @@ class Graph(HidesPlumbing):
         self._link(node)
         return node
 
-    def _link(self, node: Node) -> None:
-        self._nodes[node.name] = node
-        for y in node.outputs:
-            y.producer = node
-        for x in node.inputs:
-            x.consumers[node] = None
-
     def infer_node(
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None
     ) -> Sequence[ValueType]:
@@ -301,84 +182,12 @@ class Graph(HidesPlumbing):
             error.where = describe(op, name, inputs)
             raise
 
-    def reserve_names(self, names: Iterable[str]) -> None:
-        """Keep generated names off these, which an importer is about to use."""
-        self._variables.reserved.update(names)
-
-    def unused_name(self, base: str) -> str:
-        """`base`, or the first of `base_1`, `base_2`, ... that no variable has."""
-        return self._variables.unused(base)
-
-    def _name_for(self, name: str | None, default: str) -> str:
-        if name is None:
-            return self.unused_name(self._scope + default)
-        return self._scope + checked_name(name)
-
     def _add_variable(
         self, name: str, kind: ValueType, origin: VariableType = VariableType.ARRAY
     ) -> SDVariable:
         self._variables.require_unused(name)
         variable = self._variables[name] = SDVariable(self, name, kind, origin)
         return variable
-
-    @contextmanager
-    def name_scope(self, name: str) -> Iterator[None]:
-        """Within this block, new names begin with `name/`. Scopes nest."""
-        outer, self._scope = self._scope, f"{self._scope}{checked_name(name)}/"
-        try:
-            yield
-        finally:
-            self._scope = outer
-
-    @property
-    def current_name_scope(self) -> str | None:
-        return self._scope.removesuffix("/") or None
-
-    # Taking nodes back
-
-    def mark(self) -> int:
-        """A position before every node that is added from now on."""
-        self._position += 1
-        return self._position
-
-    def nodes_since(self, mark: int) -> list[Node]:
-        recent = itertools.takewhile(lambda n: n.position > mark, reversed(self._nodes.values()))
-        return list(recent)[::-1]
-
-    @property
-    def variable_count(self) -> int:
-        return len(self._variables)
-
-    def variables_after(self, count: int) -> list[SDVariable]:
-        """All but the first `count` variables, latest first."""
-        return list(
-            itertools.islice(reversed(self._variables.values()), self.variable_count - count)
-        )
-
-    def remove(self, nodes: Iterable[Node] = (), variables: Iterable[SDVariable] = ()) -> None:
-        """Drop nodes with their outputs, and other variables. Nothing that stays may read them."""
-        self.mark()  # whatever was worked out from the nodes so far is out of date
-        for node in nodes:
-            del self._nodes[node.name]
-            self.gradient_nodes.discard(node)
-            for x in node.inputs:
-                x.consumers.pop(node, None)
-            for y in node.outputs:
-                del self._variables[y.name]
-                self._losses.pop(y, None)
-        for variable in variables:
-            self._losses.pop(variable, None)
-            del self._variables[variable.name]
-
-    @contextmanager
-    def undoing_on_error(self) -> Iterator[None]:
-        """If the block fails, the nodes that it added are taken out again."""
-        mark = self.mark()
-        try:
-            yield
-        except BaseException:
-            self.remove(self.nodes_since(mark))
-            raise
 
     # Editing. Each edit infers types downstream, then commits or leaves the graph as it was.
 
@@ -423,12 +232,6 @@ class Graph(HidesPlumbing):
         if changed := {variable: kind for variable, kind in kinds.items() if kind != variable.type}:
             with self._editing():
                 editing.retype(changed)
-
-    def reorder(self, nodes: Sequence[Node]) -> None:
-        """Adopt `nodes`, which are all of them, as the order of the graph."""
-        for node in nodes:
-            node.position = self.mark()
-            self._nodes[node.name] = self._nodes.pop(node.name)
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
@@ -491,11 +294,3 @@ def sources_of(
     """The placeholders and stored values, beyond those `given`, that `outputs` need."""
     read = [x for node in nodes_needed_for(outputs, given) for x in node.inputs]
     return [x for x in dict.fromkeys([*read, *outputs]) if x.producer is None and x not in given]
-
-
-def _checked_loss(variable: SDVariable) -> SDVariable:
-    if not is_float(variable.tensor_type.dtype):
-        raise DataTypeError(
-            f"{variable.name!r} is {variable.type}, but a loss must be a float. Use cast_to."
-        )
-    return variable

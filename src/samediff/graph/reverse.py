@@ -113,6 +113,10 @@ class Gradient(CompositeOp):
     seeded: tuple[bool, ...] = i_arg(1)
     wanted: tuple[bool, ...] = i_arg(2)
 
+    @property
+    def is_pure(self) -> bool:  # type: ignore[override]
+        return self.op.is_pure
+
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
         return [
             kind.without_elements() if isinstance(kind, TensorType) else kind
