@@ -81,6 +81,12 @@ def test_outputs_and_shapes_can_be_chosen(tmp_path):
     np.testing.assert_equal(graph.output({"in": X, "label": LABEL}), {"product": X @ W})
 
 
+def test_an_empty_shape_is_a_scalar_only_where_shapes_are_declared(tmp_path):
+    for file, rank in (GraphFile(), None), (regression(), ()):
+        file.placeholder("scale", ())
+        assert samediff.load(file.save(tmp_path / "m.fb"))["scale"].shape == rank
+
+
 def test_a_graph_may_be_zipped(tmp_path):
     with zipfile.ZipFile(tmp_path / "m.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("README.txt", "a model")

@@ -109,11 +109,10 @@ def _add_sources(
     for name in shapes.keys() - inputs:
         raise UnknownNameError.among("input", name, inputs)
     graph.pruned_inputs.update(set(inputs) - flow.nodes.keys())
-    sources = {}
+    sources, declares_shapes = {}, any(x.shape for x in found if x.name in inputs)
     for x in (x for x in found if x.name in flow.nodes):
         if x.kind is VariableType.PLACEHOLDER:
-            # ND4J never checks a declared size, and writes no sizes for a shape that was left out.
-            shape = shapes.get(x.name, [None] * len(x.shape) if x.shape else None)
+            shape = shapes.get(x.name, _open_shape(x, declares_shapes))
             sources[x.name] = graph.placeholder(x.name, shape, x.dtype or FLOAT32)
         elif x.array is None:
             raise FileError(f"it is damaged: {x.name!r} is neither stored nor computed.")
@@ -123,6 +122,16 @@ def _add_sources(
             with located(f"variable {x.name!r}"):
                 sources[x.name] = graph.add_stored(Weight(x.array), origin, x.name)
     return sources
+
+
+def _open_shape(x: FlatVariable, declares_shapes: bool) -> ShapeLike:
+    """ND4J never checks a declared size, so only the rank is kept.
+
+    It writes a scalar's shape as it does one that was left out, so the other inputs must tell.
+    """
+    if x.shape or (x.shape == [] and declares_shapes):
+        return [None] * len(x.shape)
+    return None if x.array is None else [None] * x.array.ndim
 
 
 def _translate(
