@@ -139,7 +139,7 @@ def test_bad_inputs_are_refused_while_the_graph_is_built(op, shape, dtype, messa
 @pytest.mark.parametrize("height", [0, 1, 2])
 def test_an_image_smaller_than_the_window_is_refused_when_it_is_fed(op, height, backend):
     y = op(SameDiff(backend=backend).placeholder("x", (1, 1, "height", 4)))
-    with pytest.raises(SameDiffError):
+    with pytest.raises(SameDiffError, match="a window of 3 does not fit axis 2"):
         y.eval({"x": np.ones((1, 1, height, 4))})
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from samediff.core.checks import may_be_equal, may_be_nonnegative, shape_text
 from samediff.core.dtypes import Array, DataType, working_type
 from samediff.core.errors import ShapeError
-from samediff.core.sizes import Shape, bounds, minimum
+from samediff.core.sizes import Shape, minimum
 from samediff.core.types import TensorType
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.op import DynamicCustomOp, Gradients
@@ -218,7 +218,7 @@ def place_windows(
             after[i] = total - before[i]
         else:
             slack = pads[i] + pads[rank + i] - reach + (stride - 1) * ceil_mode
-            if bounds(x.dims[axes[i]] + slack)[1] < 0:
+            if not may_be_nonnegative(x.dims[axes[i]] + slack):
                 raise ShapeError(
                     f"a window of {reach} does not fit axis {axes[i]} of {shape_text(x.dims)}. "
                     "Use a larger input, a smaller kernel or dilation, or padding."
