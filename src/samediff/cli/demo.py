@@ -27,7 +27,7 @@ def demo(
     backend: BackendOption = Backend.compiled,
     threads: Threads = None,
 ) -> None:
-    """Train a network on digits, save it, load it, and tune it for a new task."""
+    """Train on digits, save, load, and tune for a new task."""
     start, rng = time.perf_counter(), np.random.default_rng(0)
     images, digits = _digits(rng)
     note(f"{len(images):,} handwritten digits (Alpaydin and Kaynak, UCI, CC BY 4.0).")

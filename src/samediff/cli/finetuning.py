@@ -101,7 +101,7 @@ def finetune(
     backend: BackendOption = Backend.compiled,
     threads: Threads = None,
 ) -> None:
-    """Tune a classifier to the classes in a data set, and write it as ONNX."""
+    """Tune a classifier to the classes in a data set."""
     _require_target(out, (".onnx", ".samediff"))
     _require_target(curves, (".png",))
     if head_only and lora:

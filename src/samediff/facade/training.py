@@ -169,12 +169,14 @@ class Training(Running):
 
         This graph must have been built as the checkpoint's was, with the same names.
         """
+        if (config := checkpoint.training_config) and self._config:
+            store_statistics(self._default_losses(), config)
         trained = [x for x in checkpoint.variables if x.variable_type is VariableType.VARIABLE]
         for x in trained:
             if x.name not in self or self[x.name].weight is None or self[x.name].shape != x.shape:
                 found = self[x.name].type if x.name in self else "nothing of that name"
                 raise ArgumentError(
-                    f"the checkpoint has the weight {x.name!r} {x.type}, but this graph has {found}."
+                    f"the checkpoint has {x.name!r} {x.type}, but this graph has {found}."
                 )
         self._restore_training_state(*checkpoint._training_state())
         for x in trained:

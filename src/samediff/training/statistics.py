@@ -110,8 +110,8 @@ def _norms(outputs: Sequence[SDVariable], config: TrainingConfig) -> dict[Node, 
         if isinstance(node.op, ControlFlow):
             if any(is_tracked(step, step.source) for step in _steps_within(node.op)):
                 raise UnsupportedError(
-                    f"a batch norm inside the branch or loop {node.name!r} cannot track statistics. "
-                    "Move it outside, or leave its statistics frozen."
+                    f"a batch norm inside the branch or loop {node.name!r} cannot track "
+                    "statistics. Move it outside, or leave them frozen."
                 )
         elif body := _body(node):
             for step in body.steps:

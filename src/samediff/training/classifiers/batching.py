@@ -10,8 +10,8 @@ import numpy as np
 from samediff.core.dtypes import is_integer
 from samediff.core.errors import SameDiffError
 from samediff.core.types import TensorType
-from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.editing import stored_type
+from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import SDVariable
 from samediff.ops.shapes import Reshape
 from samediff.training.classifiers.datasets import Examples

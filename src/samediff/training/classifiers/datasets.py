@@ -81,8 +81,8 @@ def read_examples(
         return _from_arrays(path, inputs, preprocessing)
     if len(inputs) != 1:
         raise FeedError(
-            f"a folder of images feeds one input, but the model has {quoted(x.name for x in inputs)}."
-            " Use an .npz file with an array for each."
+            "a folder of images feeds one input, but the model has "
+            f"{quoted(x.name for x in inputs)}. Use an .npz file with an array for each."
         )
     files, names, skipped = _picture_files(path)
     classes = sorted(set(names))
@@ -105,7 +105,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
         raise FileError(f"it cannot be read: {error.strerror or error}.", str(path)) from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(
-            f"it is no .npy or .npz file of numbers or strings ({error}). Write it with numpy.save.",
+            f"it is no .npy or .npz file of numbers or strings ({error}). Use numpy.save.",
             str(path),
         ) from None
 

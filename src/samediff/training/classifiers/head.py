@@ -11,8 +11,8 @@ import numpy as np
 from samediff.core.dtypes import Array, is_integer
 from samediff.core.errors import FileError, GraphError, SameDiffError, quoted
 from samediff.core.types import TensorType
-from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.editing import stored_type
+from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.activations import LogSoftmax, Softmax
 from samediff.ops.arithmetic import Add, Multiply

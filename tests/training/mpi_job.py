@@ -1,0 +1,39 @@
+"""What each rank runs in test_parallel.py, and one process too: python mpi_job.py FOLDER CASE."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+from small_models import examples, regression, weights
+
+import samediff as sd
+
+folder, case = Path(sys.argv[1]), sys.argv[2]
+rank = int(os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", 0)))
+CONFIGS = {"mean": {}, "sum": {"summed": True}, "accumulated": {"accumulation": 2}}
+
+
+def failing():
+    yield examples(4)
+    if rank == 1:
+        raise OSError("the disk of rank 1 is gone")
+    yield examples(4)
+
+
+if case == "failure":
+    regression().fit(failing())
+results = {}
+for name, config in CONFIGS.items():
+    graph = regression("compiled", updater=sd.Sgd(0.02, momentum=0.5), clip_norm=9.0, **config)
+    graph["w"].value += rank  # only the first rank's weights may count
+    # Batches of 7, 7, 7 and 1: shards of 3 and 4, then an empty one.
+    history = graph.fit(
+        examples(22),
+        epochs=2,
+        batch_size=7,
+        evaluations=sd.RegressionEvaluation(),
+        listeners=sd.CheckpointListener(folder / name),
+    )
+    results[name] = np.concatenate([weights(graph), history["loss"], history["mae"]])
+np.savez(folder / f"rank{rank}.npz", **results)
