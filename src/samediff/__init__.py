@@ -28,6 +28,11 @@ from samediff.ops.namespaces.eager import (
     rnn,
 )
 from samediff.training.config import TrainingConfig
+from samediff.training.debugging import (
+    ExecDebuggingListener,
+    OpBenchmarkListener,
+    ProfilingListener,
+)
 from samediff.training.diagnosis import NotFiniteError
 from samediff.training.display import ProgressBar, TensorBoardListener
 from samediff.training.evaluation.classification import Evaluation, EvaluationBinary
@@ -64,6 +69,8 @@ from samediff.training.updaters import (
     Updater,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ROC",
     "AMSGrad",
@@ -83,6 +90,7 @@ __all__ = [
     "Evaluation",
     "EvaluationBinary",
     "EvaluationCalibration",
+    "ExecDebuggingListener",
     "ExponentialSchedule",
     "FixedSchedule",
     "History",
@@ -98,8 +106,10 @@ __all__ = [
     "Node",
     "NotFiniteError",
     "Onnx",
+    "OpBenchmarkListener",
     "OpType",
     "PolySchedule",
+    "ProfilingListener",
     "ProgressBar",
     "ROCBinary",
     "ROCMultiClass",

@@ -15,7 +15,7 @@ def regression(backend="reference", dtype="float32", summed=False, dropout=0.0, 
     )
     hidden = graph.math.tanh(x @ w + b)
     if dropout:
-        hidden = graph.nn.dropout(hidden, dropout)
+        hidden = graph.nn.dropout(hidden, dropout, seed=0)
     graph.outputs = [hidden.mmul(v, name="out")]
     squares = (graph["out"] - y) * (graph["out"] - y)
     loss = squares.sum(name="loss") if summed else squares.mean(name="loss")

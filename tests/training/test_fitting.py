@@ -1,3 +1,4 @@
+import json
 import signal
 import warnings
 
@@ -195,6 +196,38 @@ def test_listeners_are_told_in_order_and_see_what_they_ask_for():
     order = [*hooks.split(), "epoch_start", "iteration_start", "iteration_done", "operation_end"]
     assert [hook for hook, _ in calls] == order
     np.testing.assert_array_equal(calls[3][1]["out"], expected)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_listeners_see_ops_and_updates(accumulation, backend):
+    class Watcher(sd.Listener):
+        def required_variables(self):
+            return ["out"]
+
+        def op_execution(self, at, node, outputs):
+            seen[node.name] = outputs[0]
+
+        def activation_available(self, at, variable, value):
+            seen["compiled out"] = value
+
+        def pre_update(self, at, variable, update):
+            seen[variable.name] = variable.value - update
+
+    seen, graph = {}, regression(backend, dropout=0.5, accumulation=accumulation)
+    graph.fit([examples()] * accumulation, listeners=Watcher())
+    np.testing.assert_allclose(seen["out"], seen["compiled out"], atol=1e-6)
+    np.testing.assert_allclose(seen["w"], graph["w"].value, atol=1e-7)
+
+
+def test_debugging_listeners_report_and_change_nothing(tmp_path, capsys):
+    path, graph, unwatched = tmp_path / "trace.json", regression("compiled"), regression("compiled")
+    listeners = [sd.ExecDebuggingListener(), sd.OpBenchmarkListener(), sd.ProfilingListener(path)]
+    graph.fit(examples(), 2, 8, listeners=listeners)
+    unwatched.fit(examples(), 2, 8)
+    np.testing.assert_array_equal(weights(graph), weights(unwatched))
+    printed = capsys.readouterr().err
+    assert printed.count("out = matmul(tanh, v): float32[8, 2] from") == 1 and "kernels" in printed
+    assert any("tanh" in e["args"]["ops"] for e in json.loads(path.read_text())["traceEvents"])
 
 
 def test_tensorboard_reads_the_events_and_the_picture_has_both_curves(tmp_path, capsys):

@@ -58,7 +58,7 @@ def test_adapters_survive_an_archive_and_merge_for_good(tmp_path):
     loaded.merge_lora()
     assert "fc.weight.lora_a" not in loaded
     np.testing.assert_allclose(loaded["y"].eval({"x": X}), graph["y"].eval({"x": X}), atol=1e-6)
-    with pytest.raises(sd.SameDiffError, match="no matmul or convolution .* 'norm.*'"):
+    with pytest.raises(sd.SameDiffError, match=r"no matmul or convolution .* 'norm.*'"):
         loaded.add_lora("norm.*")
 
 

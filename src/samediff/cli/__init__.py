@@ -1,6 +1,5 @@
 """The command line. Results go to stdout; progress, warnings and errors to stderr."""
 
-import importlib.metadata
 import os
 import sys
 import warnings
@@ -9,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from samediff import __version__
 from samediff.cli.converting import convert
 from samediff.cli.demo import demo
 from samediff.cli.evaluating import evaluate
@@ -52,7 +52,7 @@ for _command, _examples in _COMMANDS.items():
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"samediff {importlib.metadata.version('samediff')}")
+        print(f"samediff {__version__}")
         raise typer.Exit
 
 

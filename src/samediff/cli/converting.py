@@ -18,5 +18,5 @@ def convert(
 ) -> None:
     """Write a model as .onnx or .samediff."""
     graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes))
-    graph.save(target, opset=opset, keep_signature=not shapes)
+    graph.save(target, opset=opset, keep_signature=not shapes or target.suffix.lower() != ".onnx")
     note(f"Wrote {target}")

@@ -11,12 +11,11 @@ import numpy as np
 from samediff.core.dtypes import is_float
 from samediff.core.errors import SameDiffError
 from samediff.core.lists import TensorList
-from samediff.graph.evaluation import Run, evaluate_op, running
 from samediff.graph.graph import Graph, describe, nodes_needed_for, sources_of
 from samediff.graph.reverse import backpropagate, varying_with
-from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.ops.shapes import Identity, full_like
+from samediff.training.tracing import trace, value_of
 from samediff.transforms.copying import copy_into
 
 
@@ -101,17 +100,8 @@ def _survey(
     outputs: Sequence[SDVariable], feeds: Mapping[str, Any], run_number: int
 ) -> dict[SDVariable, Health]:
     """The health of all that `outputs` need, producers first."""
-    sources, nodes = sources_of(outputs), iter(nodes_needed_for(outputs))
-    values = [feeds[x.name] if x.weight is None else x.weight.array for x in sources]
-    health = dict(zip(sources, map(_health, values)))
-
-    def apply(step: Step, inputs: list[Any]) -> list[Any]:
-        results = evaluate_op(step.op, inputs, step.name)
-        health.update(zip(next(nodes).outputs, map(_health, results)))
-        return results
-
-    with running(Run(run_number, training=True)):
-        Subgraph.between(sources, outputs).replay(values, apply)
+    health = {x: _health(value_of(x, feeds)) for x in sources_of(outputs)}
+    trace(outputs, feeds, run_number, lambda n, ys: health.update(zip(n.outputs, map(_health, ys))))
     return health
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from samediff.backends.explaining import Plan
 from samediff.core.errors import ArgumentError, FeedError
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
@@ -48,13 +49,17 @@ class Fitting:
             monitor = listener.monitor if isinstance(listener, EarlyStopping) else ""
             if monitor.startswith("validation_") and self.validation is None:
                 raise ArgumentError(f"EarlyStopping watches {monitor!r}, so fit needs validation=.")
-        required = [x for each in self.listeners for x in each.required_variables()]
-        self._watched = tuple(dict.fromkeys([*self.judge.outputs, *self.graph.resolve(required)]))
+        wishes = [(e, self.graph[x]) for e in self.listeners for x in e.required_variables()]
+        self._watched = tuple(dict.fromkeys([*self.judge.outputs, *(x for _, x in wishes)]))
         if self.ranks is not None and self.ranks.rank:
             self.listeners = [each for each in self.listeners if not each.first_rank_only]
+        self._required = [(each, x) for each, x in wishes if each in self.listeners]
         # A checkpoint holds what the other listeners have done at the same point.
         self.listeners.sort(key=lambda each: isinstance(each, CheckpointListener))
         self._is_interrupted = False
+        self._feeds: Batch = {}
+        is_previewed = any(each.overrides("pre_update") for each in self.listeners)
+        self._preview = self._relay("pre_update", self.listeners) if is_previewed else None
 
     def run(self, epochs: int, resume: bool) -> History:
         state = self.state
@@ -73,7 +78,7 @@ class Fitting:
         state.order = self.batches.description
         history = History([r for r in state.history.records if r["epoch"] >= state.first_epoch])
         span = range(state.first_epoch, state.first_epoch + epochs)
-        self._at = Progress(self.graph, state, span, self.batches.count, history)
+        self._at = Progress(self.graph, state, span, self.batches.count, history, self._explain)
         with ExitStack() as stack:
             stack.enter_context(self._deferring_interrupts())
             for listener in self.listeners:
@@ -98,7 +103,7 @@ class Fitting:
         if not state.position:
             raise FeedError("the data gave no batches.")
         if state.pending:
-            self.stepper(self._watched).flush()
+            self.stepper(self._watched).flush(self._preview)
             self._tell("iteration_done")
         record = {name: total / state.position for name, total in state.totals.items()}
         record = {"epoch": state.epoch, **record, **(judge.metrics() if is_whole else {})}
@@ -117,7 +122,11 @@ class Fitting:
             self._tell("iteration_start")
         stepper = self.stepper(self._watched)
         rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
-        results = stepper.take(judge.feeds_in(batch))
+        self._feeds = judge.feeds_in(batch)
+        if watchers := [each for each in self.listeners if each.watches_ops(at)]:
+            hooks = (self._relay(hook, watchers) for hook in ("pre_op_execution", "op_execution"))
+            stepper.trace(self._feeds, *hooks)
+        results = stepper.take(self._feeds, self._preview)
         names = ["loss", *stepper.score_names]
         for name, value in (*zip(names, results), ("learning_rate", rate)):
             state.totals[name] = state.totals.get(name, 0.0) + float(value)
@@ -125,6 +134,8 @@ class Fitting:
         at.loss, at.learning_rate = float(results[0]), rate
         at.values = {x.name: value for x, value in zip(self._watched, results[len(names) :])}
         judge.see(batch, at.values)
+        for listener, x in self._required:
+            listener.activation_available(at, x, at.values[x.name])
         if not state.pending:
             self._tell("iteration_done")
         self._honour_interrupt()
@@ -138,6 +149,12 @@ class Fitting:
         judge = self.judge.fresh()
         measures = {"loss": judge.run(until_interrupted(), self.losses), **judge.metrics()}
         return {f"validation_{name}": value for name, value in measures.items()}
+
+    def _explain(self) -> Plan:
+        return self.stepper(self._watched).explain(self._feeds)
+
+    def _relay(self, hook: str, listeners: Sequence[Listener]) -> Callable[..., object]:
+        return lambda *details: [getattr(each, hook)(self._at, *details) for each in listeners]
 
     def _tell(self, *hooks: str) -> None:
         answers = [getattr(each, hook)(self._at) for hook in hooks for each in self.listeners]

@@ -7,15 +7,16 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from samediff.backends.explaining import Plan
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, UnknownNameError
 from samediff.graph.graph import Reference
-from samediff.graph.variable import VariableType
+from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.training.history import History
 from samediff.training.settings import checked_count, is_number
 from samediff.training.state import TrainingState
@@ -30,6 +31,7 @@ class Progress:
     epochs: range  # all of this run's
     batches_per_epoch: int | None
     history: History  # this run's
+    explain: Callable[[], Plan]  # times the kernels that compute the latest batch's gradients
     loss: float = math.nan  # of the latest batch
     learning_rate: float = math.nan
     values: dict[str, Array] = field(default_factory=dict)  # the required variables, by name
@@ -46,6 +48,13 @@ class Listener:
         """What each step is also to compute, for `at.values`."""
         return ()
 
+    def watches_ops(self, at: Progress) -> bool:
+        """Whether the next batch is to run op by op too: by default, if either hook is yours."""
+        return self.overrides("pre_op_execution") or self.overrides("op_execution")
+
+    def overrides(self, hook: str) -> bool:
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(Listener, hook)
+
     def operation_start(self, at: Progress) -> None:
         """Before the first epoch."""
 
@@ -54,6 +63,18 @@ class Listener:
 
     def iteration_start(self, at: Progress) -> None:
         """Before an update's first batch."""
+
+    def pre_op_execution(self, at: Progress, node: Node, inputs: Sequence[Any]) -> None:
+        """Before each op of the forward pass, which for this is run once more, in NumPy."""
+
+    def op_execution(self, at: Progress, node: Node, outputs: Sequence[Any]) -> None:
+        """After each op of that pass."""
+
+    def pre_update(self, at: Progress, variable: SDVariable, update: Array) -> None:
+        """Before `update` is subtracted from a weight. For this, it is computed once more."""
+
+    def activation_available(self, at: Progress, variable: SDVariable, value: Array) -> None:
+        """After each batch, for each of the required variables."""
 
     def iteration_done(self, at: Progress) -> str | None:
         """After an update."""

@@ -102,6 +102,13 @@ class Programs:
             group[total] = ZerosLike()(total)
         return Task((), tuple(groups), training=True)
 
+    def gradients_alone(self) -> Task:
+        return Task(tuple(self.gradients.values()), training=True)
+
+    def preview(self, task: Task) -> Task:
+        """Gives what `task` would subtract from each weight, and changes nothing."""
+        return Task(tuple(w - task.new_values[w] for w in self.gradients), training=True)
+
     def _gradients(self, variables: Iterable[SDVariable]) -> Group:
         weights = [x for x in variables if x.variable_type is VariableType.VARIABLE]
         found = backpropagate([(loss, full_like(loss, 1)) for loss in self.losses], weights)

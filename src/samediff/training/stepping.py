@@ -13,9 +13,10 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from samediff.backends.executable import Executable
+from samediff.backends.explaining import Plan
 from samediff.backends.feeds import checked_values, keys_for, require_mapping
 from samediff.core.dtypes import Array
-from samediff.core.errors import quoted
+from samediff.core.errors import UnsupportedError, quoted
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType, Weight
@@ -25,8 +26,11 @@ from samediff.training.diagnosis import NotFiniteError, first_fault
 from samediff.training.parallel import Ranks
 from samediff.training.programs import Programs
 from samediff.training.state import SUM, TrainingState
+from samediff.training.tracing import Observer, trace
 
 Feeds: TypeAlias = Mapping[Any, Any]
+# Is shown each weight, with what is about to be subtracted from it.
+Preview: TypeAlias = Callable[[SDVariable, Array], object] | None
 
 
 class Stepper:
@@ -51,28 +55,51 @@ class Stepper:
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._warn_of_unreached_weights()
 
-    def take(self, feeds: Feeds) -> list[Array]:
+    def take(self, feeds: Feeds, preview: Preview = None) -> list[Array]:
         """Learn from one batch, with an update if that is due."""
-        executable, state = self._whole_step, self.state
-        results = self._run(executable, feeds, 1, state.batches)
+        state = self.state
+        if preview is not None:
+            self._show(preview, self._run(self._preview, feeds, 1, state.batches))
+        results = self._run(self._updating, feeds, 1, state.batches)
         if not math.isfinite(results[0]):
             self._fail(self._fault(feeds, state.batches))
         state.batches += 1
         state.iteration += 1
         return results
 
-    def flush(self) -> None:
+    def flush(self, preview: Preview = None) -> None:
         """Make an update from the batches that are accumulated, if there are any."""
 
+    def trace(self, feeds: Feeds, before: Observer, after: Observer) -> None:
+        """Run the forward pass of the next step op by op."""
+        trace(self._programs.losses, self._checked(feeds), self.state.batches, after, before)
+
+    def explain(self, feeds: Feeds) -> Plan:
+        """Time the kernels that compute the gradients."""
+        task = self._programs.gradients_alone()
+        if (explain := getattr(self._prepare(task), "explain", None)) is None:
+            raise UnsupportedError("there are kernels to time only with backend='compiled'.")
+        plan: Plan = explain([feeds[key] for key in self._keys_of(task, feeds)], 0)
+        return plan
+
     @cached_property
-    def _whole_step(self) -> Executable:
+    def _updating(self) -> Executable:
         return self._prepare(self._programs.whole_step())
+
+    @cached_property
+    def _preview(self) -> Executable:
+        return self._prepare(self._programs.preview(self._updating.task))
+
+    def _show(self, preview: Callable[[SDVariable, Array], object], updates: list[Array]) -> None:
+        for w, update in zip(self._programs.gradients, updates):
+            preview(self._graph[w.name], update)
 
     def _run(self, executable: Executable, feeds: Feeds, share: float, number: int) -> list[Array]:
         try:
-            keys = self._keys[tuple(feeds)]
+            keys = self._keys[executable, *feeds]
         except (KeyError, TypeError):
-            keys = self._keys[tuple(feeds)] = self._keys_of(executable.task, require_mapping(feeds))
+            keys = self._keys_of(executable.task, require_mapping(feeds))
+            self._keys[executable, *feeds] = keys
         controls = self._programs.controls(self.config, self.state, share)
         return executable([controls if key is None else feeds[key] for key in keys], number)
 
@@ -82,11 +109,13 @@ class Stepper:
         keys = dict(zip(fed, keys_for(self._graph, fed, list(feeds))))
         return [keys.get(x) for x in task.inputs]
 
-    def _fault(self, feeds: Feeds, number: int) -> str:
+    def _checked(self, feeds: Feeds) -> dict[str, Any]:
         inputs = [x for x in sources_of(self._programs.losses) if x.weight is None]
         values = [feeds[key] for key in keys_for(self._graph, inputs, list(feeds))]
-        checked = {x.name: value for x, value in zip(inputs, checked_values(inputs, values))}
-        return first_fault(self._programs.losses, checked, number)
+        return {x.name: value for x, value in zip(inputs, checked_values(inputs, values))}
+
+    def _fault(self, feeds: Feeds, number: int) -> str:
+        return first_fault(self._programs.losses, self._checked(feeds), number)
 
     def _fail(self, fault: str) -> NoReturn:
         raise NotFiniteError(
@@ -133,7 +162,7 @@ class SummingStepper(Stepper):
             self._weights([*self._programs.gradients, *self._programs.new_statistics])
         )
 
-    def take(self, feeds: Feeds) -> list[Array]:
+    def take(self, feeds: Feeds, preview: Preview = None) -> list[Array]:
         state, task = self.state, self._accumulation.task
         keys = [key for key in self._keys_of(task, require_mapping(feeds)) if key is not None]
         count = example_count([feeds[key] for key in keys])
@@ -147,20 +176,20 @@ class SummingStepper(Stepper):
         state.pending += 1
         state.pending_share += count
         if state.pending >= self.config.accumulation:
-            self.flush()
+            self.flush(preview)
         return results
 
-    def flush(self) -> None:
+    def flush(self, preview: Preview = None) -> None:
         state = self.state
         if not state.pending:
             return
-        executable = self._application
         if self.ranks is not None:
             self.ranks.add_up(self._sums)
             self._average_statistics(self.ranks)
         share = 1 if self.config.loss_is_sum else 1 / state.pending_share
-        controls = self._programs.controls(self.config, state, share)
-        executable([controls for _ in executable.task.inputs], state.batches)
+        if preview is not None:
+            self._show(preview, self._run(self._preview, {}, share, state.batches))
+        self._run(self._updating, {}, share, state.batches)
         state.pending, state.pending_share = 0, 0
         state.iteration += 1
 
@@ -169,7 +198,7 @@ class SummingStepper(Stepper):
         return self._prepare(self._programs.accumulation())
 
     @cached_property
-    def _application(self) -> Executable:
+    def _updating(self) -> Executable:
         return self._prepare(self._programs.application())
 
     @property
