@@ -200,6 +200,8 @@ class _Builder:
     def _loop(self, scope: _Scope, loop: Loop) -> dict[str, Sequence[Value]]:
         flow, condition = self.flow, loop.condition
         assert condition is not None
+        if loop.frame in scope.assumed:
+            raise FileError(f"the loop {loop.frame!r} reads its own result. The file is damaged.")
         entered = scope.within(loop.frame)
         self.evaluate(entered, map(Port, loop.enters))
         initial = {merge: entered.value(enter) for merge, (enter, _) in loop.variables.items()}

@@ -18,7 +18,8 @@ from samediff.core.types import TensorType
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum
 from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.lists import Push, StackList, UnstackList, empty_list_for
+from samediff.ops.lists import Pop, Push, StackList, UnstackList, empty_list_for, require_list
+from samediff.ops.looping import build_while
 from samediff.ops.shapes import SizeAt, shape_of, zeros_like
 from samediff.ops.slicing import concat
 from samediff.ops.sources import Iota
@@ -90,6 +91,8 @@ class TensorArray:
                 break
             if known == wanted:
                 return element
+        if self._may_be_ragged():
+            return _searched(*self._logged(), as_index(index))
         return Gather()(self.stacked(element_shape), as_index(index))
 
     def stacked(self, element_shape: SDVariable | None = None) -> SDVariable:
@@ -115,10 +118,31 @@ class TensorArray:
         if self.writes and count is not None and 0 < count <= len(self.writes):
             elements = [self.read(graph.literal(index)) for index in range(int(count))]
             return concat(elements), concat([shape_of(x)[:1] for x in elements])
+        if self._may_be_ragged():
+            return self._joined_one_by_one()
         rows = self.stacked()
         shape = shape_of(rows)
         flat = rows.reshape(concat([shape[:1] * shape[1:2], shape[2:]]))
         return flat, shape[1].broadcast_to(shape[:1])
+
+    def _joined_one_by_one(self) -> tuple[SDVariable, SDVariable]:
+        def step(index: SDVariable, flat: SDVariable, lengths: SDVariable) -> list[SDVariable]:
+            element = self.read(index)
+            longer = concat([flat, element]), concat([lengths, shape_of(element)[:1]])
+            return [index + 1 < self.size, index + 1, *longer]
+
+        first = self.read(self.size.graph.literal(0))
+        start = [first.graph.literal(1), first, shape_of(first)[:1]]
+        _, flat, lengths = build_while(self.size > 1, start, step)
+        return flat, lengths
+
+    def _may_be_ragged(self) -> bool:
+        """Whether elements were written that nothing shows to share one shape."""
+        declared = self.element_shape
+        if (self.log is None and not self.writes) or (declared is not None and -1 not in declared):
+            return False
+        kind = require_list(self._logged()[1].type)
+        return kind.element_shape is None or None in kind.element_shape
 
     def _logged(self) -> tuple[SDVariable, SDVariable]:
         if self.log is not None:
@@ -144,6 +168,17 @@ class TensorArray:
 
 def as_index(x: SDVariable) -> SDVariable:
     return (x if x.shape == () else x.reshape(())).cast_to(INT64)
+
+
+def _searched(indices: SDVariable, elements: SDVariable, wanted: SDVariable) -> SDVariable:
+    """The latest element to be logged with the `wanted` index, which there must be."""
+
+    def step(indices: SDVariable, elements: SDVariable) -> list[SDVariable]:
+        rest, index = Pop().outputs(indices)
+        return [index.neq(wanted), rest, Pop().outputs(elements)[0]]
+
+    rest, latest = Pop().outputs(indices)
+    return Pop().outputs(build_while(latest.neq(wanted), [rest, elements], step)[1])[1]
 
 
 def _placed(rows: SDVariable, indices: SDVariable, size: SDVariable) -> SDVariable:

@@ -13,6 +13,7 @@ from samediff.graph.arguments import i_arg
 from samediff.graph.op import Gradients
 from samediff.graph.registry import op_named
 from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import Sign
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.logic import where
 from samediff.ops.transcendental import Log1p, exp, log
@@ -198,3 +199,56 @@ class NormalQuantile(Special):
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
         return [grad * exp(y * y / 2) * math.sqrt(2 * math.pi)]
+
+
+@dataclass(frozen=True)
+class BesselI0(Special):
+    """The modified Bessel function of the first kind, of order 0."""
+
+    op_name = "bessel_i0"
+    tensorflow_name = "BesselI0"
+    scipy_name = "i0"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * BesselI1()(x)]
+
+
+@dataclass(frozen=True)
+class BesselI1(Special):
+    """The modified Bessel function of the first kind, of order 1."""
+
+    op_name = "bessel_i1"
+    tensorflow_name = "BesselI1"
+    scipy_name = "i1"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * (BesselI0()(x) - _first_order_ratio(y, x))]
+
+
+@dataclass(frozen=True)
+class ScaledBesselI0(Special):
+    """`BesselI0` times exp(-abs(x))."""
+
+    op_name = "bessel_i0e"
+    tensorflow_name = "BesselI0e"
+    scipy_name = "i0e"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * (ScaledBesselI1()(x) - Sign()(x) * y)]
+
+
+@dataclass(frozen=True)
+class ScaledBesselI1(Special):
+    """`BesselI1` times exp(-abs(x))."""
+
+    op_name = "bessel_i1e"
+    tensorflow_name = "BesselI1e"
+    scipy_name = "i1e"
+
+    def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
+        return [grad * (ScaledBesselI0()(x) - _first_order_ratio(y, x) - Sign()(x) * y)]
+
+
+def _first_order_ratio(y: SDVariable, x: SDVariable) -> SDVariable:
+    """y / x, which for both functions of order 1 tends to 1/2 at 0."""
+    return where(x.eq(0), 0.5, y / where(x.eq(0), 1, x))

@@ -12,7 +12,11 @@ from samediff.core.checks import broadcast_shapes
 from samediff.core.dtypes import STRING, DataType, is_float
 from samediff.core.errors import ShapeError, UnsupportedError
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import PartialShape, count_to
+from samediff.formats.tensorflow.translations.operands import (
+    PartialShape,
+    count_to,
+    with_gradient_of,
+)
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations, arithmetic, functions, logic, transcendental, trigonometry
 from samediff.ops.arithmetic import maximum, minimum
@@ -145,17 +149,17 @@ def multiply_no_nan(x: SDVariable, y: SDVariable) -> SDVariable:
 
 @translation("Xdivy")
 def x_over_y(x: SDVariable, y: SDVariable) -> SDVariable:
-    return where(x.eq(0), 0, x / where(x.eq(0), 1, y))
+    return x / where(x.eq(0) & ~(abs(y) > 0), 1, y)
 
 
 @translation("Xlogy")
 def x_log_y(x: SDVariable, y: SDVariable) -> SDVariable:
-    return x * transcendental.log(where(x.eq(0), 1, y))
+    return x * transcendental.log(where(x.eq(0) & ~((y > 0) & (y < np.inf)), 1, y))
 
 
 @translation("Xlog1py")
 def x_log1p_y(x: SDVariable, y: SDVariable) -> SDVariable:
-    return x * transcendental.Log1p()(where(x.eq(0), 0, y))
+    return x * transcendental.Log1p()(where(x.eq(0) & ~((y > -1) & (y < np.inf)), 0, y))
 
 
 @translation("ClipByValue")
@@ -233,7 +237,8 @@ def count_bits(x: SDVariable) -> SDVariable:
 def cast(x: SDVariable, *, DstT: DataType, Truncate: bool = False) -> SDVariable:
     if Truncate and is_float(x.dtype) and is_float(DstT) and DstT.itemsize < x.dtype.itemsize:
         dropped = _fraction_bits(x.dtype) - _fraction_bits(DstT)
-        x = where(x.neq(x), x, Bitcast(x.dtype)(_as_unsigned(x) >> dropped << dropped))
+        truncated = Bitcast(x.dtype)(_as_unsigned(x) >> dropped << dropped)
+        x = where(functions.IsFinite()(x), with_gradient_of(truncated, x), x)
     return x.cast_to(DstT)
 
 

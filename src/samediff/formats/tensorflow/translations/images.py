@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from samediff.core.dtypes import FLOAT32, INT32
+from samediff.core.dtypes import FLOAT32, INT32, INT64
+from samediff.core.errors import UnsupportedError
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import one_of, require_rank
+from samediff.formats.tensorflow.translations.operands import count_to, one_of, require_rank
 from samediff.graph.variable import SDVariable
 from samediff.ops import colors
 from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.dims import as_dim
+from samediff.ops.dims import as_dim, as_number
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
 from samediff.ops.padding import pad_axis
-from samediff.ops.resizing import Coordinates, Resize
+from samediff.ops.resizing import Coordinates, Resize, ResizeMethod
 from samediff.ops.sampling import CropAndResize
 from samediff.ops.shapes import SizeAt
 from samediff.ops.soft_suppression import SoftSuppression
@@ -83,6 +84,43 @@ def area(x: SDVariable, size: SDVariable, *, align_corners: bool = False) -> SDV
     return op(x.cast_to(FLOAT32), size)
 
 
+_KERNELS: dict[str, ResizeMethod] = {
+    "box": "box",
+    "triangle": "linear",
+    "keyscubic": "cubic",
+    "mitchellcubic": "mitchell",
+    "gaussian": "gaussian",
+    "lanczos1": "lanczos1",
+    "lanczos3": "lanczos3",
+    "lanczos5": "lanczos5",
+}
+
+
+@translation("ScaleAndTranslate", outputs="resized_images:float32")
+def scale(
+    x: SDVariable,
+    size: SDVariable,
+    factors: SDVariable,
+    shift: SDVariable,
+    *,
+    kernel_type: str = "lanczos3",
+    antialias: bool = True,
+) -> SDVariable:
+    """A pixel whose centre lies beyond the scaled image is zero."""
+    one_of("kernel_type", kernel_type, list(_KERNELS))
+    if shift.fixed_value.any():
+        raise UnsupportedError("its translation must be zero, as that of tf.image.resize is.")
+    op = _RESIZE.replace(
+        method=_KERNELS[kernel_type], cubic_a=-0.5, antialias=antialias, exclude_outside=True
+    )
+    y = op.replace(tensorflow_precision=False)(x.cast_to(FLOAT32), size, factors)
+    rows, columns = (
+        count_to(y, y.dim(i)).cast_to(FLOAT32) + 0.5 <= factors[i - 1] * as_number(x.dim(i), y)
+        for i in (1, 2)
+    )
+    return where((rows.expand_dims(1) & columns).expand_dims(2), y, 0)
+
+
 @translation("CropAndResize")
 def crop_and_resize(
     x: SDVariable,
@@ -122,7 +160,32 @@ _enter_adjustment("AdjustSaturation", colors.AdjustSaturation())
 _enter_adjustment("AdjustContrastv2", colors.AdjustContrast())
 
 
-# Suppressing boxes
+# Boxes
+
+# Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia, all opaque.
+_BOX_COLORS = [
+    (1, 1, 0, 1), (0, 0, 1, 1), (1, 0, 0, 1), (0, 1, 0, 1), (0.5, 0, 0.5, 1),
+    (0.5, 0.5, 0, 1), (0.5, 0, 0, 1), (0, 0, 0.5, 1), (0, 1, 1, 1), (1, 0, 1, 1),
+]  # fmt: skip
+
+
+@translation("DrawBoundingBoxes", "DrawBoundingBoxesV2")
+def draw_boxes(x: SDVariable, boxes: SDVariable, palette: SDVariable | None = None) -> SDVariable:
+    """Outlines one pixel wide, in colours that take turns. Later boxes cover earlier ones."""
+    require_rank(x, "N, H, W, C")
+    if palette is None or 0 in palette.dims:
+        palette = x.graph.literal(_BOX_COLORS, FLOAT32)
+    within, on_edge = [], []
+    for axis in (1, 2):
+        ends = (boxes[..., axis - 1 :: 2] * as_number(x.dim(axis) - 1, boxes)).cast_to(INT64)
+        low, high = ends[..., 0, None, None], ends[..., 1, None, None]
+        places = count_to(x, x.dim(axis)).expand_dims(2 - axis)
+        within.append((places >= low) & (places <= high))
+        on_edge.append(places.eq(low) | places.eq(high))
+    numbers = count_to(x, boxes.dim(1)).expand_dims([1, 2])
+    latest = where(within[0] & within[1] & (on_edge[0] | on_edge[1]), numbers, -1).max(1)
+    drawn = palette[:, : x.dim(3)][maximum(latest, 0) % palette.dim(0)].cast_to(x.dtype)
+    return where((latest >= 0).expand_dims(3), drawn, x)
 
 
 @translation("NonMaxSuppression")

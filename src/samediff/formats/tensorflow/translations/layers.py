@@ -1,4 +1,4 @@
-"""Biases, normalisations, losses, recurrent cells and simulated quantisation."""
+"""Biases, normalisations, losses and recurrent cells."""
 
 from __future__ import annotations
 
@@ -7,15 +7,12 @@ from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import is_channels_last
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import LogSoftmax, Softmax
-from samediff.ops.arithmetic import Floor, maximum, minimum
 from samediff.ops.creation import OneHot
 from samediff.ops.dense import BiasAdd
 from samediff.ops.dims import as_number, dim_product, larger
-from samediff.ops.logic import where
 from samediff.ops.losses import SparseSoftmaxCrossEntropy
 from samediff.ops.normalization import BatchNorm, moments
 from samediff.ops.recurrent_cells import GruCell, LstmBlock, LstmBlockCell
-from samediff.ops.shapes import stop_gradient
 from samediff.ops.slicing import concat
 from samediff.ops.splitting import Split
 
@@ -141,45 +138,3 @@ def lstm_v2(
 
     op = LstmBlock(use_peephole, 0.0, cell_clip)
     return op.outputs(length, x, c, h, reordered(w), peek_i, peek_f, peek_o, reordered(bias))
-
-
-# Simulated quantisation
-
-
-@translation("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def fake_quantize(
-    x: SDVariable,
-    low: SDVariable,
-    high: SDVariable,
-    *,
-    num_bits: int = 8,
-    narrow_range: bool = False,
-) -> SDVariable:
-    """Rounds to a grid that is shifted to hold zero. The gradient is that of clipping alone."""
-    first, last = float(narrow_range), 2.0**num_bits - 1
-    is_void = low.eq(0) & high.eq(0)
-    span = stop_gradient(where(is_void, 1, high - low))
-    step, steps_per_unit = span / (last - first), (last - first) / span
-    zero = Floor()(minimum(maximum(first - stop_gradient(low) / step, first), last) + 0.5)
-    lowest, highest = (first - zero) * step, (last - zero) * step
-    ends = _with_gradient_of(lowest, low), _with_gradient_of(highest, high)
-    clipped = where(x < lowest, ends[0], where(x > highest, ends[1], x))
-    rounded = Floor()((clipped - lowest) * steps_per_unit - (zero - first) + 0.5) * step
-    return where(is_void, _with_gradient_of(x * 0, x), _with_gradient_of(rounded, clipped))
-
-
-def _with_gradient_of(value: SDVariable, other: SDVariable) -> SDVariable:
-    return stop_gradient(value) + (other - stop_gradient(other))
-
-
-@translation("FakeQuantWithMinMaxArgs")
-def fake_quantize_fixed(
-    x: SDVariable,
-    *,
-    min: float = -6.0,
-    max: float = 6.0,
-    num_bits: int = 8,
-    narrow_range: bool = False,
-) -> SDVariable:
-    low, high = (x.graph.literal(end, x.dtype) for end in (min, max))
-    return fake_quantize(x, low, high, num_bits=num_bits, narrow_range=narrow_range)

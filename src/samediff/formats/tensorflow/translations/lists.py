@@ -225,6 +225,12 @@ def join_items(
     return items.joined()
 
 
+@translation("TensorListElementShape")
+def declared_shape(items: TensorArray, *, shape_type: DataType) -> SDVariable:
+    declared = items.element_shape
+    return items.size.graph.literal(-1 if declared is None else declared, shape_type)
+
+
 @translation("TensorListLength")
 def length(items: TensorArray) -> SDVariable:
     return items.size.cast_to(INT32)

@@ -12,6 +12,7 @@ from samediff.ops.arithmetic import maximum, minimum
 from samediff.ops.contraction import MatMul
 from samediff.ops.creation import diagonal_numbers
 from samediff.ops.dims import as_dim, larger, smaller
+from samediff.ops.eigenvalues import SymmetricEigen
 from samediff.ops.einsum import Einsum
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
@@ -229,3 +230,9 @@ def svd(x: SDVariable, *, compute_uv: bool = True, full_matrices: bool = False) 
         return [factoring.SVD(compute_uv=False)(x), nothing, nothing]
     u, s, vh = factoring.SVD(full_matrices).outputs(x)
     return [s, u, transposed(vh)]
+
+
+@translation("SelfAdjointEigV2", outputs="e v")
+def eigenvalues(x: SDVariable, *, compute_v: bool = True) -> list[SDVariable]:
+    values, vectors = SymmetricEigen().outputs(x)
+    return [values, vectors if compute_v else x.graph.literal([], x.dtype)]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from samediff.core.checks import shape_text
 from samediff.core.errors import ArgumentError, ShapeError
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.shapes import Identity
+from samediff.ops.shapes import Identity, stop_gradient
 from samediff.ops.sources import Iota
 
 Ints: TypeAlias = tuple[int, ...]
@@ -56,3 +56,8 @@ def count_to(like: SDVariable, count: Dim) -> SDVariable:
 def filled(like: SDVariable, value: object, shape: Sequence[Dim] | SDVariable) -> SDVariable:
     """A tensor of one value, of the type of `like`."""
     return like.graph.literal(value, like.dtype).broadcast_to(shape)
+
+
+def with_gradient_of(value: SDVariable, other: SDVariable) -> SDVariable:
+    """`value`, through which gradients go to a finite `other` as if it were that."""
+    return stop_gradient(value) + (other - stop_gradient(other))

@@ -1,0 +1,82 @@
+"""Simulated quantisation: floats that are rounded to a grid, and stay floats."""
+
+from __future__ import annotations
+
+from samediff.formats.tensorflow.table import translation
+from samediff.formats.tensorflow.translations.operands import axis_of, one_of, with_gradient_of
+from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import Floor, Round, maximum, minimum
+from samediff.ops.dense import along_axes
+from samediff.ops.functions import ClipByValue
+from samediff.ops.logic import where
+from samediff.ops.shapes import stop_gradient
+
+
+@translation("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+def fake_quantize(
+    x: SDVariable,
+    low: SDVariable,
+    high: SDVariable,
+    *,
+    num_bits: int = 8,
+    narrow_range: bool = False,
+) -> SDVariable:
+    """Rounds to a grid that is shifted to hold zero. The gradient is that of clipping alone."""
+    first, last = float(narrow_range), 2.0**num_bits - 1
+    is_void = low.eq(0) & high.eq(0)
+    span = stop_gradient(where(is_void, 1, high - low))
+    step, steps_per_unit = span / (last - first), (last - first) / span
+    zero = Floor()(minimum(maximum(first - stop_gradient(low) / step, first), last) + 0.5)
+    lowest, highest = (first - zero) * step, (last - zero) * step
+    ends = with_gradient_of(lowest, low), with_gradient_of(highest, high)
+    clipped = where(x < lowest, ends[0], where(x > highest, ends[1], x))
+    rounded = Floor()((clipped - lowest) * steps_per_unit - (zero - first) + 0.5) * step
+    return where(is_void, with_gradient_of(x * 0, x), with_gradient_of(rounded, clipped))
+
+
+@translation("FakeQuantWithMinMaxArgs")
+def fake_quantize_fixed(
+    x: SDVariable,
+    *,
+    min: float = -6.0,
+    max: float = 6.0,
+    num_bits: int = 8,
+    narrow_range: bool = False,
+) -> SDVariable:
+    low, high = (x.graph.literal(end, x.dtype) for end in (min, max))
+    return fake_quantize(x, low, high, num_bits=num_bits, narrow_range=narrow_range)
+
+
+def _enter_symmetric(op_type: str, clips_gradient: bool) -> None:
+    @translation(op_type)
+    def quantize_and_dequantize(
+        x: SDVariable,
+        low: SDVariable,
+        high: SDVariable,
+        *,
+        signed_input: bool = True,
+        num_bits: int = 8,
+        range_given: bool = False,
+        round_mode: str = "HALF_TO_EVEN",
+        narrow_range: bool = False,
+        axis: int = -1,
+    ) -> SDVariable:
+        """Rounds to the finest grid around zero that holds the range. Axis -1 means no axis."""
+        one_of("round_mode", round_mode, ["HALF_TO_EVEN", "HALF_UP"])
+        kept = [] if axis == -1 else [axis_of(x, axis)]
+        if not range_given:
+            others = [i for i in range(x.ndim) if i not in kept]
+            low, high = stop_gradient(x).min(others, True), stop_gradient(x).max(others, True)
+        elif kept:
+            low, high = (along_axes("the range", end, x, kept) for end in (low, high))
+        first = -(2.0 ** (num_bits - 1)) + narrow_range if signed_input else 0.0
+        last = 2.0 ** (num_bits - signed_input) - 1
+        step = maximum(maximum(low / first, 0) if first else 0, maximum(high / last, 0))
+        step = where(step > 0, step, 1)
+        steps = (ClipByValue()(x, first * step, last * step) if range_given else x) / step
+        rounded = (Round()(steps) if round_mode == "HALF_TO_EVEN" else Floor()(steps + 0.5)) * step
+        return with_gradient_of(rounded, ClipByValue()(x, low, high) if clips_gradient else x)
+
+
+_enter_symmetric("QuantizeAndDequantizeV2", clips_gradient=False)
+_enter_symmetric("QuantizeAndDequantizeV4", clips_gradient=True)
