@@ -27,6 +27,8 @@ class TrainingConfig(WithSchedules):
     feature_mapping, label_mapping: the placeholders that the items of a tuple batch are fed to.
     """
 
+    _plumbing = (*WithSchedules._plumbing, "losses", "regularizers")
+
     loss: Reference | Sequence[Reference] | None = None
     updater: Updater = field(default_factory=Adam)
     _: KW_ONLY

@@ -16,6 +16,7 @@ from samediff.backends.explaining import Plan
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, UnknownNameError
 from samediff.graph.graph import Reference
+from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.training.history import History
 from samediff.training.settings import checked_count, is_number
@@ -37,9 +38,10 @@ class Progress:
     values: dict[str, Array] = field(default_factory=dict)  # the required variables, by name
 
 
-class Listener:
+class Listener(HidesPlumbing):
     """Override the hooks that you need. Those that return `Listener.STOP` end training."""
 
+    _plumbing = ("overrides",)
     STOP: ClassVar = "stop"
     # Under mpiexec, a listener that only writes or shows things runs on the first rank alone.
     first_rank_only: ClassVar[bool] = False

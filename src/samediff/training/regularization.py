@@ -17,6 +17,14 @@ class Regularization(WithSchedules):
     Weights with fewer axes than `least_rank` are left alone: 2 spares biases and norms' scales.
     """
 
+    _plumbing = (
+        *WithSchedules._plumbing,
+        "joins_gradient",
+        "score_name",
+        "scale",
+        "pull",
+        "penalty",
+    )
     scheduled_fields = ("coefficient",)
     joins_gradient: ClassVar[bool] = True
     score_name: ClassVar[str]

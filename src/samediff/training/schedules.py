@@ -35,6 +35,7 @@ def value_at(scheduled: Scheduled, iteration: int, epoch: int) -> float:
 class WithSchedules(Setting):
     """A setting some of whose fields may be schedules. Their values are fed to each step."""
 
+    _plumbing = (*Setting._plumbing, "scheduled_fields", "form")
     scheduled_fields: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:

@@ -7,17 +7,20 @@ import json
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from samediff.core.errors import ArgumentError, FileError, UnknownNameError, UnsupportedError
+from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import SDVariable
 
 _CLASSES: dict[str, type[Setting]] = {}
 
 
 @dataclass(frozen=True)
-class Setting:
+class Setting(HidesPlumbing):
     """A frozen dataclass that checks its fields. A subclass is saved under its name."""
+
+    _plumbing: ClassVar[tuple[str, ...]] = ("validate",)
 
     def __init_subclass__(cls) -> None:
         _CLASSES[cls.__name__] = cls

@@ -11,6 +11,7 @@ import numpy as np
 from samediff.core.dtypes import Array, working_type
 from samediff.core.errors import FileError
 from samediff.graph.graph import Graph
+from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import SDVariable, Weight
 from samediff.training.history import History
 from samediff.training.updaters import Updater
@@ -33,8 +34,14 @@ class Slots:
 
 
 @dataclass
-class TrainingState:
+class TrainingState(HidesPlumbing):
     """Counters and updater state. They carry over between calls, and into `.samediff` files."""
+
+    _plumbing = (
+        *("batches", "pending", "pending_share", "first_epoch", "order", "totals", "slots"),
+        *("best_weights", "reported", "begin_run", "end_epoch", "discard_pending", "slots_for"),
+        *("snapshot", "restored"),
+    )
 
     iteration: int = 0  # updates made
     epoch: int = 0  # epochs finished

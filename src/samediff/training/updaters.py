@@ -25,6 +25,7 @@ sqrt = Sqrt()
 class Updater(WithSchedules):
     """The base of updaters. `factors` runs in Python on each step, `update` once, on a graph."""
 
+    _plumbing = (*WithSchedules._plumbing, "initial_state", "factors", "update")
     scheduled_fields: ClassVar[tuple[str, ...]] = ("learning_rate",)
 
     learning_rate: Scheduled = 1e-3
