@@ -125,8 +125,19 @@ CACHE = [normal(2, 1, 4, 16, seed=i) for i in (1, 2)]
 ANGLES = [np.cos(normal(12, 8)), np.sin(normal(12, 8))]
 GROUPS = {"num_heads": 2, "kv_num_heads": 1}
 NBITS = {"K": 32, "N": 3, "block_size": 16}
+STEPS = [octets(2, 3, 4, 4), np.float32(0.0313), np.uint8(120)]
+RESULT = [np.float32(0.0471), np.uint8(99)]
+COLUMNS = [octets(5, 4), abs(normal(5)) / 99, octets(5), np.int32([900, 0, -900, 1, 2])]
 
 FUSED = [
+    *(
+        case(op, op, STEPS + RESULT)
+        for op in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool")
+    ),
+    *(case(op, op, [*STEPS, octets(4), *RESULT, *RESULT]) for op in ("QLinearAdd", "QLinearMul")),
+    case("QLinearAveragePool", "QLinearAveragePool", STEPS + RESULT, {"kernel_shape": [2, 3]}),
+    case("QLinearConcat", "QLinearConcat", [*RESULT, *STEPS, STEPS[0], *RESULT], {"axis": 1}),
+    case("QGemm", "QGemm", [octets(3, 4), *STEPS[1:], *COLUMNS, *RESULT], {"transB": 1}),
     case("gelu", "Gelu", [H]),
     case("quick-gelu", "QuickGelu", [H], {"alpha": 1.5}),
     case("bias-gelu", "BiasGelu", [H, BIAS]),

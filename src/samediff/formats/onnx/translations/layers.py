@@ -130,7 +130,7 @@ def swish(*, alpha: float = 1.0) -> DynamicCustomOp:
     return activations.Swish(alpha)
 
 
-equivalent("PRelu")(lambda: activations.PRelu())
+equivalent("PRelu", since=7)(lambda: activations.PRelu())
 equivalent("HardSwish")(lambda: activations.HardSwish())
 equivalent("Mish")(lambda: activations.Mish())
 equivalent("Softplus")(lambda: activations.Softplus())
