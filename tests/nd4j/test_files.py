@@ -173,6 +173,35 @@ def test_schedules(tmp_path, name, fields, at_three):
     assert graph.training_config.updater.learning_rate(3, 0) == pytest.approx(at_three)
 
 
+RATE, BETAS = {"learningRate": 0.1}, {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "first_update"),
+    [
+        ("NoOp", {}, lambda g: g),
+        ("Sgd", RATE, lambda g: 0.1 * g),
+        ("Nesterovs", RATE | {"momentum": 0.5}, lambda g: 0.15 * g),
+        ("AdaMax", RATE | BETAS, lambda g: 0.1 * np.sign(g)),
+        ("Nadam", RATE | BETAS, lambda g: 0.18 * g / (0.1**0.5 * abs(g) + 0.5)),
+        ("AMSGrad", RATE | BETAS, lambda g: 0.1**1.5 * g / (0.1**0.5 * abs(g) + 0.5)),
+        ("AdaGrad", RATE | {"epsilon": 0.5}, lambda g: 0.1 * g / (abs(g) + 0.5)),
+        ("AdaDelta", {"rho": 0.75, "epsilon": 1}, lambda g: g / (g * g / 4 + 1) ** 0.5),
+        (
+            "RmsProp",
+            RATE | {"rmsDecay": 0.75, "epsilon": 1},
+            lambda g: 0.1 * g / ((0.75 + g * g / 4) ** 0.5 + 1),
+        ),
+    ],
+)
+def test_updaters_follow_nd4js_formulas(tmp_path, name, fields, first_update):
+    path = regression(java(name, **fields)).save(tmp_path / "m.fb")
+    graph = samediff.load(path, backend="reference")
+    graph.fit_batch({"in": X, "label": LABEL})
+    expected = W - first_update(2 * X.T @ (X @ W - LABEL))
+    np.testing.assert_allclose(graph["w"].value, expected, rtol=1e-5)
+
+
 def test_an_unknown_updater_leaves_a_model_that_runs(tmp_path):
     path = regression(java("os.system")).save(tmp_path / "m.fb")
     with pytest.warns(UserWarning, match="training configuration is left out.*os.system"):

@@ -166,8 +166,8 @@ def average_pool3d(call: Call, x: SDVariable) -> SDVariable:
 @translates("upsampling3d")
 def upsampling3d(call: Call, x: SDVariable) -> SDVariable:
     """Java writes [D, H, W, D, layout], where the kernel expects [D, H, W, layout]."""
-    scales, rest = call.ints(0, 3), call.ints(3)
-    return Upsampling3d(*scales, ncdhw=bool(rest and rest[-1]))(x)
+    rest = call.ints(3)
+    return Upsampling3d(call.i(0), call.i(1), call.i(2), ncdhw=bool(rest and rest[-1]))(x)
 
 
 @translates("batchnorm")
