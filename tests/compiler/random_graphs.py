@@ -80,14 +80,18 @@ class RandomGraph:
     def move_unary(self, x, shape):
         nn, math = self.graph.nn, self.graph.math
         smooth = [math.tanh, math.erf, math.sin, nn.sigmoid, nn.gelu, lambda x: x * 0.5 + 1]
-        return self.pick([*smooth, lambda x: math.log(x * x + 1), lambda x: (x * x + 1) ** -0.75])(x)
+        return self.pick([*smooth, lambda x: math.log(x * x + 1), lambda x: (x * x + 1) ** -0.75])(
+            x
+        )
 
     def move_binary(self, x, shape):
         same = [y for y in self.values if self.shapes[y] == shape]
         if self.chance(0.5):
             other = self.pick(same)
         else:
-            other = self.source([self.pick([1, n]) for n in shape][self.rng.integers(len(shape) + 1) :])
+            other = self.source(
+                [self.pick([1, n]) for n in shape][self.rng.integers(len(shape) + 1) :]
+            )
         return self.pick([x.add, x.mul, x.rsub, lambda y: x / (y * y + 1)])(other)
 
     def move_select(self, x, shape):
@@ -163,10 +167,15 @@ class RandomGraph:
         rank, channels_last = len(shape) - 2, self.chance(0.5)
         is_plain = self.chance(0.5)
         kernel = [self.pick([3, 3, 1, 5] if is_plain else [1, 2, 3]) for _ in range(rank)]
-        strides, dilations = ([1 if is_plain else self.pick([1, 2]) for _ in kernel] for _ in range(2))
+        strides, dilations = (
+            [1 if is_plain else self.pick([1, 2]) for _ in kernel] for _ in range(2)
+        )
         pads = [self.pick([0, 1, 2]) for _ in range(2 * rank)]
         spatial = shape[1:-1] if channels_last else shape[2:]
-        fits = all(n + pads[i] + pads[rank + i] > (kernel[i] - 1) * dilations[i] for i, n in enumerate(spatial))
+        fits = all(
+            n + pads[i] + pads[rank + i] > (kernel[i] - 1) * dilations[i]
+            for i, n in enumerate(spatial)
+        )
         padding = "explicit" if fits and self.chance(0.7) else "same"
         geometry = {"strides": strides, "dilations": dilations, "pads": pads, "padding": padding}
         return kernel, geometry | {"channels_last": channels_last}

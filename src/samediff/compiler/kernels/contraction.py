@@ -7,15 +7,17 @@ is elementwise in the result (bias, activation, residual) is applied as each til
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from samediff.compiler.buffers import THREADS, Buffer, estimate
+from samediff.compiler.buffers import Buffer, estimate
 from samediff.compiler.expressions import Accumulated, Expr, Load, extent
 from samediff.compiler.kernels.axes import Axis, coordinates, index_expressions, merged, vectors
 from samediff.compiler.kernels.emission import Scope
+from samediff.compiler.kernels.gathering import Gatherer
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.tile import Terms, Tile, multiply_tile, tile_rows
+from samediff.compiler.kernels.tile import CACHE_LINE, Terms, Tile, multiply_tile, tile_rows
 from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import (
@@ -32,6 +34,7 @@ from samediff.core.sizes import (
 # The part of a panel that the tiles of a block go over in turn, and the rows of a block. With the
 # block's share of the left operand, that stays well within the smallest second-level caches.
 _PANEL_BYTES = 32 * 1024
+_LEAST_CHUNK = 256
 _TILES_PER_BLOCK = 12
 
 
@@ -69,108 +72,119 @@ class _Writer:
     def __init__(self, c: Contraction) -> None:
         self.c, self.k, tile = c, KernelWriter(c.tile.target), c.tile
         self.row_count, self.depth = product(map(extent, c.rows)), product(map(extent, c.summed))
-        self.panel_count = ceildiv(extent(c.column), tile.columns)
-        self.block_rows = _TILES_PER_BLOCK * tile.rows
-        self.row_blocks = ceildiv(self.row_count, self.block_rows)
-        tiles = estimate(self.row_blocks * self.panel_count * product(map(extent, c.batch)))
-        self.block_panels = max(1, min(tiles // 16, 64 // tile.columns))
-        self.column_blocks = ceildiv(self.panel_count, self.block_panels)
 
         # The summed axes are segments: runs of evenly spaced elements of the left operand.
         self.row_start = Substitution(dict.fromkeys(c.summed, 0))(c.a.offset)
         self.term_offset = c.a.offset - self.row_start
-        *self.segment_axes, run = merged(c.summed, [self.term_offset]) or [Axis(Symbol(), 1)]
-        self.segment_count, self.length = product(a.extent for a in self.segment_axes), run.extent
-        self.run, self.stride = run, coefficient_of(self.term_offset, run.symbol) or 0
-        self.chunk = _PANEL_BYTES // (tile.columns * tile.dtype.itemsize)
-        self.pieces = maximum(ceildiv(self.length, self.chunk), 1)
-        self.piece_length = ceildiv(self.length, 4 * self.pieces) * 4
-        self.chunk_segments = maximum(floordiv(self.chunk, self.length), 1)
+        *self.segment_axes, self.run = merged(c.summed, [self.term_offset])
+        self.segment_count = product(axis.extent for axis in self.segment_axes)
+        self.stride = coefficient_of(self.term_offset, self.run.symbol) or 0
+        self.chunk = max(_PANEL_BYTES // (tile.columns * tile.dtype.itemsize), _LEAST_CHUNK)
+        self.pieces = maximum(ceildiv(self.run.extent, self.chunk), 1)
+        self.piece_length = ceildiv(self.run.extent, 4 * self.pieces) * 4
+        self.chunk_segments = maximum(floordiv(self.chunk, self.run.extent), 1)
         self.segment_chunks = maximum(ceildiv(self.segment_count, self.chunk_segments), 1)
-        self.is_one_chunk = self.pieces == self.segment_chunks == 1
-        block = self.block_panels * self.block_rows * tile.columns
-        self.scratch = Buffer.row_major(tile.dtype, (THREADS.size, block))
+
+        self.panel_count = ceildiv(extent(c.column), tile.columns)
+        # Terms that lie far apart, as those of a transposed operand do, crowd into a few cache sets.
+        is_spread = abs(estimate(self.stride)) * tile.dtype.itemsize > 2 * CACHE_LINE
+        self.gathers = is_spread and estimate(self.panel_count) > 1 and estimate(self.depth) > 32
+        self.block_rows = _TILES_PER_BLOCK * tile.rows
+        self.row_blocks = ceildiv(self.row_count, self.block_rows)
+        strips = estimate(self.row_blocks * self.panel_count * product(map(extent, c.batch)))
+        # Wide blocks repay gathering, but there should be enough of them to share out evenly.
+        least_items, most_columns = (8, 256) if self.gathers else (16, 64)
+        widest = max(min(strips // least_items, most_columns // tile.columns), 1)
+        panels = max(estimate(self.panel_count), 1)
+        self.block_panels = -(-panels // -(-panels // widest))
+        self.column_blocks = ceildiv(self.panel_count, self.block_panels)
 
     def write(self) -> Kernel:
-        c, k = self.c, self.k
-        self.row_offsets, self.segment_offsets = (
-            k.array(INT64, self.block_rows),
-            k.array(INT64, self.chunk),
-        )
+        c, k, size = self.c, self.k, self.k.size
+        self.row_offsets = k.array(INT64, self.block_rows)
+        self.segment_offsets = k.array(INT64, self.chunk)
+        self.sums = k.scratch(c.tile.dtype, self.block_panels * self.block_rows * c.tile.columns)
         batch = [Axis(symbol, extent(symbol)) for symbol in c.batch]
         blocks = self.row_blocks * self.column_blocks
         with k.loop(k.begin, k.end) as item:
-            entry, block = item // k.size(blocks), item % k.size(blocks)
+            entry, block = divmod(item, size(blocks))
             # Threads start on separate ranges of items, so they divide up the larger operand.
             if estimate(extent(c.column)) > estimate(self.row_count):
-                row_block, column_block = (
-                    block % k.size(self.row_blocks),
-                    block // k.size(self.row_blocks),
-                )
+                column_block, row_block = divmod(block, size(self.row_blocks))
             else:
-                row_block, column_block = (
-                    block // k.size(self.column_blocks),
-                    block % k.size(self.column_blocks),
-                )
+                row_block, column_block = divmod(block, size(self.column_blocks))
             scope = Scope(k, self._coordinates(entry, batch))
-            panels = k.pointer(c.b) + entry * k.size(self.panel_count * self.depth * c.tile.columns)
+            panels = k.pointer(c.b) + entry * size(self.panel_count * self.depth * c.tile.columns)
             self._block(scope, panels, row_block, column_block * self.block_panels)
-        items = product(map(extent, c.batch)) * blocks
-        products = product(map(extent, c.batch)) * self.row_count * extent(c.column)
-        # A tile's multiply-adds run several times as fast as a loop's operations.
-        return k.kernel(
-            "contraction",
-            items,
-            products * (floordiv(self.depth, 2) + 4) + floordiv(self.c.b.bytes, 4),
-        )
+        entries = product(map(extent, c.batch))
+        # A tile's multiply-adds run several times as fast as a loop's operations, but its loads not.
+        per_result = floordiv(self.depth, 2) + 4
+        work = entries * extent(c.column) * (self.row_count * per_result + self.depth)
+        return k.kernel("contraction", entries * blocks, work)
 
     def _coordinates(self, position: Value, axes: Sequence[Axis]) -> dict[Symbol, Value]:
         return coordinates(position, axes, [self.k.size(axis.extent) for axis in axes])
 
     def _block(self, scope: Scope, panels: Pointer, row_block: Value, first_panel: Value) -> None:
-        c, k, size = self.c, self.k, self.k.size
+        c, k, size, width = self.c, self.k, self.k.size, self.c.tile.columns
         first_row = row_block * size(self.row_count) // size(self.row_blocks)
         rows = (row_block + 1) * size(self.row_count) // size(self.row_blocks) - first_row
         row_axes = merged(c.rows, [self.row_start])
         with k.loop(rows) as row:
             bindings = {**scope.bindings, **self._coordinates(first_row + row, row_axes)}
             self.row_offsets[row] = size(self.row_start, bindings)
-        last_panel = (first_panel + self.block_panels).min(size(self.panel_count))
+        gatherer = (
+            Gatherer(k, c.tile, self.row_offsets, rows, _TILES_PER_BLOCK, self.chunk)
+            if self.gathers
+            else None
+        )
+        last_panel, depth = (
+            (first_panel + self.block_panels).min(size(self.panel_count)),
+            size(self.depth),
+        )
+        with self._chunks() as (terms, done, turn):
+            count, row_offsets = terms.segments * terms.length, self.row_offsets
+            if gatherer is not None:
+                terms, row_offsets = gatherer.gather(terms), gatherer.row_offsets
+            with k.loop(first_panel, last_panel) as panel, tile_rows(c.tile, rows) as part:
+                b = panels + (panel * depth + done) * width
+                after_last = (done + count < depth).select(
+                    (first_panel - panel) * depth + count, count
+                )
+                next_b = b + (panel + 1 < last_panel).select(depth, after_last) * width
+                sums = self.sums
+                if (self.pieces, self.segment_chunks) != (1, 1):
+                    sums += ((panel - first_panel) * self.block_rows + part.top) * width
+                multiply_tile(c.tile, part, terms, row_offsets, b, next_b, sums, adds=turn)
+                with k.when(turn.eq(size(self.segment_chunks + self.pieces - 2))):
+                    self._finish(scope, sums, first_row + part.top, part.count, panel)
+
+    @contextmanager
+    def _chunks(self) -> Iterator[tuple[Terms, Value, Value]]:
+        """Loops over chunks of the sum: several short segments, or a piece of a long one.
+
+        It gives the chunk, how many terms came before it, and its number.
+        """
+        k, size = self.k, self.k.size
+        whole, stride = size(self.run.extent), size(self.stride)
         with k.loop(size(self.segment_chunks)) as group:
-            first_segment = group * size(self.chunk_segments)
-            segments = (size(self.segment_count) - first_segment).min(size(self.chunk_segments))
-            with k.loop(segments * size(self.length).min(1)) as segment:
-                bindings = self._coordinates(first_segment + segment, self.segment_axes)
-                self.segment_offsets[segment] = size(
-                    self.term_offset, bindings | self.run.at(k.index(0))
+            first = group * size(self.chunk_segments)
+            segments = (size(self.segment_count) - first).min(
+                size(self.chunk_segments)
+            ) * whole.min(1)
+            with k.loop(segments) as segment:
+                bindings = self._coordinates(first + segment, self.segment_axes) | self.run.at(
+                    k.index(0)
                 )
-            with k.loop(size(self.pieces)) as piece, k.loop(first_panel, last_panel) as panel:
+                self.segment_offsets[segment] = size(self.term_offset, bindings)
+            with k.loop(size(self.pieces)) as piece:
                 start = piece * size(self.piece_length)
-                length = (size(self.length) - start).min(size(self.piece_length)).max(0)
-                done = first_segment * size(self.length) + start
-                b = panels + (panel * size(self.depth) + done) * c.tile.columns
-                following = (panel + 1 < last_panel).select(
-                    size(self.depth),
-                    (done + segments * length < size(self.depth)).select(
-                        (first_panel - panel) * size(self.depth) + segments * length,
-                        segments * length,
-                    ),
-                )
-                stride = size(self.stride)
-                a = k.pointer(c.a.buffer) + start * stride
+                length = (whole - start).min(size(self.piece_length)).max(0)
+                a = k.pointer(self.c.a.buffer) + start * stride
                 terms = Terms(
                     a, self.segment_offsets, segments, length, None if self.stride == 1 else stride
                 )
-                turn, next_b = group + piece, b + following * c.tile.columns
-                with tile_rows(c.tile, rows) as part:
-                    sums = k.pointer(self.scratch) + k.thread * size(self.scratch.shape[1])
-                    if not self.is_one_chunk:
-                        sums += (
-                            (panel - first_panel) * self.block_rows + part.top
-                        ) * c.tile.columns
-                    multiply_tile(c.tile, part, terms, self.row_offsets, b, next_b, sums, turn)
-                    with k.when(turn.eq(size(self.segment_chunks + self.pieces - 2))):
-                        self._finish(scope, sums, first_row + part.top, part.count, panel)
+                yield terms, first * whole + start, group + piece
 
     def _finish(self, scope: Scope, sums: Pointer, top: Value, rows: Value, panel: Value) -> None:
         c = self.c

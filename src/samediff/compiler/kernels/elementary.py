@@ -16,16 +16,13 @@ _EXP = (0.4999999345, 0.1666652069, 0.04166838736, 0.008368709832, 0.00138146130
 _LOG = (0.666667771, 0.3997744347, 0.2987459604)
 # (tanh(x) / x - 1) / x^2 in x^2, for |x| <= 0.6; 3e-9.
 _TANH = (-0.3333329927, 0.1333195824, -0.05378668356, 0.02080538455, -0.00590586836)
-# erf(x) / x as a ratio in x^2, for |x| <= 4; 2.5e-8.
-_ERF_ABOVE = (
-    1.128379139,
-    0.1935459064,
-    0.05310187074,
-    3.88338407e-3,
-    2.845673967e-4,
-    1.986783212e-6,
+# erf(x) / x - 1 in x^2, for |x| <= 1; 4e-8.
+_ERF_NEAR = (0.1283791286, -0.3761235568, 0.1128041161, -0.02671770756, 4.9247897e-3, -5.660156e-4)
+# erfc(x) ** (-1 / 8) in x - 1, for 1 <= x <= 4; 1e-8 in erfc.
+_ERF_FAR = (
+    *(1.260112093, 0.4156759124, 0.2013291905, 0.05811777841),
+    *(0.01468701746, 5.1918146e-3, -2.169312077e-4, 5.478977922e-4),
 )
-_ERF_BELOW = (1.0, 0.504858149, 0.1153503609, 0.01520733069, 1.185581997e-3, 3.742026343e-5)
 
 # ln(2) in two parts, the first so short that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -69,10 +66,13 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    size = x.intrinsic("fabs").min(4.0)
-    ratio = size * _polynomial(size * size, _ERF_ABOVE) / _polynomial(size * size, _ERF_BELOW)
-    # Exactly 1 in the tail, or x * (1 + erf(x)) would grow where it should vanish.
-    return (size > 3.92).select(1.0, ratio.min(1.0)).intrinsic("copysign", x)
+    # From 4 on it is exactly 1, as it must be for x * (1 + erf(x)) to vanish on the left.
+    size = x.intrinsic("fabs").min(4.5)
+    near = size.multiply_add(_polynomial(size * size, _ERF_NEAR), size)
+    root = _polynomial(size - 1.0, _ERF_FAR)
+    for _ in range(3):
+        root *= root
+    return (size < 1.0).select(near, 1.0 - 1.0 / root).intrinsic("copysign", x)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from samediff.compiler.buffers import Buffer
+from samediff.compiler.buffers import THREADS, Buffer
 from samediff.compiler.kernels.storage import memory_type
 from samediff.compiler.machine.builder import Function, KernelBuilder
 from samediff.compiler.machine.frame import ARGUMENTS, FAILED, STATUS
@@ -42,6 +42,11 @@ class KernelWriter(KernelBuilder):
 
     def pointer(self, buffer: Buffer) -> Pointer:
         return Pointer(self._argument(buffer.owner, POINTER), memory_type(buffer.dtype))
+
+    def scratch(self, dtype: DataType, count: int) -> Pointer:
+        """Room that this thread has to itself. It starts on a cache line."""
+        count = -(-count // 64) * 64
+        return self.pointer(Buffer.row_major(dtype, (THREADS.size, count))) + self.thread * count
 
     def size(self, size: Size, bindings: Mapping[Symbol, Value] | None = None) -> Value:
         return size_value(self, size, bindings or {}, lambda atom: self._argument(atom, INT64))

@@ -90,16 +90,12 @@ class _Writer:
         self.input_stride = (-(-self.block_patches * channels // line) | 1) * line
         self.panel_stride = self.block_patches * tile.columns
         self.product_stride = (-(-self.panels_at_once * self.panel_stride // line) | 1) * line
-        self.room = (
-            self.points * (self.input_stride + self.product_stride) + -(-channels // line) * line
-        )
 
     def write(self) -> Kernel:
         c, k, size = self.c, self.k, self.k.size
-        scratch = Buffer.row_major(c.tile.dtype, (THREADS.size, self.room))
-        self.inputs = k.pointer(scratch) + k.thread * self.room
-        self.products = self.inputs + self.points * self.input_stride
-        self.zeros = self.products + self.points * self.product_stride
+        self.inputs = k.scratch(c.tile.dtype, self.points * self.input_stride)
+        self.products = k.scratch(c.tile.dtype, self.points * self.product_stride)
+        self.zeros = k.scratch(c.tile.dtype, self.channels)
         self.stage = k.array(c.tile.dtype, self.points * max(c.tile.columns, 2 * c.tile.lanes))
         self.addresses = k.array(POINTER, self.points)
         self.row_offsets, self.no_offset = k.array(INT64, self.block_patches), k.array(INT64, 1)

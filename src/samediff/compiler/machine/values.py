@@ -132,6 +132,9 @@ class Value:
     def __mod__(self, other: Number) -> Value:
         return self - self // other * other
 
+    def __divmod__(self, other: Number) -> tuple[Value, Value]:
+        return self // other, self % other
+
     def __neg__(self) -> Value:
         if self.dtype.kind == "f":
             return self.k.pure(f"fneg {self}", self.dtype, self.lanes, self)

@@ -1,0 +1,86 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+
+import samediff
+
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 1e-39, 88.7, 88.8, -87.5, -103.9, -1e30, 3e38]
+
+
+def compiled(function, *arrays):
+    graph = samediff.SameDiff()
+    feeds = {f"x{i}": array for i, array in enumerate(arrays)}
+    y = function(*(graph.placeholder(name, [None] * a.ndim, a.dtype) for name, a in feeds.items()))
+    return y.eval(feeds)
+
+
+@pytest.mark.parametrize(
+    ("name", "oracle"),
+    [("exp", np.exp), ("log", np.log), ("tanh", np.tanh), ("erf", scipy.special.erf)],
+)
+def test_elementary_functions_are_within_three_ulps(name, oracle, cpu_level):
+    every_exponent = np.arange(0, 2**32, 8191, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    x = np.concatenate([every_exponent, np.linspace(-6, 6, 200_001), SPECIAL]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = oracle(x.astype(np.float64)).astype(np.float32)
+
+    actual = compiled(getattr(samediff.math, name), x)
+
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(actual[finite], expected[finite], 3)
+
+
+def test_gelu_vanishes_far_to_the_left():
+    x = np.float32([-6, -100, -1e10, -3e38])
+    np.testing.assert_allclose(compiled(samediff.nn.gelu, x), 0, atol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_floats_convert_exactly(dtype, cpu_level):
+    with np.errstate(all="ignore"):
+        narrow = np.arange(2**16, dtype=np.uint16).view(dtype)
+        wide = narrow.astype(np.float32)
+        halfway = ((wide[:-1].astype(np.float64) + wide[1:]) / 2).astype(np.float32)
+        near = [np.nextafter(halfway, np.float32(side)) for side in (np.inf, -np.inf)]
+        x = np.concatenate([wide, halfway, *near, np.float32([65519, 65520, 1e9])])
+        expected = x.astype(dtype).astype(np.float32)
+
+    np.testing.assert_array_equal(compiled(lambda x: x.cast_to("float32"), narrow), wide)
+    np.testing.assert_array_equal(compiled(lambda x: x.cast_to(dtype), x).astype("f4"), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64", "float32"])
+@pytest.mark.parametrize("operator", ["__floordiv__", "__mod__"])
+def test_division_follows_numpy_and_never_traps(dtype, operator):
+    info = np.iinfo(dtype) if "int" in dtype else np.finfo(dtype)
+    numbers = np.array([info.min, info.max], dtype)
+    numbers = np.concatenate([numbers, np.array([0, 1, -1, 7, -7, 2, -2]).astype(dtype)])
+    a, b = (grid.ravel() for grid in np.meshgrid(numbers, numbers))
+    with np.errstate(all="ignore"):
+        expected = getattr(a, operator)(b)
+
+    np.testing.assert_array_equal(compiled(lambda a, b: getattr(a, operator)(b), a, b), expected)
+
+
+@pytest.mark.parametrize("power", [0, 1, 2, 3, -1, -2, 0.5, -0.5, 0.75, -0.75, 1.5, -1.75, 0.3])
+def test_fixed_powers_agree_with_pow(power):
+    x = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, -2.0, 1e-20, 1e20, 0.3, 7.0])
+    with np.errstate(all="ignore"):
+        expected = np.float_power(x, np.full(len(x), np.float32(power))).astype(np.float32)
+    np.testing.assert_allclose(compiled(lambda x: x**power, x), expected, rtol=1e-6, atol=1e-38)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_long_sums_keep_their_digits(axis):
+    x = np.full((3_000_000, 3) if axis == 0 else (3, 3_000_000), 0.1, np.float32)
+    np.testing.assert_allclose(compiled(lambda x: x.sum(axis), x), 3e6 * x[0, 0], rtol=2e-7)
+
+
+@pytest.mark.parametrize("position", [0, 5, 36])
+def test_nan_wins_a_maximum_wherever_it_is(position):
+    x = np.arange(37, dtype=np.float32)
+    x[position] = np.nan
+    assert np.isnan(compiled(lambda x: x.max(), x))
+    np.testing.assert_array_equal(compiled(samediff.nn.relu, -x), np.maximum(-x, 0))
