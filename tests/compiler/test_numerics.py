@@ -21,8 +21,8 @@ def compiled(function, *arrays):
 )
 def test_elementary_functions_are_within_three_ulps(name, oracle, cpu_level):
     every_exponent = np.arange(0, 2**32, 8191, dtype=np.uint64).astype(np.uint32).view(np.float32)
-    x = np.concatenate([every_exponent, np.linspace(-6, 6, 200_001), SPECIAL]).astype(np.float32)
     with np.errstate(all="ignore"):
+        x = np.concatenate([every_exponent, np.linspace(-6, 6, 200_001), SPECIAL]).astype("f4")
         expected = oracle(x.astype(np.float64)).astype(np.float32)
 
     actual = compiled(getattr(samediff.math, name), x)

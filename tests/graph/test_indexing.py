@@ -85,3 +85,10 @@ def test_bad_keys(key, message, backend):
     x = SameDiff(backend=backend).placeholder("x", [None, 4, 5], "float64")
     with pytest.raises(SameDiffError, match=message):
         x[key].eval({"x": X})
+
+
+def test_a_fed_mask_must_fit(backend):
+    graph = SameDiff(backend=backend)
+    y = graph.placeholder("x", [None])[graph.placeholder("mask", [None], "bool")]
+    with pytest.raises(SameDiffError, match=r"mask \[2\] must fit \[3\]"):
+        y.eval({"x": [1, 2, 3], "mask": [True, False]})

@@ -2,13 +2,14 @@
 
 from samediff.facade.building import Building
 from samediff.facade.control_flow import ControlFlow
+from samediff.facade.explaining import Explaining
 from samediff.facade.inspecting import Inspecting
 from samediff.facade.nd4j_names import Nd4jNames
 from samediff.facade.saving import Saving
 from samediff.graph.graph import Graph
 
 
-class SameDiff(Building, ControlFlow, Saving, Inspecting, Nd4jNames):
+class SameDiff(Building, ControlFlow, Saving, Inspecting, Explaining, Nd4jNames):
     """A graph that can be built, run, differentiated, edited, trained and saved.
 
     `backend` is "compiled" (machine code) or "reference" (NumPy). `threads` defaults to the cores

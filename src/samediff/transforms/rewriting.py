@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from samediff.core.checks import collecting_checks
 from samediff.core.errors import NotKnownYetError
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
@@ -71,7 +72,8 @@ class RewritingGraph(Graph):
         if not isinstance(op, CompositeOp):
             return self.add_as_is(op, inputs)
         try:
-            definition = op.definition([x.type for x in inputs])
+            with collecting_checks(self.checks):
+                definition = op.definition([x.type for x in inputs])
         except NotKnownYetError:
             return self.add_as_is(op, inputs)
         return definition.inline(self, inputs)
