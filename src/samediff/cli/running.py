@@ -71,7 +71,8 @@ def run(
     results = graph.output(_feeds(graph, inputs or [], overrides))
     for name, value in results.items():
         print(f"{name}: {type_of(value, 0) if isinstance(value, np.ndarray) else 'list'}")
-        print(np.array2string(value, 100, 5, threshold=40) if hasattr(value, "shape") else value)
+        with np.printoptions(precision=5, threshold=60, linewidth=100):
+            print(value)
     if classes := recorded_classes(graph):
         _print_classes(graph, results, classes)
     if save is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -125,7 +126,7 @@ class TrainingState(HidesPlumbing):
         cls, graph: Graph, document: Mapping[str, Any], arrays: Mapping[str, Array]
     ) -> TrainingState:
         try:
-            state = cls(**{name: document[name] for name in _PLAIN_FIELDS})
+            state = cls(**{name: copy.copy(document[name]) for name in _PLAIN_FIELDS})
             state.history = History(list(document["history"]))
             state.best_weights = {name: arrays[f"best/{name}"] for name in document["best"]}
             for name, (owner, first, keys) in document["slots"].items():
