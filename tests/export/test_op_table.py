@@ -19,7 +19,11 @@ CASES = [
 ]
 
 # The ops that ONNX cannot express. A row that needs one must be refused, by that op's name.
-NO_FORM = {"cofactors", "pinv", "qr", "svd"}
+NO_FORM = {
+    *("cofactors", "pinv", "qr", "svd", "count_ngrams", "normalize_strings", "soft_suppression"),
+    *("betainc", "digamma", "erfinv", "igamma", "igammac", "lgamma", "ndtri", "polygamma", "zeta"),
+    "parameter_slope",
+}
 # Rows whose ranks depend on sizes, which ONNX needs to know.
 NEED_FIXED_SIZES = {"squeeze-all", "svd-full-square"}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from samediff.core.dtypes import FLOAT32, INT64, STRING
+from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, is_integer
 from samediff.core.types import OptionalType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form
@@ -11,6 +11,7 @@ from samediff.graph.variable import SDVariable
 from samediff.ops import text
 from samediff.ops.dims import as_number
 from samediff.ops.fourier import Fourier
+from samediff.ops.logic import where
 from samediff.ops.optionals import GetElement, HasElement, MakeOptional
 from samediff.ops.shapes import move_axis
 from samediff.ops.suppression import BatchedNonMaxSuppression
@@ -63,7 +64,11 @@ def format_numbers(op: DynamicCustomOp, x: SDVariable) -> Form:
 
 @form(text.ParseNumbers)
 def parse_numbers(op: text.ParseNumbers, x: SDVariable) -> Form:
-    return Onnx("Cast", x, to=dtype_to_onnx(op.dtype))
+    floats, integers = (Onnx("Cast", x, to=dtype_to_onnx(t)).like(x, t) for t in (FLOAT64, INT64))
+    if not is_integer(op.dtype):
+        return floats.cast_to(op.dtype)
+    # ONNX Runtime reads an integer only up to its exponent, and a float rounds a long one.
+    return where(abs(floats) < 2**53, floats.cast_to(INT64), integers).cast_to(op.dtype)
 
 
 @form(text.JoinStrings)
