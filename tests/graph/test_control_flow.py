@@ -3,6 +3,7 @@
 import tracemalloc
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from samediff import SameDiff, SameDiffError, SDVariable
@@ -123,6 +124,15 @@ def test_an_assigned_condition_turns_the_gradient_too(backend):
     assert slope.eval() == 6
     flag.value = False
     assert slope.eval() == -1
+
+
+def test_a_loop_of_constants_is_not_run_while_building(tmp_path):
+    graph = SameDiff()
+    graph.while_loop([graph.constant("start", 0.0)], lambda v: v < 3, lambda v: v + 1)
+    graph.save(tmp_path / "loop.onnx")
+    assert onnxruntime.InferenceSession(tmp_path / "loop.onnx").run(None, {}) == [3]
+    (endless,) = graph.while_loop([0], lambda i: i >= 0, lambda i: i)
+    assert endless.shape == ()
 
 
 def test_a_body_that_is_built_twice_makes_its_weights_once():

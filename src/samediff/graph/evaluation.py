@@ -65,7 +65,7 @@ def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = N
 def _expected(op: DynamicCustomOp, inputs: Sequence[Any]) -> Sequence[ValueType] | None:
     kind: type = type(op)
     op.check_input_count(len(inputs))
-    if _has_ops_inside(kind):
+    if has_ops_inside(op):
         return None  # it is checked through those
     if not inputs or not all(type(x) is np.ndarray and x.dtype != STRING for x in inputs):
         return op.infer(*map(type_of, inputs))
@@ -78,9 +78,9 @@ def _expected(op: DynamicCustomOp, inputs: Sequence[Any]) -> Sequence[ValueType]
     return _inferred(kind, op, *outlines)
 
 
-@functools.cache
-def _has_ops_inside(op_class: type) -> bool:
-    return hasattr(op_class, "decompose") or hasattr(op_class, "subgraphs")
+def has_ops_inside(op: DynamicCustomOp) -> bool:
+    """Whether the op is a composite, or owns subgraphs."""
+    return hasattr(type(op), "decompose") or hasattr(type(op), "subgraphs")
 
 
 @functools.lru_cache(maxsize=8192)

@@ -13,7 +13,7 @@ from samediff.core.dtypes import BOOL, INT32, INT64
 from samediff.core.errors import SameDiffError
 from samediff.core.sizes import Size, next_serial, symbols_in, terms_of
 from samediff.core.types import TensorType, ValueType
-from samediff.graph.evaluation import evaluate_op
+from samediff.graph.evaluation import evaluate_op, has_ops_inside
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
@@ -58,8 +58,9 @@ def _is_tiny(outputs: Sequence[ValueType]) -> bool:
 def _inferred(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> Sequence[ValueType]:
     op.check_input_count(len(inputs))
     outputs = op.infer(*inputs)
-    if hasattr(op, "decompose") or not op.is_pure:
-        return outputs  # a decomposition has been through here already, op by op
+    if has_ops_inside(op) or not op.is_pure:
+        # What is inside has been through here already, op by op; and a loop might never end.
+        return outputs
     tensors = [kind for kind in inputs if isinstance(kind, TensorType)]
     results = [kind for kind in outputs if isinstance(kind, TensorType) and kind.is_small]
     if len(tensors) < len(inputs) or len(results) < len(outputs):
