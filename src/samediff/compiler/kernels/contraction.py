@@ -120,7 +120,8 @@ class _Writer:
         # A tile's multiply-adds run several times as fast as a loop's operations, but its loads not.
         per_result = floordiv(self.depth, 2) + 4
         work = entries * extent(c.column) * (self.row_count * per_result + self.depth)
-        return k.kernel("contraction", entries * blocks, work)
+        multiply_adds = entries * self.row_count * extent(c.column) * self.depth
+        return k.kernel("contraction", entries * blocks, work, multiply_adds)
 
     def _coordinates(self, position: Value, axes: Sequence[Axis]) -> dict[Symbol, Value]:
         return coordinates(position, axes, [self.k.size(axis.extent) for axis in axes])

@@ -26,6 +26,8 @@ class Kernel:
     items: Size
     # About how many simple operations on single elements it takes in all.
     work: Size
+    # Those of its matrix products, without any that only fill a tile.
+    multiply_adds: Size = 0
 
 
 class KernelWriter(KernelBuilder):
@@ -55,8 +57,8 @@ class KernelWriter(KernelBuilder):
         """End the run once this kernel is done."""
         self._frame[STATUS] = status
 
-    def kernel(self, kind: str, items: Size, work: Size) -> Kernel:
-        return Kernel(kind, self.finish(), tuple(self._arguments), items, work)
+    def kernel(self, kind: str, items: Size, work: Size, multiply_adds: Size = 0) -> Kernel:
+        return Kernel(kind, self.finish(), tuple(self._arguments), items, work, multiply_adds)
 
     def _argument(self, key: Buffer | Atom, dtype: DataType) -> Value:
         if key not in self._arguments:

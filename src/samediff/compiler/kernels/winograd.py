@@ -123,7 +123,8 @@ class _Writer:
         work = (
             groups * self.patches * (self.points * (self.channels + 16) * (self.columns + 16) // 2)
         )
-        return k.kernel("winograd", groups * self.blocks * self.shares, work)
+        multiply_adds = groups * self.patches * self.points * self.channels * self.columns
+        return k.kernel("winograd", groups * self.blocks * self.shares, work, multiply_adds)
 
     def _corner(self, patch: Value) -> list[Value]:
         """The batch entry of a patch, and its first output's position."""
