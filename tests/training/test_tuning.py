@@ -92,9 +92,9 @@ def test_imported_statistics_are_frozen_unless_asked(asked, backend, tmp_path):
 
     share, axes = 0.1 * asked, (0, 2, 3)
     saved = sd.load(tmp_path / "b.onnx", backend="reference")
-    gain, _, *statistics = (x.eval() for x in saved["norm"].producer.inputs[1:])
-    if gain.tolist() != [1] * 6:  # our own op takes the statistics first
-        *statistics, gain, _ = (x.eval() for x in saved["norm"].producer.inputs[1:])
+    nodes = onnx.load(tmp_path / "b.onnx").graph.node
+    (norm,) = (node for node in nodes if node.op_type == "BatchNormalization")
+    gain, _, *statistics = (saved[name].eval() for name in norm.input[1:])
     expected = [mean + share * (seen.mean(axes) - mean), 1 + share * (seen.var(axes, ddof=1) - 1)]
     np.testing.assert_allclose(statistics, expected, rtol=1e-4)
     assert gain.tolist() == [1] * 6

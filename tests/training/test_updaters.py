@@ -152,14 +152,15 @@ def test_a_schedule_per_epoch_ignores_the_iteration():
     assert graph.fit(examples(), 3, 8)["learning_rate"] == [0.5, 0.25, 0.125]
 
 
-def test_changing_rates_and_a_short_batch_prepare_nothing_new(backend, monkeypatch):
+def test_changing_rates_and_a_short_batch_compile_nothing(backend, monkeypatch):
     graph = regression(backend, updater=sd.AdamW(sd.CosineSchedule(0.1, 9)), clip_norm=1.0)
     graph.fit_batch(examples(8))
     monkeypatch.setattr("samediff.facade.running.prepare", None)
+    monkeypatch.setattr("samediff.backends.cpu.build_program", None)
     graph.fit(examples(22), 2, 8)
     before = weights(graph)
     graph.training_config = graph.training_config.replace(updater=sd.AdamW(0.0), clip_norm=2.0)
-    graph.fit_batch(examples(3))
+    graph.fit_batch(examples(1))
     np.testing.assert_array_equal(weights(graph), before)
     assert graph.training_state.iteration == 8
 

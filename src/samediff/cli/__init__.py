@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -32,7 +32,7 @@ app = typer.Typer(
     ),
 )
 
-_COMMANDS = {
+_COMMANDS: dict[Callable[..., None], list[str]] = {
     demo: ["demo", "demo --keep models/"],
     inspect: ["inspect model.onnx", "inspect model.onnx --weights --nodes"],
     run: [

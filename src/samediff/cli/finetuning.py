@@ -46,6 +46,7 @@ from samediff.training.classifiers.head import (
 )
 from samediff.training.layers import layers_reading
 from samediff.training.parallel import launched_ranks
+from samediff.training.state import TrainingState
 
 _CHECKPOINT_SECONDS = 120
 _WARM_UP_SHARE = 0.1
@@ -109,6 +110,7 @@ def finetune(
     graph = samediff.load(
         model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads
     )
+    graph.training_state = TrainingState()  # the schedule starts at 0, whatever the model has seen
     name = class_scores(graph, scores).name
     graph.outputs = [name] if scores else graph.outputs
     examples = examples_for(graph[name], data, mean, std, size)

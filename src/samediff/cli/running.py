@@ -133,7 +133,7 @@ def _print_classes(graph: SameDiff, results: Mapping[str, Any], classes: Sequenc
 
 
 def _save(path: Path, results: Mapping[str, Any]) -> None:
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, value in results.items():
         if isinstance(value, list):
             arrays |= {f"{name}[{i}]": _portable(item) for i, item in enumerate(value)}
@@ -143,7 +143,7 @@ def _save(path: Path, results: Mapping[str, Any]) -> None:
         raise ArgumentError(f"{path} holds one array, not {len(arrays)}. Use .npz, or --output.")
     with replacing(path) as file:
         if path.suffix == ".npy":
-            np.save(file, *arrays.values())
+            np.save(file, arrays.popitem()[1])
             return
         # np.savez takes names as keywords, and a tensor may be called "file".
         with zipfile.ZipFile(file, "w") as archive:

@@ -65,6 +65,10 @@ class Training(Running):
         """The listeners that every call of `fit` has, besides its own."""
         return []
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Listeners hold files and terminals, so a copy of the graph has none."""
+        return {key: value for key, value in super().__getstate__().items() if key != "listeners"}
+
     def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
         """Turn the model's weights, or those whose names fit a glob, into variables."""
         weights = find_weights(self, match)

@@ -128,8 +128,8 @@ class Fitting:
             stepper.trace(self._feeds, *hooks)
         results = stepper.take(self._feeds, self._preview)
         names = ["loss", *stepper.score_names]
-        for name, value in (*zip(names, results), ("learning_rate", rate)):
-            state.totals[name] = state.totals.get(name, 0.0) + float(value)
+        for name, value in (*zip(names, map(float, results)), ("learning_rate", rate)):
+            state.totals[name] = state.totals.get(name, 0.0) + value
         state.position += 1
         at.loss, at.learning_rate = float(results[0]), rate
         at.values = {x.name: value for x, value in zip(self._watched, results[len(names) :])}

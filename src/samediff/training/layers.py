@@ -47,7 +47,7 @@ def _size(x: SDVariable) -> int:
 def _within(
     op: DynamicCustomOp, kinds: Sequence[ValueType], classes: Any
 ) -> DynamicCustomOp | None:
-    if isinstance(op, classes):
+    if issubclass(type(op), classes):
         return op
     if not isinstance(op, CompositeOp):
         return None

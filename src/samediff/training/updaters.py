@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum
@@ -39,7 +39,9 @@ class Updater(WithSchedules):
         """The numbers that change between steps, for the `t`-th update of a weight (from 1)."""
         return (rate,)
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         """What to subtract from the weight `w`. It replaces the entries of `state` as it goes."""
         raise NotImplementedError
 
@@ -59,7 +61,7 @@ class NoOp(Updater):
         if self.learning_rate != 1:
             self._refuse("learning_rate", "To scale the gradient, use Sgd.")
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *_: Any) -> SDVariable:
+    def update(self, w: SDVariable, g: SDVariable, state: Moments, *_: SDVariable) -> SDVariable:
         return g
 
 
@@ -75,7 +77,9 @@ class Sgd(Updater):
     def initial_state(self) -> dict[str, float]:
         return {"V": 0} if self.momentum else {}
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         if self.momentum:
             g = state["V"] = self.momentum * state["V"] + g
         return g * factors[0]
@@ -96,7 +100,9 @@ class Nesterovs(Updater):
     def factors(self, rate: float, t: int, iteration: int, epoch: int) -> Factors:
         return rate, value_at(self.momentum, iteration, epoch)
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         rate, momentum = factors
         carried = state["V"] * momentum
         if self.nd4j:
@@ -125,7 +131,9 @@ class Adam(Updater):
         root = math.sqrt(1 - self.beta2**t)
         return rate * root / (1 - self.beta1**t), self.epsilon * (1 if self.nd4j else root)
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         step, epsilon = factors[:2]
         mean = _average(state, "M", self.beta1, g)
         return mean * step / (sqrt(self._second_moment(g, state)) + epsilon)
@@ -146,7 +154,9 @@ class AdamW(Adam):
         decay = rate * value_at(self.weight_decay, iteration, epoch)
         return *super().factors(rate, t, iteration, epoch), decay
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         return super().update(w, g, state, *factors) + w * factors[2]
 
 
@@ -171,7 +181,9 @@ class AdaMax(Adam):
     def factors(self, rate: float, t: int, iteration: int, epoch: int) -> Factors:
         return (rate / (1 - self.beta1**t),)
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         decayed = self.beta2 * state["V"]
         if self.nd4j:
             state["V"] = maximum(decayed, abs(g)) + 1e-32
@@ -210,7 +222,9 @@ class Nadam(Adam):
     def _momentum(self, t: int) -> float:
         return self.beta1 * (1 - math.pow(0.96, t * self.momentum_decay) / 2)
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         ahead = _average(state, "M", self.beta1, g) * factors[0] + g * factors[1]
         return ahead / (sqrt(self._second_moment(g, state)) + factors[2])
 
@@ -228,7 +242,9 @@ class AdaGrad(Updater):
     def initial_state(self) -> dict[str, float]:
         return {"grad": 1e-6 if self.nd4j else 0}
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         state["grad"] += g * g
         return g * factors[0] / (sqrt(state["grad"]) + self.epsilon)
 
@@ -248,7 +264,9 @@ class AdaDelta(Updater):
     def initial_state(self) -> dict[str, float]:
         return {"msg": 0, "msdx": 0}
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         squares = _average(state, "msg", self.rho, g * g)
         change = g * sqrt(state["msdx"] + self.epsilon) / sqrt(squares + self.epsilon)
         _average(state, "msdx", self.rho, change * change)
@@ -270,6 +288,8 @@ class RmsProp(Updater):
     def initial_state(self) -> dict[str, float]:
         return {"G": self.epsilon if self.nd4j else 0}
 
-    def update(self, w: SDVariable, g: SDVariable, state: Moments, *factors: Any) -> SDVariable:
+    def update(
+        self, w: SDVariable, g: SDVariable, state: Moments, *factors: SDVariable
+    ) -> SDVariable:
         squares = _average(state, "G", self.decay, g * g)
         return g * factors[0] / (sqrt(squares) + self.epsilon)
