@@ -25,7 +25,7 @@ NO_FORM = {
     "parameter_slope",
 }
 # Rows whose ranks depend on sizes, which ONNX needs to know.
-NEED_FIXED_SIZES = {"squeeze-all", "svd-full-square"}
+NEED_FIXED_SIZES = {"squeeze-all", "linalg.svd-full-square"}
 
 
 def exported(graph, outputs, feeds, folder):

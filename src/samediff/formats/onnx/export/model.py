@@ -135,7 +135,7 @@ class _Export:
         else:
             model.graph.name = "samediff"
         for name in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
-            model.graph.ClearField(name)  # type: ignore[arg-type]
+            model.graph.ClearField(name)
         if self.opset != _opset_of(model):
             own = [helper.make_opsetid("", self.opset)]
             others = [o for o in self.source.model.opset_import if o.domain not in DEFAULT_DOMAINS]

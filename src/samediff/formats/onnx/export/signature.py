@@ -23,7 +23,7 @@ def write_signature(
 ) -> None:
     """Declare what the `original` did wherever that still holds, and otherwise what we infer."""
     proto = model.graph
-    declared = {x.name: x for x in (*original.output, *original.input)}
+    declared: dict[str, ValueInfoProto] = {x.name: x for x in (*original.output, *original.input)}
     outputs = list(dict.fromkeys(graph.outputs))
     # A caller of the original feeds all its inputs, also one that it makes no use of.
     is_drop_in = [y.name for y in outputs] == [y.name for y in original.output]

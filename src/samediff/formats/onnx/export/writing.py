@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
@@ -127,9 +128,8 @@ class Writer:
         proto = helper.make_node(op_type, inputs, outputs, self._node_name(outputs[0]))
         declared = onnx.defs.get_schema(op_type, self.opset).attributes
         for name, value in attributes.items():
-            proto.attribute.append(
-                helper.make_attribute(name, value, attr_type=int(declared[name].type))  # type: ignore[arg-type]
-            )
+            kind: Any = declared[name].type.value
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
         return proto
 
     # Conditionals and loops
