@@ -157,3 +157,10 @@ def test_backend_runs_one_node():
 def test_onnx_loads_only_when_needed():
     script = "import sys, samediff; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_model_and_data_may_be_links_into_one_folder(split_model, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in ("model.onnx", "data.bin"):
+        (snapshot / name).symlink_to(split_model.with_name(name))
+    assert_same(outputs_of(snapshot / "model.onnx"), outputs_of(split_model))

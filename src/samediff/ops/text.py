@@ -156,7 +156,7 @@ class NormalizeStrings(DynamicCustomOp):
     def reference(self, x: Array) -> list[Array]:
         key = str if self.case_sensitive else str.lower
         stops = set(map(key, self.stopwords))
-        change = {"none": str, "lower": str.lower, "upper": str.upper}[self.case]
+        change = str if self.case == "none" else getattr(str, self.case)
         kept = [change(text) for text in x.flat if key(text) not in stops]
         return [np.array(kept or [""], STRING).reshape((*x.shape[:-1], -1))]
 

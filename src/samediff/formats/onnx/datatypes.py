@@ -52,7 +52,8 @@ def type_from_onnx(proto: TypeProto) -> ValueType:
 def type_to_onnx(kind: ValueType) -> TypeProto:
     """The type with its fixed sizes, and the others left open."""
     if isinstance(kind, TensorType):
-        shape = kind.shape and [size if isinstance(size, int) else None for size in kind.shape]
+        sizes = [size if isinstance(size, int) else None for size in kind.shape or ()]
+        shape = None if kind.shape is None else sizes
         return helper.make_tensor_type_proto(dtype_to_onnx(kind.dtype), shape)
     if kind.element is None:
         return TypeProto()

@@ -87,7 +87,9 @@ class SizeChange:
                 raise error from None
 
     def _with(self, choose: Callable[[int, Size], Size]) -> Types:
-        sizes = {pair: choose(old, pair[1]) for pair, old in self._changes.items()}
+        sizes: dict[tuple[Size, Size], Size] = {
+            pair: choose(old, pair[1]) for pair, old in self._changes.items()
+        }
         return {**self._wanted} | {
             name: TensorType(self._wanted[name].dtype, tuple(sizes.get(p, p[1]) for p in pairs))
             for name, pairs in self._pairs.items()

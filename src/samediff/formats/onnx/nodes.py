@@ -301,7 +301,7 @@ def _attribute_kinds(op_type: str, opset: int, domain: str) -> dict[str, int]:
     if not onnx.defs.has(op_type, opset, domain):
         return {}
     declared = onnx.defs.get_schema(op_type, opset, domain).attributes
-    return {name: int(attribute.type) for name, attribute in declared.items()}
+    return {name: attribute.type.value for name, attribute in declared.items()}
 
 
 def _require_kinds(attributes: Iterable[AttributeProto], kinds: Mapping[str, int]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,32 +13,33 @@ from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_he
 
 from samediff.core.dtypes import Array, as_array
 from samediff.core.errors import FileError
+from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow, subgraphs_of
 from samediff.graph.inference import located
 
 
 def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource, list[Array]]:
     """The skeleton, and the array of each stored value by number."""
-    model, folder = ModelProto(), None
+    model, path = ModelProto(), None
     if isinstance(source, ModelProto):
         model.CopyFrom(source)
     else:
         path = Path(source)
-        folder = path.absolute().parent
         with located(str(path)):
             _parse(model, path)
     if not model.HasField("graph"):
         raise FileError("it holds no graph, so it is no ONNX model.", str(source)[:200].strip())
-    arrays, external = [], set()
+    arrays: list[Array] = []
+    external = set()
     for name, tensor in all_tensors(model.graph):
         if tensor.data_location == TensorProto.EXTERNAL:
             external.add(len(arrays))
         with located(f"tensor {name!r}"):
-            arrays.append(array_of(tensor, folder))
+            arrays.append(array_of(tensor, path))
         make_hollow(tensor, len(arrays) - 1)
-    if folder is not None:
+    if path is not None:
         for nodes in (model.graph.node, *(function.node for function in model.functions)):
-            _read_attributes(nodes, folder)
+            _read_attributes(nodes, path)
     # A message never gives back the memory of a field that was cleared; its copy does not have it.
     skeleton = ModelProto.FromString(model.SerializeToString())
     return ModelSource(skeleton, external=frozenset(external)), arrays
@@ -52,26 +54,30 @@ def _parse(model: ModelProto, path: Path) -> None:
         raise FileError("it is no ONNX model, or it is damaged or cut short.") from None
 
 
-def _read_attributes(nodes: Iterable[NodeProto], folder: Path) -> None:
+def _read_attributes(nodes: Iterable[NodeProto], model: Path) -> None:
     """Bring in the external data of tensors that are attributes, and so no stored values."""
     for node in nodes:
         for attribute in node.attribute:
             if any(entry.key == "location" for entry in attribute.t.external_data):
-                _read_external(attribute.t, folder)
+                attribute.t.CopyFrom(numpy_helper.from_array(array_of(attribute.t, model)))
         for subgraph in subgraphs_of(node):
-            _read_attributes(subgraph.node, folder)
+            _read_attributes(subgraph.node, model)
 
 
-def array_of(tensor: TensorProto, folder: Path | None = None) -> Array:
-    """A tensor's elements. `folder` is where its external data may lie."""
-    if tensor.data_location == TensorProto.EXTERNAL:
-        # In a message of its own, so that the bytes are freed with it and not with the model.
-        tensor = TensorProto.FromString(tensor.SerializeToString())
-        _read_external(tensor, folder)
+def array_of(tensor: TensorProto, model: Path | None = None) -> Array:
+    """A tensor's elements. External data lie beside the file `model`."""
+    data = _external_data(tensor, model) if tensor.data_location == TensorProto.EXTERNAL else None
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
-        return as_array(numpy_helper.to_array(tensor))
+        if data is None:
+            return as_array(numpy_helper.to_array(tensor))
+        dtype = dtype_from_onnx(tensor.data_type)
+        is_plain = sys.byteorder == "little" and (dtype.kind != "V" or dtype.itemsize > 1)
+        if is_plain:
+            return np.frombuffer(data, dtype).reshape(tensor.dims)  # no message would hold 2 GB
+        packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        return numpy_helper.to_array(packed)
     except (ValueError, TypeError, KeyError) as error:
         raise FileError(
             f"its data do not fit its type and its shape {list(tensor.dims)} ({error}). "
@@ -79,38 +85,40 @@ def array_of(tensor: TensorProto, folder: Path | None = None) -> Array:
         ) from None
 
 
-def _read_external(tensor: TensorProto, folder: Path | None) -> None:
+def _external_data(tensor: TensorProto, model: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    if folder is None:
+    if model is None:
         raise FileError(
             f"its data are in the file {location!r}, and a ModelProto has no folder to look in. "
             "Pass the model's path instead."
         )
     try:
-        path = _data_file(folder, location)
+        path = _data_file(model, location)
         offset, size = int(entries.get("offset", 0)), path.stat().st_size
         length = int(entries.get("length", size - offset))
         if not 0 <= offset <= offset + length <= size:
             raise ValueError(f"it has {size} bytes, not {length} from byte {offset}")
         with path.open("rb") as file:
             file.seek(offset)
-            tensor.raw_data = file.read(length)
+            return file.read(length)
     except (OSError, ValueError) as error:
         raise FileError(
             f"its data cannot be read from {location!r}: {getattr(error, 'strerror', error)}. "
-            f"Put the complete file beside the model, in {folder}."
+            f"Put the complete file beside the model, in {model.absolute().parent}."
         ) from None
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
 
 
-def _data_file(folder: Path, location: str) -> Path:
-    path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+def _data_file(model: Path, location: str) -> Path:
+    folder = model.parent.resolve()
+    named = Path(os.path.normpath(folder / location))
+    path = named.resolve()
+    # In a download cache, the model and its data are both links into one folder of blobs.
+    is_near = path.is_relative_to(folder) or path.parent == model.resolve().parent
+    if not (named.is_relative_to(folder) and is_near):
         raise FileError(
             f"its data file {location!r} lies outside the model's folder, {folder}, so it is "
-            "refused. Copy the file there; a link will not do."
+            "refused. Copy the file there."
         )
     if path.exists() and not path.is_file():
         raise ValueError("it is no ordinary file")

@@ -61,7 +61,7 @@ class ModelSource:
 
 def make_hollow(tensor: TensorProto, number: int) -> None:
     for name in _DATA_FIELDS:
-        tensor.ClearField(name)  # type: ignore[arg-type]
+        tensor.ClearField(name)
     tensor.data_location = TensorProto.EXTERNAL
     tensor.external_data.add(key=_NUMBER, value=str(number))
 

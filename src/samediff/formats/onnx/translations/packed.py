@@ -21,7 +21,7 @@ from samediff.ops.slicing import concat, narrow
 
 def _unpacked(rows: SDVariable, bits: int) -> SDVariable:
     """The fields of each row of bytes, lowest bits first."""
-    fields = (rows.cast_to(INT32).expand_dims(-1) >> np.arange(0, 8, bits)) & (2**bits - 1)
+    fields = (rows.cast_to(INT32).expand_dims(-1) >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
     return fields.reshape(rows.dim(0), rows.dim(1) * (8 // bits))
 
 
@@ -99,4 +99,4 @@ def _decoded(blocks: SDVariable, name: str) -> SDVariable:
         codes |= _unpacked(blocks[:, -20:-16], 1) << 4
     if name.endswith("_1"):
         return half(0) * codes.cast_to(FLOAT32) + half(2)
-    return half(0) * (codes - 2 ** (bits - 1)).cast_to(FLOAT32)
+    return half(0) * (codes - (1 << (bits - 1))).cast_to(FLOAT32)

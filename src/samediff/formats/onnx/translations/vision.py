@@ -198,9 +198,8 @@ class DecodeImage(DynamicCustomOp):
         mode = "L" if self.pixel_format == "Grayscale" else "RGB"
         formats = ["BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM"]
         try:
-            pixels = np.atleast_3d(
-                Image.open(io.BytesIO(x.tobytes()), formats=formats).convert(mode)
-            )
+            image = Image.open(io.BytesIO(x.tobytes()), formats=formats).convert(mode)
+            pixels = np.atleast_3d(np.asarray(image))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
             pixels = np.zeros((0, 0, len(mode)), np.uint8)
         return [pixels[..., ::-1] if self.pixel_format == "BGR" else pixels]
