@@ -176,6 +176,17 @@ def test_copies_are_whole_and_independent(graph, duplicate):
     assert graph["w"].variable_type is VariableType.VARIABLE
 
 
+def test_handles_that_an_edit_removed_can_be_copied():
+    graph = SameDiff()
+    x = graph.var("x", 1.0)
+    removed = graph.grad(x * x, x)[0].producer.inputs[0].producer
+    graph.convert_to_constant(x)
+    graph.metadata["classes"] = "cat dog"
+    twin, node = copy.deepcopy([graph, removed])
+    assert node.outputs[0] not in twin
+    assert (node.op, twin.metadata) == (removed.op, {"classes": "cat dog"})
+
+
 def test_a_copy_goes_on_training_where_the_original_stood(graph):
     graph.convert_to_constant("wide")
     graph.training_config = samediff.TrainingConfig(loss=graph["y"], updater=samediff.Adam(0.1))

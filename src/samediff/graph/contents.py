@@ -37,6 +37,8 @@ class Contents(HidesPlumbing):
         self._symbols: dict[str, SizeExpr] = {}
         self._outputs: list[SDVariable] | None = None
         self._losses: dict[SDVariable, None] = {}
+        # Notes about the model, such as its class names, which files keep.
+        self.metadata: dict[str, str] = {}
         # Raised by each edit, and so the key of everything that was compiled from the graph.
         self.version = 0
         # If a list, it gains each size that must be found non-negative at run time.

@@ -66,6 +66,8 @@ class Node(HidesPlumbing):
         return any(x.variable_type is VariableType.PLACEHOLDER for x in self.inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.graph._nodes.get(self.name) is not self:
+            return Node, (self.op, self.inputs, self.outputs, self.name, self.graph, self.position)
         return operator.call, (operator.methodcaller("get_op_by_id", self.name), self.graph)
 
     def __repr__(self) -> str:
@@ -188,7 +190,9 @@ class SDVariable(HidesPlumbing):
         return self.graph.add_stored(Weight(self.value), self.variable_type, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, (self.graph, self.graph[self].name)
+        if self not in self.graph:  # an edit took it out, so its copy belongs nowhere either
+            return SDVariable, (self.graph, self.name, self.type, self.variable_type)
+        return operator.getitem, (self.graph, self.name)
 
     def __repr__(self) -> str:
         return f"<SDVariable {self.name!r} {self.type}>"
