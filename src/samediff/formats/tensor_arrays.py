@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -103,7 +103,11 @@ class TensorArray:
             return self.base
         if not self.is_blank:
             indices, elements = self._logged()
-            rows = StackList()(elements, declared if is_declared else None)
+            # A loop may run no step, and only a shape that is known beforehand serves then.
+            inferred = require_list(elements.type).element_shape
+            is_fixed = inferred is not None and all(isinstance(size, int) for size in inferred)
+            shape: Any = declared if is_declared else inferred if is_fixed else None
+            rows = StackList()(elements, shape)
             return _placed(rows, StackList()(indices, ()), self.size)
         if is_declared:
             element_shape = graph.literal(declared, INT64)

@@ -59,8 +59,9 @@ def bias(grad: SDVariable, *, data_format: str = "NHWC") -> SDVariable:
 def broadcast_axes(a: SDVariable, b: SDVariable) -> list[SDVariable]:
     """For each of two shapes, the axes of the broadcast over which its gradient is summed."""
     rank = max(a.fixed_dim(0), b.fixed_dim(0))
+    differ = a.neq(b).max() if a.dims == b.dims else True
     a, b = (pad_axis(shape, 0, rank - shape.fixed_dim(0), 0, 1) for shape in (a, b))
-    return [NonZero()(shape.eq(1)).reshape(-1).cast_to(a.dtype) for shape in (a, b)]
+    return [NonZero()(shape.eq(1) & differ).reshape(-1).cast_to(a.dtype) for shape in (a, b)]
 
 
 def _pulled_back(

@@ -113,7 +113,7 @@ def scale(
     op = _RESIZE.replace(
         method=_KERNELS[kernel_type], cubic_a=-0.5, antialias=antialias, exclude_outside=True
     )
-    y = op.replace(tensorflow_precision=False)(x.cast_to(FLOAT32), size, factors)
+    y = op(x.cast_to(FLOAT32), size, factors)
     rows, columns = (
         count_to(y, y.dim(i)).cast_to(FLOAT32) + 0.5 <= factors[i - 1] * as_number(x.dim(i), y)
         for i in (1, 2)
@@ -188,14 +188,14 @@ def draw_boxes(x: SDVariable, boxes: SDVariable, palette: SDVariable | None = No
     return where((latest >= 0).expand_dims(3), drawn, x)
 
 
-@translation("NonMaxSuppression")
+@translation("NonMaxSuppression", outputs="selected_indices:int32")
 def suppress_fixed(
     boxes: SDVariable, scores: SDVariable, limit: SDVariable, *, iou_threshold: float = 0.5
 ) -> SDVariable:
     return suppress(boxes, scores, limit, boxes.graph.literal(iou_threshold))
 
 
-@translation("NonMaxSuppressionV2", "NonMaxSuppressionV3")
+@translation("NonMaxSuppressionV2", "NonMaxSuppressionV3", outputs="selected_indices:int32")
 def suppress(
     boxes: SDVariable,
     scores: SDVariable,
@@ -203,6 +203,8 @@ def suppress(
     overlap: SDVariable,
     least: SDVariable | None = None,
 ) -> SDVariable:
+    require_rank(boxes, "boxes, 4")
+    require_rank(scores, "boxes")
     bounds = [None if x is None else x.cast_to(scores.dtype) for x in (overlap, least)]
     return NonMaxSuppression()(boxes, scores, limit, *bounds)
 
@@ -250,7 +252,7 @@ def suppress_softly(
     return _counted([kept, Gather()(scores, kept) * factors], limit, pad_to_max_output_size)
 
 
-@translation("NonMaxSuppressionWithOverlaps")
+@translation("NonMaxSuppressionWithOverlaps", outputs="selected_indices:int32")
 def suppress_by_overlaps(
     overlaps: SDVariable,
     scores: SDVariable,
