@@ -43,7 +43,7 @@ class Workspace:
         self.trace: Trace = []
         self._heap = Heap()
         self._slots: dict[int, Array] = {}
-        self._sizes: Sequence[int] | None = None
+        self.sizes: Sequence[int] | None = None
         serve = weakref.WeakMethod(self._serve)  # no cycle, so that memory goes with its graph
         self._callback = lambda: serve()()  # type: ignore[misc]
         self.frame[cells.CALLBACK] = id(self._callback)
@@ -53,8 +53,7 @@ class Workspace:
         self.frame[cells.THREAD_COUNT] = threads
 
     def set_sizes(self, sizes: Sequence[int]) -> None:
-        if sizes is not self._sizes:
-            self._table[self._driver.first_symbol :][: len(sizes)] = self._sizes = sizes
+        self._table[self._driver.first_symbol :][: len(sizes)] = self.sizes = sizes
 
     def clear(self) -> None:
         """Let go of the values of the run that has ended."""

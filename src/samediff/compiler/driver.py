@@ -50,7 +50,7 @@ class Driver:
         given: Sequence[Symbol],
         arrays: Sequence[Buffer],
     ) -> None:
-        every = list(all_steps(steps))
+        every = self.steps = list(all_steps(steps))
         self.launches = [step for step in every if isinstance(step, Launch)]
         self.host_steps = [step for step in every if isinstance(step, HostStep)]
         lent = [buffer for step in every if isinstance(step, ListStep) for buffer in step.lent]

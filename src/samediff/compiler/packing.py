@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import cast
 
 from samediff.compiler.kernels.storage import is_native
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.lowered_ops import RowMajor, TiledContract
 from samediff.compiler.machine.target import Target
-from samediff.core.dtypes import working_type
+from samediff.core.dtypes import INT32, working_type
 from samediff.core.sizes import product
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.contraction import Contract
 from samediff.ops.dims import as_dims, dim_product, smaller
 from samediff.ops.padding import PadConstant, pad_axis
 from samediff.ops.shapes import Permute, move_axis
+from samediff.ops.slicing import narrow
 from samediff.ops.windows import Unfold
+from samediff.transforms.ranges import value_range
 
 
 def lower_contraction(
@@ -32,6 +35,8 @@ def lower_contraction(
     if columns == 1 or product(b.dims[op.batch_axes : shared]) == 1:
         return _as_reduction(op, a, b)
     tile = Tile.for_columns(target, a.dtype, columns)
+    if target.is_x86 and windows_in(a) is None and all(map(_fits_int16, (a, b))):
+        a, b, tile = _paired(a, a.ndim - 1), _paired(b, shared - 1), replace(tile, is_paired=True)
     tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)
     packed = RowMajor()(move_axis(in_panels(b, shared, tile.columns), -2, op.batch_axes))
     return tiled(_without_overhang(a), packed).reshape(shape)
@@ -43,6 +48,17 @@ def in_panels(b: SDVariable, leading_axes: int, width: int) -> SDVariable:
     panels = (columns + width - 1) // width
     b = pad_axis(b.reshape([*leading, columns]), -1, 0, panels * width - columns)
     return b.reshape([*leading, panels, width])
+
+
+def _fits_int16(x: SDVariable) -> bool:
+    return x.dtype == INT32 and all(abs(bound) < 2**15 for bound in value_range(x))
+
+
+def _paired(x: SDVariable, axis: int) -> SDVariable:
+    """Each element of the first half of `axis` in one int32 with its twin from the second."""
+    half = (x.dim(axis) + 1) // 2
+    x = pad_axis(x, axis, 0, 2 * half - x.dim(axis))
+    return (narrow(x, axis, 0, half) & 0xFFFF) | (narrow(x, axis, half, half) << 16)
 
 
 def _as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:

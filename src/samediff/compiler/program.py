@@ -14,7 +14,7 @@ from samediff.compiler.lowered_ops import Region
 from samediff.compiler.lowering import RUN_NUMBER
 from samediff.compiler.machine.target import Target
 from samediff.compiler.scheduling import Scheduler
-from samediff.compiler.steps import Boxed, Keep, Place, Step, all_steps
+from samediff.compiler.steps import Boxed, Keep, OpStep, Place, Step, all_steps
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
 
@@ -28,6 +28,8 @@ class Program:
 
     target: Target
     driver: Driver
+    # The open sizes of the inputs.
+    symbols: Sequence[Symbol]
     inputs: Sequence[Place]
     outputs: Sequence[Place]
     # The outputs whose shapes are known on entry, so that they are written straight to the caller.
@@ -37,6 +39,13 @@ class Program:
     preparation: Driver | None
     prepared: Sequence[Buffer]
     sources: Mapping[Buffer, Weight]
+
+    @property
+    def needs_python(self) -> bool:
+        """Whether a run involves more than arrays in and arrays out."""
+        has_boxes = any(isinstance(x, Boxed) for x in self.inputs)
+        has_ops = any(isinstance(step, OpStep) for step in self.driver.steps)
+        return has_boxes or has_ops or len(self.allocated) < len(self.outputs)
 
 
 def build_program(
@@ -65,6 +74,7 @@ def build_program(
     return Program(
         target,
         Driver(target, steps, symbols, arrays),
+        symbols,
         inputs,
         outputs,
         allocated,

@@ -75,7 +75,7 @@ class Scheduler:
         unchecked = list(dict.fromkeys(region.graph.checks or ()))
 
         def check(pace: Pace, known: Collection[Symbol]) -> None:
-            """Each check comes as soon as its sizes are known, and so before all that rely on it."""
+            """A check comes as soon as its sizes are known, and so before all that rely on it."""
             is_ready = {margin: all(s in known for s in symbols_in(margin)) for margin in unchecked}
             steps[pace].append(Check([margin for margin in unchecked if is_ready[margin]]))
             unchecked[:] = (margin for margin in unchecked if not is_ready[margin])

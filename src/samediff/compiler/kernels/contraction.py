@@ -86,7 +86,7 @@ class _Writer:
         self.segment_chunks = maximum(ceildiv(self.segment_count, self.chunk_segments), 1)
 
         self.panel_count = ceildiv(extent(c.column), tile.columns)
-        # Terms that lie far apart, as those of a transposed operand do, crowd into a few cache sets.
+        # Terms that lie far apart, as in a transposed operand, crowd into a few cache sets.
         is_spread = abs(estimate(self.stride)) * tile.dtype.itemsize > 2 * CACHE_LINE
         self.gathers = is_spread and estimate(self.panel_count) > 1 and estimate(self.depth) > 32
         self.block_rows = _TILES_PER_BLOCK * tile.rows
@@ -117,7 +117,7 @@ class _Writer:
             panels = k.pointer(c.b) + entry * size(self.panel_count * self.depth * c.tile.columns)
             self._block(scope, panels, row_block, column_block * self.block_panels)
         entries = product(map(extent, c.batch))
-        # A tile's multiply-adds run several times as fast as a loop's operations, but its loads not.
+        # A tile's multiply-adds are quicker than a loop's operations, but its loads are not.
         per_result = floordiv(self.depth, 2) + 4
         work = entries * extent(c.column) * (self.row_count * per_result + self.depth)
         multiply_adds = entries * self.row_count * extent(c.column) * self.depth

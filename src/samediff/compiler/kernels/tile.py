@@ -8,16 +8,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from samediff.compiler.machine.builder import Function, KernelBuilder, Variable
 from samediff.compiler.machine.target import Target
-from samediff.compiler.machine.values import BYTE, POINTER, Pointer, Value
-from samediff.core.dtypes import INT64, DataType
+from samediff.compiler.machine.values import BYTE, POINTER, Pointer, Value, type_text
+from samediff.core.dtypes import INT32, INT64, DataType
 from samediff.core.sizes import Size
 
 # Each row takes a general register for its address; x86-64 has none left for a ninth.
 _MOST_ROWS = 8
 _UNROLL = 4
 CACHE_LINE = 64
+
+_INT16 = np.dtype(np.int16)
+# x86's instruction that multiplies int16 lanes and adds neighbours, by the width of a vector.
+_PAIR_PRODUCTS = {
+    16: "llvm.x86.sse2.pmadd.wd",
+    32: "llvm.x86.avx2.pmadd.wd",
+    64: "llvm.x86.avx512.pmaddw.d.512",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class Tile:
     target: Target
     dtype: DataType
     vectors: int
+    # Whether each int32 of the operands holds two int16 terms.
+    is_paired: bool = False
 
     @classmethod
     def for_columns(cls, target: Target, dtype: DataType, columns: Size) -> Tile:
@@ -36,6 +48,15 @@ class Tile:
             return cls(target, dtype, 2)
         # A tile of one vector loads as much as it multiplies, which slows it by about a third.
         return min(tiles, key=lambda t: -(-columns // t.columns) * max(t.vectors, 1.35))
+
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        if not self.is_paired:
+            return a.multiply_add(b, total)
+        halves = [
+            x.k.pure(f"bitcast {x} to {type_text(_INT16, 2 * x.lanes)}", _INT16, 2 * x.lanes, x)
+            for x in a.matched(b)
+        ]
+        return total + a.k.call(_PAIR_PRODUCTS[self.target.vector_bytes], halves, INT32, self.lanes)
 
     @property
     def lanes(self) -> int:
@@ -176,7 +197,9 @@ class _Sums:
         for r, row in enumerate(self._rows):
             element = row[offset + further]
             for j, vector in b_row.items():
-                self._totals[r, j].value = vector.multiply_add(element, self._totals[r, j].value)
+                self._totals[r, j].value = self._tile.multiply_add(
+                    vector, element, self._totals[r, j].value
+                )
 
     def store(self) -> None:
         for key, total in self._totals.items():

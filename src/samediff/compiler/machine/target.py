@@ -13,7 +13,7 @@ from samediff.core.errors import ArgumentError, quoted
 
 # For each value of SAMEDIFF_CPU: the feature that it needs, and the LLVM CPU that stands for it.
 _LEVELS = {
-    "avx512": ("avx512vl", "x86-64-v4"),
+    "avx512": ("avx512bw", "x86-64-v4"),
     "avx2": ("avx2", "x86-64-v3"),
     "sse2": ("sse2", "x86-64"),
     "neon": ("neon", "generic"),

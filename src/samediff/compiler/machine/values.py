@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from samediff.core.dtypes import BOOL, INT32, INT64, DataType
+from samediff.core.dtypes import BOOL, INT32, INT64, DataType, extremes
 
 if TYPE_CHECKING:
     from samediff.compiler.machine.builder import KernelBuilder
@@ -215,6 +215,11 @@ class Value:
             return self
         if dtype == BOOL:
             return self.ne(0)
+        if source.kind == "f" and dtype.kind != "f" and dtype.itemsize <= 2:
+            # LLVM's saturating conversion would go lane by lane.
+            low, high = extremes(dtype)
+            clamped = self.eq(self).select(self.max(low).min(high), 0)
+            return clamped.cast("fptosi", INT32).convert(dtype)
         if source.kind == "f" and dtype.kind != "f":
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat"
             name += f".{mangled(dtype, lanes)}.{mangled(source, lanes)}"
