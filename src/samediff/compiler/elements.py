@@ -16,7 +16,7 @@ from samediff.compiler.expressions import (
     Reduction,
     SizeValue,
 )
-from samediff.compiler.lowered_ops import RowMajor, Sizes
+from samediff.compiler.lowered_ops import Sizes, Stored
 from samediff.core.dtypes import INT64, DataType
 from samediff.core.sizes import (
     Shape,
@@ -99,7 +99,7 @@ class Elements:
             case Elementwise():
                 operands = (self.at(z, _broadcast(index, z.dims, y.dims)) for z in node.inputs)
                 return Apply(y.dtype, op, tuple(operands))
-            case RowMajor() | BroadcastTo():
+            case Stored() | BroadcastTo():
                 return self.at(x, _broadcast(index, x.dims, y.dims))
             case Reshape():
                 return self.at(x, reshaped(index, y.dims, x.dims))

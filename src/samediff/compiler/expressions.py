@@ -63,11 +63,13 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Store(Load):
-    value: Expr
+    """Writes `values` to consecutive elements."""
+
+    values: tuple[Expr, ...]
 
     @property
     def operands(self) -> tuple[Expr, ...]:
-        return (self.value,)
+        return self.values
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from samediff.compiler.lowered_ops import Anchor, Commit, RowMajor, Sizes
+from samediff.compiler.lowered_ops import Anchor, Commit, Sizes, Stored
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops import sources
@@ -35,7 +35,7 @@ VIEWS = (
     sources.Literal,
 )
 # The ops whose kernels come from the loop generator, and so can compute their inputs on the way.
-LOOPED = (*VIEWS, Elementwise, Reduce, Fold, Gather, Scatter, Concat, RowMajor, Commit)
+LOOPED = (*VIEWS, Elementwise, Reduce, Fold, Gather, Scatter, Concat, Stored, Commit)
 
 # Bounds on one kernel, which keep its code small and Python's recursion shallow.
 _MOST_OPS = 96
@@ -152,14 +152,14 @@ def _passed(node: Node, position: int, use: Use | Need) -> Use | Need:
     if not isinstance(use, Use):
         return use
     op, x = node.op, node.inputs[position]
-    if isinstance(op, RowMajor | Commit):
+    if isinstance(op, Stored | Commit):
         return use
     y = node.outputs[0]
     if isinstance(op, Elementwise | BroadcastTo):
         if x.shape == y.shape:
             return use
         is_row = use == Use(use.root) and x.shape == (*y.dims[:-1], 1)
-        if is_row and isinstance(use.root.op, Elementwise | RowMajor):
+        if is_row and isinstance(use.root.op, Elementwise | Stored):
             return Use(use.root, (), "per row")
         repeats = product(x.dims) != product(y.dims)
     elif isinstance(op, Reduce) and use.frequency == "per row":

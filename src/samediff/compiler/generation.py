@@ -6,14 +6,24 @@ channels-last, so that layout spreads through a network with no transposes.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from samediff.compiler.buffers import Buffer, estimate_count, flat_index
 from samediff.compiler.elements import Elements, Index, loop_index, loop_symbols, through_views
-from samediff.compiler.expressions import Accumulated, Apply, Expr, Indexed, Load, Store, walk
+from samediff.compiler.expressions import (
+    Accumulated,
+    Apply,
+    Expr,
+    Indexed,
+    Load,
+    Store,
+    extent,
+    walk,
+)
 from samediff.compiler.fusion import Group
-from samediff.compiler.kernels.axes import in_memory_order, main_load
+from samediff.compiler.kernels.axes import in_memory_order, main_load, period_along
 from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.loops import loop_kernel
@@ -44,12 +54,13 @@ class Generator:
         if isinstance(node.op, Scatter):
             return self._scattered(node.op, *node.inputs)
         y, index = node.outputs[0], loop_index(node.outputs[0].dims)
-        value = Elements(self.buffers).computed(node, index)
+        elements = Elements(self.buffers)
+        value = elements.computed(node, index)
         if not isinstance(node.op, Result) and (whole := _whole_buffer(value, y, index)):
             return whole
         is_fixed = isinstance(node.op, RowMajor) or group.row_reductions > 0
         buffer = _buffer_for(y, index, None if is_fixed else _leading_offset(value, index))
-        self._fill(buffer, index, value)
+        self._fill(buffer, index, functools.partial(elements.computed, node))
         return buffer
 
     def row_major(self, x: SDVariable) -> Buffer:
@@ -57,7 +68,7 @@ class Generator:
         index = loop_index(x.dims)
         value = Elements(self.buffers).at(x, index)
         if (buffer := _whole_buffer(value, x, index)) is None:
-            self._fill(buffer := Buffer.row_major(x.dtype, x.dims), index, value)
+            self._fill(buffer := Buffer.row_major(x.dtype, x.dims), index, self._reader(x))
         return buffer
 
     def commit(
@@ -73,15 +84,45 @@ class Generator:
             can_fail = any(isinstance(x, Indexed) for x in walk([value]))
             if can_fail or any(own.get(load.buffer.owner) != load.offset for load in loads):
                 # It reads what may be overwritten by then, so it is computed beforehand.
-                self._fill(copy := Buffer.row_major(new.dtype, new.dims), index, value)
+                self._fill(copy := Buffer.row_major(new.dtype, new.dims), index, self._reader(new))
                 value = Load(new.dtype, copy, copy.offset(index))
-            stores.append(Store(stored.dtype, buffer, own[buffer], value))
+            stores.append(Store(stored.dtype, buffer, own[buffer], (value,)))
         return loop_kernel(self.target, loop_symbols(index), stores)
 
-    def _fill(self, buffer: Buffer, index: Index, value: Expr, place: Index | None = None) -> None:
-        symbols = loop_symbols([index[axis] for axis in buffer.order])
-        store = Store(buffer.dtype, buffer, buffer.offset(place or index), value)
-        self.kernels.append(loop_kernel(self.target, symbols, [store]))
+    def _reader(self, x: SDVariable) -> Callable[[Index], Expr]:
+        return functools.partial(Elements(self.buffers).at, x)
+
+    def _fill(
+        self, buffer: Buffer, index: Index, value_at: Callable[[Index], Expr], start: Size = 0
+    ) -> None:
+        """Write a value for each `index` into `buffer`, counting offsets from `start`.
+
+        Where the innermost index is divided, as in upsampling, each of its remainders is computed
+        apart. That leaves indices which step evenly, and so can be vectors.
+        """
+
+        def add(index: Index, values: Sequence[Expr], loops: Index) -> None:
+            symbols = loop_symbols([loops[axis] for axis in buffer.order])
+            store = Store(buffer.dtype, buffer, buffer.offset(index) + start, tuple(values))
+            self.kernels.append(loop_kernel(self.target, symbols, [store]))
+
+        value = value_at(index)
+        axis = next((axis for axis in reversed(buffer.order) if buffer.shape[axis] != 1), None)
+        symbols = [] if axis is None else loop_symbols([index[axis]])
+        if axis is None or not symbols or (period := period_along([value], symbols[0])) == 1:
+            return add(index, [value], index)
+
+        def at(position: Size) -> Index:
+            return (*index[:axis], position, *index[axis + 1 :])
+
+        size = extent(symbols[0])
+        group, rest = loop_index([size // period, size % period])
+        add(
+            at(group * period), [value_at(at(group * period + r)) for r in range(period)], at(group)
+        )
+        if size % period != 0:
+            add(last := at(size // period * period + rest), [value_at(last)], at(rest))
+        return None
 
     def _concatenated(self, op: Concat, inputs: Sequence[SDVariable], y: SDVariable) -> Buffer:
         axis, indices = op.axis % y.ndim, [loop_index(x.dims) for x in inputs]
@@ -91,10 +132,9 @@ class Generator:
             y, indices[largest], _leading_offset(values[largest], indices[largest])
         )
         start: Size = 0
-        for x, index, value in zip(inputs, indices, values):
-            self._fill(
-                buffer, index, value, (*index[:axis], index[axis] + start, *index[axis + 1 :])
-            )
+        for x, index in zip(inputs, indices):
+            corner = [start if i == axis else 0 for i in range(y.ndim)]
+            self._fill(buffer, index, self._reader(x), buffer.offset(corner))
             start += x.dims[axis]
         return buffer
 
@@ -106,13 +146,13 @@ class Generator:
             Elements(self.buffers),
             loop_index(x.dims),
         )
-        self._fill(buffer, index, elements.at(x, index))
+        self._fill(buffer, index, self._reader(x))
         index = loop_index(updates.dims)
         symbol, size, given, place = elements.through_indices(op, x, indices, index)
         offset, value = buffer.offset(place), elements.at(updates, index)
         if op.mode != "update":
             value = Apply(x.dtype, _SCATTER_OPS[op.mode], (Load(x.dtype, buffer, offset), value))
-        statement = Indexed(x.dtype, symbol, given, size, Store(x.dtype, buffer, offset, value))
+        statement = Indexed(x.dtype, symbol, given, size, Store(x.dtype, buffer, offset, (value,)))
         self.kernels.append(
             loop_kernel(self.target, loop_symbols(index), [statement], in_order=True)
         )
@@ -134,7 +174,7 @@ class Generator:
             else flat_index(elements.asked[product_], product_.dims)
         )
         buffer, place = _buffer_for(y, probe, order), through_views(index, views)
-        statement = Store(y.dtype, buffer, buffer.offset(place), value_at(place))
+        statement = Store(y.dtype, buffer, buffer.offset(place), (value_at(place),))
         generate = self._winograd if isinstance(anchor.op, Winograd) else self._contraction
         self.kernels.append(generate(anchor, result, statement))
         return buffer

@@ -52,11 +52,16 @@ class ReadSizes(Lowered):
 
 
 @dataclass(frozen=True)
-class RowMajor(Lowered):
-    """Its input, in memory and in row-major order."""
+class Stored(Lowered):
+    """Its input, in memory."""
 
     def infer(self, x: ValueType) -> Sequence[ValueType]:
         return [x.without_elements() if isinstance(x, TensorType) else x]
+
+
+@dataclass(frozen=True)
+class RowMajor(Stored):
+    """Its input, in memory and in row-major order."""
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import cast
 
+from samediff.compiler.buffers import estimate
 from samediff.compiler.kernels.storage import is_native
 from samediff.compiler.kernels.tile import Tile
-from samediff.compiler.lowered_ops import RowMajor, TiledContract
+from samediff.compiler.lowered_ops import RowMajor, Stored, TiledContract
 from samediff.compiler.machine.target import Target
 from samediff.core.dtypes import INT32, working_type
 from samediff.core.sizes import product
@@ -35,7 +36,7 @@ def lower_contraction(
     if columns == 1 or product(b.dims[op.batch_axes : shared]) == 1:
         return _as_reduction(op, a, b)
     tile = Tile.for_columns(target, a.dtype, columns)
-    if target.is_x86 and windows_in(a) is None and all(map(_fits_int16, (a, b))):
+    if target.is_x86 and op.summed_axes == 1 and all(map(_fits_int16, (a, b))):
         a, b, tile = _paired(a, a.ndim - 1), _paired(b, shared - 1), replace(tile, is_paired=True)
     tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)
     packed = RowMajor()(move_axis(in_panels(b, shared, tile.columns), -2, op.batch_axes))
@@ -92,7 +93,8 @@ def _without_overhang(a: SDVariable) -> SDVariable:
     for i, (axis, offset, count) in enumerate(zip(op.axes, as_dims(before), as_dims(counts))):
         span = (count - 1) * op.strides[i] + (op.kernel[i] - 1) * op.dilations[i] + 1
         low[axis], high[axis] = offset, span * smaller(count, 1) - offset - x.dim(axis)
-    windows = op.replace(fill=None)(
-        RowMajor()(PadConstant(op.fill)(x, low, high)), [0] * len(op.axes), counts
-    )
+    # Channels-last makes long runs of terms, unless there are hardly any channels to run along.
+    stored = Stored() if estimate(x.dims[-1]) <= 4 else RowMajor()
+    image = stored(PadConstant(op.fill)(x, low, high))
+    windows = op.replace(fill=None)(image, [0] * len(op.axes), counts)
     return windows if a.producer is node or a.producer is None else a.producer.op(windows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from samediff.compiler.buffers import estimate_count
-from samediff.compiler.lowered_ops import RowMajor
+from samediff.compiler.lowered_ops import Stored
 from samediff.graph.variable import SDVariable
 from samediff.ops.reductions import Reduce
 from samediff.transforms.rewriting import Replacement, rewrite
@@ -24,4 +24,4 @@ def share_out_reduction(op: Reduce, x: SDVariable) -> Replacement:
     if kept is None or estimate_count(x.dims) < _LEAST_PARTS * sizes[kept]:
         return None
     others = tuple(axis for axis in axes if axis != kept)
-    return op(RowMajor()(op.replace(axes=others, keepdims=True)(x)))
+    return op(Stored()(op.replace(axes=others, keepdims=True)(x)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,15 @@ from samediff.compiler.buffers import estimate, estimate_count
 from samediff.compiler.expressions import Expr, Load, extent, walk
 from samediff.compiler.machine.builder import KernelBuilder
 from samediff.compiler.machine.values import Value
-from samediff.core.sizes import Size, Substitution, Symbol, coefficient_of, symbols_in
+from samediff.core.sizes import (
+    Call,
+    Size,
+    Substitution,
+    Symbol,
+    coefficient_of,
+    symbols_in,
+    terms_of,
+)
 
 
 class Axis(NamedTuple):
@@ -55,6 +64,18 @@ def coordinates(
         bindings |= axis.at(position % size)
         position //= size
     return bindings | (axes[0].at(position) if axes else {})
+
+
+def period_along(exprs: Iterable[Expr], symbol: Symbol) -> int:
+    """The small number that index expressions divide `symbol` by, or 1 if there is none."""
+    calls = (atom for size in index_expressions(exprs) for term in terms_of(size) for atom in term)
+    divisors = [
+        call.arguments[1]
+        for call in calls
+        if isinstance(call, Call) and call.function == "floordiv" and symbol in call.symbols
+    ]
+    period = math.lcm(*(d if isinstance(d, int) else 0 for d in divisors))
+    return period if 1 <= period <= 4 and estimate(extent(symbol)) >= 4 * period else 1
 
 
 def estimate_stride(offset: Size, symbol: Symbol) -> float:

@@ -17,7 +17,7 @@ from samediff.compiler.kernels.axes import Axis, coordinates, index_expressions,
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.gathering import Gatherer
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.tile import CACHE_LINE, Terms, Tile, multiply_tile, tile_rows
+from samediff.compiler.kernels.tile import CACHE_LINE, Rows, Terms, Tile, multiply_tile, tile_rows
 from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import (
@@ -27,6 +27,7 @@ from samediff.core.sizes import (
     coefficient_of,
     floordiv,
     maximum,
+    minimum,
     product,
     symbols_in,
 )
@@ -35,6 +36,8 @@ from samediff.core.sizes import (
 # block's share of the left operand, that stays well within the smallest second-level caches.
 _PANEL_BYTES = 32 * 1024
 _LEAST_CHUNK = 256
+# Starting a segment costs more than looking up the offset of each term in a shorter one.
+_SHORTEST_RUN = 12
 _TILES_PER_BLOCK = 12
 
 
@@ -76,12 +79,14 @@ class _Writer:
         # The summed axes are segments: runs of evenly spaced elements of the left operand.
         self.row_start = Substitution(dict.fromkeys(c.summed, 0))(c.a.offset)
         self.term_offset = c.a.offset - self.row_start
-        *self.segment_axes, self.run = merged(c.summed, [self.term_offset])
+        *self.segment_axes, self.run = merged(c.summed, [self.term_offset]) or [Axis(Symbol(), 1)]
+        if isinstance(self.run.extent, int) and self.run.extent < _SHORTEST_RUN:
+            self.segment_axes, self.run = [*self.segment_axes, self.run], Axis(Symbol(), 1)
         self.segment_count = product(axis.extent for axis in self.segment_axes)
         self.stride = coefficient_of(self.term_offset, self.run.symbol) or 0
         self.chunk = max(_PANEL_BYTES // (tile.columns * tile.dtype.itemsize), _LEAST_CHUNK)
         self.pieces = maximum(ceildiv(self.run.extent, self.chunk), 1)
-        self.piece_length = ceildiv(self.run.extent, 4 * self.pieces) * 4
+        self.piece_length = minimum(ceildiv(self.run.extent, 4 * self.pieces) * 4, self.run.extent)
         self.chunk_segments = maximum(floordiv(self.chunk, self.run.extent), 1)
         self.segment_chunks = maximum(ceildiv(self.segment_count, self.chunk_segments), 1)
 
@@ -97,6 +102,12 @@ class _Writer:
         widest = max(min(strips // least_items, most_columns // tile.columns), 1)
         panels = max(estimate(self.panel_count), 1)
         self.block_panels = -(-panels // -(-panels // widest))
+        strip_bytes = estimate(self.depth) * tile.columns * tile.dtype.itemsize
+        self.is_shallow = (
+            strip_bytes * panels <= _PANEL_BYTES * 3 // 4 and estimate(self.row_blocks) >= 8
+        )
+        if self.is_shallow:
+            self.block_panels = panels
         self.column_blocks = ceildiv(self.panel_count, self.block_panels)
 
     def write(self) -> Kernel:
@@ -134,24 +145,17 @@ class _Writer:
         with k.loop(rows) as row:
             bindings = {**scope.bindings, **self._coordinates(first_row + row, row_axes)}
             self.row_offsets[row] = size(self.row_start, bindings)
-        gatherer = (
-            Gatherer(k, c.tile, self.row_offsets, rows, _TILES_PER_BLOCK, self.chunk)
-            if self.gathers
-            else None
-        )
-        last_panel, depth = (
-            (first_panel + self.block_panels).min(size(self.panel_count)),
-            size(self.depth),
-        )
+        last_panel = (first_panel + self.block_panels).min(size(self.panel_count))
+        depth, row_offsets = size(self.depth), self.row_offsets
+        if self.gathers:
+            gatherer = Gatherer(k, c.tile, row_offsets, rows, _TILES_PER_BLOCK, self.chunk)
+            row_offsets = gatherer.row_offsets
         with self._chunks() as (terms, done, turn):
-            count, row_offsets = terms.segments * terms.length, self.row_offsets
-            if gatherer is not None:
-                terms, row_offsets = gatherer.gather(terms), gatherer.row_offsets
-            with k.loop(first_panel, last_panel) as panel, tile_rows(c.tile, rows) as part:
+            count = terms.segments * terms.length
+            terms = gatherer.gather(terms) if self.gathers else terms
+            with self._tiles(first_panel, last_panel, rows) as (panel, part):
                 b = panels + (panel * depth + done) * width
-                after_last = (done + count < depth).select(
-                    (first_panel - panel) * depth + count, count
-                )
+                after_last = (done + count < depth).select((first_panel - panel) * depth, 0) + count
                 next_b = b + (panel + 1 < last_panel).select(depth, after_last) * width
                 sums = self.sums
                 if (self.pieces, self.segment_chunks) != (1, 1):
@@ -159,6 +163,16 @@ class _Writer:
                 multiply_tile(c.tile, part, terms, row_offsets, b, next_b, sums, adds=turn)
                 with k.when(turn.eq(size(self.segment_chunks + self.pieces - 2))):
                     self._finish(scope, sums, first_row + part.top, part.count, panel)
+
+    @contextmanager
+    def _tiles(self, first: Value, last: Value, rows: Value) -> Iterator[tuple[Value, Rows]]:
+        """Goes along the rows if all panels stay in cache, so that results are written in order."""
+        if self.is_shallow:
+            with tile_rows(self.c.tile, rows) as part, self.k.loop(first, last) as panel:
+                yield panel, part
+        else:
+            with self.k.loop(first, last) as panel, tile_rows(self.c.tile, rows) as part:
+                yield panel, part
 
     @contextmanager
     def _chunks(self) -> Iterator[tuple[Terms, Value, Value]]:
@@ -182,9 +196,7 @@ class _Writer:
                 start = piece * size(self.piece_length)
                 length = (whole - start).min(size(self.piece_length)).max(0)
                 a = k.pointer(self.c.a.buffer) + start * stride
-                terms = Terms(
-                    a, self.segment_offsets, segments, length, None if self.stride == 1 else stride
-                )
+                terms = Terms(a, self.segment_offsets, segments, length, stride)
                 yield terms, first * whole + start, group + piece
 
     def _finish(self, scope: Scope, sums: Pointer, top: Value, rows: Value, panel: Value) -> None:

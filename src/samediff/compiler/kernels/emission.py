@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from samediff.compiler.expressions import (
@@ -19,34 +18,20 @@ from samediff.compiler.expressions import (
     Reduction,
     SizeValue,
     Store,
-    extent,
 )
 from samediff.compiler.kernels import operations
 from samediff.compiler.kernels.axes import (
     Axis,
-    in_memory_order,
-    index_expressions,
-    main_load,
-    merged,
-    vectors,
 )
 from samediff.compiler.kernels.kernel import KernelWriter
+from samediff.compiler.kernels.reductions import reduced
 from samediff.compiler.kernels.storage import from_memory, rounded, to_memory
-from samediff.compiler.machine.builder import Variable
 from samediff.compiler.machine.values import Pointer, Value
-from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64, working_type
-from samediff.core.sizes import Size, Symbol, coefficient_of, product, symbols_in
-from samediff.ops.arithmetic import Multiply
-from samediff.ops.reductions import ReduceMax, ReduceMin, ReduceProd, ReduceSum
+from samediff.core.dtypes import BOOL, INT64, UINT64, working_type
+from samediff.core.sizes import Size, Symbol, coefficient_of, symbols_in
 
-_COMBINE: dict[type, Callable[[Value, Value], Value]] = {
-    ReduceSum: operator.add,
-    ReduceProd: operator.mul,
-    ReduceMax: operations.larger,
-    ReduceMin: operations.smaller,
-}
-# A float32 sum of more terms than this, or of an unknown number, is carried in float64.
-_LONGEST_FLOAT32_SUM = 4096
+# Up to this stride, a vector is picked out of whole vectors; beyond it, loaded lane by lane.
+_WIDEST_SHUFFLED_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +46,8 @@ class Scope:
     lanes: int = 1
     # The lanes that count, of which there is at least one. The others must not touch memory.
     mask: Value | None = None
+    # Margins that have been found not to be negative anywhere in this scope.
+    cleared: frozenset[Size] = frozenset()
 
     def inside(self, bindings: Mapping[Symbol, Value] | None = None) -> Scope:
         """The scope of a nested block."""
@@ -74,8 +61,8 @@ class Scope:
     def run(self, statements: Sequence[Expr]) -> None:
         """Nothing is stored until all is read, so a statement may overwrite what another reads."""
         for statement in statements:
-            if isinstance(statement, Store):
-                self.value(statement.value)
+            for value in statement.values if isinstance(statement, Store) else ():
+                self.value(value)
         for statement in statements:
             self.value(statement)
 
@@ -102,27 +89,26 @@ class Scope:
                 return self.k.constant(number, working_type(dtype))
             case SizeValue(dtype, size):
                 return self._size(size).convert(dtype)
-            case Store(dtype, buffer, offset, value):
-                stored = to_memory(self.value(value), dtype)
+            case Store(dtype, buffer, offset, values):
+                stored = [to_memory(self.value(value), dtype) for value in values]
                 self._store(self.k.pointer(buffer), offset, stored)
-                return stored
+                return stored[0]
             case Load(dtype, buffer, offset):
                 return from_memory(self._load(self.k.pointer(buffer), offset), dtype)
             case Apply(dtype, op, arguments):
                 operands = [self.value(argument) for argument in arguments]
                 return operations.apply(op, operands, arguments[0].dtype, dtype)
-            case Guarded(_, margins, value, otherwise):
-                conditions = [self._size(margin) >= 0 for margin in margins]
-                return self._where(conditions, value, self.value(otherwise))
+            case Guarded():
+                return self._guarded(expr)
             case Indexed():
                 return self._indexed(expr)
             case Reduction():
-                return rounded(self._reduced(expr), expr.dtype)
+                return rounded(reduced(self, expr), expr.dtype)
         raise AssertionError(f"{expr} has no value here")
 
     # Addresses
 
-    def _lanes_of(self, symbols: Iterable[Symbol]) -> int:
+    def lanes_of(self, symbols: Iterable[Symbol]) -> int:
         def varies(symbol: Symbol) -> bool:
             return symbol is self.lane or (
                 symbol in self.bindings and self.bindings[symbol].lanes > 1
@@ -143,12 +129,12 @@ class Scope:
 
     def _stride(self, offset: Size) -> Size | None:
         """The step of `offset` from lane to lane, if it is even."""
-        if self.lane is None or self._lanes_of(symbols_in(offset) - {self.lane}) > 1:
+        if self.lane is None or self.lanes_of(symbols_in(offset) - {self.lane}) > 1:
             return None
         return coefficient_of(offset, self.lane)
 
     def _load(self, memory: Pointer, offset: Size) -> Value:
-        k, lanes = self.k, self._lanes_of(symbols_in(offset))
+        k, lanes = self.k, self.lanes_of(symbols_in(offset))
         if lanes == 1:
             return memory[self._size(offset)]
         stride = self._stride(offset)
@@ -158,6 +144,12 @@ class Scope:
         step = k.size(stride, self.bindings)
         if stride == 1:
             return first.load(lanes, self.mask)
+        if (
+            isinstance(stride, int)
+            and self.mask is None
+            and -1 <= stride <= min(_WIDEST_SHUFFLED_STRIDE, lanes // 2)
+        ):
+            return _load_spaced(first, stride, lanes)
         if isinstance(stride, int):
             return (first + step * k.lane_numbers(lanes)).load(lanes, self.mask)
         # A stride that is known only now is nearly always 1: an axis that might have broadcast.
@@ -168,14 +160,69 @@ class Scope:
             result.value = (first + step * k.lane_numbers(lanes)).load(lanes, self.mask)
         return result.value
 
-    def _store(self, memory: Pointer, offset: Size, value: Value) -> None:
+    def _store(self, memory: Pointer, offset: Size, values: Sequence[Value]) -> None:
         assert self.mask is None, "a statement is guarded only as a whole"
-        if self._stride(offset) == 1:
-            (memory + self.k.size(offset, self.bindings)).store(value.splat(self.lanes))
+        if self._stride(offset) == len(values):
+            vectors = [value.splat(self.lanes) for value in values]
+            (memory + self.k.size(offset, self.bindings)).store(_interleaved(vectors))
         else:
-            (memory + self._size(offset)).store(value)
+            for step, value in enumerate(values):
+                (memory + self._size(offset + step)).store(value)
 
     # Conditions
+
+    def interior(self, margins: Iterable[Size], expr: Expr) -> tuple[Value, Scope]:
+        """Whether margins within `expr` hold for all lanes and taps, and the scope if they do.
+
+        Only those that are linear in the lanes and the taps are looked at.
+        """
+        lowest = {m: value for m in margins if (value := self._lowest(m, expr)) is not None}
+        holds = (
+            functools.reduce(operator.or_, lowest.values()) >= 0
+            if lowest
+            else self.k.constant(1, BOOL)
+        )
+        return holds, replace(self.inside(), cleared=self.cleared.union(lowest))
+
+    def _lowest(self, margin: Size, expr: Expr) -> Value | None:
+        bindings = dict(self.bindings)
+        for symbol in sorted(symbols_in(margin), key=lambda symbol: symbol.serial):
+            if symbol in expr.binds or symbol is self.lane:
+                count = self.lanes if symbol is self.lane else symbol.extent
+                slope = coefficient_of(margin, symbol)
+                if not (isinstance(slope, int) and isinstance(count, int)):
+                    return None
+                first = bindings[symbol] if symbol is self.lane else self.k.index(0)
+                bindings[symbol] = first + (count - 1 if slope < 0 else 0)
+            elif symbol not in expr.symbols or self.lanes_of([symbol]) > 1:
+                return None
+        return self.k.size(margin, bindings)
+
+    def _guarded(self, expr: Guarded, looks_for_interior: bool = True) -> Value:
+        margins = [margin for margin in expr.margins if margin not in self.cleared]
+        if not margins:
+            return self.value(expr.value)
+        otherwise, lanes = self.value(expr.otherwise), self.lanes_of(symbols_in(*margins))
+        if lanes == 1 or not looks_for_interior or not isinstance(expr.value, Load):
+            return self._where(
+                [self._size(margin) >= 0 for margin in margins], expr.value, otherwise
+            )
+        # Masks are slow to make, and most vectors of a padded tensor lie wholly inside it.
+        (is_inside, inside), result = (
+            self.interior(margins, expr),
+            self.k.variable(otherwise.splat(lanes)),
+        )
+        with self.k.when(is_inside):
+            result.value = inside._guarded(expr, False)
+        with self.k.when(~is_inside):
+            result.value = self.seldom_taken()._guarded(expr, False)
+        return result.value
+
+    def seldom_taken(self) -> Scope:
+        """A scope whose index arithmetic stays in the present block, for a path seldom taken."""
+        if self.lane is None:
+            return self.inside()
+        return self.inside({self.lane: self.k.effect(f"freeze {self.bindings[self.lane]}", INT64)})
 
     def _where(self, conditions: Sequence[Value], expr: Expr, otherwise: Value) -> Value:
         """`expr` where all conditions hold, without touching memory where they do not."""
@@ -185,7 +232,7 @@ class Scope:
         if per_lane:
             mask = functools.reduce(operator.and_, per_lane + ([mask] if mask else []))
             gates.append(mask.any())
-        lanes = self.lanes if per_lane else max(self._lanes_of(expr.symbols), otherwise.lanes)
+        lanes = self.lanes if per_lane else max(self.lanes_of(expr.symbols), otherwise.lanes)
         result = self.k.variable(otherwise.splat(lanes))
         gates.sort(key=lambda gate: gate.depth)
         with self.k.when(functools.reduce(operator.and_, gates)):
@@ -206,54 +253,25 @@ class Scope:
         zero = self.k.constant(0, working_type(expr.dtype))
         return self.inside({expr.symbol: index})._where([inside], expr.body, zero)
 
-    # Reductions
 
-    def _reduced(self, expr: Reduction) -> Value:
-        k, dtype = self.k, working_type(expr.dtype)
-        count = product(map(extent, expr.axes))
-        is_long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM
-        carried = (
-            FLOAT64 if dtype == FLOAT32 and isinstance(expr.op, ReduceSum) and is_long else dtype
-        )
-        identity, combine = k.constant(expr.op.identity(carried), carried), _COMBINE[type(expr.op)]
-        load = main_load([expr.body], expr.axes)
-        symbols = in_memory_order(expr.axes, load.offset) if load else expr.axes
-        *outer, inner = merged(symbols, index_expressions([expr.body]))
-
-        def accumulate(scope: Scope, total: Variable) -> None:
-            body = expr.body
-            is_dot = isinstance(expr.op, ReduceSum) and carried == expr.dtype
-            if is_dot and isinstance(body, Apply) and isinstance(body.op, Multiply):
-                a, b = map(scope.value, body.arguments)
-                total.value = a.multiply_add(b, total.value)
-            else:
-                total.value = combine(total.value, scope.value(body).convert(carried))
-
-        # Where the results lie along the lanes, each lane sums its own. Otherwise the terms do.
-        lanes, native = self._lanes_of(expr.symbols), k.target.lanes(carried)
-        widths = [lanes] if lanes > 1 else [4 * native, native, 1]
-        totals = {width: k.variable(identity.splat(width)) for width in widths}
-        self.hoist([expr.body], expr.axes)
-        scope, used = self, []
-        with ExitStack() as loops:
-            for axis in outer:
-                scope = scope.inside(axis.at(loops.enter_context(k.loop(k.size(axis.extent)))))
-            if lanes > 1:
-                with k.loop(k.size(inner.extent)) as position:
-                    accumulate(scope.inside(inner.at(position)), totals[lanes])
-            else:
-                for position, width in vectors(
-                    k, k.index(0), k.size(inner.extent), inner.extent, widths
-                ):
-                    accumulate(scope.along(inner, position, width), totals[width])
-                    used.append(width)
-        if lanes > 1:
-            return totals[lanes].value.convert(dtype)
-        parts = [_across_lanes(totals[width].value, combine) for width in used]
-        return functools.reduce(combine, parts or [identity]).convert(dtype)
+def _load_spaced(first: Pointer, stride: int, lanes: int) -> Value:
+    """Elements a small stride apart. Nothing is read beyond the first of them or the last."""
+    if stride <= 0:
+        lowest = (first + stride * (lanes - 1)).load(lanes if stride else 1)
+        return lowest.shuffle(range(lanes)[::-1]) if stride else lowest
+    span = stride * (lanes - 1) + 1
+    half = lanes * -(-stride // 2)
+    low, high = first.load(half), (first + (span - half)).load(half)
+    return low.shuffle(
+        [i if i < half else i + 2 * half - span for i in range(0, span, stride)], high
+    )
 
 
-def _across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while (half := vector.lanes // 2) > 0:
-        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector
+def _interleaved(vectors: Sequence[Value]) -> Value:
+    """The first lane of each vector, then the second of each, and so on."""
+    lanes, parts = vectors[0].lanes, list(vectors)
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]])
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    order = [i * lanes + lane for lane in range(lanes) for i in range(len(vectors))]
+    return parts[0].shuffle(order) if len(vectors) > 1 else parts[0]

@@ -34,7 +34,7 @@ class Gatherer:
                 )
 
     def gather(self, terms: Terms) -> Terms:
-        k, height, stride = self._k, self._tile.rows, terms.stride or 1
+        k, height, stride = self._k, self._tile.rows, terms.stride
         with (
             k.loop(terms.segments) as segment,
             k.loop(0, terms.length, _TERMS_AT_ONCE) as start,

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -72,6 +72,10 @@ class Tile:
         return min((self.target.registers - self.vectors - 1) // self.vectors, _MOST_ROWS)
 
 
+# How the terms of a row lie: side by side, a stride apart, or each in a segment of its own.
+Spacing: TypeAlias = Literal["adjacent", "strided", "listed"]
+
+
 class Terms(NamedTuple):
     """The left operand's part in a sum, read in place: `segments` runs of `length` elements.
 
@@ -82,7 +86,13 @@ class Terms(NamedTuple):
     segment_offsets: Pointer
     segments: Value
     length: Value
-    stride: Value | None = None  # None for 1
+    stride: Value
+
+    @property
+    def spacing(self) -> Spacing:
+        if self.length.number == 1:
+            return "listed"
+        return "adjacent" if self.stride.number == 1 else "strided"
 
 
 class Rows(NamedTuple):
@@ -121,61 +131,51 @@ def multiply_tile(
     shares = max(_UNROLL * tile.columns * tile.dtype.itemsize // CACHE_LINE, 1)
     lines = segments * length // _UNROLL
     ahead = next_b.of(BYTE) + rows.number.min(shares - 1) * (lines * CACHE_LINE)
-    left: list[Value | Pointer | int] = [
-        a,
-        row_offsets + rows.top,
-        segment_offsets,
-        segments,
-        length,
-        stride or 1,
-    ]
-    a.k.call(_tile_product(tile, stride is None), [rows.count, *left, b, sums, adds, ahead])
+    places = a, b, sums, row_offsets + rows.top, segment_offsets, ahead
+    counts = rows.count, segments, length, stride, a.k.index(adds)
+    a.k.call(_tile_product(tile, terms.spacing), [*places, *counts])
 
 
 @functools.cache
-def _tile_product(tile: Tile, unit_stride: bool) -> Function:
+def _tile_product(tile: Tile, spacing: Spacing) -> Function:
     """One function serves every layer, which keeps their own code small."""
-    kinds = (
-        INT64,
-        POINTER,
-        POINTER,
-        POINTER,
-        INT64,
-        INT64,
-        INT64,
-        POINTER,
-        POINTER,
-        INT64,
-        POINTER,
-    )
-    k = KernelBuilder(tile.target, *kinds)
-    row_count, a, row_offsets, segment_offsets, segments, length, stride, b, c, adds, ahead = (
-        k.parameters
-    )
-    for count in range(tile.rows, 0, -1):
-        with k.when(row_count.eq(count)):
-            rows = [Pointer(a, tile.dtype) + Pointer(row_offsets, INT64)[r] for r in range(count)]
-            sums = _Sums(k, tile, rows, Pointer(c, tile.dtype))
+    k = KernelBuilder(tile.target, *[POINTER] * 6, *[INT64] * 5)
+    a, b, c = (Pointer(address, tile.dtype) for address in k.parameters[:3])
+    row_offsets, segment_offsets = (Pointer(address, INT64) for address in k.parameters[3:5])
+    ahead, row_count, segments, length, stride, adds = k.parameters[5:]
+
+    def run(
+        sums: _Sums, count: Value, offset: Callable[[Value, int], Value], panel: Pointer
+    ) -> None:
+        with k.loop(0, count & -_UNROLL, _UNROLL) as i:
+            line = Pointer(fetched.value, BYTE)
+            line.prefetch()
+            fetched.value = (line + CACHE_LINE).address
+            for j in range(_UNROLL):
+                sums.add(offset(i, j), panel + i * tile.columns + j * tile.columns)
+        with k.loop(count & -_UNROLL, count) as i:
+            sums.add(offset(i, 0), panel + i * tile.columns)
+
+    fetched, step = k.variable(ahead), k.index(1) if spacing == "adjacent" else stride
+    for height in range(tile.rows, 0, -1):
+        with k.when(row_count.eq(height)):
+            sums = _Sums(k, tile, [a + row_offsets[r] for r in range(height)], c)
             with k.when(adds.ne(0)):
                 sums.load()
-            step = k.index(1) if unit_stride else stride
-            fetched = k.variable(ahead)
-            with k.loop(segments) as segment:
-                start = Pointer(segment_offsets, INT64)[segment]
-                panel = Pointer(b, tile.dtype) + segment * length * tile.columns
-                with k.loop(0, length & -_UNROLL, _UNROLL) as i:
-                    line = Pointer(fetched.value, BYTE)
-                    line.prefetch()
-                    fetched.value = (line + CACHE_LINE).address
-                    for j in range(_UNROLL):
-                        sums.add(
-                            start + i * step, j * step, panel + i * tile.columns + j * tile.columns
-                        )
-                with k.loop(length & -_UNROLL, length) as i:
-                    sums.add(start + i * step, k.index(0), panel + i * tile.columns)
+            if spacing == "listed":
+                run(sums, segments, lambda i, j: (segment_offsets + i)[j], b)
+            else:
+                with k.loop(segments) as segment:
+                    start = segment_offsets[segment]
+                    offset = functools.partial(_evenly_spaced, start, step)
+                    run(sums, length, offset, b + segment * length * tile.columns)
             sums.store()
             k.leave()
     return k.finish()
+
+
+def _evenly_spaced(start: Value, step: Value, i: Value, j: int) -> Value:
+    return start + i * step + step * j
 
 
 class _Sums:
@@ -192,10 +192,10 @@ class _Sums:
         for key, total in self._totals.items():
             total.value = self._places[key].load(self._tile.lanes)
 
-    def add(self, offset: Value, further: Value, b: Pointer) -> None:
+    def add(self, offset: Value, b: Pointer) -> None:
         b_row = {j: (b + j).load(self._tile.lanes) for j in self._columns}
         for r, row in enumerate(self._rows):
-            element = row[offset + further]
+            element = row[offset]
             for j, vector in b_row.items():
                 self._totals[r, j].value = self._tile.multiply_add(
                     vector, element, self._totals[r, j].value

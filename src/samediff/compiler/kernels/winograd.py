@@ -214,6 +214,7 @@ class _Writer:
                 self.no_offset,
                 k.index(1),
                 k.index(self.channels),
+                k.index(1),
             )
             sums = self.products + (point * self.product_stride + j * self.panel_stride)
             next_b = b + (j + 1 < panels).select(panel_size, point_size - j * panel_size)

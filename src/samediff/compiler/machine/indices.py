@@ -49,11 +49,12 @@ def size_value(
 
     def of_size(size: Size) -> Value:
         # Outer values first, so that each partial result is computed outside the inner loops.
+        # A constant comes last, where it can be part of the instruction that uses the address.
         terms = []
         for monomial, coefficient in terms_of(size).items():
             factors = sorted(map(of_atom, monomial), key=lambda value: value.depth)
             terms.append(functools.reduce(lambda a, b: b * a, factors, k.index(coefficient)))
-        terms.sort(key=lambda value: (value.depth, value.number is not None))
+        terms.sort(key=lambda value: (value.number is not None, value.depth))
         return functools.reduce(Value.__add__, terms)
 
     return of_size(size)

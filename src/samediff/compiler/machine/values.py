@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
 POINTER: DataType = np.dtype("V8")
 BYTE: DataType = np.dtype(np.uint8)
 Number: TypeAlias = "Value | float"
+
+# Index arithmetic on constants is done here, so that a generator can tell what is fixed.
+_FOLDED: dict[str, Callable[[Any, Any], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "icmp slt": operator.lt,
+}
 
 
 def type_text(dtype: DataType, lanes: int = 1) -> str:
@@ -96,6 +105,14 @@ class Value:
         """Opcodes are for floats, then signed integers, then (if they differ) unsigned ones."""
         a, b = self.matched(other)
         opcode = opcodes[{"f": 0, "i": 1}.get(a.dtype.kind, -1)]
+        if (
+            opcode in _FOLDED
+            and (a.dtype, a.lanes) == (INT64, 1)
+            and None not in (a.number, b.number)
+        ):
+            result = _FOLDED[opcode](a.number, b.number)
+            if abs(result) < 2**63:
+                return self.k.constant(result, dtype or INT64)
         return self.k.pure(f"{opcode} {a}, {b.name}", dtype or a.dtype, a.lanes, a, b)
 
     def __add__(self, other: Number) -> Value:
@@ -182,6 +199,8 @@ class Value:
             a if isinstance(a, Value) else b.like(a) if isinstance(b, Value) else self.k.index(a)
         )
         condition, a, b = self.matched(first, first.like(b))
+        if condition.number is not None:
+            return a if condition.number else b
         return self.k.pure(f"select {condition}, {a}, {b}", a.dtype, a.lanes, condition, a, b)
 
     def min(self, other: Number) -> Value:

@@ -1,0 +1,130 @@
+"""Writes a reduction within a kernel: a sum along a row, or over the window of each lane."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, cast
+
+from samediff.compiler.expressions import Apply, Expr, Guarded, Reduction, extent, walk
+from samediff.compiler.kernels import operations
+from samediff.compiler.kernels.axes import (
+    Axis,
+    in_memory_order,
+    index_expressions,
+    main_load,
+    merged,
+    vectors,
+)
+from samediff.compiler.machine.builder import Variable
+from samediff.compiler.machine.values import Value
+from samediff.core.dtypes import FLOAT32, FLOAT64, working_type
+from samediff.core.sizes import product
+from samediff.ops.arithmetic import Multiply
+from samediff.ops.reductions import ReduceMax, ReduceMin, ReduceProd, ReduceSum
+
+if TYPE_CHECKING:
+    from samediff.compiler.kernels.emission import Scope
+
+_COMBINE: dict[type, Callable[[Value, Value], Value]] = {
+    ReduceSum: operator.add,
+    ReduceProd: operator.mul,
+    ReduceMax: operations.larger,
+    ReduceMin: operations.smaller,
+}
+# A float32 sum of more terms than this, or of an unknown number, is carried in float64.
+_LONGEST_FLOAT32_SUM = 4096
+# A window is written out tap by tap if that takes no more expressions than this.
+_MOST_UNROLLED = 160
+
+
+def reduced(scope: Scope, expr: Reduction) -> Value:
+    writer = _Writer(scope, expr)
+    scope.hoist([expr.body], expr.axes)
+    lanes = scope.lanes_of(expr.symbols)
+    total = writer.in_each_lane(lanes) if lanes > 1 else writer.across_lanes()
+    return total.convert(working_type(expr.dtype))
+
+
+class _Writer:
+    def __init__(self, scope: Scope, expr: Reduction) -> None:
+        self.scope, self.k, self.expr = scope, scope.k, expr
+        self.count, dtype = product(map(extent, expr.axes)), working_type(expr.dtype)
+        is_long = not isinstance(self.count, int) or self.count > _LONGEST_FLOAT32_SUM
+        self.is_sum = isinstance(expr.op, ReduceSum)
+        self.dtype = FLOAT64 if dtype == FLOAT32 and self.is_sum and is_long else dtype
+        self.identity = self.k.constant(expr.op.identity(self.dtype), self.dtype)
+        self.combine = _COMBINE[type(expr.op)]
+        load = main_load([expr.body], expr.axes)
+        symbols = in_memory_order(expr.axes, load.offset) if load else expr.axes
+        self.axes = merged(symbols, index_expressions([expr.body]))
+
+    def across_lanes(self) -> Value:
+        """One result, whose terms lie along the lanes."""
+        k, (*outer, inner), native = self.k, self.axes, self.k.target.lanes(self.dtype)
+        # Several registers at once hide the latency of a running total.
+        totals = {
+            width: k.variable(self.identity.splat(width)) for width in (4 * native, native, 1)
+        }
+        used = []
+        with self._loops(self.scope, outer) as scope:
+            for position, width in vectors(
+                k, k.index(0), k.size(inner.extent), inner.extent, [*totals]
+            ):
+                self._add(scope.along(inner, position, width), totals[width])
+                used.append(width)
+        parts = [self._of_vector(totals[width].value) for width in used]
+        return functools.reduce(self.combine, parts or [self.identity])
+
+    def in_each_lane(self, lanes: int) -> Value:
+        """A result for each lane. A small window that needs no padding takes a path of its own."""
+        k, total = self.k, self.k.variable(self.identity.splat(lanes))
+
+        def looped(start: Scope) -> None:
+            with self._loops(start, self.axes) as scope:
+                self._add(scope, total)
+
+        body = list(walk([self.expr.body]))
+        if not isinstance(self.count, int) or self.count * len(body) > _MOST_UNROLLED:
+            looped(self.scope)
+            return total.value
+        margins = [margin for x in body if isinstance(x, Guarded) for margin in x.margins]
+        is_inside, inside = self.scope.interior(margins, self.expr)
+        with k.when(is_inside):
+            for tap in itertools.product(*(range(cast(int, axis.extent)) for axis in self.axes)):
+                scope = inside
+                for axis, position in zip(self.axes, tap):
+                    scope = scope.inside(axis.at(k.index(position)))
+                self._add(scope, total)
+        if is_inside.number is None:
+            with k.when(~is_inside):
+                looped(self.scope.seldom_taken())
+        return total.value
+
+    @contextmanager
+    def _loops(self, scope: Scope, axes: Sequence[Axis]) -> Iterator[Scope]:
+        with ExitStack() as loops:
+            for axis in axes:
+                scope = scope.inside(
+                    axis.at(loops.enter_context(self.k.loop(self.k.size(axis.extent))))
+                )
+            yield scope
+
+    def _add(self, scope: Scope, total: Variable) -> None:
+        body: Expr = self.expr.body
+        is_product = isinstance(body, Apply) and isinstance(body.op, Multiply)
+        if self.is_sum and is_product and self.dtype == body.dtype:
+            a, b = map(scope.value, body.operands)
+            total.value = a.multiply_add(b, total.value)
+        else:
+            total.value = self.combine(total.value, scope.value(body).convert(self.dtype))
+
+    def _of_vector(self, vector: Value) -> Value:
+        while (half := vector.lanes // 2) > 0:
+            vector = self.combine(
+                vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
+            )
+        return vector
