@@ -1,4 +1,4 @@
-"""Trains a small 3-D U-Net to tell balls from boxes in noisy, synthetic volumes.
+"""Trains a small 3-D U-Net to tell balls from rods in noisy, synthetic volumes.
 
     python examples/train_unet3d.py
 
@@ -13,19 +13,18 @@ import samediff
 from samediff.ops import Upsampling3d
 
 SIDE, BATCH_SIZE, BATCHES, EPOCHS = 16, 4, 40, 8
-CLASSES = ["background", "ball", "box"]
+CLASSES = ["background", "ball", "rod"]
 
 
 def batch(rng, count):
-    """Each volume has a ball and a box of the same brightness: only shape tells them apart."""
+    """Each volume has a ball and a rod of the same brightness: only shape tells them apart."""
     labels, grid = np.zeros((count, SIDE, SIDE, SIDE), np.int64), np.indices((SIDE,) * 3).T
     for volume in labels:
-        for label, norm, radius in (
-            (1, 2, rng.uniform(2.5, 4.5)),
-            (2, np.inf, rng.uniform(2, 3.5)),
-        ):
-            centre = rng.uniform(3, SIDE - 4, 3)
-            volume[np.linalg.norm(grid - centre, norm, axis=-1) < radius] = label
+        offsets, direction = grid - rng.uniform(3, SIDE - 4, 3), rng.standard_normal(3)
+        across = np.cross(offsets, direction / np.linalg.norm(direction))
+        volume[np.linalg.norm(across, axis=-1) < 1.4] = 2
+        offsets = grid - rng.uniform(3, SIDE - 4, 3)
+        volume[np.linalg.norm(offsets, axis=-1) < rng.uniform(2.5, 4)] = 1
     noise = rng.normal(0, 0.2, labels.shape)
     return {"volume": ((labels > 0) + noise).astype(np.float32)[:, None], "labels": labels}
 

@@ -6,12 +6,13 @@ The texts are read from Python's own library. minilm-tuned.onnx is written to th
 """
 
 import ast
+import json
+import re
 import sysconfig
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import samediff
 
@@ -27,13 +28,26 @@ def docstrings(package):
     return sorted({" ".join(text.split()[:12]) for text in found if text})
 
 
+def word_pieces(text, vocabulary):
+    """BERT's tokens for ASCII text: each word is cut into the longest pieces that it knows."""
+    pieces = []
+    for rest in re.findall(r"[a-z0-9]+|[!-~]", text.lower()):
+        while rest not in vocabulary:
+            end = next(n for n in range(len(rest), 0, -1) if rest[:n] in vocabulary)
+            pieces.append(rest[:end])
+            rest = "##" + rest[end:]
+        pieces.append(rest)
+    return pieces
+
+
 def examples(rng):
     texts = [text for name in PACKAGES for text in rng.choice(docstrings(name), EACH, False)]
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
     ids = np.zeros((len(texts), TOKENS), np.int64)  # 0 is padding
     for row, text in zip(ids, texts):
-        tokens = tokenizer.encode(str(text)).ids[:TOKENS]
-        row[: len(tokens)] = tokens
+        tokens = ["[CLS]", *word_pieces(text, vocabulary)[: TOKENS - 2], "[SEP]"]
+        row[: len(tokens)] = [vocabulary[token] for token in tokens]
     order = rng.permutation(len(texts))
     return {
         "input_ids": ids[order],

@@ -14,7 +14,7 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 @pytest.mark.parametrize(
     ("script", "downloads", "result", "least"),
     [
-        ("train_unet3d.py", [], r"Dice of ball +(\S+)", 0.7),
+        ("train_unet3d.py", [], r"Dice of ball +(\S+)", 0.9),
         (
             "tune_resnet18.py",
             [("timm/resnet18.a1_in1k", "model.safetensors")],
@@ -31,8 +31,6 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 )
 def test_example(script, downloads, result, least, tmp_path):
     for repository, name in downloads:
-        if name == "tokenizer.json":
-            pytest.importorskip("tokenizers")
         try:
             pytest.importorskip("huggingface_hub").hf_hub_download(repository, name)
         except OSError:
