@@ -216,3 +216,26 @@ def test_errors_are_one_message(command, words, samediff, photos):
     printed = samediff(*command.split(), status=1)
     assert words in printed.err.splitlines()[-1]
     assert printed.out == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [([], 1), (["--shape", "x=7,8"], 7), (["--input", "a.npy"], 3)]
+)
+def test_bench_runs_at_the_sizes_asked_for(samediff, tmp_path, options, rows):
+    graph = sd.SameDiff()
+    w = graph.constant("w", np.ones((8, 32), np.float32))
+    graph.outputs = [graph.placeholder("x", ("batch", 8)) @ w]
+    graph.save("model.onnx")
+    np.save("a.npy", np.ones((3, 8), np.float32))
+    printed = samediff("bench", "model.onnx", "--runs", 2, "--kernels", "--trace", "t", *options)
+    assert "Median of 2 runs" in printed.out and "0 host steps" in printed.out
+    assert ("Use --shape" in printed.err) == (not options)
+    events = json.loads((tmp_path / "t").read_text())["traceEvents"]
+    assert sum(event["args"]["multiply_adds"] for event in events) == rows * 8 * 32
+
+
+def test_bench_asks_for_an_input_that_it_cannot_make_up(samediff):
+    graph = sd.SameDiff()
+    graph.outputs = [graph.placeholder("x", None) * 2]
+    graph.save("model.samediff")
+    assert "--input x=FILE" in samediff("bench", "model.samediff", status=1).err

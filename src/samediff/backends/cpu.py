@@ -71,7 +71,8 @@ class CompiledExecutable:
             workspace.trace, start = [], time.perf_counter()
             self._run(call, values, run_number, workspace)
             traces.append((start, workspace.trace))
-        return plan_from(call.loaded.program, traces)
+        sizes = Substitution(dict(zip(call.loaded.symbols, call.sizes)))
+        return plan_from(call.loaded.program, traces, sizes, self._threads)
 
     def _run(
         self, call: Call, values: Sequence[Any], run_number: int, workspace: Workspace | None = None

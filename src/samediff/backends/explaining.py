@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import os
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from samediff.core.sizes import Size, Substitution
+from samediff.formats.files import replacing
+
 if TYPE_CHECKING:
+    from samediff.backends.limits import Limits
+    from samediff.compiler.machine.target import Target
     from samediff.compiler.program import Program
     from samediff.compiler.steps import HostStep, Launch
 
@@ -21,38 +28,83 @@ _FREE_OPS = {"reshape", "permute", "broadcast_to", "literal", "sizes", "rowmajor
 
 @dataclass(frozen=True)
 class PlanStep:
-    """`kind` is the generator that wrote a kernel, or "host" for a step that runs in NumPy."""
+    """`kind` is the generator that wrote a kernel, or "host" for a step that runs in NumPy.
+
+    `multiply_adds` are those of matrix products. `bytes` is the whole size of the tensors that it
+    reads and writes. All figures are for one run; counts are None where they depend on the data.
+    """
 
     kind: str
     node: str
     ops: tuple[str, ...]
     seconds: float
+    multiply_adds: int | None = None
+    bytes: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """What a run does. Printing it gives a table."""
+    """What a run does. Printing it gives a table, with each kernel's share of `limits`.
+
+    A share of memory's limit passes 100% if tensors stay in the cache, or are read only in part.
+    """
 
     kernels: tuple[PlanStep, ...]
     host_steps: tuple[PlanStep, ...]
+    _target: Target
+    _threads: int
+
+    @property
+    def steps(self) -> tuple[PlanStep, ...]:
+        return self.kernels + self.host_steps
 
     @property
     def seconds(self) -> float:
-        return sum(step.seconds for step in self.kernels + self.host_steps)
+        return sum(step.seconds for step in self.steps)
+
+    @property
+    def limits(self) -> Limits:
+        """What the run's threads can do in a second. It is measured when first asked for."""
+        from samediff.backends.limits import measured_limits  # it brings LLVM with it
+
+        return measured_limits(self._target, self._threads)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the steps, end to end, as a Chrome trace, which Perfetto also opens."""
+        events, start = [], 0.0
+        for step in self.steps:
+            details = {"ops": step.ops, "multiply_adds": step.multiply_adds, "bytes": step.bytes}
+            event = {"name": step.node, "cat": step.kind, "args": details}
+            events.append(event | {"ph": "X", "pid": 0, "ts": start, "dur": step.seconds * 1e6})
+            start += step.seconds * 1e6
+        with replacing(path) as file:
+            file.write(json.dumps({"traceEvents": events}).encode())
 
     def __repr__(self) -> str:
-        lines = [f"{'ms':>9}  {'kind':<12} {'node':<40} ops"]
-        for step in self.kernels + self.host_steps:
+        limits = self.limits
+        lines = [f"{'ms':>9} {'mul-add':>7} {'memory':>7}  {'kind':<12} {'node':<40} ops"]
+        for step in self.steps:
+            arithmetic = _share(step.multiply_adds, limits.multiply_adds * step.seconds)
+            memory = _share(step.bytes, limits.bytes * step.seconds)
             node = repr(step.node)[1:-1][-40:]
             lines.append(
-                f"{step.seconds * 1e3:9.3f}  {step.kind:<12} {node:<40} {' '.join(step.ops)}"
+                f"{step.seconds * 1e3:9.3f} {arithmetic:>7} {memory:>7}  {step.kind:<12} "
+                f"{node:<40} {' '.join(step.ops)}"
             )
         counts = f"{len(self.kernels)} kernels, {len(self.host_steps)} host steps"
-        return "\n".join([*lines, f"{self.seconds * 1e3:9.3f}  in {counts}"])
+        rates = f"{limits.multiply_adds / 1e9:.0f} G multiply-adds/s, {limits.bytes / 1e9:.1f} GB/s"
+        return "\n".join([*lines, f"{self.seconds * 1e3:9.3f}  in {counts}; 100% is {rates}"])
 
 
-def plan_from(program: Program, traces: Sequence[tuple[float, Trace]]) -> Plan:
+def _share(count: int | None, possible: float) -> str:
+    return f"{count / possible:.0%}" if count and possible else ""
+
+
+def plan_from(
+    program: Program, traces: Sequence[tuple[float, Trace]], sizes: Substitution, threads: int
+) -> Plan:
     """Each step's median time over several runs, from when each run began and each step ended."""
+    turns = Counter(step for step, _ in traces[-1][1])
     runs = []
     for before, trace in traces:
         runs.append(totals := defaultdict[object, float](float))
@@ -66,13 +118,20 @@ def plan_from(program: Program, traces: Sequence[tuple[float, Trace]]) -> Plan:
     def work(ops: Sequence[str]) -> tuple[str, ...]:
         return tuple(op for op in ops if op not in _FREE_OPS) or ("copy",)
 
+    def count(step: Launch, each: Size) -> int | None:
+        total = sizes(each) * turns[step]
+        return total if isinstance(total, int) else None
+
+    def kernel(step: Launch) -> PlanStep:
+        counts = count(step, step.kernel.multiply_adds), count(step, step.kernel.bytes)
+        return PlanStep(step.kernel.kind, step.origin, work(step.ops), seconds(step), *counts)
+
+    def host_step(step: HostStep) -> PlanStep:
+        return PlanStep("host", step.origin, (step.op.op_name,), seconds(step))
+
     return Plan(
-        tuple(
-            PlanStep(s.kernel.kind, s.origin, work(s.ops), seconds(s))
-            for s in program.driver.launches
-        ),
-        tuple(
-            PlanStep("host", s.origin, (s.op.op_name,), seconds(s))
-            for s in program.driver.host_steps
-        ),
+        tuple(map(kernel, program.driver.launches)),
+        tuple(map(host_step, program.driver.host_steps)),
+        program.target,
+        threads,
     )

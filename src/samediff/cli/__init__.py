@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from samediff import __version__
+from samediff.cli.benchmarking import bench
 from samediff.cli.converting import convert
 from samediff.cli.demo import demo
 from samediff.cli.evaluating import evaluate
@@ -38,6 +39,10 @@ _COMMANDS: dict[Callable[..., None], list[str]] = {
     run: [
         "run model.onnx --input x=batch.npy --save outputs.npz",
         "run tuned.onnx --input photo.jpg",
+    ],
+    bench: [
+        "bench model.onnx --shape x=8,3,224,224",
+        "bench model.onnx --input x=batch.npy --kernels --trace trace.json",
     ],
     convert: ["convert frozen.pb model.onnx --output logits --shape input=batch,224,224,3"],
     finetune: [

@@ -14,6 +14,7 @@ from samediff.cli.terminal import (
     Backend,
     BackendOption,
     Deviation,
+    Inputs,
     Mean,
     Model,
     Outputs,
@@ -40,16 +41,7 @@ _MOST_EXAMPLES_SHOWN, _MOST_CLASSES_SHOWN = 20, 5
 
 def run(
     model: Model,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            "-i",
-            metavar="NAME=FILE",
-            help="An .npy file or an image; a model's only input needs no name. An .npz file "
-            "feeds all that it names. Repeatable.",
-        ),
-    ] = None,
+    inputs: Inputs = None,
     outputs: Outputs = None,
     save: Annotated[
         Path | None,
@@ -68,7 +60,7 @@ def run(
     declared = parsed_shapes(shapes)
     graph = load(model, outputs=outputs, shapes=declared, backend=backend.value, threads=threads)
     overrides = [parsed_numbers(*o) for o in (("--mean", mean), ("--std", std), ("--size", size))]
-    results = graph.output(_feeds(graph, inputs or [], overrides))
+    results = graph.output(feeds_from(graph, inputs or [], overrides))
     for name, value in results.items():
         print(f"{name}: {type_of(value, 0) if isinstance(value, np.ndarray) else 'list'}")
         with np.printoptions(precision=5, threshold=60, linewidth=100):
@@ -80,7 +72,10 @@ def run(
         note(f"Wrote {save}")
 
 
-def _feeds(graph: SameDiff, options: Sequence[str], overrides: Sequence[Any]) -> dict[str, Array]:
+def feeds_from(
+    graph: SameDiff, options: Sequence[str], overrides: Sequence[Any] = ()
+) -> dict[str, Array]:
+    """The arrays that --input names. `overrides` are the mean, deviation and size of pictures."""
     feeds: dict[str, Array] = {}
     for option in options:
         name, _, file = ("", "", option) if Path(option).exists() else option.rpartition("=")

@@ -28,6 +28,16 @@ DataSet = Annotated[
     Path,
     typer.Argument(metavar="DATA", help="An .npz file, or a folder with one of images per class."),
 ]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE",
+        help="An .npy file or an image; a model's only input needs no name. An .npz file "
+        "feeds all that it names. Repeatable.",
+    ),
+]
 Outputs = Annotated[
     list[str] | None,
     typer.Option("--output", metavar="NAME", help="A tensor to use as an output. Repeatable."),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -11,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from samediff.backends.explaining import PlanStep
+from samediff.backends.explaining import Plan
 from samediff.core.types import type_of
-from samediff.formats.files import replacing
 from samediff.graph.variable import Node
 from samediff.training.listeners import Listener, Progress
 from samediff.training.settings import checked_count
@@ -49,10 +47,10 @@ class _FirstIteration(Listener):
 
     def iteration_done(self, at: Progress) -> None:
         if not self._is_done:
-            self._is_done, plan = True, at.explain()
-            self._report([*plan.kernels, *plan.host_steps])
+            self._is_done = True
+            self._report(at.explain())
 
-    def _report(self, steps: Sequence[PlanStep]) -> None:
+    def _report(self, plan: Plan) -> None:
         raise NotImplementedError
 
 
@@ -62,14 +60,8 @@ class ProfilingListener(_FirstIteration):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
 
-    def _report(self, steps: Sequence[PlanStep]) -> None:
-        events, start = [], 0.0
-        for step in steps:
-            event = {"name": step.node, "cat": step.kind, "args": {"ops": step.ops}}
-            events.append(event | {"ph": "X", "pid": 0, "ts": start, "dur": step.seconds * 1e6})
-            start += step.seconds * 1e6
-        with replacing(self.path) as file:
-            file.write(json.dumps({"traceEvents": events}).encode())
+    def _report(self, plan: Plan) -> None:
+        plan.save_trace(self.path)
 
 
 class OpBenchmarkListener(_FirstIteration):
@@ -78,9 +70,9 @@ class OpBenchmarkListener(_FirstIteration):
     def __init__(self, most: int = 10) -> None:
         self.most = checked_count("most", most)
 
-    def _report(self, steps: Sequence[PlanStep]) -> None:
+    def _report(self, plan: Plan) -> None:
         groups = collections.defaultdict(list)
-        for step in steps:
+        for step in plan.steps:
             groups[" ".join(dict.fromkeys(step.ops))].append(step.seconds)
         print(f"{'ms':>9} {'kernels':>8}  ops", file=sys.stderr)
         for ops, times in sorted(groups.items(), key=lambda item: -sum(item[1]))[: self.most]:

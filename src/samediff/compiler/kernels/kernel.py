@@ -13,7 +13,7 @@ from samediff.compiler.machine.indices import size_value
 from samediff.compiler.machine.target import Target
 from samediff.compiler.machine.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64, DataType
-from samediff.core.sizes import Atom, Size, Symbol
+from samediff.core.sizes import Atom, Size, Symbol, symbols_in
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ class Kernel:
     work: Size
     # Those of its matrix products, without any that only fill a tile.
     multiply_adds: Size = 0
+
+    @property
+    def bytes(self) -> Size:
+        """The size of the tensors that it reads and writes, without the threads' scratch."""
+        sizes = (argument.bytes for argument in self.arguments if isinstance(argument, Buffer))
+        return sum((size for size in sizes if THREADS not in symbols_in(size)), 0)
 
 
 class KernelWriter(KernelBuilder):

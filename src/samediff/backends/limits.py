@@ -1,0 +1,77 @@
+"""The most that this machine can do, measured with generated code."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from typing import NamedTuple
+
+from samediff.backends.allocation import aligned_bytes
+from samediff.compiler.machine.builder import Function, KernelBuilder
+from samediff.compiler.machine.linking import address_of
+from samediff.compiler.machine.pool import POOL, parallel_for
+from samediff.compiler.machine.target import Target
+from samediff.compiler.machine.values import POINTER, Pointer
+from samediff.core.dtypes import FLOAT32, INT64
+
+_ITEMS, _TRIES = 512, 5
+# Two units with a latency of five cycles need ten independent sums to stay busy.
+_SUMS, _STEPS = 12, 20_000
+# The items copy 128 MB in all, which with the copy is more than most caches hold.
+_ITEM_FLOATS = 64 * 1024
+
+_ParallelFor = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
+
+
+class Limits(NamedTuple):
+    """Per second: float32 multiply-adds in registers, and bytes that a copy reads and writes."""
+
+    multiply_adds: float
+    bytes: float
+
+
+@functools.cache
+def measured_limits(target: Target, threads: int) -> Limits:
+    POOL.grow(threads, target)
+    run = _ParallelFor(address_of(parallel_for(target)))
+    memory = aligned_bytes(2 * _ITEMS * _ITEM_FLOATS * FLOAT32.itemsize).view(FLOAT32)
+    memory[:] = 1
+
+    def seconds(kernel: Function) -> float:
+        address, times = address_of(kernel), []
+        for _ in range(_TRIES):
+            start = time.perf_counter()
+            run(POOL.address, address, memory.ctypes.data, _ITEMS, threads)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    multiply_adds = _ITEMS * _STEPS * _SUMS * target.lanes(FLOAT32)
+    return Limits(
+        multiply_adds / seconds(_multiplying(target)), memory.nbytes / seconds(_copying(target))
+    )
+
+
+def _multiplying(target: Target) -> Function:
+    k, lanes = KernelBuilder(target, POINTER, INT64, INT64, INT64), target.lanes(FLOAT32)
+    address, begin, end, _ = k.parameters
+    with k.loop(begin, end) as item:
+        data = Pointer(address, FLOAT32) + item * _ITEM_FLOATS
+        places = [data + i * lanes for i in range(_SUMS + 1)]
+        factor = places.pop().load(lanes)
+        sums = [k.variable(place.load(lanes)) for place in places]
+        with k.loop(_STEPS):
+            for total in sums:
+                total.value = total.value.multiply_add(factor, factor)
+        for place, total in zip(places, sums):
+            place.store(total.value)
+    return k.finish()
+
+
+def _copying(target: Target) -> Function:
+    k, lanes = KernelBuilder(target, POINTER, INT64, INT64, INT64), target.lanes(FLOAT32)
+    address, begin, end, _ = k.parameters
+    with k.loop(begin * _ITEM_FLOATS, end * _ITEM_FLOATS, lanes) as position:
+        source = Pointer(address, FLOAT32) + position
+        (source + _ITEMS * _ITEM_FLOATS).store(source.load(lanes))
+    return k.finish()

@@ -1,0 +1,79 @@
+"""`samediff bench`"""
+
+import statistics
+import time
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from samediff.cli.running import feeds_from
+from samediff.cli.terminal import (
+    Inputs,
+    Model,
+    Outputs,
+    Shapes,
+    Threads,
+    counted,
+    note,
+    parsed_shapes,
+    print_table,
+)
+from samediff.core.dtypes import STRING, Array, is_float
+from samediff.core.errors import FeedError
+from samediff.core.types import TensorType
+from samediff.graph.variable import SDVariable
+from samediff.loading import load
+
+
+def bench(
+    model: Model,
+    inputs: Inputs = None,
+    outputs: Outputs = None,
+    shapes: Shapes = None,
+    runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 20,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Time each kernel too.")] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the kernels as a Chrome trace.")
+    ] = None,
+    threads: Threads = None,
+) -> None:
+    """Time a model. Inputs that are not given are made up."""
+    start = time.perf_counter()
+    graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), threads=threads)
+    loading = time.perf_counter() - start
+    feeds = feeds_from(graph, inputs or [])
+    feeds |= {x.name: _made_up(x) for x in graph.inputs if x.name not in feeds}
+    times = []
+    for _ in range(runs + 1):
+        start = time.perf_counter()
+        graph.output(feeds)
+        times.append(time.perf_counter() - start)
+    figures = {
+        "Loading": loading,
+        "First run, with compilation": times.pop(0),
+        f"Median of {counted(runs, 'run')}": statistics.median(times),
+        "Quickest": min(times),
+    }
+    print_table(((title, f"{seconds * 1e3:12,.3f} ms") for title, seconds in figures.items()), "")
+    if kernels or trace is not None:
+        plan = graph.explain(feeds)
+        if kernels:
+            print(f"\n{plan}")
+        if trace is not None:
+            plan.save_trace(trace)
+            note(f"Wrote {trace}")
+
+
+def _made_up(x: SDVariable) -> Array:
+    """Random floats, or ones, which suit both masks and indices. An open size is 1."""
+    if not isinstance(x.type, TensorType) or x.type.shape is None or x.dtype == STRING:
+        raise FeedError(
+            f"no value can be made up for {x.name!r} {x.type}. Give one: --input {x.name}=FILE."
+        )
+    shape = [size if isinstance(size, int) else 1 for size in x.type.shape]
+    if x.type.static_shape is None:
+        note(f"Feeding {x.name} {x.type} as {shape}. Use --shape for other sizes.")
+    values = np.random.default_rng(0).random(shape) if is_float(x.dtype) else np.ones(shape)
+    return values.astype(x.dtype)
