@@ -234,7 +234,7 @@ class _Builder:
 
 
 def _is_assertion(variable: SDVariable) -> bool:
-    return variable.producer is not None and isinstance(variable.producer.op, Assert)
+    return variable.producer is not None and isinstance(variable.producer.op, Assert | After)
 
 
 def _tensor(value: Value, port: Port) -> SDVariable:

@@ -1,0 +1,177 @@
+import contextlib
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from google.protobuf import text_format
+from numpy.testing import assert_allclose, assert_array_equal
+from tf.graphs import Attr, const, graph_def, load, node, placeholder, write_saved_model
+
+import samediff
+from samediff import SameDiffError
+
+W, B = np.float32([[1, 2], [3, 4], [5, 6]]), np.float32([10, 20])
+X = np.float32([[1, 0, -1], [2, 1, 0]])
+LAYER = [
+    placeholder("input", [-1, 3]),
+    node("w/read", "ReadVariableOp", "w", dtype=np.float32),
+    node("product", "MatMul", "input", "w/read", T=np.float32),
+    node("sum", "BiasAdd", "product", "b"),
+]
+FROZEN = [*LAYER, const("w", W), const("b", B)]
+SIGNATURES = {
+    "serving_default": ({"x": "input:0"}, {"y": "sum:0", "product": "sum:0"}),
+    "bare": ({"x": "input:0"}, {"x": "product:0"}),
+}
+
+
+@pytest.fixture
+def saved_model(tmp_path):
+    return write_saved_model(tmp_path / "model", LAYER, {"w": W, "b": B}, ["w"], SIGNATURES)
+
+
+def test_text_form(tmp_path, backend):
+    path = tmp_path / "graph.pbtxt"
+    path.write_text(text_format.MessageToString(graph_def(FROZEN)))
+    graph = samediff.load(path, backend=backend)
+    assert [y.name for y in graph.outputs] == ["sum"]
+    assert_allclose(graph.output({"input:0": X}, ["product:0"])["product:0"], X @ W)
+
+
+def test_frozen_weights_train(tmp_path):
+    assert {w.name for w in load(tmp_path, FROZEN).make_trainable()} == {"w", "b"}
+
+
+def test_outputs_prune_unsupported_ops_and_their_inputs(tmp_path):
+    nodes = [*FROZEN, placeholder("rate"), node("a", "Foo", "rate"), node("c", "Bar", "a", "sum")]
+    with pytest.raises(SameDiffError, match=r"Foo \(1\), Bar \(1\).*outputs="):
+        load(tmp_path, nodes)
+    graph = load(tmp_path, nodes, outputs=["sum:0"])
+    assert [x.name for x in graph.inputs] == ["input"]
+    assert_allclose(graph.output({"input": X, "rate:0": 1.0})["sum"], X @ W + B)
+
+
+def test_shapes_make_a_default_feedable(tmp_path):
+    nodes = [const("two", 2.0), node("k", "PlaceholderWithDefault", "two", dtype=np.float32)]
+    nodes += [node("y", "Square", "k")]
+    assert load(tmp_path, nodes).output()["y"] == 4
+    assert load(tmp_path, nodes, shapes={"k": ()}).output({"k": 3.0})["y"] == 9
+
+
+@pytest.mark.parametrize(
+    ("tensor", "expected"),
+    [
+        ({"dtype": "DT_FLOAT", "float_val": [1, 2]}, np.float32([1, 2, 2])),
+        ({"dtype": "DT_INT64"}, np.int64([0, 0, 0])),
+        ({"dtype": "DT_HALF", "half_val": [0x3C00, 0xC000, 0]}, np.float16([1, -2, 0])),
+        ({"dtype": "DT_INT8", "int_val": [-3]}, np.int8([-3, -3, -3])),
+        ({"dtype": "DT_STRING", "string_val": [b"a", b"b"]}, np.array(["a", "b", "b"], object)),
+    ],
+)
+def test_listed_constants(tmp_path, tensor, expected):
+    value = Attr(tensor={**tensor, "tensor_shape": {"dim": [{"size": 3}]}})
+    graph = load(tmp_path, [node("c", "Const", value=value)], backend="reference")
+    assert_array_equal(graph.output()["c"], expected, strict=True)
+
+
+def test_saved_model_goes_by_its_signature(saved_model, backend):
+    graph = samediff.load(saved_model, backend=backend)
+    results = graph.output({"x": X})
+    assert list(results) == ["product", "y"]
+    assert_allclose(results["product"], X @ W + B)
+    assert [w.name for w in graph.make_trainable()] == ["w"]
+    assert_allclose(
+        graph.calculate_gradients({"x": X}, ["w"], loss="y")["w"], X.T @ np.ones((2, 2))
+    )
+
+
+def test_choosing_a_signature(saved_model):
+    graph = samediff.load(saved_model / "saved_model.pb", signature="bare")
+    assert_allclose(graph.output({"x": X})["x_output"], X @ W)
+    with pytest.raises(SameDiffError, match="'bare', 'serving_default'"):
+        samediff.load(saved_model, signature="serve")
+
+
+@pytest.mark.parametrize("name", ["variables.index", "variables.data-00000-of-00001"])
+def test_a_damaged_checkpoint_never_gives_other_weights(saved_model, name):
+    path = saved_model / "variables" / name
+    data, refused = path.read_bytes(), 0
+    for at in range(0, len(data), 5):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x41]) + data[at + 1 :]):
+            path.write_bytes(damaged)
+            try:
+                graph = samediff.load(saved_model)
+            except SameDiffError:
+                refused += 1
+            else:  # the footer's padding is all that no checksum covers
+                assert_array_equal([*graph["w"].value, graph["b"].value], [*W, B])
+    assert refused > len(data) // 5
+    path.unlink()
+    with pytest.raises(SameDiffError, match=name):
+        samediff.load(saved_model)
+
+
+def test_a_damaged_graph_raises_only_our_errors(tmp_path):
+    data, path = graph_def(FROZEN).SerializeToString(), tmp_path / "graph.pb"
+    for at in range(len(data)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+        with contextlib.suppress(SameDiffError):
+            samediff.load(path)
+    path.write_bytes(data[:-30])
+    with pytest.raises(SameDiffError, match="truncated or damaged"):
+        samediff.load(path)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([node("y", "Relu", "x", mode="fast")], "'y'.*attribute 'mode' is unknown"),
+        ([node("y", "LeakyRelu", "x", alpha="big")], "'alpha' cannot be 'big'"),
+        ([node("y", "Cast", "x")], "DstT"),
+        ([node("y", "Cast", "x", DstT=np.complex64)], "DT_COMPLEX64 is not supported"),
+        ([node("y", "Relu", "x", "x")], "inputs and attributes do not fit"),
+        ([node("y", "Relu", "z")], "reads 'z', which the graph does not have"),
+        ([node("y", "Relu", "x:1")], "has 1 outputs"),
+        ([node("y", "Relu", "z"), node("z", "Relu", "y")], "depends on itself"),
+        ([node("y", "Relu", "x"), node("y", "Relu", "x")], "a name of its own"),
+        ([node("v", "VariableV2"), node("y", "Relu", "v")], "freeze the graph"),
+        ([node("y", "Merge", "x", "x")], "joins neither"),
+        ([node("y", "TensorListLength", "x")], "must be a tensor list"),
+        ([node("z", "Relu", "x")], "no tensor is named 'y'"),
+    ],
+)
+def test_refusals(tmp_path, nodes, message):
+    with pytest.raises(SameDiffError, match=message):
+        load(tmp_path, [placeholder("x"), *nodes], outputs=["y"])
+
+
+def test_a_users_op_claims_a_type(tmp_path, backend):
+    @dataclass(frozen=True)
+    class Scale(samediff.CompositeOp):
+        op_name = "scale_from_tensorflow"
+        tensorflow_name = "MyScale"
+
+        factor: float = samediff.t_arg(0)
+
+        def decompose(self, x):
+            return x * self.factor
+
+    nodes = [placeholder("x"), node("y", "MyScale", "x", factor=3.0, T=np.float32)]
+    assert_allclose(load(tmp_path, nodes, backend=backend).output({"x": X})["y"], 3 * X)
+
+
+def test_a_waiting_node_survives_an_archive(tmp_path):
+    nodes = [placeholder("x"), placeholder("axis", [], np.int32), node("y", "ArgMax", "x", "axis")]
+    load(tmp_path, nodes).save(tmp_path / "graph.samediff")
+    graph = samediff.load(tmp_path / "graph.samediff")
+    assert graph["y"].dtype == np.int64
+    for axis in (0, 1):
+        assert_array_equal(graph.output({"x": X, "axis": axis})["y"], X.argmax(axis))
+
+
+def test_the_missing_extra_is_named(saved_model):
+    code = "import sys, samediff; sys.modules['tensorboard'] = None; samediff.load(sys.argv[1])"
+    run = subprocess.run([sys.executable, "-c", code, saved_model], capture_output=True, text=True)
+    assert "samediff[tensorflow]" in run.stderr.splitlines()[-1]
