@@ -32,6 +32,7 @@ from samediff.core.types import type_of
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
 from samediff.loading import load, load_array
+from samediff.training.classifiers.batching import baked_batch_size
 from samediff.training.classifiers.datasets import read_arrays
 from samediff.training.classifiers.head import logits_behind, recorded_classes
 from samediff.training.classifiers.pictures import Preprocessing, is_picture_file
@@ -87,7 +88,8 @@ def feeds_from(
             if is_picture_file(path):
                 preprocessing = Preprocessing.of(graph, name, *overrides)
                 note(f"Preprocessing: {preprocessing}")
-                found = {name: preprocessing.batch([path])}
+                copies = baked_batch_size([graph[name]]) or 1
+                found = {name: preprocessing.batch([path]).repeat(copies, axis=0)}
             elif path.suffix == ".bin":
                 found = {name: load_array(path)}
             else:
