@@ -111,7 +111,8 @@ class Polygamma(Special):
     scipy_name = "polygamma"
     arity = 2
 
-    def in_float64(self, n: Array, x: Array) -> Any:
+    def in_float64(self, *inputs: Array) -> Any:
+        n, x = inputs
         return np.where((n == np.floor(n)) & (n >= 0), super().in_float64(n, x), np.nan)
 
     def partials(self, grad: SDVariable, y: SDVariable, n: SDVariable, x: SDVariable) -> Gradients:

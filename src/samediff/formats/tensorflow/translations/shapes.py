@@ -154,7 +154,7 @@ def roll(x: SDVariable, shifts: SDVariable, axes: SDVariable) -> SDVariable:
 
 @translation("ConcatV2")
 def concatenate(first: SDVariable, second: SDVariable, *others: SDVariable) -> SDVariable:
-    *inputs, axis = first, second, *others
+    *inputs, axis = [first, second, *others]
     return concat(inputs, integer(axis))
 
 

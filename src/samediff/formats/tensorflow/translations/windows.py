@@ -56,8 +56,9 @@ def _groups(channels: object, w: SDVariable) -> int:
     if w.ndim < 3:
         raise ShapeError(f"the filter must be [*kernel, in, out], but has rank {w.ndim}.")
     inner = w.dims[-2]
-    is_fixed = isinstance(channels, int) and isinstance(inner, int) and inner > 0
-    return max(channels // inner, 1) if is_fixed else 1  # type: ignore[operator]
+    if isinstance(channels, int) and isinstance(inner, int) and inner > 0:
+        return max(channels // inner, 1)
+    return 1
 
 
 def _grouped(w: SDVariable) -> SDVariable:
