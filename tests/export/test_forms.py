@@ -265,6 +265,17 @@ def test_control_flow_and_its_gradient(function, count, tmp_path):
     checked(tmp_path, function, [normal(2, 3), normal(3, 3), np.array(count)], True, True)
 
 
+def test_a_loop_over_constants_takes_every_step(tmp_path):
+    graph = SameDiff()
+    start, limit = graph.constant("start", [1.0]), graph.constant("limit", 5.0)
+
+    def step(x):
+        return [x.sum() * 2 < limit, make_op("concat")(x, x)]
+
+    graph.outputs = build_while(limit > 0, [start], step)
+    assert_same(run(saved(graph, tmp_path), {}), [np.ones(8, np.float32)])
+
+
 def test_batch_norm_is_written_for_inference(tmp_path):
     model = checked(
         tmp_path, lambda *xs: normalization.TrackingBatchNorm()(*xs)[0], [IMAGES, *CHANNELS]

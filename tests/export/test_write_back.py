@@ -72,6 +72,13 @@ def test_a_tuned_model_differs_only_in_its_weights(tmp_path):
     assert saved(graph, tmp_path) == expected
 
 
+def test_metadata_is_added_to_the_files_own(tmp_path):
+    graph = loaded()
+    graph.metadata["classes"] = "cat, dog"
+    entries = {entry.key: entry.value for entry in saved(graph, tmp_path).metadata_props}
+    assert entries == {"a": "b", "classes": "cat, dog"}
+
+
 def test_a_new_head_joins_the_old_nodes(tmp_path):
     graph = loaded()
     head = graph.var("head", np.arange(6, dtype=np.float32).reshape(2, 3))

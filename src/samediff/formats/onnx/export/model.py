@@ -136,6 +136,10 @@ class _Export:
             model.graph.name = "samediff"
         for name in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
             model.graph.ClearField(name)
+        entries = {entry.key: entry.value for entry in model.metadata_props} | self.graph.metadata
+        if not all(isinstance(text, str) for entry in entries.items() for text in entry):
+            raise ArgumentError(f"metadata must map strings to strings, not {entries!r:.200}.")
+        helper.set_model_props(model, entries)
         if self.opset != _opset_of(model):
             own = [helper.make_opsetid("", self.opset)]
             others = [o for o in self.source.model.opset_import if o.domain not in DEFAULT_DOMAINS]

@@ -142,7 +142,8 @@ class Writer:
     def _loop_body(self, op: While, node: Node) -> GraphProto:
         graph = Lowering(self.opset)
         counters = [graph.add_input(TensorType(dtype, ())) for dtype in (INT64, BOOL)]
-        state = [graph.add_input(y.type) for y in node.outputs]
+        # The outputs' types may know more than holds at every step, such as the final values.
+        state = list(map(graph.add_input, op.infer(*(x.type for x in node.inputs))))
         invariants = [self._captured(graph, x) for x in node.inputs[1 + op.state_count :]]
         again, *results = op.body.inline(graph, [*state, *invariants])
         return self._subgraph(graph, [*counters, *state], [again.reshape(()), *results])
