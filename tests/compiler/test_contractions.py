@@ -50,6 +50,7 @@ CONVOLUTIONS = [
     pytest.param((2, 43, 9, 10), (43, 1, 3, 3), 2, 1, 1, "reduction", id="depthwise"),
     pytest.param((2, 50, 22, 27), (44, 50, 3, 3), 1, 1, 1, "winograd", id="winograd"),
     pytest.param((1, 96, 21, 18), (80, 48, 5, 5), 1, 1, 1, "winograd", id="winograd-grouped-5x5"),
+    pytest.param((5, 140, 15, 16), (104, 140, 3, 3), 1, 1, 1, "winograd", id="winograd-gradient"),
     pytest.param((1, 64, 203), (72, 64, 3), 1, 1, 2, "winograd", id="winograd-1d"),
     pytest.param((1, 16, 15, 12, 14), (19, 16, 3, 3, 3), 1, 1, 1, "winograd", id="winograd-3d"),
 ]

@@ -27,8 +27,9 @@ from samediff.compiler.kernels.axes import in_memory_order, main_load, period_al
 from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.loops import loop_kernel
+from samediff.compiler.kernels.patches import Images, panels_kernel
 from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_kernel
-from samediff.compiler.lowered_ops import Result, RowMajor, TiledContract, Winograd
+from samediff.compiler.lowered_ops import PatchPanels, Result, RowMajor, TiledContract, Winograd
 from samediff.compiler.machine.target import Target
 from samediff.core.sizes import Size, coefficient_of, product, symbols_in
 from samediff.graph.variable import Node, SDVariable
@@ -51,6 +52,8 @@ class Generator:
             return self._anchored(node, group.anchor, group.views)
         if isinstance(node.op, Concat):
             return self._concatenated(node.op, node.inputs, node.outputs[0])
+        if isinstance(node.op, PatchPanels):
+            return self._patch_panels(node.op, node.inputs[0], node.outputs[0])
         if isinstance(node.op, Scatter):
             return self._scattered(node.op, *node.inputs)
         y, index = node.outputs[0], loop_index(node.outputs[0].dims)
@@ -179,19 +182,24 @@ class Generator:
         self.kernels.append(generate(anchor, result, statement))
         return buffer
 
+    def _images(self, x: SDVariable) -> Images:
+        index = loop_index(x.dims)
+        element, (channel,) = Elements(self.buffers).at(x, index), loop_symbols(index[-1:])
+        if not isinstance(element, Load) or coefficient_of(element.offset, channel) != 1:
+            element = Load(x.dtype, self.row_major(x), flat_index(index, x.dims))
+        return Images(element, index, x.dims)
+
     def _winograd(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
         op, (x, weights) = cast(Winograd, anchor.op), anchor.inputs
-        index = loop_index(x.dims)
-        image = Elements(self.buffers).at(x, index)
-        (channel,) = loop_symbols(index[-1:])
-        if not isinstance(image, Load) or coefficient_of(image.offset, channel) != 1:
-            image = Load(x.dtype, self.row_major(x), flat_index(index, x.dims))
-        images, outputs = (image, index, x.dims), (result, anchor.outputs[0].dims, statement)
+        operands = self._images(x), self.row_major(weights), op.columns
         return winograd_kernel(
-            WinogradConvolution(
-                op.tile, op.filterings, op.before, *images, self.row_major(weights), *outputs
-            )
+            WinogradConvolution(op.tile, op.patches, *operands, result, statement)
         )
+
+    def _patch_panels(self, op: PatchPanels, x: SDVariable, y: SDVariable) -> Buffer:
+        images, buffer = self._images(x), Buffer.row_major(y.dtype, y.dims)
+        self.kernels.append(panels_kernel(op.tile, op.patches, op.stage, images, buffer))
+        return buffer
 
     def _contraction(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
         op, (a, packed), index = cast(TiledContract, anchor.op), anchor.inputs, result.index

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from samediff.compiler.kernels.patches import Patches
 from samediff.compiler.kernels.tile import Tile
-from samediff.compiler.kernels.toom_cook import Filtering
+from samediff.compiler.kernels.toom_cook import Stage
 from samediff.core.dtypes import DataType
-from samediff.core.sizes import Shape, Size, Symbol
+from samediff.core.sizes import Size, Symbol, ceildiv
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
@@ -100,13 +101,28 @@ class Winograd(Anchor):
     """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights."""
 
     tile: Tile
-    filterings: tuple[Filtering, ...]
-    before: Shape
-    counts: Shape
+    patches: Patches
     columns: int
 
     def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
-        return [TensorType(images.dtype, (*images.dims[:2], *self.counts, self.columns))]
+        return [TensorType(images.dtype, (*images.dims[:2], *self.patches.counts, self.columns))]
+
+
+@dataclass(frozen=True)
+class PatchPanels(Lowered):
+    """The transformed patches of images, as [group, point, panel, patch, tile.columns].
+
+    A patch of zeros makes their number odd, so that the points do not share a cache set.
+    """
+
+    tile: Tile
+    patches: Patches
+    stage: Stage
+
+    def infer(self, images: TensorType) -> Sequence[ValueType]:
+        count, width = self.patches.count // 2 * 2 + 1, self.tile.columns
+        shape = images.dims[0], self.patches.points, ceildiv(images.dims[-1], width), count, width
+        return [TensorType(images.dtype, shape)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,15 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from samediff.compiler.machine.values import Value
 from samediff.core.dtypes import Array
+
+# What is transformed: inputs and output gradients go to the points, and outputs come from there.
+Stage: TypeAlias = Literal["inputs", "outputs", "gradients"]
 
 # The positive points, by the number of products. 0.625 and 1.5 are exact in binary, and lose
 # fewer digits than the usual 1 and 2.
@@ -50,10 +54,26 @@ class Filtering:
         finite = np.vander(points, self.taps, increasing=True) / np.array(denominators)[:, None]
         return np.vstack([finite, np.eye(self.taps)[-1]])
 
-    def spread(self, data: Sequence[Value]) -> list[Value]:
-        """What to multiply the transformed filter by, from `products` neighbouring inputs."""
+    def inputs_of(self, stage: Stage) -> int:
+        return self.outputs if stage == "gradients" else self.products
+
+    def apply(self, stage: Stage, line: Sequence[Value]) -> list[Value]:
         if self.taps == 1:
-            return list(data)
+            return list(line)
+        forms = {"inputs": self._spread, "outputs": self._collect, "gradients": self._evaluate}
+        return forms[stage](line)
+
+    def _evaluate(self, gradients: Sequence[Value]) -> list[Value]:
+        """The adjoint of `_collect`."""
+        results = [gradients[0]]
+        for point in _POINTS[self.products]:
+            terms = [(point**power, x) for power, x in enumerate(gradients)]
+            even, odd = _combination(terms[::2]), _combination(terms[1::2])
+            results += [even + odd, even - odd]
+        return [*results, gradients[-1]]
+
+    def _spread(self, data: Sequence[Value]) -> list[Value]:
+        """What to multiply the transformed filter by, from `products` neighbouring inputs."""
         rows = [[p for p in self._points if p != point] for point in (*self._points, None)]
         results = []
         for roots in rows:
@@ -64,10 +84,8 @@ class Filtering:
             results.append(_combination(sums))
         return results
 
-    def collect(self, products: Sequence[Value]) -> list[Value]:
+    def _collect(self, products: Sequence[Value]) -> list[Value]:
         """The outputs, from the products."""
-        if self.taps == 1:
-            return list(products)
         at_zero, *paired, at_infinity = products
         results = []
         for power in range(self.outputs):

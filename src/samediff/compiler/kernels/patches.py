@@ -1,0 +1,188 @@
+"""Winograd's patches: where they lie on an image, and their transforms along all axes.
+
+A transform would smear a NaN or an infinity over its whole patch. So a kernel that meets one asks
+for the run to be made again without Winograd.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from samediff.compiler.buffers import Buffer
+from samediff.compiler.expressions import Load
+from samediff.compiler.kernels.axes import vectors
+from samediff.compiler.kernels.kernel import Kernel, KernelWriter
+from samediff.compiler.kernels.tile import Tile
+from samediff.compiler.kernels.toom_cook import Filtering, Stage
+from samediff.compiler.machine.frame import NOT_FINITE
+from samediff.compiler.machine.values import POINTER, Pointer, Value
+from samediff.core.sizes import Shape, Size, Symbol, as_symbol, ceildiv, product
+
+_PATCHES_PER_ITEM = 8
+
+
+class Images(NamedTuple):
+    """[group, batch, *sizes, channel] in memory, channels adjacent: the `element` at `index`."""
+
+    element: Load
+    index: Shape
+    shape: Shape
+
+    @property
+    def channels(self) -> int:
+        return cast(int, self.shape[-1])
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The patches that cover a convolution's `counts` outputs, for each of `batch` images."""
+
+    filterings: tuple[Filtering, ...]
+    batch: Size
+    counts: Shape
+    before: Shape
+
+    @property
+    def grid(self) -> list[Size]:
+        return [ceildiv(count, f.outputs) for count, f in zip(self.counts, self.filterings)]
+
+    @property
+    def count(self) -> Size:
+        return self.batch * product(self.grid)
+
+    @property
+    def points(self) -> int:
+        return math.prod(filtering.products for filtering in self.filterings)
+
+
+class PatchWriter:
+    """Points are numbered row-major. Callers get a number in two parts, the second fixed."""
+
+    def __init__(self, k: KernelWriter, tile: Tile, patches: Patches, images: Images) -> None:
+        self.k, self._tile, self._patches, self._images = k, tile, patches, images
+        self._sides = [filtering.products for filtering in patches.filterings]
+        self.stage = k.array(tile.dtype, patches.points * tile.columns)
+        self._addresses = k.array(POINTER, patches.points)
+        self._zeros = k.scratch(tile.dtype, images.channels)
+        with k.loop(images.channels) as channel:
+            self._zeros[channel] = 0
+
+    def corner(self, patch: Value) -> list[Value]:
+        """The batch entry of a patch, and its first output's position."""
+        corner = []
+        for count, filtering in zip(self._patches.grid[::-1], self._patches.filterings[::-1]):
+            patch, place = divmod(patch, self.k.size(count))
+            corner.append(place * filtering.outputs)
+        return [patch, *corner[::-1]]
+
+    @contextmanager
+    def positions(self, extents: Sequence[Value | int]) -> Iterator[tuple[list[Value], Value]]:
+        """Loops over part of a patch, giving the coordinates and the point's number."""
+        with ExitStack() as loops:
+            coordinates = [loops.enter_context(self.k.loop(extent)) for extent in extents]
+            strides = (math.prod(self._sides[axis + 1 :]) for axis in range(len(extents)))
+            yield coordinates, sum(map(Value.__mul__, coordinates, strides), self.k.index(0))
+
+    def transform(
+        self,
+        stage: Stage,
+        lanes: int,
+        read: Callable[[Value, int], Value],
+        write: Callable[[Value, int], Pointer],
+        watches: bool,
+    ) -> None:
+        """Along one axis after another. If it `watches`, a NaN or an infinity ends the run."""
+        k, filterings = self.k, self._patches.filterings
+
+        def staged(start: Value, step: int) -> Pointer:
+            return self.stage + start * lanes + step * lanes
+
+        total = k.variable(k.constant(0, self._tile.dtype).splat(lanes))
+        extents = [filtering.inputs_of(stage) for filtering in filterings]
+        for axis, filtering in enumerate(filterings):
+            stride, is_last = math.prod(self._sides[axis + 1 :]), axis == len(filterings) - 1
+            steps, extents[axis] = range(0, extents[axis] * stride, stride), 1
+            with self.positions(extents) as (_, start):
+                line = [staged(start, i).load(lanes) if axis else read(start, i) for i in steps]
+                results = filtering.apply(stage, line)
+                for i, result in enumerate(results):
+                    (write if is_last else staged)(start, i * stride).store(result)
+                if is_last and watches:
+                    total.value += functools.reduce(Value.__add__, results)
+            extents[axis] = len(results)
+        if watches:
+            with k.when((total.value * 0.0).ne(0.0).any()):
+                k.fail(NOT_FINITE)
+
+    def transform_images(
+        self,
+        stage: Stage,
+        group: Value,
+        patch: Value,
+        target: Callable[[Value], Pointer],
+        point_stride: Value,
+        watches: bool = False,
+    ) -> None:
+        """One patch, with zeros beyond the images. `target` locates a channel's first point."""
+        k, tile, (element, index, shape) = self.k, self._tile, self._images
+        entry, *corner = self.corner(patch)
+        before = self._patches.before if stage == "inputs" else [0] * len(corner)
+        with self.positions([f.inputs_of(stage) for f in self._patches.filterings]) as (
+            steps,
+            point,
+        ):
+            place = [entry, *(at - k.size(b) + step for at, b, step in zip(corner, before, steps))]
+            bounds = ((at >= 0) & (at < k.size(size)) for at, size in zip(place, shape[1:]))
+            offset = k.size(element.offset, bindings_of(index, [group, *place, k.index(0)]))
+            pixel = (k.pointer(element.buffer) + offset).address
+            self._addresses[point] = functools.reduce(Value.__and__, bounds).select(
+                pixel, self._zeros.address
+            )
+
+        def transform(channel: Value, lanes: int) -> None:
+            def read(start: Value, step: int) -> Value:
+                return (Pointer((self._addresses + start)[step], tile.dtype) + channel).load(lanes)
+
+            def write(start: Value, step: int) -> Pointer:
+                return target(channel) + start * point_stride + point_stride * step
+
+            self.transform(stage, lanes, read, write, watches)
+
+        channels = self._images.channels
+        widths = [2 * tile.lanes] * (tile.vectors % 2 == 0) + [tile.lanes]
+        for channel, lanes in vectors(k, k.index(0), k.index(channels), channels, widths):
+            transform(channel, lanes)
+
+
+def panels_kernel(
+    tile: Tile, patches: Patches, stage: Stage, images: Images, result: Buffer
+) -> Kernel:
+    """Transforms all patches into row-major [group, point, panel, patch, tile.columns]."""
+    k = KernelWriter(tile.target)
+    writer, (groups, points, panels, count, width) = (
+        PatchWriter(k, tile, patches, images),
+        result.shape,
+    )
+    blocks, point_stride = ceildiv(count, _PATCHES_PER_ITEM), k.size(panels * count * width)
+    with k.loop(k.begin, k.end) as item:
+        group, block = divmod(item, k.size(blocks))
+        first = block * _PATCHES_PER_ITEM
+        with k.loop(first, (first + _PATCHES_PER_ITEM).min(k.size(count))) as patch:
+            start = k.pointer(result) + group * k.size(points) * point_stride + patch * tile.columns
+
+            def target(channel: Value) -> Pointer:
+                panel, column = divmod(channel, tile.columns)
+                return start + panel * k.size(count * width) + column
+
+            writer.transform_images(stage, group, patch, target, point_stride, watches=True)
+    return k.kernel("winograd", groups * blocks, product(result.shape) * 8)
+
+
+def bindings_of(index: Shape, values: Sequence[Value]) -> dict[Symbol, Value]:
+    """An axis of size 1 has no symbol."""
+    return {s: value for s, value in zip(map(as_symbol, index), values) if s is not None}
