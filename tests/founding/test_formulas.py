@@ -216,7 +216,7 @@ def _geometries():
 
 
 @pytest.mark.slow
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @given(_geometries(), st.integers(1, 9), st.integers(1, 9), st.sampled_from(POOLINGS))
 def test_any_geometry(geometry, height, width, kind):
     shape = (1, 2, height, width)

@@ -244,6 +244,16 @@ def test_resizing_integers_rounds_and_saturates(backend):
     np.testing.assert_array_equal(found, exact.round().clip(0, 255).astype("uint8"), strict=True)
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 2, 1), None])
+def test_interpolated_photographs_are_float32(shape):
+    graph, values = SameDiff(backend="reference"), np.uint8([0, 255, 0, 255]).reshape(1, 2, 2, 1)
+    x = graph.placeholder("x", shape, "uint8")
+    resized = graph.image.image_resize(x, (1, 1))
+    for y in resized, graph.image.crop_and_resize(x, [[0.0, 0, 1, 1]], [0], (1, 1)):
+        assert y.dtype == np.float32
+        np.testing.assert_array_equal(y.eval({x: values}), np.float32([[[[127.5]]]]), strict=True)
+
+
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("method", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("align_corners", [False, True])

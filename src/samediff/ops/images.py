@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, DataType, is_float
 from samediff.graph.arguments import b_arg, i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
@@ -33,6 +33,9 @@ class ImageResize(CompositeOp):
     preserve_aspect_ratio: bool = b_arg(0, default=False)
     antialias: bool = b_arg(1, default=False)
 
+    def calculate_output_data_types(self, x: DataType, *_: DataType) -> list[DataType]:
+        return [x if is_float(x) or self.method == "nearest" else FLOAT32]
+
     def decompose(self, x: SDVariable, size: SDVariable) -> SDVariable:
         self.require_axis(-3, x.dims)
         require_shape("the size", size, 2, layout="height and width")
@@ -44,4 +47,5 @@ class ImageResize(CompositeOp):
             return Resize((-3, -2), "nearest", "tf_half_pixel_for_nn", "floor")(x, size)
         resize = Resize((-3, -2), cubic_a=-0.5, antialias=self.antialias, exclude_outside=True)
         resize = resize.replace(method=self.method.removeprefix("bi"))
-        return resize(x if is_float(x.dtype) else x.cast_to(FLOAT32), size)
+        (dtype,) = self.calculate_output_data_types(x.dtype, size.dtype)
+        return resize(x.cast_to(dtype), size)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samediff.core.checks import may_be_equal, may_stretch, shape_text
+from samediff.core.dtypes import DataType
 from samediff.core.errors import ShapeError
 from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.variable import SDVariable
@@ -179,6 +180,9 @@ class TrackingBatchNorm(Normalization):
         super().validate()
         if not 0 <= self.momentum <= 1:
             self.refuse(f"momentum must lie between 0 and 1, not {self.momentum}.")
+
+    def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
+        return [*super().calculate_output_data_types(*inputs), inputs[1], inputs[1]]
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
         # Wide statistics must not be rounded to the type of a narrow input.

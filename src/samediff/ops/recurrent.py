@@ -155,6 +155,7 @@ class SimpleRnn(RecurrentLayer):
     """h = tanh(x @ w + h @ r + bias). Gives every h, and the last."""
 
     op_name = "simple_rnn"
+    output_count = 2
     same_type_inputs = (0, 1, 2, 3, 5)
     gate_names = "h"
     default_activations = ("tanh",)
@@ -186,6 +187,7 @@ class Gru(RecurrentLayer):
     """
 
     op_name = "gru_layer"
+    output_count = 2
     same_type_inputs = (0, 1, 2, 3, 5, 6)
     gate_names = "zrh"
     default_activations = ("sigmoid", "tanh")
@@ -234,6 +236,7 @@ class Lstm(RecurrentLayer):
     """
 
     op_name = "lstm_layer"
+    output_count = 3
     same_type_inputs = (0, 1, 2, 3, 5, 6, 7)
     gate_names = "ifco"
     default_activations = ("sigmoid", "tanh", "tanh")

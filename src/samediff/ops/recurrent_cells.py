@@ -40,6 +40,7 @@ class GruCell(FloatLayer):
     """
 
     op_name = "gruCell"
+    output_count = 4
 
     def decompose(
         self,
@@ -106,6 +107,7 @@ class LstmBlockCell(LstmBlockStep):
     """One step, on x of [N, in]."""
 
     op_name = "lstmBlockCell"
+    output_count = 7
 
     def decompose(
         self,
@@ -130,6 +132,7 @@ class LstmBlock(LstmBlockStep):
     """Every step of a sequence. From the scalar `length` on, the results are zeros."""
 
     op_name = "lstmBlock"
+    output_count = 7
     same_type_inputs = (1, 2, 3, 4, 5, 6, 7, 8)
 
     data_format: SequenceFormat = i_arg(1, default="TNS")
@@ -171,6 +174,7 @@ class LstmLayer(FloatLayer):
     """
 
     op_name = "directed_lstm_layer"
+    output_count = 3
     same_type_inputs = (0, 1, 2, 3, 5, 6, 7)
 
     data_format: SequenceFormat = i_arg(0, default="TNS")
@@ -239,6 +243,7 @@ class SruCell(FloatLayer):
     """One step of a simple recurrent unit: h and c, for weights [in, 3 * in] and bias [2 * in]."""
 
     op_name = "sruCell"
+    output_count = 2
 
     def decompose(
         self, x: SDVariable, c: SDVariable, w: SDVariable, bias: SDVariable
@@ -260,6 +265,7 @@ class Sru(FloatLayer):
     """
 
     op_name = "sru"
+    output_count = 2
 
     def decompose(
         self,

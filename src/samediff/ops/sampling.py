@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from samediff.core.dtypes import FLOAT32, INT64, is_float, working_type
+from samediff.core.dtypes import FLOAT32, INT64, DataType, is_float, working_type
 from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
@@ -28,6 +28,10 @@ from samediff.ops.windows import spatial_axes
 
 def _total(terms: Sequence[SDVariable]) -> SDVariable:
     return functools.reduce(SDVariable.add, terms)
+
+
+def _sampled_type(dtype: DataType) -> DataType:
+    return dtype if is_float(dtype) else FLOAT32
 
 
 def _as_index(position: SDVariable) -> SDVariable:
@@ -104,7 +108,7 @@ class CropAndResize(CompositeOp):
     """Samples [y1, x1, y2, x2] boxes of [N, H, W, C] images, giving [boxes, *crop_size, C].
 
     0 and 1 are the centres of the outer pixels, and beyond those lies `extrapolation`. Integer
-    images give the type of the boxes.
+    images give float32.
     """
 
     op_name = "crop_and_resize"
@@ -112,6 +116,9 @@ class CropAndResize(CompositeOp):
 
     method: Literal["linear", "nearest"] = i_arg(0, default="linear")
     extrapolation: float = t_arg(0, default=0.0)
+
+    def calculate_output_data_types(self, images: DataType, *_: DataType) -> list[DataType]:
+        return [_sampled_type(images)]
 
     def decompose(
         self, images: SDVariable, boxes: SDVariable, box_indices: SDVariable, crop_size: SDVariable
@@ -123,8 +130,8 @@ class CropAndResize(CompositeOp):
         require_shape("the crop size", crop_size, 2, layout="height and width")
         self.require_integer(crop_size.dtype)
         self.require_integer(box_indices.dtype)
-        boxes = boxes.cast_to(working_type(boxes.dtype) if is_float(boxes.dtype) else FLOAT32)
-        dtype = images.dtype if is_float(images.dtype) else boxes.dtype
+        boxes = boxes.cast_to(working_type(_sampled_type(boxes.dtype)))
+        dtype = _sampled_type(images.dtype)
         height, width = as_dims(crop_size)
         rows, row_inside = self._taps(boxes[:, 0::2], height, images.dim(1), 2)
         columns, column_inside = self._taps(boxes[:, 1::2], width, images.dim(2), 1)

@@ -95,6 +95,9 @@ class NonMaxSuppression(CompositeOp):
     op_name = "non_max_suppression"
     same_type_inputs = (0, 1, 3, 4)
 
+    def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
+        return [INT32]
+
     def decompose(
         self,
         boxes: SDVariable,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
-from samediff.core.dtypes import is_float, working_type
+from samediff.core.dtypes import DataType, is_float, working_type
 from samediff.core.types import ABSENT
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
@@ -18,6 +19,12 @@ class FloatLayer(CompositeOp):
     Its float results take the type of the first of `same_type_inputs`. The others need only share
     that input's working type, so float16 images may come with float32 statistics.
     """
+
+    output_count: ClassVar[int] = 1
+
+    def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
+        first = self.same_type_inputs[0] if self.same_type_inputs else 0
+        return [self.require_float(inputs[first])] * self.output_count
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
         places = range(len(inputs)) if self.same_type_inputs is None else self.same_type_inputs

@@ -7,8 +7,8 @@ from typing import Literal
 from samediff.graph.calling import Operand
 from samediff.ops import colors, images, sampling, suppression
 from samediff.ops.dropout import RandomCrop
-from samediff.ops.namespaces.cnn import PatchExtraction
 from samediff.ops.namespaces.namespace import T
+from samediff.ops.namespaces.rearrangements import PatchExtraction
 from samediff.ops.randomness import seed_or_drawn
 
 

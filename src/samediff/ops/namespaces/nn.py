@@ -185,6 +185,8 @@ class NeuralNetwork(Namespace[T]):
     ) -> T:
         """As `numpy.pad`, with a (before, after) pair for each axis. Negative amounts crop."""
         pairs: Any = padding
+        before: Operand
+        after: Operand
         if isinstance(pairs, SDVariable):
             before, after = (end.squeeze(1) for end in (pairs[:, :1], pairs[:, 1:]))
         elif np.iterable(pairs) and all(hasattr(p, "__len__") and len(p) == 2 for p in pairs):
