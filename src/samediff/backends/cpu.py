@@ -71,7 +71,7 @@ class CompiledExecutable:
             workspace.trace, start = [], time.perf_counter()
             self._run(call, values, run_number, workspace)
             traces.append((start, workspace.trace))
-        sizes = Substitution(dict(zip(call.loaded.symbols, call.sizes)))
+        sizes = Substitution(dict(zip(call.loaded.program.symbols, call.sizes)))
         return plan_from(call.loaded.program, traces, sizes, self._threads)
 
     def _run(
