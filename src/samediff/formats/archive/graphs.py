@@ -43,6 +43,7 @@ def graph_record(graph: Graph, arrays: ArrayWriter) -> Record:
         "losses": _names(graph.loss_variables),
         "gradient_nodes": sorted(node.name for node in graph.gradient_nodes),
         "pruned_inputs": sorted(graph.pruned_inputs),
+        "metadata": graph.metadata,
         "source": provenance.source(graph.source),
         "formats": sorted(provenance.formats),
     }
@@ -79,6 +80,7 @@ def build_graph(
     if (fixed := record["outputs"] if outputs is None else outputs) is not None:
         graph.outputs = fixed
     graph.loss_variables = [name for name in record["losses"] if name in graph]
+    graph.metadata.update((key, str(text)) for key, text in record["metadata"].items())
     graph.source = provenance.source(record["source"])
 
 
