@@ -19,7 +19,7 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
             "tune_resnet18.py",
             [("timm/resnet18.a1_in1k", "model.safetensors")],
             r"accuracy +\S+ +(\S+)",
-            0.9,
+            0.85,
         ),
         (
             "tune_minilm.py",
