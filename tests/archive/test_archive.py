@@ -136,6 +136,11 @@ def test_a_checkpoint_exports_as_its_model_does(reloaded, tmp_path):
     assert onnx.load(tmp_path / "resumed.onnx").producer_name == "by hand"
 
 
+def test_steps_inside_a_loop_remember_their_nodes(reloaded):
+    body = dict(reloaded(imported())["y"].producer.op.attributes)["body"]
+    assert [step.source.proto.op_type for step in body.steps] == ["Identity", "Mul"]
+
+
 def test_outputs_and_shapes_can_be_chosen(reloaded):
     copy = reloaded(imported(), outputs=["h"], shapes={"x": (3, 2)})
     assert ("y" in copy, copy["h"].shape, copy.training_config) == (False, (3, 2), None)

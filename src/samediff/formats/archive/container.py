@@ -89,6 +89,7 @@ def _reporting_damage() -> Iterator[None]:
         raise
     except (
         ArithmeticError,
+        AssertionError,
         AttributeError,
         LookupError,
         RecursionError,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -37,15 +38,21 @@ class ProvenanceWriter:
 
     def _sources(self, op: DynamicCustomOp, source: object) -> dict[str, Any]:
         self.formats.update(_OP_MODULES.keys() & [_format_of(op)])
-        within: dict[str, Any] = {}
-        for name, value in op.properties_for_function().items():
-            if isinstance(value, Subgraph):
-                within[name] = [self._sources(step.op, step.source) for step in value.steps]
-            elif isinstance(value, DynamicCustomOp):
-                within[name] = self._sources(value, None)
-        within = {name: sources for name, sources in within.items() if any(sources)}
+        within = self._within(op.properties_for_function().items())
         record = {"source": self.source(source, op), "within": within}
         return {key: value for key, value in record.items() if value}
+
+    def _within(self, entries: Iterable[tuple[object, object]]) -> dict[str, Any]:
+        """The sources inside these properties or items, by name or position."""
+        found: dict[str, Any] = {}
+        for key, value in entries:
+            if isinstance(value, Subgraph):
+                found[str(key)] = [self._sources(step.op, step.source) for step in value.steps]
+            elif isinstance(value, DynamicCustomOp):
+                found[str(key)] = self._sources(value, None)
+            elif isinstance(value, tuple):
+                found[str(key)] = self._within(enumerate(value))
+        return {key: sources for key, sources in found.items() if any(sources)}
 
     def source(self, value: Any, owner: DynamicCustomOp | None = None) -> Any:
         match value:
@@ -90,16 +97,23 @@ class ProvenanceReader:
         self, op: DynamicCustomOp, record: dict[str, Any]
     ) -> tuple[DynamicCustomOp, object]:
         for name, sources in record.get("within", {}).items():
-            value = op.properties_for_function()[name]
-            if isinstance(value, Subgraph):
-                steps = []
-                for step, inner in zip(value.steps, sources, strict=True):
-                    inner_op, source = self._with_sources(step.op, inner)
-                    steps.append(dataclasses.replace(step, op=inner_op, source=source))
-                op = op.replace(**{name: dataclasses.replace(value, steps=tuple(steps))})
-            else:
-                op = op.replace(**{name: self._with_sources(value, sources)[0]})
+            op = op.replace(**{name: self._restored(op.properties_for_function()[name], sources)})
         return op, self.source(record.get("source"), op)
+
+    def _restored(self, value: Any, sources: Any) -> Any:
+        """A property, or an item of one, with the sources inside it put back."""
+        if isinstance(value, tuple):
+            return tuple(
+                self._restored(item, sources[str(i)]) if str(i) in sources else item
+                for i, item in enumerate(value)
+            )
+        if not isinstance(value, Subgraph):
+            return self._with_sources(value, sources)[0]
+        steps = []
+        for step, record in zip(value.steps, sources, strict=True):
+            op, source = self._with_sources(step.op, record)
+            steps.append(dataclasses.replace(step, op=op, source=source))
+        return dataclasses.replace(value, steps=tuple(steps))
 
     def source(self, data: Any, owner: DynamicCustomOp | None = None) -> Any:
         match data:
