@@ -128,8 +128,8 @@ class Writer:
         proto = helper.make_node(op_type, inputs, outputs, self._node_name(outputs[0]))
         declared = onnx.defs.get_schema(op_type, self.opset).attributes
         for name, value in attributes.items():
-            kind: Any = declared[name].type.value
-            proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+            kind: Any = declared[name].type
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=int(kind)))
         return proto
 
     # Conditionals and loops
