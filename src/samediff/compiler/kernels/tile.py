@@ -43,11 +43,14 @@ class Tile:
     @classmethod
     def for_columns(cls, target: Target, dtype: DataType, columns: Size) -> Tile:
         """Of the tiles that the registers can hold, the quickest over this many columns."""
-        tiles = [cls(target, dtype, vectors) for vectors in range(target.registers // 8, 0, -1)]
         if not isinstance(columns, int):
             return cls(target, dtype, 2)
-        # A tile of one vector loads as much as it multiplies, which slows it by about a third.
-        return min(tiles, key=lambda t: -(-columns // t.columns) * max(t.vectors, 1.35))
+        tiles = [cls(target, dtype, vectors) for vectors in (4, 3, 2, 1)]
+        return min((tile for tile in tiles if tile.rows >= 4), key=lambda t: t._time(columns))
+
+    def _time(self, columns: int) -> float:
+        """One vector loads as much as it multiplies, and a low tile reads its panel more often."""
+        return -(-columns // self.columns) * max(self.vectors, 1.35) * (1 + 0.5 / self.rows)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         if not self.is_paired:
@@ -68,8 +71,11 @@ class Tile:
 
     @property
     def rows(self) -> int:
-        """Beside the sums, one row of b and one repeated element of a need registers."""
-        return min((self.target.registers - self.vectors - 1) // self.vectors, _MOST_ROWS)
+        """Beside the sums, one row of b and one element of a need registers; so does a product,
+        where there is no fused multiply-add.
+        """
+        spare = self.target.registers - self.vectors - 1 - (self.dtype.kind != "f")
+        return min(spare // self.vectors, _MOST_ROWS)
 
 
 # How the terms of a row lie: side by side, a stride apart, or each in a segment of its own.
@@ -151,8 +157,12 @@ def _tile_product(tile: Tile, spacing: Spacing) -> Function:
             line = Pointer(fetched.value, BYTE)
             line.prefetch()
             fetched.value = (line + CACHE_LINE).address
-            for j in range(_UNROLL):
-                sums.add(offset(i, j), panel + i * tile.columns + j * tile.columns)
+            if tile.dtype.kind != "f":  # unrolled, LLVM regroups integer sums and spills them
+                with k.loop(i, i + _UNROLL) as term:
+                    sums.add(offset(term, 0), panel + term * tile.columns)
+            else:
+                for j in range(_UNROLL):
+                    sums.add(offset(i, j), panel + i * tile.columns + j * tile.columns)
         with k.loop(count & -_UNROLL, count) as i:
             sums.add(offset(i, 0), panel + i * tile.columns)
 
