@@ -52,38 +52,35 @@ class CompiledExecutable:
         self._programs: dict[Hashable, Loaded] = {}
         self._calls: dict[Hashable, Call] = {}
 
-    def __call__(self, values: Sequence[Any], run_number: int) -> list[Any]:
-        call = self._calls.get(_signature(values))
+    def __call__(
+        self, values: Sequence[Any], run_number: int, workspace: Workspace | None = None
+    ) -> list[Any]:
+        call = self._calls.get(tuple(map(_signature, values)))
         if call is None:
             values = checked_values(self.task.inputs, values)
             call = self._call_for(values, run_number)
-        return self._run(call, values, run_number)
-
-    def explain(self, values: Sequence[Any], run_number: int) -> Plan:
-        values = checked_values(self.task.inputs, values)
-        call = self._call_for(values, run_number)
-        workspace = call.loaded.workspace()
-        self._run(call, values, run_number, workspace)
-        workspace.frame[cells.IS_TRACING] = 1
-        traces: list[tuple[float, Trace]] = []
-        end = time.perf_counter() + 0.5
-        while len(traces) < 3 or (len(traces) < 25 and time.perf_counter() < end):
-            workspace.trace, start = [], time.perf_counter()
-            self._run(call, values, run_number, workspace)
-            traces.append((start, workspace.trace))
-        sizes = Substitution(dict(zip(call.loaded.program.symbols, call.sizes)))
-        return plan_from(call.loaded.program, traces, sizes, self._threads)
-
-    def _run(
-        self, call: Call, values: Sequence[Any], run_number: int, workspace: Workspace | None = None
-    ) -> list[Any]:
         loaded, sizes, kinds = call
-        outputs = list(itertools.starmap(empty, kinds))
+        outputs = [*itertools.starmap(empty, kinds)]
         if status := loaded.run(values, sizes, outputs, run_number, workspace):
             if status == cells.NOT_FINITE:
                 return self._without_winograd(values, run_number)
             self._raise_cause(values, run_number)
         return outputs[:-1] if self._changing else outputs
+
+    def explain(self, values: Sequence[Any], run_number: int) -> Plan:
+        values = checked_values(self.task.inputs, values)
+        call = self._call_for(values, run_number)
+        workspace = call.loaded.workspace()
+        self(values, run_number, workspace)
+        workspace.frame[cells.IS_TRACING] = 1
+        traces: list[tuple[float, Trace]] = []
+        end = time.perf_counter() + 0.5
+        while len(traces) < 3 or (len(traces) < 25 and time.perf_counter() < end):
+            workspace.trace, start = [], time.perf_counter()
+            self(values, run_number, workspace)
+            traces.append((start, workspace.trace))
+        sizes = Substitution(dict(zip(call.loaded.program.symbols, call.sizes)))
+        return plan_from(call.loaded.program, traces, sizes, self._threads)
 
     @functools.cached_property
     def _without_winograd(self) -> CompiledExecutable:
@@ -110,7 +107,7 @@ class CompiledExecutable:
             for y in loaded.program.allocated
         ]
         call = Call(loaded, list(sizes.values()), outputs)
-        if not pinned and (signature := _signature(values)) is not None:
+        if not pinned and None not in (signature := tuple(map(_signature, values))):
             _remember(self._calls, signature, call, _MOST_SHAPES)
         return call
 
@@ -131,11 +128,8 @@ def _remember(table: dict[Hashable, T], key: Hashable, value: T, most: int) -> N
     table[key] = value
 
 
-def _signature(values: Sequence[Any]) -> Hashable:
-    """Equal for feeds that pass the same checks. None if they must be looked at one by one."""
-    signature = []
-    for value in values:
-        if type(value) is not np.ndarray or value.dtype.hasobject:
-            return None
-        signature.append((value.shape, value.dtype, value.flags.num & DENSE))
-    return tuple(signature)
+def _signature(value: Any) -> Hashable:
+    """Equal for feeds that pass the same checks. None for one that must be looked into."""
+    if type(value) is not np.ndarray or (dtype := value.dtype).hasobject:
+        return None
+    return value.shape, dtype, value.flags.num & DENSE

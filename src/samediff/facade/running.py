@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,7 +42,6 @@ class Running(Graph):
         self._options = Options(backend, threads, precision, device)
         self._run_numbers = itertools.count()
         self._cache: tuple[int, dict[Hashable, Any]] = (self.version, {})
-        self._last_outputs: tuple[int, int, list[SDVariable]] = (-1, -1, [])
         self._gradient_calls: list[NamedGradients] = []
         self._functions: dict[str, Graph] = {}
 
@@ -49,7 +49,7 @@ class Running(Graph):
         """What was compiled stays behind, and the count of runs goes as a number."""
         runs = next(self._run_numbers)
         self._run_numbers = itertools.count(runs)
-        fresh = {"_cache": (self.version, {}), "_last_outputs": (-1, -1, []), "_run_numbers": runs}
+        fresh = {"_cache": (self.version, {}), "_run_numbers": runs}
         return super().__getstate__() | fresh
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -62,17 +62,27 @@ class Running(Graph):
 
         Given batches of feeds, it joins the results along their first axis.
         """
-        if type(feeds) is not dict and isinstance(feeds, Iterable) and _are_batches(feeds):
-            return _joined(self.output_batches(feeds, outputs))
-        fed = feeds if type(feeds) is dict else require_mapping({} if feeds is None else feeds)
-        wanted = self._default_outputs() if outputs is None else as_list(outputs)
+        # Small models spend as long here as in their kernels, so the usual call takes few steps.
+        if type(feeds) is not dict:
+            if isinstance(feeds, Iterable) and _are_batches(feeds):
+                return _joined(self.output_batches(feeds, outputs))
+            feeds = dict(require_mapping({} if feeds is None else feeds))
+        wanted = None if outputs is None else tuple(as_list(outputs))
+        # A new node can change the default outputs, although it is no edit.
+        key = (self._position if wanted is None else wanted, *feeds)
+        version, table = self._cache
+        call = table.get(key) if version == self.version else None
+        names, executable, keys = call or self._cached(key, partial(self._call, feeds, wanted))
+        results = executable([*map(feeds.__getitem__, keys)], next(self._run_numbers))
+        return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))
 
-        def plan() -> tuple[list[str], Executable, list[Any]]:
-            executable = self._forward(self.resolve(wanted))
-            return names_of(wanted), executable, self._keys(executable.task.inputs, fed)
-
-        names, executable, keys = self._cached((*wanted, None, *fed), plan)
-        return dict(zip(names, executable([fed[key] for key in keys], next(self._run_numbers))))
+    def _call(
+        self, feeds: Feeds, wanted: Sequence[Reference] | None
+    ) -> tuple[list[str], Executable, list[Any]]:
+        """The names of the results, what computes them, and the key of each feed that it takes."""
+        wanted = self._default_outputs() if wanted is None else wanted
+        executable = self._forward(self.resolve(wanted))
+        return names_of(wanted), executable, self._keys(executable.task.inputs, feeds)
 
     def output_single(self, feeds: Feeds | None = None, output: Reference | None = None) -> Array:
         """One output, by default the graph's only one."""
@@ -95,11 +105,7 @@ class Running(Graph):
 
     def _default_outputs(self) -> list[SDVariable]:
         """`outputs`, which takes a pass over the graph unless they were set."""
-        version, position, outputs = self._last_outputs
-        if (version, position) != (self.version, self._position):
-            outputs = self.outputs
-            self._last_outputs = self.version, self._position, outputs
-        return outputs
+        return self._cached(("outputs", self._position), lambda: self.outputs)
 
     def _default_losses(self) -> list[SDVariable]:
         """What is differentiated when no loss is named."""
