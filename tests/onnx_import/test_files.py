@@ -164,3 +164,8 @@ def test_model_and_data_may_be_links_into_one_folder(split_model, tmp_path):
     for name in ("model.onnx", "data.bin"):
         (snapshot / name).symlink_to(split_model.with_name(name))
     assert_same(outputs_of(snapshot / "model.onnx"), outputs_of(split_model))
+
+
+def test_metadata_are_kept():
+    helper.set_model_props(model := parsed(DENSE, w=W), {"author": "someone"})
+    assert samediff.load(model).metadata == {"author": "someone"}

@@ -72,6 +72,7 @@ def import_onnx(
     graph.outputs = [_defined(values, name, "the model's outputs") for name in results]
     source.stored = [values.get(key) for key, _ in _stored_keys(proto)]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
+    graph.metadata.update((entry.key, entry.value) for entry in source.model.metadata_props)
     graph.source = source
 
 
