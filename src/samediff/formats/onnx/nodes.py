@@ -300,7 +300,7 @@ def _sorted(sources: list[NodeSource]) -> list[NodeSource]:
 def _attribute_kinds(op_type: str, opset: int, domain: str) -> dict[str, int]:
     if not onnx.defs.has(op_type, opset, domain):
         return {}
-    declared = onnx.defs.get_schema(op_type, opset, domain).attributes
+    declared: Any = onnx.defs.get_schema(op_type, opset, domain).attributes
     return {name: attribute.type.value for name, attribute in declared.items()}
 
 
