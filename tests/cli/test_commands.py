@@ -142,7 +142,8 @@ def test_finetune_on_arrays(arrays, classes, samediff):
 
 
 def test_finetune_resumes_to_the_same_file(samediff, photos, tmp_path, monkeypatch):
-    command = ["finetune", classifier("m.onnx"), photos, *QUICK, "--batch-statistics", "-o"]
+    model = classifier("m.onnx", batch=1, head="matmul")
+    command = ["finetune", model, photos, *QUICK, "--batch-statistics", "-o"]
     samediff(*command, "whole.onnx")
 
     def press_ctrl_c(_, at):
