@@ -37,8 +37,9 @@ class Loaded:
         # The workspaces that no run is using.
         self._idle: list[Workspace] = []
         self._watched = [*program.weights.values(), *program.sources.values()]
+        self._is_changing = list(map(set(changing).__contains__, self._watched))
         # Each after the versions of the weights that it was made from.
-        self._arrays: tuple[list[int] | None, tuple[Array, ...]] = None, ()
+        self._arrays: tuple[list[int], tuple[Array, ...]] = [-1], ()
         self._prepared: tuple[list[int] | None, tuple[Array, ...]] = None, ()
         self._is_plain = not (changing or program.needs_python)
 
@@ -58,9 +59,9 @@ class Loaded:
             POOL.grow(self._threads, self.program.target)
         versions, stored = self._arrays
         if versions != list(map(_version, self._watched)):
-            if not self._refresh():
-                return cells.FAILED
-            stored = self._arrays[1]
+            if failure := self._refresh():
+                return failure
+            versions, stored = self._arrays
         is_lent = workspace is not None
         try:
             workspace = workspace or self._idle.pop()
@@ -72,7 +73,10 @@ class Loaded:
         if self._is_plain:
             status: int = workspace.enter(workspace.address, (*values, *outputs), stored)
         else:
-            status = self._run_with_python(workspace, values, outputs, stored)
+            try:
+                status = self._run_with_python(workspace, values, outputs, stored)
+            finally:
+                self._note_commit(versions, stored)
         if not is_lent:
             self._idle.append(workspace)
         return status
@@ -95,19 +99,19 @@ class Loaded:
                 )
         finally:
             workspace.clear()
-            self._note_commit()
         return status
 
-    def _note_commit(self) -> None:
-        """The weights have new contents, but their arrays are still the ones that are at hand."""
+    def _note_commit(self, versions: list[int], stored: tuple[Array, ...]) -> None:
+        """The weights have new contents in the same arrays.
+
+        Counting on from the versions before the run lets an assignment during it be noticed.
+        """
         for weight in self._changing:
             weight.version += 1
-        versions = list(map(_version, self._watched))
-        if self._changing and versions[len(self.program.weights) :] == self._prepared[0]:
-            self._arrays = versions, self._arrays[1]
+        self._arrays = list(map(operator.add, versions, self._is_changing)), stored
 
-    def _refresh(self) -> bool:
-        """Catch up with the weights. False if what is computed from them cannot be."""
+    def _refresh(self) -> int:
+        """Catch up with the weights, and return the status of computing what is made of them."""
         program = self.program
         for weight in self._changing:
             if weight.array.flags.num & _WRITABLE != _WRITABLE:
@@ -118,11 +122,12 @@ class Loaded:
             prepared = tuple(aligned_bytes(cast(int, buffer.bytes)) for buffer in program.prepared)
             if program.preparation is not None:
                 workspace = Workspace(program.preparation, *self._setting)
-                if workspace.enter(workspace.address, prepared, _arrays(program.sources.values())):
-                    return False
+                arrays = _arrays(program.sources.values())
+                if status := workspace.enter(workspace.address, prepared, arrays):
+                    return int(status)
             self._prepared = sources, prepared
         self._arrays = versions, (*_arrays(program.weights.values()), *self._prepared[1])
-        return True
+        return 0
 
 
 def _arrays(weights: Iterable[Weight]) -> tuple[Array, ...]:
