@@ -28,6 +28,8 @@ from samediff.compiler.steps import (
 )
 from samediff.core.sizes import Symbol, as_symbol, symbols_in
 from samediff.graph.variable import Node, SDVariable, Weight
+from samediff.ops.gathering import AtIndices
+from samediff.ops.logic import WrapIndex
 from samediff.ops.shapes import Identity
 from samediff.ops.sources import Literal
 
@@ -48,6 +50,7 @@ class Scheduler:
         self.preparation: list[Step] = []
         self._bound, self._changing = set(given), set(changing)
         self._paces: dict[SDVariable, Pace] = {}
+        self._is_nested = False
 
     def program(self, region: Region) -> tuple[list[Place], list[Step]]:
         """The places of the feeds, and the steps of a run."""
@@ -115,6 +118,9 @@ class Scheduler:
             if node in on_host or stays:
                 continue
             (y,), paces = node.outputs, [self._paces.get(x, Pace.ALWAYS) for x in node.inputs]
+            if self._is_nested and isinstance(node.op, AtIndices | WrapIndex):
+                # A wrong index must not fail a run that never enters this region.
+                paces.append(Pace.PER_LOOP if steady else Pace.ALWAYS)
             if isinstance(node.op, Literal):
                 hold(y, Weight(node.op.array.copy()))
             elif not (symbols := y.type.symbols):
@@ -183,9 +189,10 @@ class Scheduler:
             self._paces[inner] = (
                 Pace.WITH_WEIGHTS if is_fixed else Pace.PER_LOOP if steady else Pace.ALWAYS
             )
-        bound = set(self._bound)
+        outside = set(self._bound), self._is_nested
+        self._is_nested = True
         steps = self._block(region, steady)
-        self._bound = bound
+        self._bound, self._is_nested = outside
         return steps
 
     def _hand_over(
