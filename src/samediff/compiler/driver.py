@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -29,7 +31,7 @@ from samediff.compiler.steps import (
     all_steps,
 )
 from samediff.core.dtypes import FLOAT64, INT64
-from samediff.core.sizes import LONGEST_AXIS, Size, Symbol
+from samediff.core.sizes import LONGEST_AXIS, Size, Symbol, bounds, symbols_in, terms_of
 
 # More than any machine has, and little enough that no offset within it overflows.
 _MOST_BYTES = 2**56
@@ -97,7 +99,7 @@ class DriverWriter:
                 self._launch(step)
             case Check(margins):
                 for margin in margins:
-                    self.fail_when(self.size(margin) < 0)
+                    self._check(margin)
             case ListStep():
                 write_list_step(self, step)
             case HostStep():
@@ -129,6 +131,20 @@ class DriverWriter:
                     self.call(runtime.account, 0)
                     done.when(~self._holds(condition))
 
+    def _check(self, margin: Size) -> None:
+        self.fail_when(self.size(margin) < 0)
+        if bounds(margin)[0] < -(2**63) and any(symbol.signed for symbol in symbols_in(margin)):
+            # Sizes from data may be so large that their product wraps around to one that fits.
+            terms = (
+                self._rough_product([factor, *(atom.size for atom in atoms)])
+                for atoms, factor in terms_of(margin).items()
+            )
+            self.fail_when(functools.reduce(operator.add, terms) < -(2.0**62))
+
+    def _rough_product(self, sizes: Sequence[Size]) -> Value:
+        """In floats, where a product that is far too large cannot wrap around to a small one."""
+        return functools.reduce(operator.mul, (self.size(size).convert(FLOAT64) for size in sizes))
+
     def _launch(self, step: Launch) -> None:
         kernel = step.kernel
         for position, argument in enumerate(kernel.arguments, cells.ARGUMENTS):
@@ -147,10 +163,8 @@ class DriverWriter:
         k, cell = self.k, self.driver.buffer_cells[buffer]
         if isinstance(buffer.bytes, int):
             amount = k.index(min(buffer.bytes, _MOST_BYTES))
-        else:  # in floats, where a product that is far too large cannot wrap around to a small one
-            total = k.constant(buffer.dtype.itemsize, FLOAT64)
-            for size in buffer.shape:
-                total *= self.size(size).convert(FLOAT64)
+        else:
+            total = self._rough_product([buffer.dtype.itemsize, *buffer.shape])
             amount = total.min(_MOST_BYTES).convert(INT64)
         with k.when(self.frame[cell + 1] <= amount):
             self.call(runtime.ask_python, cells.GROW, cell, amount)

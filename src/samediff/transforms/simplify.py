@@ -49,9 +49,10 @@ def drop_idle_conversion(op: DynamicCustomOp, x: SDVariable, *others: SDVariable
 
 @rewrite(Reshape)
 def merge_reshapes(op: Reshape, x: SDVariable, shape: SDVariable) -> Replacement:
+    """A shape that is read from data stays, since only reading it shows whether it fits."""
     match x.producer:
         case Node(op=Reshape(), inputs=[source, _]):
-            return op(source, shape)
+            return None if any(symbol.signed for symbol in x.type.symbols) else op(source, shape)
     return None
 
 
@@ -90,9 +91,11 @@ def drop_trivial_reduction(op: Reduce, x: SDVariable) -> Replacement:
 def drop_neutral_operand(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Replacement:
     neutral = 0 if isinstance(op, Add | Subtract) else 1
     for kept, other in [(a, b), (b, a)] if isinstance(op, Add | Multiply) else [(a, b)]:
-        # -0.0 + 0.0 is 0.0, which a division further on could tell from -0.0.
-        changes_zero = isinstance(op, Add) and is_float(a.dtype)
-        if uniform_value(other) == neutral and not changes_zero and _keeps_shape(op, kept, a, b):
+        if (value := uniform_value(other)) is None or value != neutral:
+            continue
+        # -0.0 + 0.0 and -0.0 - -0.0 are 0.0, which a division further on could tell from -0.0.
+        changes_zero = is_float(a.dtype) and (isinstance(op, Add) or math.copysign(1, value) < 0)
+        if not changes_zero and _keeps_shape(op, kept, a, b):
             return kept
     return None
 

@@ -1,0 +1,98 @@
+"""Graphs on which a shortcut of the compiler's would give another answer than the plain way."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pytest
+
+import samediff
+from samediff.backends.executable import prepare
+from samediff.backends.options import Options
+from samediff.core.errors import IndexRangeError, ShapeError
+from samediff.graph.task import Task
+from samediff.ops.branching import build_if
+from samediff.ops.gathering import Gather
+from samediff.ops.looping import build_while
+
+
+@pytest.fixture
+def graph(backend):
+    return samediff.SameDiff(backend=backend)
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda flag, x, body: build_if(flag, lambda: [body()], lambda: [x]),
+        lambda flag, x, body: build_while(flag, [x], lambda _: [~flag, body()]),
+    ],
+    ids=["branch", "loop"],
+)
+def test_a_wrong_stored_index_matters_only_where_it_is_reached(guarded, graph):
+    table, indices = graph.var("table", np.ones(300, "f4")), graph.constant("i", np.full(200, 700))
+    flag, x = graph.placeholder("flag", (), "bool"), graph.placeholder("x", ())
+    (y,) = guarded(flag, x, lambda: Gather(0)(table, indices).sum())
+
+    assert y.eval({"flag": False, "x": 3.0}) == 3
+    with pytest.raises(IndexRangeError):
+        y.eval({"flag": True, "x": 3.0})
+
+
+def test_a_stored_image_may_hold_nan(graph):
+    image = np.ones((1, 32, 16, 16), "f4")
+    image[0, 0, 0, 0] = np.nan
+    y = graph.cnn.conv2d(graph.var("image", image), graph.var("w", np.ones((3, 3, 32, 32), "f4")))
+
+    corner = y.sum((0, 1))[:2, :2].eval()
+
+    np.testing.assert_array_equal(corner, [[np.nan, 9 * 32 * 32], [9 * 32 * 32] * 2])
+
+
+@dataclass(frozen=True)
+class Meanwhile(samediff.DynamicCustomOp):
+    """Does in the middle of a run what another thread might."""
+
+    op_name = "meanwhile"
+    actions: ClassVar[list] = []
+
+    def infer(self, x):
+        return [x]
+
+    def reference(self, x):
+        while self.actions:
+            self.actions.pop()()
+        return [x]
+
+
+def test_a_value_assigned_during_an_update_is_used_by_the_next(backend):
+    graph = samediff.SameDiff()
+    total, step = graph.var("total", np.zeros(3, "f4")), graph.var("step", np.ones(3, "f4"))
+    x = graph.placeholder("x", (3,))
+    run = prepare(Task((), ({total: total + step + Meanwhile()(x)},)), Options(backend))
+    Meanwhile.actions.append(lambda: graph.assign_array(step, np.full(3, 10, "f4")))
+
+    for number in range(2):
+        run([np.zeros(3, "f4")], number)
+
+    np.testing.assert_array_equal(total.value, [11, 11, 11])
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_subtracting_zero_gives_the_right_sign(zero, graph):
+    x = np.array([0.0, -0.0], "f4")
+    y = (graph.placeholder("x", (2,)) - zero).eval({"x": x})
+    np.testing.assert_array_equal(np.signbit(y), np.signbit(x - zero))
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "then"),
+    [
+        (6, [4, 4], lambda y: y.reshape(-1)),
+        (0, [2**32, 2**32], lambda y: y[2**20, :3]),  # the product wraps around to 0
+    ],
+)
+def test_a_fed_shape_that_does_not_fit_is_refused(count, shape, then, graph):
+    y = then(graph.placeholder("x", (None,)).reshape(graph.placeholder("shape", (2,), "int64")))
+    with pytest.raises(ShapeError, match="do not fill"):
+        y.eval({"x": np.ones(count), "shape": shape})
