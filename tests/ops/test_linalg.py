@@ -4,6 +4,7 @@ import numpy as np
 import scipy.linalg
 from ops.harness import case, checks, integers, normal
 
+from samediff.ops.eigenvalues import SymmetricEigen
 from samediff.ops.solving import Cofactors
 
 SINGULAR = np.array([[1.0, 2, 3], [2, 4, 6], [1, 0, 5]])
@@ -129,6 +130,12 @@ CASES = [
     case("linalg.qr", [normal(2, 5, 3)], np.linalg.qr),
     case("linalg.qr", [normal(3, 5)], scipy.linalg.qr, id="linalg.qr-wide"),
     case("linalg.qr", [normal(5, 3)], scipy.linalg.qr, full_matrices=True, derivatives=0),
+    case(
+        lambda graph, x: [abs(y) for y in SymmetricEigen().outputs(x)],  # signs are arbitrary
+        [normal(4, 4)],
+        lambda x: [abs(y) for y in scipy.linalg.eigh(x, lower=True)],
+        id="self_adjoint_eig",
+    ),
     case("linalg.svd", [normal(2, 5, 3), False], np.linalg.svd),
     case("linalg.svd", [normal(3, 5), False], scipy.linalg.svd, id="linalg.svd-wide"),
     case("linalg.svd", [normal(4, 4), True], np.linalg.svd, id="linalg.svd-full-square"),

@@ -31,6 +31,14 @@ def incomplete_beta(a, b, x):
 
 
 @np.vectorize
+def bessel(order, x):
+    """The power series."""
+    return sum(
+        (x / 2) ** (2 * k + order) / float(math.factorial(k) * math.factorial(k + order))
+        for k in range(20)
+    )
+
+
 def digamma(x):
     return quad(lambda t: (1 - t ** (x - 1)) / (1 - t), 0, 1)[0] - np.euler_gamma
 
@@ -51,6 +59,10 @@ quantile = np.vectorize(statistics.NormalDist().inv_cdf)
 
 # A derivative in a parameter is a difference quotient, which has no derivative of its own.
 CASES = [
+    case(special.BesselI0(), [normal(7)], lambda x: bessel(0, x)),
+    case(special.BesselI1(), [normal(7)], lambda x: bessel(1, x)),
+    case(special.ScaledBesselI0(), [normal(7)], lambda x: bessel(0, x) * np.exp(-abs(x))),
+    case(special.ScaledBesselI1(), [normal(7)], lambda x: bessel(1, x) * np.exp(-abs(x))),
     case(special.LogGamma(), [positive(7)], np.vectorize(math.lgamma)),
     case(special.Digamma(), [1 + positive(7)], digamma),
     case(

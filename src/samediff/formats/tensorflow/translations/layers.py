@@ -87,15 +87,8 @@ def sparse_cross_entropy(logits: SDVariable, labels: SDVariable) -> list[SDVaria
 # Recurrent cells
 
 
-def _await_ranks(*inputs: SDVariable) -> None:
-    """Until it has the ranks, a cell cannot tell how many outputs it has, but the table can."""
-    for x in inputs:
-        x.dims  # noqa: B018
-
-
 @translation("GRUBlockCell", outputs="r u c h")
 def gru_cell(*inputs: SDVariable) -> list[SDVariable]:
-    _await_ranks(*inputs)
     return GruCell().outputs(*inputs)
 
 
@@ -107,7 +100,6 @@ def lstm_cell(
     cell_clip: float = 3.0,
     use_peephole: bool = False,
 ) -> list[SDVariable]:
-    _await_ranks(x, *others)
     return LstmBlockCell(use_peephole, forget_bias, cell_clip).outputs(x, *others)
 
 
@@ -120,7 +112,6 @@ def lstm(
     cell_clip: float = 3.0,
     use_peephole: bool = False,
 ) -> list[SDVariable]:
-    _await_ranks(x, *others)
     return LstmBlock(use_peephole, forget_bias, cell_clip).outputs(length, x, *others)
 
 
@@ -145,6 +136,5 @@ def lstm_v2(
         i, f, z, o = Split(4, -1).outputs(blocks)
         return concat([i, z, f, o], -1)
 
-    _await_ranks(x, c, h, w, peek_i, peek_f, peek_o, bias)
     op = LstmBlock(use_peephole, 0.0, cell_clip)
     return op.outputs(length, x, c, h, reordered(w), peek_i, peek_f, peek_o, reordered(bias))

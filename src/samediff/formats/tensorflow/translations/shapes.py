@@ -154,8 +154,9 @@ def roll(x: SDVariable, shifts: SDVariable, axes: SDVariable) -> SDVariable:
 
 @translation("ConcatV2")
 def concatenate(first: SDVariable, second: SDVariable, *others: SDVariable) -> SDVariable:
-    *inputs, axis = [first, second, *others]
-    return concat(inputs, integer(axis))
+    """The last input is the axis."""
+    inputs = [first, second, *others]
+    return concat(inputs[:-1], integer(inputs[-1]))
 
 
 @translation("Concat", outputs="output:first")
