@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MARKS ?= not slow
 
-.PHONY: demo test lint
+.PHONY: bench demo test lint
 
 demo: .venv/.runtime
 	$(BIN)/samediff demo
@@ -15,6 +15,11 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For example: make bench ARGS='train/mlp infer --rounds 1'
+bench: .venv/.bench
+	$(BIN)/pip uninstall --quiet --quiet --yes openvino-telemetry
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,52 @@
+"""Measuring an engine in a process of its own, where no other's spinning threads can slow it."""
+
+import multiprocessing
+import re
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import THREADS
+
+_LEAST_RUNS, _LEAST_SECONDS = 5, 1.0
+
+
+class Figures(NamedTuple):
+    seconds: float
+    megabytes: float | None
+
+
+def apart(function, *arguments):
+    """Call a function in a fresh process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def measure(workload, engine, path):
+    """The arrays that the first runs gave, and the median time of those that follow."""
+    run = workload.start(engine, path)
+    answers = [array for _ in range(workload.checked_runs) for array in run()]
+    times, end = [], time.perf_counter() + _LEAST_SECONDS
+    while len(times) < _LEAST_RUNS or time.perf_counter() < end:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    # Not getrusage, whose peak a process inherits from its parent.
+    kilobytes = linux_fact("self/status", r"VmHWM:\s*(\d+)")
+    return answers, Figures(statistics.median(times), kilobytes and int(kilobytes) / 1024)
+
+
+def bytes_per_second():
+    from samediff.backends.limits import measured_limits
+    from samediff.compiler.machine.target import current_target
+
+    return measured_limits(current_target(), THREADS).bytes
+
+
+def linux_fact(file, pattern):
+    """What a file under /proc says, or None on another system."""
+    path = Path("/proc", file)
+    found = path.exists() and re.search(pattern, path.read_text())
+    return found[1] if found else None
