@@ -29,7 +29,7 @@ from samediff.graph.task import Task
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import If
 from samediff.ops.contraction import Contract
-from samediff.ops.looping import While, settled_types
+from samediff.ops.looping import TapedWhile, While, settled_types
 from samediff.ops.padding import PadConstant
 from samediff.ops.shapes import Reshape
 from samediff.ops.sources import IsTraining, RunNumber
@@ -49,7 +49,8 @@ class Settings(NamedTuple):
 class Lowering(RewritingGraph):
     """In this graph, `node.source` is the name of the user's node that a node came from."""
 
-    def __init__(self, settings: Settings, origin: str = "") -> None:
+    def __init__(self, settings: Settings, taped: set[DynamicCustomOp], origin: str = "") -> None:
+        """`taped` gains the loops that are differentiated. Those in it get their tapes at once."""
         target, training, allows_winograd = settings
         winograd = Rule((Contract,), functools.partial(lower_to_winograd, target, training))
         super().__init__(
@@ -65,11 +66,12 @@ class Lowering(RewritingGraph):
                 *([winograd] if allows_winograd else []),
                 Rule((Contract,), functools.partial(lower_contraction, target)),
                 Rule((If,), self._branch),
+                Rule((TapedWhile,), lambda op, *inputs: taped.add(op.loop)),
                 Rule((While,), self._loop),
             ]
         )
         self.checks = []
-        self._settings, self._origin = settings, origin
+        self._settings, self._taped, self._origin = settings, taped, origin
 
     def add_node(
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None = None, **_: Any
@@ -112,7 +114,7 @@ class Lowering(RewritingGraph):
     def _region(
         self, body: Subgraph, kinds: Sequence[ValueType], has_condition: bool = False
     ) -> Region:
-        graph = Lowering(self._settings, self._origin)
+        graph = Lowering(self._settings, self._taped, self._origin)
         parameters = [graph.add_input(kind) for kind in kinds]
         results = body.inline(graph, [graph.settled(x) for x in parameters])
         if has_condition:
@@ -130,6 +132,8 @@ class Lowering(RewritingGraph):
         return self.add_as_is(lowered, [condition.reshape(()), *inputs])
 
     def _loop(self, op: While, condition: SDVariable, *inputs: SDVariable) -> Replacement:
+        if op in self._taped:
+            return TapedWhile(op).outputs(condition, *inputs)[: op.state_count]
         state, invariants = inputs[: op.state_count], inputs[op.state_count :]
         regions = []
 
@@ -147,7 +151,13 @@ class Lowering(RewritingGraph):
 
 def lower(task: Task, kinds: Mapping[SDVariable, ValueType], settings: Settings) -> Region:
     """The task for inputs of these types. It gives the outputs, then any commit's condition."""
-    graph = Lowering(settings)
+    taped: set[DynamicCustomOp] = set()
+    region = _lowered(task, kinds, Lowering(settings, taped))
+    # Knowing which loops need tapes, the forward pass can fill them, and run only once.
+    return _lowered(task, kinds, Lowering(settings, taped)) if taped else region
+
+
+def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: Lowering) -> Region:
     parameters = [graph.add_input(kinds[x], x.name) for x in task.inputs]
     fed = dict(zip(task.inputs, map(graph.settled, parameters)))
     copies = copy_into(graph, [*task.results, *task.new_values], fed)

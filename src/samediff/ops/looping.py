@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError
 from samediff.core.sizes import as_symbol, next_serial
 from samediff.core.types import OptionalType, TensorType, ValueType, either, forget_symbols_after
+from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import Gradients
+from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.reverse import add_gradients, backpropagate, or_zeros, varying_with
-from samediff.graph.subgraph import Subgraph, Trace, trace
+from samediff.graph.subgraph import Step, Subgraph, Trace, trace
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import ControlFlow
+from samediff.ops.contraction import MatMul
 from samediff.ops.lists import Pop, Push, empty_list_for
 from samediff.ops.loop_draws import draws, first_number, inline_with_number
 from samediff.ops.shapes import Identity, shape_of, zeros_like
@@ -54,42 +56,46 @@ class While(ControlFlow):
         return state
 
     def pull_back(self, node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
-        """Only the state is taped. Each step back computes its forward step again from that."""
-        graph, (condition, *inputs), count = node.graph, node.inputs, self.state_count
+        """Each step back computes its forward step again, from what `TapedWhile` kept of it."""
+        (condition, *inputs), count = node.inputs, self.state_count
         invariants = inputs[count:]
         active = self._active_inputs([x.type for x in (*node.outputs, *invariants)], wanted[1:])
         carried = [i for i in active if i < count]
-
-        def forward(steps: SDVariable, *values: SDVariable) -> list[SDVariable]:
-            state, tapes = values[:count], values[count:]
-            again, *results = self.body.inline(graph, [*state, *invariants])
-            return [again, steps + 1, *results, *map(Push(), tapes, state)]
+        results = TapedWhile(self).outputs(condition, *inputs)
+        ends, (steps, *tapes) = results[:count], results[count:]
 
         def backward(steps: SDVariable, *values: SDVariable) -> list[SDVariable]:
-            tapes, state = zip(*(Pop().outputs(tape) for tape in values[:count]))
-            cotangents, sums = values[count : count + len(carried)], values[count + len(carried) :]
-            xs = [*state, *map(Identity(), invariants)]
-            results = self.body.inline(graph, xs)[1:]
+            rests, kept = zip(*(Pop().outputs(tape) for tape in values[: len(tapes)]))
+            cotangents, sums = (
+                values[len(tapes) :][: len(carried)],
+                values[len(tapes) + len(carried) :],
+            )
+            xs, products = [*kept[:count], *map(Identity(), invariants)], iter(kept[count:])
+            results = self.inline_step(xs, lambda product: Recall()(product, next(products)))[1:]
             seeds = [(results[i], _shaped_like(g, results[i])) for i, g in zip(carried, cotangents)]
             wrt = [xs[i] for i in active]
-            found = backpropagate(seeds, wrt, given=xs)
+            found = backpropagate(seeds, wrt, given=[*xs, *kept])
             passed = map(or_zeros, found[: len(carried)], wrt)
-            return [
-                steps > 1,
-                steps - 1,
-                *tapes,
-                *passed,
-                *map(add_gradients, sums, found[len(carried) :]),
-            ]
+            added = map(add_gradients, sums, found[len(carried) :])
+            return [steps > 1, steps - 1, *rests, *passed, *added]
 
-        empty = [empty_list_for(graph, y.type) for y in node.outputs]
-        steps, *ends = build_while(condition, [graph.literal(0), *inputs[:count], *empty], forward)
         start = [
             or_zeros(grads[i], ends[i]) if i < count else zeros_like(inputs[i]) for i in active
         ]
-        totals = build_while(steps > 0, [steps, *ends[count:], *start], backward)[1 + count :]
+        totals = build_while(steps > 0, [steps, *tapes, *start], backward)[1 + len(tapes) :]
         found = {i: _shaped_like(total, inputs[i]) for i, total in zip(active, totals)}
         return [None, *map(found.get, range(len(inputs)))]
+
+    def inline_step(
+        self, inputs: Sequence[SDVariable], on_product: Callable[[SDVariable], SDVariable]
+    ) -> list[SDVariable]:
+        """Add one step to the graph. Each matrix product in it passes through `on_product`."""
+
+        def apply(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+            ys = inputs[0].graph.add_node(step.op, xs, source=step.source).outputs
+            return [on_product(ys[0])] if isinstance(step.op, MatMul) else ys
+
+        return self.body.replay(inputs, apply)
 
     def _active_inputs(self, kinds: Sequence[ValueType], wanted: Sequence[bool]) -> list[int]:
         """The inputs of the body that vary, in some step, with a wanted input of the loop."""
@@ -103,6 +109,60 @@ class While(ControlFlow):
             if reached <= active:
                 return [i for i, x in enumerate(xs) if x in active]
             active |= reached
+
+
+@dataclass(frozen=True)
+class TapedWhile(CompositeOp):
+    """A `loop` that also gives its number of steps, and then the tapes that its gradient needs.
+
+    They hold each step's state, and its matrix products, which are dear to compute again.
+    """
+
+    op_name = "taped_while"
+    same_type_inputs = ()
+
+    loop: DynamicCustomOp
+
+    def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
+        return self.decompose(*inputs)
+
+    def decompose(self, condition: SDVariable, *inputs: SDVariable) -> list[SDVariable]:
+        graph, loop = condition.graph, cast(While, self.loop)
+        count = loop.state_count
+
+        def step(*state: SDVariable) -> list[SDVariable]:
+            """What the body gives, and then what is to be taped."""
+            kept = list(state)
+
+            def keep(product: SDVariable) -> SDVariable:
+                kept.append(product)
+                return product
+
+            return [*loop.inline_step([*state, *inputs[count:]], keep), *kept]
+
+        def body(*values: SDVariable) -> list[SDVariable]:
+            steps, *tapes = values[count:]
+            results = step(*values[:count])
+            return [*results[: count + 1], steps + 1, *map(Push(), tapes, results[count + 1 :])]
+
+        taped = trace(graph, loop.infer(*(x.type for x in (condition, *inputs))), step).results[
+            count + 1 :
+        ]
+        empty = [empty_list_for(graph, x.type) for x in taped]
+        return build_while(condition, [*inputs[:count], graph.literal(0), *empty], body)
+
+
+@dataclass(frozen=True)
+class Recall(CompositeOp):
+    """A value that was kept earlier, with the gradient of the equal one that is `computed` now."""
+
+    op_name = "recall"
+
+    def decompose(self, computed: SDVariable, kept: SDVariable) -> SDVariable:
+        return _shaped_like(kept, computed)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        return [grad]
 
 
 def _shaped_like(grad: SDVariable, x: SDVariable) -> SDVariable:
