@@ -17,7 +17,7 @@ from samediff.compiler.machine.builder import Function, KernelBuilder
 from samediff.compiler.machine.indices import size_value
 from samediff.compiler.machine.target import Target
 from samediff.compiler.machine.values import BYTE, POINTER, Pointer, Value
-from samediff.compiler.memory import plan_slots
+from samediff.compiler.memory import plan_memory
 from samediff.compiler.steps import (
     Check,
     Conditional,
@@ -41,8 +41,8 @@ _MOST_AXES = 64
 class Driver:
     """The function, and where in the frame it keeps things.
 
-    A symbol has a cell for its value, and one of `arrays` a cell for its address. A slot has two:
-    its address and its capacity.
+    A symbol has a cell for its value, and a buffer a cell for its address. A slot has two: its
+    address and its capacity.
     """
 
     def __init__(
@@ -58,9 +58,10 @@ class Driver:
         lent = [buffer for step in every if isinstance(step, ListStep) for buffer in step.lent]
         most = max([_MOST_AXES, *(len(launch.kernel.arguments) for launch in self.launches)])
         self.first_array = cells.ARGUMENTS + most
-        self.buffer_cells = dict(zip([*arrays, *lent], itertools.count(self.first_array)))
+        slots, self.arenas = plan_memory(steps, {*arrays, *lent}, given)
+        placed = itertools.chain(arrays, lent, *self.arenas.values())
+        self.buffer_cells = dict(zip(placed, itertools.count(self.first_array)))
         first_slot = self.first_array + len(self.buffer_cells)
-        slots = plan_slots(steps, self.buffer_cells)
         self.buffer_cells.update((buffer, first_slot + 2 * slot) for buffer, slot in slots.items())
         self.temporaries = set(slots)
         self.first_symbol = first_slot + 2 * (max(slots.values(), default=-1) + 1)
@@ -86,6 +87,10 @@ class DriverWriter:
         self._sizes: dict[Size, Value] = {}
         self._written: set[Buffer] = set()
         self._load(given)
+        for arena, offsets in driver.arenas.items():
+            self.reserve(arena)
+            for member, offset in offsets.items():
+                frame[driver.buffer_cells[member]] = self.address(arena) + self.size(offset)
 
     def block(self, steps: Sequence[Step]) -> None:
         for step in steps:

@@ -40,6 +40,9 @@ LOOPED = (*VIEWS, Elementwise, Reduce, Fold, Gather, Scatter, Concat, Stored, Co
 # Bounds on one kernel, which keep its code small and Python's recursion shallow.
 _MOST_OPS = 96
 _MOST_ROW_REDUCTIONS = 4
+# How many readers may each compute a value anew, and from how many ops.
+_MOST_REPEATS = 2
+_LONGEST_REPEATED = 4
 
 
 class Use(NamedTuple):
@@ -105,6 +108,8 @@ def _can_join(
         return False
     if isinstance(op, VIEWS):
         return all(len(use.path) < _MOST_OPS for use in uses if isinstance(use, Use))
+    if 1 < len(uses) <= _MOST_REPEATS and _is_cheaper_to_repeat(node):
+        return all(_can_join(node, {use}, groups, pace) for use in uses)
     (use, *others), y = uses, node.outputs[0]
     if others or not isinstance(use, Use) or use.frequency == "repeatedly":
         return False
@@ -134,6 +139,23 @@ def _can_join(
         and is_one_to_one
         and not (group.has_reductions or group.row_reductions)
     )
+
+
+def _is_cheaper_to_repeat(node: Node | None) -> bool:
+    """Whether it is a short function of one tensor that has other readers, and so has memory.
+
+    That is how an activation's gradient finds what the forward pass computed on the way.
+    """
+    for _ in range(_LONGEST_REPEATED):
+        if node is None or not isinstance(node.op, Elementwise):
+            return False
+        tensors = {x for x in node.inputs if x.tensor_type.constant is None}
+        if len(tensors) != 1 or (x := tensors.pop()).shape != node.outputs[0].shape:
+            return False
+        if len(x.consumers) > 2:
+            return True
+        node = x.producer
+    return False
 
 
 def _join(node: Node, use: Use, group: Group) -> None:

@@ -1,26 +1,83 @@
-"""The memory plan: buffers whose lifetimes do not overlap share a slot.
+"""The memory plan: buffers whose lifetimes do not overlap share memory.
 
-A slot grows to the largest size that a run has asked of it, so one plan serves all sizes, those
-that depend on data too.
+Large buffers whose sizes are fixed multiples of each other, whatever the feeds, lie at offsets in
+an arena. Every other buffer, and each arena, has a slot, which grows to the largest size that a
+run has asked of it. So one plan serves all sizes, those that depend on data too.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
+from typing import NamedTuple
 
 from samediff.compiler.buffers import Buffer, estimate_count
-from samediff.compiler.steps import Repeat, Step
+from samediff.compiler.machine.values import BYTE
+from samediff.compiler.steps import Move, Repeat, Step, all_steps
+from samediff.core.sizes import Shape, Size, Symbol, product, symbols_in
+
+_ALIGNMENT = 64
+_LEAST_ARENA_BYTES = 2**16
+# Placing them takes quadratic time.
+_MOST_IN_ARENA = 2000
+
+Lifetimes = Mapping[Buffer, Sequence[int]]
 
 
-def plan_slots(steps: Sequence[Step], external: Container[Buffer]) -> dict[Buffer, int]:
-    """A slot number for each buffer that is not `external`."""
+class MemoryPlan(NamedTuple):
+    slots: dict[Buffer, int]
+    # For each arena, its members and their offsets in bytes.
+    arenas: dict[Buffer, dict[Buffer, Size]]
+
+
+def plan_memory(
+    steps: Sequence[Step], external: Container[Buffer], given: Collection[Symbol]
+) -> MemoryPlan:
+    """Room for each buffer that is not `external`. The `given` symbols are known on entry."""
+    lifetimes = {b: span for b, span in _lifetimes(steps).items() if b not in external}
+    swapped = {b for step in all_steps(steps) if isinstance(step, Move) for b in step.buffers}
+    families: dict[Size, list[Buffer]] = defaultdict(list)
+    for buffer in lifetimes:
+        factor, unit = _factored(buffer)
+        is_large = factor * estimate_count(unit) >= _LEAST_ARENA_BYTES
+        pads_little = factor % _ALIGNMENT == 0 or factor > 16 * _ALIGNMENT
+        if is_large and pads_little and buffer not in swapped and symbols_in(*unit) <= set(given):
+            families[product(unit)].append(buffer)
+    arenas = dict(_arena(members[:_MOST_IN_ARENA], lifetimes) for members in families.values())
+    for member in itertools.chain(*arenas.values()):
+        del lifetimes[member]
+    return MemoryPlan(_slots(dict.fromkeys(arenas, (-1, 2**62)) | lifetimes), arenas)
+
+
+def _factored(buffer: Buffer) -> tuple[int, Shape]:
+    """Its bytes as a number, and the open sizes that this is multiplied by."""
+    fixed = math.prod(size for size in buffer.shape if isinstance(size, int))
+    return fixed * buffer.dtype.itemsize, tuple(s for s in buffer.shape if not isinstance(s, int))
+
+
+def _arena(members: Sequence[Buffer], lifetimes: Lifetimes) -> tuple[Buffer, dict[Buffer, Size]]:
+    """The largest go first, each into the lowest gap that is free for all its life."""
+    sizes = {member: -(-_factored(member)[0] // _ALIGNMENT) * _ALIGNMENT for member in members}
+    starts: dict[Buffer, int] = {}
+    for member in sorted(members, key=lambda member: -sizes[member]):
+        (first, last), start = lifetimes[member], 0
+        living = (b for b in starts if lifetimes[b][0] <= last and first <= lifetimes[b][1])
+        for other in sorted(living, key=starts.__getitem__):
+            if start + sizes[member] <= starts[other]:
+                break
+            start = max(start, starts[other] + sizes[other])
+        starts[member] = start
+    total, unit = max(starts[b] + sizes[b] for b in members), _factored(members[0])[1]
+    return Buffer.row_major(BYTE, (total, *unit)), {b: starts[b] * product(unit) for b in members}
+
+
+def _slots(lifetimes: Lifetimes) -> dict[Buffer, int]:
     events: dict[int, tuple[list[Buffer], list[Buffer]]] = defaultdict(lambda: ([], []))
-    for buffer, (first, last) in _lifetimes(steps).items():
-        if buffer not in external:
-            events[first][0].append(buffer)
-            events[last][1].append(buffer)
+    for buffer, (first, last) in lifetimes.items():
+        events[first][0].append(buffer)
+        events[last][1].append(buffer)
     slots: dict[Buffer, int] = {}
     capacities: list[int] = []
     free: list[int] = []
