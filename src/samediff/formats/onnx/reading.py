@@ -15,18 +15,19 @@ from samediff.core.dtypes import Array, as_array
 from samediff.core.errors import FileError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow, subgraphs_of
+from samediff.formats.onnx.splitting import split_model
 from samediff.graph.inference import located
 
 
 def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource, list[Array]]:
     """The skeleton, and the array of each stored value by number."""
-    model, path = ModelProto(), None
+    model, path, raw_data = ModelProto(), None, {}
     if isinstance(source, ModelProto):
         model.CopyFrom(source)
     else:
         path = Path(source)
         with located(str(path)):
-            _parse(model, path)
+            raw_data = _parse(model, path)
     if not model.HasField("graph"):
         raise FileError("it holds no graph, so it is no ONNX model.", str(source)[:200].strip())
     arrays: list[Array] = []
@@ -35,7 +36,7 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
         if tensor.data_location == TensorProto.EXTERNAL:
             external.add(len(arrays))
         with located(f"tensor {name!r}"):
-            arrays.append(array_of(tensor, path))
+            arrays.append(array_of(tensor, path, raw_data.pop(len(arrays), None)))
         make_hollow(tensor, len(arrays) - 1)
     if path is not None:
         for nodes in (model.graph.node, *(function.node for function in model.functions)):
@@ -45,13 +46,17 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
     return ModelSource(skeleton, external=frozenset(external)), arrays
 
 
-def _parse(model: ModelProto, path: Path) -> None:
+def _parse(model: ModelProto, path: Path) -> dict[int, bytes]:
+    """Fill `model`, but for the `raw_data` of large initializers, which are returned."""
     try:
-        model.ParseFromString(path.read_bytes())
+        with path.open("rb") as file:
+            rest, raw_data = split_model(file)
+        model.ParseFromString(rest)
     except OSError as error:
         raise FileError(f"it cannot be read: {error.strerror}. Check the path.") from None
     except DecodeError:
         raise FileError("it is no ONNX model, or it is damaged or cut short.") from None
+    return raw_data
 
 
 def _read_attributes(nodes: Iterable[NodeProto], model: Path) -> None:
@@ -64,9 +69,10 @@ def _read_attributes(nodes: Iterable[NodeProto], model: Path) -> None:
             _read_attributes(subgraph.node, model)
 
 
-def array_of(tensor: TensorProto, model: Path | None = None) -> Array:
-    """A tensor's elements. External data lie beside the file `model`."""
-    data = _external_data(tensor, model) if tensor.data_location == TensorProto.EXTERNAL else None
+def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None = None) -> Array:
+    """A tensor's elements. External data lie beside the file `model`; `data` are its raw ones."""
+    if tensor.data_location == TensorProto.EXTERNAL:
+        data = _external_data(tensor, model)
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
