@@ -31,6 +31,7 @@ from samediff.compiler.kernels.patches import Images, panels_kernel
 from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_kernel
 from samediff.compiler.lowered_ops import PatchPanels, Result, RowMajor, TiledContract, Winograd
 from samediff.compiler.machine.target import Target
+from samediff.compiler.reuse import KernelMemo
 from samediff.core.sizes import Size, coefficient_of, product, symbols_in
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
@@ -43,8 +44,10 @@ _SCATTER_OPS = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "min
 class Generator:
     """Collects `kernels`. It reads the values that have `buffers`, and computes all others."""
 
-    def __init__(self, target: Target, buffers: Mapping[SDVariable, Buffer]) -> None:
-        self.target, self.buffers = target, buffers
+    def __init__(
+        self, target: Target, buffers: Mapping[SDVariable, Buffer], once: KernelMemo
+    ) -> None:
+        self.target, self.buffers, self._once = target, buffers, once
         self.kernels: list[Kernel] = []
 
     def result_of(self, node: Node, group: Group) -> Buffer:
@@ -90,7 +93,7 @@ class Generator:
                 self._fill(copy := Buffer.row_major(new.dtype, new.dims), index, self._reader(new))
                 value = Load(new.dtype, copy, copy.offset(index))
             stores.append(Store(stored.dtype, buffer, own[buffer], (value,)))
-        return loop_kernel(self.target, loop_symbols(index), stores)
+        return self._once(loop_kernel, self.target, loop_symbols(index), stores)
 
     def _reader(self, x: SDVariable) -> Callable[[Index], Expr]:
         return functools.partial(Elements(self.buffers).at, x)
@@ -107,7 +110,7 @@ class Generator:
         def add(index: Index, values: Sequence[Expr], loops: Index) -> None:
             symbols = loop_symbols([loops[axis] for axis in buffer.order])
             store = Store(buffer.dtype, buffer, buffer.offset(index) + start, tuple(values))
-            self.kernels.append(loop_kernel(self.target, symbols, [store]))
+            self.kernels.append(self._once(loop_kernel, self.target, symbols, [store]))
 
         value = value_at(index)
         axis = next((axis for axis in reversed(buffer.order) if buffer.shape[axis] != 1), None)
@@ -157,7 +160,7 @@ class Generator:
             value = Apply(x.dtype, _SCATTER_OPS[op.mode], (Load(x.dtype, buffer, offset), value))
         statement = Indexed(x.dtype, symbol, given, size, Store(x.dtype, buffer, offset, (value,)))
         self.kernels.append(
-            loop_kernel(self.target, loop_symbols(index), [statement], in_order=True)
+            self._once(loop_kernel, self.target, loop_symbols(index), [statement], in_order=True)
         )
         return buffer
 
@@ -192,13 +195,15 @@ class Generator:
     def _winograd(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
         op, (x, weights) = cast(Winograd, anchor.op), anchor.inputs
         operands = self._images(x), self.row_major(weights), op.columns
-        return winograd_kernel(
-            WinogradConvolution(op.tile, op.patches, *operands, result, statement)
+        return self._once(
+            winograd_kernel, WinogradConvolution(op.tile, op.patches, *operands, result, statement)
         )
 
     def _patch_panels(self, op: PatchPanels, x: SDVariable, y: SDVariable) -> Buffer:
         images, buffer = self._images(x), Buffer.row_major(y.dtype, y.dims)
-        self.kernels.append(panels_kernel(op.tile, op.patches, op.stage, images, buffer))
+        self.kernels.append(
+            self._once(panels_kernel, op.tile, op.patches, op.stage, images, buffer)
+        )
         return buffer
 
     def _contraction(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
@@ -211,10 +216,11 @@ class Generator:
         batch, rows = loop_symbols(index[: op.batch_axes]), loop_symbols(index[op.batch_axes : -1])
         (column,) = loop_symbols(index[-1:])
         operands = cast(Load, left), self.row_major(packed)
-        return contraction_kernel(
+        return self._once(
+            contraction_kernel,
             Contraction(
                 op.tile, batch, rows, loop_symbols(terms), column, *operands, result, statement
-            )
+            ),
         )
 
 

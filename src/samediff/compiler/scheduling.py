@@ -12,6 +12,7 @@ from samediff.compiler.generation import Generator
 from samediff.compiler.lowered_ops import Branch, Commit, Loop, ReadSizes, Region, Regional, Result
 from samediff.compiler.machine.target import Target
 from samediff.compiler.placement import is_list_step, needed_nodes, needs_host, place_for
+from samediff.compiler.reuse import KernelMemo
 from samediff.compiler.steps import (
     Boxed,
     Check,
@@ -51,6 +52,7 @@ class Scheduler:
         self._bound, self._changing = set(given), set(changing)
         self._paces: dict[SDVariable, Pace] = {}
         self._is_nested = False
+        self._memo = KernelMemo()
 
     def program(self, region: Region) -> tuple[list[Place], list[Step]]:
         """The places of the feeds, and the steps of a run."""
@@ -130,7 +132,7 @@ class Scheduler:
 
     def _generator(self) -> Generator:
         # A generator meets only tensors in memory: any op that reads something else has no kernel.
-        return Generator(self.target, cast(dict[SDVariable, Buffer], self.places))
+        return Generator(self.target, cast(dict[SDVariable, Buffer], self.places), self._memo)
 
     def _steps_for(self, node: Node, group: Group, on_host: bool) -> list[Step]:
         generator = self._generator()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -25,8 +26,10 @@ _FOLDED: dict[str, Callable[[Any, Any], int]] = {
     "mul": operator.mul,
     "icmp slt": operator.lt,
 }
+_lanes = operator.attrgetter("lanes")
 
 
+@functools.cache
 def type_text(dtype: DataType, lanes: int = 1) -> str:
     if dtype.kind == "f":
         element = "float" if dtype.itemsize == 4 else "double"
@@ -45,7 +48,7 @@ def mangled(dtype: DataType, lanes: int = 1) -> str:
 def number_text(number: float, dtype: DataType) -> str:
     if dtype.kind == "f":  # LLVM spells both widths as the bits of a double
         return "0x" + struct.pack(">d", dtype.type(number)).hex()
-    return "null" if dtype == POINTER else str(int(number))
+    return "null" if dtype.kind == "V" else str(int(number))
 
 
 class Value:
@@ -73,7 +76,7 @@ class Value:
         return type_text(self.dtype, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{type_text(self.dtype, self.lanes)} {self.name}"
 
     def like(self, other: Number) -> Value:
         return other if isinstance(other, Value) else self.k.constant(other, self.dtype)
@@ -81,8 +84,8 @@ class Value:
     def matched(self, *others: Number) -> list[Value]:
         """This value and the others, with as many lanes as the widest."""
         values = [self, *map(self.like, others)]
-        lanes = max(value.lanes for value in values)
-        return [value.splat(lanes) for value in values]
+        lanes = max(map(_lanes, values))
+        return values if lanes == 1 else [value.splat(lanes) for value in values]
 
     def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -116,7 +119,8 @@ class Value:
         return self.k.pure(f"{opcode} {a}, {b.name}", dtype or a.dtype, a.lanes, a, b)
 
     def __add__(self, other: Number) -> Value:
-        if self.dtype.kind != "f" and self.like(other).number == 0 and self.like(other).lanes == 1:
+        other = self.like(other)
+        if self.dtype.kind != "f" and other.number == 0 and other.lanes == 1:
             return self
         return self._instruction(other, "fadd", "add")
 
@@ -124,7 +128,8 @@ class Value:
         return self._instruction(other, "fsub", "sub")
 
     def __mul__(self, other: Number) -> Value:
-        if self.like(other).number == 1 and self.like(other).lanes == 1:
+        other = self.like(other)
+        if other.number == 1 and other.lanes == 1:
             return self
         return self._instruction(other, "fmul", "mul")
 

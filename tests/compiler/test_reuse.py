@@ -1,0 +1,46 @@
+"""Layers that repeat share a kernel, and layers that merely look alike do not."""
+
+import numpy as np
+import pytest
+
+import samediff
+from samediff.compiler import generation
+
+X = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
+Y = np.random.default_rng(1).normal(size=(8, 8)).astype(np.float32)
+
+
+def test_a_repeated_layer_is_written_once(monkeypatch):
+    written, generate = [], generation.contraction_kernel
+    monkeypatch.setattr(
+        generation, "contraction_kernel", lambda c: written.append(c) or generate(c)
+    )
+    weights = np.random.default_rng(2).normal(size=(4, 8, 8)).astype(np.float32)
+    graph = samediff.SameDiff()
+    y, expected = graph.placeholder("x", ("rows", 8)), X
+    for number, w in enumerate(weights):
+        y, expected = y @ graph.constant(f"w{number}", w), expected @ w
+    np.testing.assert_allclose(graph.output({"x": X}, [y])[y.name], expected, atol=1e-4)
+    assert len(written) == 1
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda x, y: (x - y, y - x),
+        lambda x, y: (x * x, x * y),
+        lambda x, y: (x * y + x, x * y + y),
+        lambda x, y: (x + 1, y + 2),
+        lambda x, y: (x * 0.0, x * -0.0),
+        lambda x, y: (x[:4] + 1, y[4:] + 1),
+        lambda x, y: (x.sum(0), y.sum(1)),
+    ],
+)
+@pytest.mark.parametrize("shape", [(8, 8), ("rows", "columns")])
+def test_lookalikes_keep_their_own_results(pair, shape):
+    graph = samediff.SameDiff()
+    outputs = pair(graph.placeholder("x", shape), graph.placeholder("y", shape))
+    results = graph.output({"x": X, "y": Y}, outputs)
+    for y, expected in zip(outputs, pair(X, Y)):
+        np.testing.assert_allclose(results[y.name], expected, atol=1e-5)
+        np.testing.assert_array_equal(np.signbit(results[y.name]), np.signbit(expected))
