@@ -94,8 +94,11 @@ def _module(function: Function) -> Any:
 
 @functools.cache
 def _machine(target: Target, optimise: bool) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if target.triple != llvm.get_process_triple():  # the others take memory even if never used
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=2 if optimise else 0, codemodel="jitdefault", jit=True
     )
