@@ -33,6 +33,16 @@ def cube(graph, x):
     return graph.while_loop([1, x], lambda i, y: i < 3, lambda i, y: (i + 1, y * x))[1]
 
 
+def cube_gradient(graph, a):
+    power = graph.while_loop([1, a], lambda i, y: i < 3, lambda i, y: (i + 1, y @ a))[1]
+    return graph.grad(power.sum(), a)
+
+
+def cube_gradient_formula(a):
+    powers = [np.linalg.matrix_power(a.T, n) for n in range(3)]
+    return sum(powers[n] @ np.ones_like(a) @ powers[2 - n] for n in range(3))
+
+
 def square_or_negate(graph, x):
     return graph.if_cond((x * x).sum() > 0, lambda: x * x, lambda: -x)
 
@@ -49,6 +59,7 @@ CASES = [
     ),
     case(read_twice, [normal(3, 2)], lambda x: x[2] * x[1] + x, id="list-read-twice"),
     case(cube, [normal(2, 3)], lambda x: x**3, id="while"),
+    case(cube_gradient, [normal(3, 3)], cube_gradient_formula, id="while-gradient"),
     case(square_or_negate, [normal(2, 3)], np.square, id="if"),
     case(
         lambda g, x: g.grad(x.mean() ** 2, x),
