@@ -178,7 +178,8 @@ def check_round_trip(op):
     if all(field.list_name for field in properties_of(type(op))):
         assert samediff.make_op(op.op_name, op.i_args, op.t_args, op.b_args, op.d_args) == op
     else:
-        assert hasattr(op, "subgraphs"), f"{op.op_name} has a field without a slot"
+        holds_graph = hasattr(op, "subgraphs") or hasattr(getattr(op, "loop", None), "subgraphs")
+        assert holds_graph, f"{op.op_name} has a field without a slot"
 
 
 def _check_values(case, backend, sizes):

@@ -34,7 +34,7 @@ def cube(graph, x):
 
 
 def cube_gradient(graph, a):
-    power = graph.while_loop([1, a], lambda i, y: i < 3, lambda i, y: (i + 1, y @ a))[1]
+    power = graph.while_loop([1, a], lambda i, y: i < 2, lambda i, y: (i + 1, y @ a @ a))[1]
     return graph.grad(power.sum(), a)
 
 
