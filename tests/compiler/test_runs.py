@@ -13,7 +13,11 @@ import pytest
 import samediff
 from samediff.backends.executable import prepare
 from samediff.backends.options import Options
+from samediff.compiler.lowering import Settings, lower
 from samediff.compiler.machine.linking import compiled_count
+from samediff.compiler.machine.target import current_target
+from samediff.compiler.program import build_program
+from samediff.compiler.steps import Launch, Repeat
 from samediff.graph.task import Task
 
 rng = np.random.default_rng(0)
@@ -113,6 +117,25 @@ def test_loops_and_their_gradients_need_no_host_step():
 
     np.testing.assert_allclose(slope.eval(feeds), 5001 * np.array(feeds["x"]) ** 5000)
     assert not graph.explain(feeds | {"steps": 2}, [slope]).host_steps
+
+
+def test_the_gradient_of_reading_a_row_in_each_step_moves_only_that_row():
+    graph = samediff.SameDiff()
+    x = graph.placeholder("x", (None, 40))
+    start = graph.zeros_like(x[0])
+    _, total = graph.while_loop(
+        [0, start], lambda i, _: i < x.dim(0), lambda i, total: (i + 1, total + x[i] * x[-1 - i])
+    )
+    (slope,) = graph.grad(total, [x])
+    fed = rng.random((300, 40), dtype=np.float32)
+    np.testing.assert_allclose(slope.eval({"x": fed}), 2 * fed[::-1], rtol=1e-6)
+
+    task = Task((slope,))
+    region = lower(task, {x: x.type}, Settings(current_target(), False, True))
+    driver = build_program(region, list(x.type.symbols), [], current_target()).driver
+    bodies = [step.body for step in driver.steps if isinstance(step, Repeat)]
+    works = [step.kernel.work for body in bodies for step in body if isinstance(step, Launch)]
+    assert works and all(isinstance(work, int) for work in works)
 
 
 @pytest.mark.parametrize("commits", [True, False])

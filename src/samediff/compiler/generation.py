@@ -147,13 +147,16 @@ class Generator:
     def _scattered(
         self, op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable
     ) -> Buffer:
-        buffer, elements, index = (
-            Buffer.row_major(x.dtype, x.dims),
-            Elements(self.buffers),
-            loop_index(x.dims),
-        )
-        self._fill(buffer, index, self._reader(x))
-        index = loop_index(updates.dims)
+        buffer = Buffer.row_major(x.dtype, x.dims)
+        self._fill(buffer, loop_index(x.dims), self._reader(x))
+        self.scatter_into(buffer, op, x, indices, updates)
+        return buffer
+
+    def scatter_into(
+        self, buffer: Buffer, op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable
+    ) -> None:
+        """Apply the updates to `buffer`, which holds `x`."""
+        elements, index = Elements(self.buffers), loop_index(updates.dims)
         symbol, size, given, place = elements.through_indices(op, x, indices, index)
         offset, value = buffer.offset(place), elements.at(updates, index)
         if op.mode != "update":
@@ -162,7 +165,6 @@ class Generator:
         self.kernels.append(
             self._once(loop_kernel, self.target, loop_symbols(index), [statement], in_order=True)
         )
-        return buffer
 
     def _anchored(self, node: Node, anchor: Node, views: Sequence[Node]) -> Buffer:
         y, product_ = node.outputs[0], anchor.outputs[0]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.fusion import LOOPED
 from samediff.compiler.kernels.operations import has_machine_code
 from samediff.compiler.kernels.storage import is_native
-from samediff.compiler.lowered_ops import Commit, Lowered, Region, Regional
+from samediff.compiler.lowered_ops import Commit, Lowered, Region, Regional, Result
 from samediff.compiler.steps import Boxed, Linked, Place
 from samediff.core.sizes import Symbol
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.variable import Node
 from samediff.ops.elementwise import Elementwise
+from samediff.ops.gathering import Scatter
 from samediff.ops.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList
 
 
@@ -45,6 +48,27 @@ def needs_host(node: Node) -> bool:
     # A user's subclass of a primitive may mean something else.
     is_ours = type(node.op).__module__.startswith("samediff.")
     return not (is_list_step(node) or (is_ours and isinstance(node.op, (*LOOPED, Lowered))))
+
+
+def updates_in_place(body: Region, bound: set[Symbol]) -> set[Node]:
+    """The scatters that a loop's state goes through, read by nothing else, back to its own place.
+
+    With them come the `Result` nodes that end those chains, and which then have nothing to copy.
+    """
+    nodes = needed_nodes(body, bound)
+    readers = Counter(x for node in nodes for x in node.inputs)
+    found: set[Node] = set()
+    for parameter, x in zip(body.parameters, body.results[1:]):
+        chain = []
+        while (
+            (node := x.producer) and isinstance(node.op, Result | Scatter) and not needs_host(node)
+        ):
+            chain.append(node)
+            if readers[x := node.inputs[0]] > 1:
+                break
+        if x is parameter and readers[x] == 1:
+            found.update(chain)
+    return found
 
 
 def needed_nodes(region: Region, bound: set[Symbol]) -> list[Node]:

@@ -11,7 +11,13 @@ from samediff.compiler.fusion import Group, fuse
 from samediff.compiler.generation import Generator
 from samediff.compiler.lowered_ops import Branch, Commit, Loop, ReadSizes, Region, Regional, Result
 from samediff.compiler.machine.target import Target
-from samediff.compiler.placement import is_list_step, needed_nodes, needs_host, place_for
+from samediff.compiler.placement import (
+    is_list_step,
+    needed_nodes,
+    needs_host,
+    place_for,
+    updates_in_place,
+)
 from samediff.compiler.reuse import KernelMemo
 from samediff.compiler.steps import (
     Boxed,
@@ -29,7 +35,7 @@ from samediff.compiler.steps import (
 )
 from samediff.core.sizes import Symbol, as_symbol, symbols_in
 from samediff.graph.variable import Node, SDVariable, Weight
-from samediff.ops.gathering import AtIndices
+from samediff.ops.gathering import AtIndices, Scatter
 from samediff.ops.logic import WrapIndex
 from samediff.ops.shapes import Identity
 from samediff.ops.sources import Literal
@@ -50,6 +56,7 @@ class Scheduler:
         self.weights: dict[Place, Weight] = {}
         self.preparation: list[Step] = []
         self._bound, self._changing = set(given), set(changing)
+        self._in_place: set[Node] = set()
         self._paces: dict[SDVariable, Pace] = {}
         self._is_nested = False
         self._memo = KernelMemo()
@@ -142,10 +149,13 @@ class Scheduler:
             return generator.row_major(x) if isinstance(place, Buffer) else place
 
         steps: list[Step] = []
-        if isinstance(node.op, Result) and isinstance(
-            items := self.places.get(node.inputs[0]), Linked
+        first = self.places.get(node.inputs[0]) if node.inputs else None
+        if first and (
+            node in self._in_place or (isinstance(node.op, Result) and isinstance(first, Linked))
         ):
-            self.places[node.outputs[0]] = items
+            self.places[node.outputs[0]] = first
+            if isinstance(node.op, Scatter):
+                generator.scatter_into(cast(Buffer, first), node.op, *node.inputs)
         elif on_host or is_list_step(node):
             op = Identity() if isinstance(node.op, Result) else node.op
             inputs, (outputs, binds) = list(map(dense, node.inputs)), self._place_outputs(node)
@@ -204,6 +214,8 @@ class Scheduler:
         boxing: list[Step] = []
         for target, x in zip(targets, sources):
             match target, self.places[x]:
+                case Buffer(), Buffer() as source if source is target:
+                    pass
                 case Buffer(), Buffer() as source:
                     move.pairs.append((target, source))
                     sizes = zip(map(as_symbol, target.shape), source.shape)
@@ -226,6 +238,7 @@ class Scheduler:
         condition = cast(Buffer, place_for(node.inputs[0].type))
         state, binds = self._place_outputs(node)
         start = self._hand_over([condition, *state], node.inputs[:count], binds)
+        self._in_place |= updates_in_place(region, self._bound)
         before, body = self._inner_block(region, state, node.inputs[count:], steady)
         body += self._hand_over([condition, *state], region.results, binds)
         return [

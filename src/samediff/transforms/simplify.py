@@ -11,6 +11,7 @@ from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
 from samediff.ops.branching import If
+from samediff.ops.gathering import Scatter
 from samediff.ops.logic import Cast, Where, where
 from samediff.ops.padding import PadConstant
 from samediff.ops.reductions import Reduce
@@ -100,6 +101,21 @@ def drop_neutral_operand(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> R
     return None
 
 
+@rewrite(Add)
+def scatter_onto_addend(op: Add, a: SDVariable, b: SDVariable) -> Replacement:
+    """The gradient of a gather is added where it falls, and not first spread over zeros."""
+    for total, base in ((a, b), (b, a)):
+        scatters = []
+        while (node := base.producer) and isinstance(node.op, Scatter) and node.op.mode == "add":
+            scatters.append(node)
+            base = node.inputs[0]
+        if scatters and uniform_value(base) == 0 and base.shape and base.shape == total.shape:
+            for node in reversed(scatters):
+                total = node.op(total, *node.inputs[1:])
+            return total
+    return None
+
+
 @rewrite(Where)
 def resolve_fixed_choice(
     op: Where, condition: SDVariable, a: SDVariable, b: SDVariable
@@ -156,6 +172,7 @@ SIMPLIFICATIONS = (
     drop_lone_concat,
     drop_trivial_reduction,
     drop_neutral_operand,
+    scatter_onto_addend,
     resolve_fixed_choice,
     resolve_fixed_branch,
     expand_simple_power,
