@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -96,12 +96,7 @@ class CompositeOp(DynamicCustomOp):
 
     def _probed_data_types(self, inputs: Sequence[ValueType]) -> list[DataType]:
         """Data types do not depend on ranks, so any rank at which the op decomposes tells them."""
-        for rank in (None, 2, 4, 1, 3, 5, 0):
-            shape = None if rank is None else (fresh_size(),) * rank
-            guess = [
-                TensorType(x.dtype, shape) if isinstance(x, TensorType) and x.shape is None else x
-                for x in inputs
-            ]
+        for guess in with_guessed_ranks(inputs):
             try:
                 return [kind.dtype for kind in _expanded(self, guess).types]
             except DataTypeError:
@@ -124,6 +119,16 @@ class CompositeOp(DynamicCustomOp):
         if type(self).do_diff is CompositeOp.do_diff:
             return deferred_gradients(node, grads, wanted)
         return super().pull_back(node, grads, wanted)
+
+
+def with_guessed_ranks(inputs: Sequence[ValueType]) -> Iterator[list[ValueType]]:
+    """`inputs` as they are, and then with each likely rank in the place of the unknown ones."""
+    for rank in (None, 2, 4, 1, 3, 5, 0):
+        shape = None if rank is None else (fresh_size(),) * rank
+        yield [
+            TensorType(x.dtype, shape) if isinstance(x, TensorType) and x.shape is None else x
+            for x in inputs
+        ]
 
 
 def deferred_gradients(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:

@@ -218,18 +218,19 @@ def build_while(
         traces.append(trace(condition.graph, kinds, body))
         return [y.type for y in traces[-1].results[1:]]
 
-    settled_types([x.type for x in state], step)
-    return _add_while(traces[-1].subgraph(), condition, state, traces[-1].captured, name)
+    kinds = settled_types([x.type for x in state], step)
+    return _add_while(traces[-1].subgraph(), kinds, condition, state, traces[-1].captured, name)
 
 
 def _add_while(
     body: Subgraph,
+    kinds: Sequence[ValueType],
     condition: SDVariable,
     state: Sequence[SDVariable],
     captured: Sequence[SDVariable],
     name: str | None,
 ) -> list[SDVariable]:
-    if not draws(body):
+    if not draws(body, [*kinds, *(x.type for x in captured)]):
         return While(body).outputs(condition, *state, *captured, name=name)
 
     def numbered(*values: SDVariable) -> list[SDVariable]:
@@ -273,4 +274,5 @@ def build_tested_while(
         return [*apply(goes_on, [*results, *inputs[count:]]), *results]
 
     (first,) = goes_on.inline(graph, [*state, *captured])
-    return _add_while(Subgraph.build(count + len(captured), joined), first, state, captured, name)
+    whole = Subgraph.build(count + len(captured), joined)
+    return _add_while(whole, kinds, first, state, captured, name)
