@@ -3,9 +3,12 @@
 import functools
 
 import numpy as np
+import pytest
 from ops.harness import booleans, case, checks, integers, normal, positive
 from scipy import special, stats
 from scipy.spatial import distance
+
+import samediff
 
 norm = np.linalg.vector_norm
 
@@ -173,3 +176,27 @@ CASES = [
     ),
 ]
 TestCases = checks(CASES)
+
+
+SCALED = {  # each with the power of a factor on its input that the result grows by
+    "norm2": (lambda g, x: g.norm2(x, 1), 1),
+    "standard_deviation": (lambda g, x: g.standard_deviation(x, 1), 1),
+    "euclidean_distance": (lambda g, x: g.math.euclidean_distance(x, x[:, ::-1], 1), 1),
+    "standardize": (lambda g, x: g.math.standardize(x, 1), 0),
+    "cosine_similarity": (lambda g, x: g.math.cosine_similarity(x, x[:, ::-1], 1), 0),
+}
+
+
+@pytest.mark.parametrize(("dtype", "extreme"), [("float32", 1e30), ("float64", 1e300)])
+@pytest.mark.parametrize("name", SCALED)
+def test_squares_neither_overflow_nor_vanish(name, dtype, extreme, backend):
+    (function, power), graph = SCALED[name], samediff.SameDiff(backend=backend)
+    factors = np.array([[1], [extreme], [1 / extreme]])
+    x = graph.placeholder("x", (3, 4), dtype)
+    y = function(graph, x).reshape(3, -1)
+    outputs = [y, *graph.grad(y[:, 0], [x])]
+
+    values, gradients = graph.output({x: factors * [1, -2, 7, 5]}, outputs).values()
+
+    for rows in (values / factors**power, gradients / factors ** (power - 1)):
+        np.testing.assert_allclose(rows, rows[[0, 0, 0]], rtol=1e-5, equal_nan=False)

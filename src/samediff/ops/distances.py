@@ -12,7 +12,8 @@ from samediff.ops.functions import widened
 from samediff.ops.reductions import AlongAxes
 from samediff.ops.shapes import shape_of
 from samediff.ops.slicing import Stack
-from samediff.ops.statistics import CountNonZero, Norm2
+from samediff.ops.statistics import CountNonZero, Norm2, SquaredNorm, scale_for_squares
+from samediff.ops.transcendental import sqrt
 from samediff.ops.widening import FloatLayer
 
 
@@ -55,9 +56,10 @@ class CosineSimilarity(AlongAxes, FloatLayer):
     op_name = "cosinesimilarity"
 
     def decompose(self, a: SDVariable, b: SDVariable) -> SDVariable:
-        products, norm = a * b, Norm2(self.axes, self.keepdims)
-        a, b = (x.broadcast_to(shape_of(products)) for x in (a, b))
-        return products.sum(self.axes, self.keepdims) / norm(a) / norm(b)
+        shape, squares = shape_of(a * b), SquaredNorm(self.axes, self.keepdims)
+        a, b = (x.broadcast_to(shape) for x in (a, b))
+        a, b = (x * scale_for_squares(x, self.axes) for x in (a, b))
+        return (a * b).sum(self.axes, self.keepdims) / sqrt(squares(a)) / sqrt(squares(b))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from samediff.core.dtypes import BOOL, FLOAT32, INT64, UINT64, is_float
@@ -10,10 +11,10 @@ from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum
-from samediff.ops.functions import IsFinite, Square, widened
+from samediff.ops.functions import IsFinite, Square, float_limits, widened
 from samediff.ops.logic import where
 from samediff.ops.reductions import AlongAxes, positions_along
-from samediff.ops.shapes import stop_gradient
+from samediff.ops.shapes import shape_of, stop_gradient
 from samediff.ops.transcendental import exp, log, sqrt
 
 
@@ -21,6 +22,17 @@ def root_of_squares(squares: SDVariable) -> SDVariable:
     """The square root, with a zero gradient at 0 where the plain one would make NaN."""
     is_zero = squares.eq(0)
     return where(is_zero, 0, sqrt(where(is_zero, 1, squares)))
+
+
+def scale_for_squares(x: SDVariable, axes: tuple[int, ...] | None) -> SDVariable:
+    """A factor for each run along `axes`, after which its squares neither overflow nor vanish.
+
+    It is a power of two, and 1 for all but extreme values, so it rounds nothing.
+    """
+    eighth = float_limits(x.dtype).maxexp // 8
+    bound, factor = 2.0 ** (3 * eighth), x.graph.literal(2.0 ** (5 * eighth), x.dtype)
+    largest = abs(x).max(axes, keepdims=True)
+    return where(largest > bound, 1 / factor, where(largest < 1 / bound, factor, 1))
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,12 @@ class FloatStatistic(AlongAxes, CompositeOp):
     def decompose(self, x: SDVariable) -> SDVariable:
         self.require_float(x.dtype)
         return self.formula(widened(x)).cast_to(x.dtype)
+
+    def root_of(self, squares: Callable[[SDVariable], SDVariable], x: SDVariable) -> SDVariable:
+        """sqrt(squares(x)) for a quadratic reduction, also where that alone is out of range."""
+        scale = scale_for_squares(x, self.axes)
+        root = root_of_squares(squares(x * scale))
+        return root / scale.reshape(shape_of(root))
 
 
 @dataclass(frozen=True)
@@ -67,7 +85,7 @@ class StandardDeviation(Variance):
     op_name = "reduce_stdev"
 
     def formula(self, x: SDVariable) -> SDVariable:
-        return root_of_squares(super().formula(x))
+        return self.root_of(super().formula, x)
 
 
 @dataclass(frozen=True)
@@ -80,9 +98,10 @@ class Standardize(CompositeOp):
 
     def decompose(self, x: SDVariable) -> SDVariable:
         self.require_float(x.dtype)
+        wide = widened(x) * scale_for_squares(widened(x), self.axes)
         # Measured from the largest, equal elements are exactly 0, however their mean rounds.
-        wide = widened(x) - stop_gradient(widened(x).max(self.axes, keepdims=True))
-        spread = StandardDeviation(self.axes, True)(wide)
+        wide -= stop_gradient(wide.max(self.axes, keepdims=True))
+        spread = root_of_squares(Variance(self.axes, True)(wide))
         centred = wide - wide.mean(self.axes, keepdims=True)
         return (centred / where(spread.eq(0), math.inf, spread)).cast_to(x.dtype)
 
@@ -139,7 +158,7 @@ class Norm2(FloatStatistic):
     op_name = "reduce_norm2"
 
     def formula(self, x: SDVariable) -> SDVariable:
-        return root_of_squares(SquaredNorm(self.axes, self.keepdims)(x))
+        return self.root_of(SquaredNorm(self.axes, self.keepdims), x)
 
 
 @dataclass(frozen=True)
