@@ -127,7 +127,14 @@ class FoundingOp(Workload):
         return ("torch", "samediff") if self.backward else ("torch", "samediff", "onnxruntime")
 
     def prepare(self, path):
-        self._graph().save(path)
+        import onnx.parser
+
+        if (body := _ONNX_BODIES.get(self.function)) is None:
+            self._graph().save(path)
+            return
+        header = '<ir_version: 8, opset_import: ["" : 17]>'
+        signature = f"op (float{list(self.shape)} x) => (float[] y)"
+        onnx.save(onnx.parser.parse_model(f"{header} {signature} {{ {body} }}"), path)
 
     def start(self, engine, path):
         feeds = {"x": noise(self.shape)}
@@ -181,6 +188,16 @@ def _pooling(function, arguments, **properties):
     arguments = arguments | {"kernel_size": 3, "stride": 2}
     return "LegacyPooling2D", window | properties, function, arguments, (32, 64, 112, 112)
 
+
+# samediff writes these as several nodes, which would keep ONNX Runtime from its own kernels.
+_ONNX_BODIES = {
+    "lp_pool2d": "y = LpPool <kernel_shape = [3, 3], strides = [2, 2], p = 2> (x)",
+    "interpolate": """
+        scales = Constant <value = float[5] {1, 1, 2, 2, 2}> ()
+        y = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">
+            (x, , scales)
+    """,
+}
 
 _FOUNDING_OPS = {
     "im2col": (
