@@ -41,7 +41,7 @@ def _outline(root: object) -> tuple[Hashable, list[Buffer]]:
 
     What compares by identity is spelled out when first met, and from then on is given by number.
     """
-    key: list[Hashable] = []
+    key: list[object] = []
     numbers: dict[object, int] = {}
     pending: list[Any] = [root]
     while pending:

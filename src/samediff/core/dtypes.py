@@ -74,8 +74,9 @@ def as_array(value: object, dtype: DataType | None = None) -> Array:
     if type(value) is int and dtype is not None and is_float(dtype) and abs(value) < 2**1023:
         value = float(value)  # a Python scalar takes the type, as nearly as it can
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+        has_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if has_only_dlpack else np.asarray(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise FeedError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
     found = as_dtype(array.dtype)
     if found == STRING:

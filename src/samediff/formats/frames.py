@@ -176,7 +176,8 @@ class _Builder:
 
     def _conditional(self, scope: _Scope, conditional: Conditional) -> dict[str, Sequence[Value]]:
         predicate = _tensor(scope.value(conditional.predicate), conditional.predicate)
-        merges, results = conditional.merges, []
+        merges = conditional.merges
+        results: list[Value] = []
 
         def branch(outcome: bool) -> list[SDVariable]:
             ports = [self.flow.nodes[merge].inputs[at[outcome]] for merge, at in merges.items()]

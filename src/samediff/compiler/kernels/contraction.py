@@ -162,7 +162,7 @@ class _Writer:
                     sums += ((panel - first_panel) * self.block_rows + part.top) * width
                 multiply_tile(c.tile, part, terms, row_offsets, b, next_b, sums, adds=turn)
                 with k.when(turn.eq(size(self.segment_chunks + self.pieces - 2))):
-                    self._finish(scope, sums, first_row + part.top, part.count, panel)
+                    self._finish(scope, sums, first_row + part.top, part.height, panel)
 
     @contextmanager
     def _tiles(self, first: Value, last: Value, rows: Value) -> Iterator[tuple[Value, Rows]]:

@@ -25,10 +25,10 @@ class Gatherer:
         self.row_offsets = k.array(INT64, tiles * tile.rows)
         with tile_rows(tile, rows) as part:
             is_adjacent, first = k.constant(1, BOOL), offsets[part.top]
-            for row in range(tile.rows):
-                is_adjacent &= offsets[(part.top + row).min(rows - 1)].eq(first + row)
+            for step in range(tile.rows):
+                is_adjacent &= offsets[(part.top + step).min(rows - 1)].eq(first + step)
             self._is_adjacent[part.number] = is_adjacent.convert(INT64)
-            with k.loop(part.count) as row:
+            with k.loop(part.height) as row:
                 self.row_offsets[part.top + row] = (
                     part.number * ((depth + _TERMS_AT_ONCE) * tile.rows) + row
                 )
@@ -49,7 +49,7 @@ class Gatherer:
             )
             with k.when(is_adjacent), k.loop(start, stop) as i:
                 (target + i * height).store((first + i * stride).load(height))
-            with k.when(~is_adjacent), k.loop(part.count) as row:
+            with k.when(~is_adjacent), k.loop(part.height) as row:
                 scattered = source + self._offsets[part.top + row]
                 with k.loop(start, stop) as i:
                     (target + row)[i * height] = scattered[i * stride]

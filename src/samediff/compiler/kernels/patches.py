@@ -27,10 +27,10 @@ _PATCHES_PER_ITEM = 8
 
 
 class Images(NamedTuple):
-    """[group, batch, *sizes, channel] in memory, channels adjacent: the `element` at `index`."""
+    """[group, batch, *sizes, channel] in memory, channels adjacent: the `element` at `place`."""
 
     element: Load
-    index: Shape
+    place: Shape
     shape: Shape
 
     @property

@@ -106,7 +106,7 @@ class Rows(NamedTuple):
 
     number: Value
     top: Value
-    count: Value
+    height: Value
 
 
 @contextmanager
@@ -138,7 +138,7 @@ def multiply_tile(
     lines = segments * length // _UNROLL
     ahead = next_b.of(BYTE) + rows.number.min(shares - 1) * (lines * CACHE_LINE)
     places = a, b, sums, row_offsets + rows.top, segment_offsets, ahead
-    counts = rows.count, segments, length, stride, a.k.index(adds)
+    counts = rows.height, segments, length, stride, a.k.index(adds)
     a.k.call(_tile_product(tile, terms.spacing), [*places, *counts])
 
 

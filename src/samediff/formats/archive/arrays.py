@@ -75,5 +75,5 @@ def _storable(array: Array) -> Array:
 
 def _stored_type(dtype: DataType) -> DataType:
     """Types that the NumPy side of safetensors lacks are stored as their bits."""
-    is_plain = dtype.isbuiltin == 1 and dtype.kind in "biuf" and dtype.itemsize <= 8
+    is_plain = dtype.type.__module__ == "numpy" and dtype.kind in "biuf" and dtype.itemsize <= 8
     return dtype if is_plain else np.dtype(f"u{min(dtype.itemsize, 8)}")
