@@ -96,3 +96,14 @@ def test_a_fed_shape_that_does_not_fit_is_refused(count, shape, then, graph):
     y = then(graph.placeholder("x", (None,)).reshape(graph.placeholder("shape", (2,), "int64")))
     with pytest.raises(ShapeError, match="do not fill"):
         y.eval({"x": np.ones(count), "shape": shape})
+
+
+@pytest.mark.parametrize(
+    ("length", "link", "count"), [(24, lambda x: x.reshape(6, 4).T, 60)], ids=["shuffles"]
+)
+def test_a_long_chain_of_views(length, link, count):
+    expected = x = np.arange(length, dtype="f4")
+    y = samediff.SameDiff().placeholder("x", (None,))
+    for _ in range(count):
+        y, expected = link(y), link(expected)
+    np.testing.assert_array_equal(y.eval({"x": x}), expected)

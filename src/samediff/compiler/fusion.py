@@ -43,6 +43,8 @@ _MOST_ROW_REDUCTIONS = 4
 # How many readers may each compute a value anew, and from how many ops.
 _MOST_REPEATS = 2
 _LONGEST_REPEATED = 4
+# Each may divide the indices again, and LLVM takes exponential time over nested divisions.
+_MOST_RESHAPES = 8
 
 
 class Use(NamedTuple):
@@ -107,7 +109,7 @@ def _can_join(
     if "dense" in uses:
         return False
     if isinstance(op, VIEWS):
-        return all(len(use.path) < _MOST_OPS for use in uses if isinstance(use, Use))
+        return all(_has_room_for(node, use) for use in uses if isinstance(use, Use))
     if 1 < len(uses) <= _MOST_REPEATS and _is_cheaper_to_repeat(node):
         return all(_can_join(node, {use}, groups, pace) for use in uses)
     (use, *others), y = uses, node.outputs[0]
@@ -156,6 +158,12 @@ def _is_cheaper_to_repeat(node: Node | None) -> bool:
             return True
         node = x.producer
     return False
+
+
+def _has_room_for(view: Node, use: Use) -> bool:
+    views = [view, *(node for node, _ in use.path)]
+    reshapes = sum(isinstance(node.op, Reshape) for node in views)
+    return len(views) <= _MOST_OPS and reshapes <= _MOST_RESHAPES
 
 
 def _join(node: Node, use: Use, group: Group) -> None:
