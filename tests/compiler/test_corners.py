@@ -99,7 +99,9 @@ def test_a_fed_shape_that_does_not_fit_is_refused(count, shape, then, graph):
 
 
 @pytest.mark.parametrize(
-    ("length", "link", "count"), [(24, lambda x: x.reshape(6, 4).T, 60)], ids=["shuffles"]
+    ("length", "link", "count"),
+    [(24, lambda x: x.reshape(6, 4).T, 60), (205, lambda x: x[1:], 200)],
+    ids=["shuffles", "slices"],
 )
 def test_a_long_chain_of_views(length, link, count):
     expected = x = np.arange(length, dtype="f4")

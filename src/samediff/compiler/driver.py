@@ -31,7 +31,16 @@ from samediff.compiler.steps import (
     all_steps,
 )
 from samediff.core.dtypes import FLOAT64, INT64
-from samediff.core.sizes import LONGEST_AXIS, Size, Symbol, bounds, symbols_in, terms_of
+from samediff.core.sizes import (
+    LONGEST_AXIS,
+    Atom,
+    Size,
+    Symbol,
+    bounds,
+    calls_within,
+    symbols_in,
+    terms_of,
+)
 
 # More than any machine has, and little enough that no offset within it overflows.
 _MOST_BYTES = 2**56
@@ -194,8 +203,13 @@ class DriverWriter:
 
     def size(self, size: Size) -> Value:
         if size not in self._sizes:
-            self._sizes[size] = size_value(self.k, size, self._values, lambda atom: None)
+            calls = calls_within(size, lambda call: call.size in self._sizes)
+            for part in (*(call.size for call in calls), size):
+                self._sizes[part] = size_value(self.k, part, {}, self._at_hand)
         return self._sizes[size]
+
+    def _at_hand(self, atom: Atom) -> Value | None:
+        return self._values[atom] if isinstance(atom, Symbol) else self._sizes.get(atom.size)
 
     def assign(self, values: Mapping[Symbol, Value]) -> None:
         for symbol, value in values.items():

@@ -208,6 +208,18 @@ def symbols_in(*sizes: object) -> frozenset[Symbol]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, SizeExpr)))
 
 
+def calls_within(size: Size, is_done: Callable[[Call], bool]) -> list[Call]:
+    """Each after those in its arguments, so that working through them needs no deep recursion."""
+    found: set[Call] = set()
+    pending = [size]
+    while pending:
+        for atom in itertools.chain.from_iterable(terms_of(pending.pop())):
+            if isinstance(atom, Call) and atom not in found and not is_done(atom):
+                found.add(atom)
+                pending += atom.arguments
+    return sorted(found, key=_serial)
+
+
 def as_symbol(size: object) -> Symbol | None:
     """The symbol that `size` is, if it is a bare one."""
     return size.atom if isinstance(size, SizeExpr) and isinstance(size.atom, Symbol) else None
@@ -323,18 +335,18 @@ class Substitution:
     def __call__(self, size: Size) -> Size:
         if not isinstance(size, SizeExpr) or size.symbols.isdisjoint(self._symbols):
             return size
+        for call in calls_within(size, self._is_done):
+            self._values[call] = _FUNCTIONS[call.function](*map(self, call.arguments))
         total: Size = 0
         for monomial, coefficient in size.terms.items():
             total += product([coefficient, *map(self._of_atom, monomial)])
         return total
 
+    def _is_done(self, call: Call) -> bool:
+        return call in self._values or call.symbols.isdisjoint(self._symbols)
+
     def _of_atom(self, atom: Atom) -> Size:
-        if atom not in self._values:
-            if isinstance(atom, Call) and not atom.symbols.isdisjoint(self._symbols):
-                self._values[atom] = _FUNCTIONS[atom.function](*map(self, atom.arguments))
-            else:
-                self._values[atom] = atom.size
-        return self._values[atom]
+        return self._values.get(atom, atom.size)
 
 
 _calls: weakref.WeakValueDictionary[object, Call] = weakref.WeakValueDictionary()
