@@ -109,3 +109,11 @@ def test_a_long_chain_of_views(length, link, count):
     for _ in range(count):
         y, expected = link(y), link(expected)
     np.testing.assert_array_equal(y.eval({"x": x}), expected)
+
+
+def test_a_pyramid_of_poolings():
+    graph, x = samediff.SameDiff(), np.random.default_rng(0).random((1, 3, 64, 64), "f4")
+    y = graph.placeholder("x", [None] * 4)
+    for _ in range(6):
+        y = graph.cnn.max_pooling2d(y, kernel=(2, 2), stride=(2, 2))
+    np.testing.assert_array_equal(y.eval({"x": x}), x.max((2, 3), keepdims=True))

@@ -43,6 +43,8 @@ _MOST_ROW_REDUCTIONS = 4
 # How many readers may each compute a value anew, and from how many ops.
 _MOST_REPEATS = 2
 _LONGEST_REPEATED = 4
+# A reduction writes its body several times over, so nesting multiplies the code.
+_MOST_NESTED_REDUCTIONS = 2
 # Each may divide the indices again, and LLVM takes exponential time over nested divisions.
 _MOST_RESHAPES = 8
 
@@ -134,7 +136,8 @@ def _can_join(
             and group.row_reductions < _MOST_ROW_REDUCTIONS
         )
     if isinstance(op, Reduce | Fold):
-        return not group.row_reductions
+        around = sum(isinstance(outer.op, Reduce | Fold) for outer, _ in use.path)
+        return not group.row_reductions and around < _MOST_NESTED_REDUCTIONS
     is_one_to_one = all(isinstance(view.op, Reshape | Permute) for view, _ in use.path)
     return (
         isinstance(op, Anchor)
