@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from samediff.compiler.buffers import Buffer, estimate
-from samediff.compiler.expressions import Accumulated, Expr, Load, extent
+from samediff.compiler.expressions import Accumulated, Expr, Load, extent, walk
 from samediff.compiler.kernels.axes import Axis, coordinates, index_expressions, merged, vectors
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.gathering import Gatherer
@@ -160,8 +160,11 @@ class _Writer:
                 sums = self.sums
                 if (self.pieces, self.segment_chunks) != (1, 1):
                     sums += ((panel - first_panel) * self.block_rows + part.top) * width
+                is_last = turn.eq(size(self.segment_chunks + self.pieces - 2))
+                with k.when(is_last):
+                    self._prefetch_results(scope, first_row + part.top, part.height, panel)
                 multiply_tile(c.tile, part, terms, row_offsets, b, next_b, sums, adds=turn)
-                with k.when(turn.eq(size(self.segment_chunks + self.pieces - 2))):
+                with k.when(is_last):
                     self._finish(scope, sums, first_row + part.top, part.height, panel)
 
     @contextmanager
@@ -199,6 +202,28 @@ class _Writer:
                 terms = Terms(a, self.segment_offsets, segments, length, stride)
                 yield terms, first * whole + start, group + piece
 
+    def _prefetch_results(self, scope: Scope, top: Value, rows: Value, panel: Value) -> None:
+        """Ask for the lines that the epilogue writes and reads, to arrive while the tile runs."""
+        c, k = self.c, self.k
+        own = {*c.batch, *c.rows, c.column}
+        streams = [
+            x
+            for x in walk([c.statement])
+            if isinstance(x, Load)
+            and coefficient_of(x.offset, c.column) == 1
+            and not symbols_in(x.offset).isdisjoint(c.rows)
+            and all(s in own or s.extent is None for s in symbols_in(x.offset))
+        ]
+        row_axes = merged(c.rows, [x.offset for x in streams])
+        with k.loop(rows) as row:
+            bindings = {**scope.bindings, **self._coordinates(top + row, row_axes)}
+            for x in streams:
+                start = k.pointer(x.buffer) + k.size(
+                    x.offset, bindings | {c.column: panel * c.tile.columns}
+                )
+                for line in range(0, c.tile.columns, CACHE_LINE // c.tile.dtype.itemsize):
+                    (start + line).prefetch(level=1)
+
     def _finish(self, scope: Scope, sums: Pointer, top: Value, rows: Value, panel: Value) -> None:
         c = self.c
         row_axes = merged(c.rows, index_expressions([c.statement]))
@@ -215,7 +240,11 @@ def finish_row(
     total, left = extent(column), panel * tile.columns
     is_even = isinstance(total, int) and total % tile.columns == 0
     width = k.index(tile.columns) if is_even else (k.size(total) - left).min(tile.columns)
-    widths = [tile.columns] if is_even and tile.vectors in (1, 2, 4) else [tile.lanes]
+    widths = (
+        [tile.columns]
+        if is_even and tile.vectors in (1, 2, 4)
+        else [tile.lanes, min(4, tile.lanes)]
+    )
     scope.hoist([statement], [column])
     for position, lanes in vectors(k, k.index(0), width, total, widths):
         element = scope.along(Axis(column, total), left + position, lanes)
