@@ -173,3 +173,16 @@ class NormPool(Pool):
         total = powers.sum(axes)
         root = where(total.eq(0), 0, where(total.eq(0), 1, total) ** (1 / self.p))
         return (scale * root).cast_to(x.dtype)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        # From the result alone, so that no tensor of taps is ever stored.
+        dtype = grad.dtype
+        x, y, grad = (z.cast_to(working_type(dtype)) for z in (*node.inputs, *node.outputs, grad))
+        windows = self.windows(x)
+        norms = where(y.eq(0), 1, y).expand_dims(windows.tap_axes)
+        ratios = windows.unfold(x) / norms
+        if self.p != 2:
+            powers = abs(where(ratios.eq(0), 1, ratios)) ** (self.p - 1)
+            ratios = where(ratios.eq(0), 0, where(ratios < 0, -powers, powers))
+        shares = where(y.eq(0), 0, grad).expand_dims(windows.tap_axes)
+        return [windows.fold(ratios * shares).cast_to(dtype)]
