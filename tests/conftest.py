@@ -18,3 +18,16 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the folder ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def hub_file():
+    """Gives the path of a file of a published model, downloading it on first use."""
+
+    def download(repository, name):
+        try:
+            return pytest.importorskip("huggingface_hub").hf_hub_download(repository, name)
+        except OSError:
+            pytest.skip(f"needs {repository} from Hugging Face")
+
+    return download
