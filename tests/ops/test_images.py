@@ -220,6 +220,18 @@ CASES = [
         [boxes(2, 12), uniform(0, 1, 2, 3, 12), np.array([4]), np.array([0.1]), np.array([0.3])],
         lambda *inputs: by_onnx("NonMaxSuppression", inputs, center_point_box=1),
     ),
+    *(
+        case(
+            lambda g, x, size, op: op(x, size),
+            [normal(9, 4, 1), (4, 7), Resize((0, 1), method, antialias=True, exclude_outside=True)],
+            resized_by(lambda d, step, kernel=kernel: kernel(d / max(step, 1))),
+            id=f"resize-{method}",
+        )
+        for method, kernel in {
+            "box": lambda d: np.heaviside(0.5 - d, 0.5),
+            "lanczos1": lambda d: np.sinc(d) ** 2 * (d < 1),
+        }.items()
+    ),
 ]
 TestCases = checks(CASES)
 
