@@ -112,6 +112,12 @@ CASES = [
     reduced("mean_by_weight", positive(4, 1), lambda losses, w: (losses * w).sum() / (3 * w.sum())),
     reduced("mean_by_nonzero_weight_count", positive(), lambda losses, w: losses.mean() * w),
     reduced("mean_by_nonzero_weight_count", None, lambda losses, _: losses.mean()),
+    case(
+        "loss.mean_pairwise_squared_error",
+        [normal(4, 3), normal(4, 3), positive(4)],
+        lambda y, p, w: (pairwise(y, p).ravel() * w).mean(),
+        id="pairwise-weights-by-example",
+    ),
 ]
 TestCases = checks(CASES)
 
@@ -149,7 +155,7 @@ def test_losses_mark_themselves():
 def test_a_label_that_is_no_class_is_an_error(label, backend):
     graph = SameDiff(backend=backend)
     labels = graph.placeholder("labels", (2,), "int64")
-    with pytest.raises(SameDiffError, match="index"):
+    with pytest.raises(SameDiffError, match=f"label {label} is no index.*Use 0 to 2"):
         graph.loss.sparse_softmax_cross_entropy(np.ones((2, 3)), labels).eval({labels: [0, label]})
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samediff.core.checks import may_stretch, shape_text
-from samediff.core.errors import ShapeError
+from samediff.core.dtypes import Array
+from samediff.core.errors import IndexRangeError, ShapeError
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import LogSoftmax, Relu, Softplus
@@ -105,7 +107,7 @@ class MeanSquaredError(WeightedLoss):
 class MeanPairwiseSquaredError(WeightedLoss):
     """For each example, the mean over pairs of its elements of (error i - error j) ** 2.
 
-    The losses keep the other axes, with size 1.
+    The losses keep the other axes, with size 1. A vector of weights has one for each example.
     """
 
     op_name = "mean_pairwssqerr_loss"
@@ -116,6 +118,11 @@ class MeanPairwiseSquaredError(WeightedLoss):
         centred = error - error.mean(axes, keepdims=True)
         count = as_number(dim_product(error.sizes[1:]), error)
         return 2 * (centred * centred).sum(axes, keepdims=True) / maximum(count - 1, 1)
+
+    def _spread(self, weights: SDVariable, losses: SDVariable) -> SDVariable:
+        if weights.ndim == 1:  # one for each example
+            weights = weights.reshape([weights.dim(0)] + [1] * (losses.ndim - 1))
+        return super()._spread(weights, losses)
 
 
 @dataclass(frozen=True)
@@ -251,6 +258,16 @@ class SparseSoftmaxCrossEntropy(FloatLayer):
         labels = labels.cast_to("int64")
         labels = where(labels < 0, labels - logits.dim(axis), labels)
         return -Gather(axis, batch_axes=axis)(LogSoftmax()(logits), labels)
+
+    def reference(self, labels: Array, logits: Array) -> Sequence[Array]:
+        try:
+            return super().reference(labels, logits)
+        except IndexRangeError:  # which shows a negative label as moved, and advises negative ones
+            classes = logits.shape[-1]
+            wrong = labels[(labels < 0) | (labels >= classes)][0]
+            raise IndexRangeError(
+                f"the label {wrong} is no index of the {classes} classes. Use 0 to {classes - 1}."
+            ) from None
 
 
 @dataclass(frozen=True)
