@@ -135,3 +135,9 @@ BODY = {"input_count": 1, "steps": [], "outputs": [0, 5]}
 def test_mistakes(mistake, message):
     with pytest.raises(SameDiffError, match=message):
         mistake()
+
+
+def test_an_op_that_holds_another_has_a_descriptor():
+    op = op_named("gradient", op=make_op("exp"), seeded=[True], wanted=[True])
+
+    assert op.descriptor and op.is_exec_special

@@ -66,12 +66,13 @@ class CompositeOp(DynamicCustomOp):
     @property
     def is_exec_special(self) -> bool:
         kind: type = type(self)
-        shapes = [(fresh_size(), fresh_size())] * input_counts(kind)[0]
+        if not (shapes := [(fresh_size(), fresh_size())] * input_counts(kind)[0]):
+            return True
         try:
             steps = self.definition(self._typical(FLOAT32, shapes)).steps
         except SameDiffError:
             return True
-        return not shapes or any(step.inputs and step.op.is_exec_special for step in steps)
+        return any(step.inputs and step.op.is_exec_special for step in steps)
 
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
         try:
