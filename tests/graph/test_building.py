@@ -194,3 +194,10 @@ def test_mistakes_are_explained_and_leave_nothing(mistake, message):
     with pytest.raises(SameDiffError, match=message):
         mistake(graph, x)
     assert (graph.variables, graph.nodes, list(x.consumers)) == ([x], [], [])
+
+
+def test_nd4js_names_for_what_a_variable_holds():
+    w = SameDiff().var("w", np.zeros((1, 2)))
+    w.set_array([[1.0, 2.0]])
+
+    assert (w.data_type(), w.get_shape(), w.get_arr().tolist()) == (np.float64, (1, 2), [[1, 2]])

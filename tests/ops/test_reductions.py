@@ -174,6 +174,26 @@ CASES = [
         lambda *_: np.uint8(10),
         id="manhattan-unsigned",
     ),
+    case(
+        "argmax",
+        [normal(3, 4, 5)],
+        lambda x: np.array([x[:, j].argmax() for j in range(4)]),
+        axis=(-1, 0),
+        id="argmax-two-axes",
+    ),
+    case(
+        lambda g, x: x.argmin([1, 2], keepdims=True),
+        [normal(3, 4, 5)],
+        lambda x: x.reshape(3, 20).argmin(1).reshape(3, 1, 1),
+        id="argmin-two-axes-kept",
+    ),
+    case(
+        "math.last_index",
+        [SIGNS.reshape(3, 2, 2), lambda x: x > 0],
+        lambda *_: np.array([2, -1, 3]),
+        axis=(1, 2),
+        id="last_index-two-axes",
+    ),
 ]
 TestCases = checks(CASES)
 

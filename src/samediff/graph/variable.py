@@ -25,6 +25,13 @@ Axes: TypeAlias = int | Sequence[int] | None
 Dim: TypeAlias = "int | SDVariable"
 
 
+def searching(search: DynamicCustomOp, axis: Axes, keepdims: bool) -> DynamicCustomOp:
+    """An op that finds an index, such as argmax, set to work along one axis, several or all."""
+    if isinstance(axis, Sequence):
+        return op_named("index_over_axes", axes=axis, keepdims=keepdims, search=search)
+    return search.replace(axis=axis, keepdims=keepdims)
+
+
 class VariableType(enum.Enum):
     """Where a variable's value comes from."""
 
@@ -205,6 +212,20 @@ class SDVariable(HidesPlumbing):
 
     def __iter__(self) -> Iterator[SDVariable]:
         return (self[i] for i in range(self.fixed_dim(0)))
+
+    # ND4J's names for `dtype`, `shape` and `value`
+
+    def data_type(self) -> DataType:
+        return self.dtype
+
+    def get_shape(self) -> Shape | None:
+        return self.shape
+
+    def get_arr(self) -> Array:
+        return self.value
+
+    def set_array(self, array: Any) -> None:
+        self.value = array
 
     # Arithmetic
 
@@ -428,14 +449,14 @@ class SDVariable(HidesPlumbing):
         return op_named("reduce_norm_max", axes=axis, keepdims=keepdims)(self, name=name)
 
     def argmax(
-        self, axis: int | None = None, keepdims: bool = False, name: str | None = None
+        self, axis: Axes = None, keepdims: bool = False, name: str | None = None
     ) -> SDVariable:
-        return op_named("argmax", axis=axis, keepdims=keepdims)(self, name=name)
+        return searching(op_named("argmax"), axis, keepdims)(self, name=name)
 
     def argmin(
-        self, axis: int | None = None, keepdims: bool = False, name: str | None = None
+        self, axis: Axes = None, keepdims: bool = False, name: str | None = None
     ) -> SDVariable:
-        return op_named("argmin", axis=axis, keepdims=keepdims)(self, name=name)
+        return searching(op_named("argmin"), axis, keepdims)(self, name=name)
 
 
 def _packed(arguments: tuple[Any, ...]) -> Any:

@@ -221,6 +221,25 @@ class ArgMin(ArgExtremum):
     reduction = ReduceMin
 
 
+@dataclass(frozen=True, kw_only=True)
+class IndexOverAxes(AlongAxes, CompositeOp):
+    """What `search`, an op such as `ArgMax`, finds along `axes`, flattened in ascending order."""
+
+    op_name = "index_over_axes"
+
+    search: DynamicCustomOp = i_arg(1)
+
+    def calculate_output_data_types(self, *inputs: Any) -> list[DataType]:
+        return [INT64]
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        axes = sorted(self.require_axes(self.axes, x.dims))
+        others = [axis for axis in range(x.ndim) if axis not in axes]
+        sizes = [*map(x.dim, others), dim_product(map(x.dim, axes))]
+        index = self.search.replace(axis=-1)(x.permute([*others, *axes]).reshape(sizes))
+        return index.expand_dims(axes) if self.keepdims else index
+
+
 @dataclass(frozen=True)
 class Cumulative(DynamicCustomOp):
     """A reduction, for each place on one axis, of the elements so far or (`exclusive`) before."""

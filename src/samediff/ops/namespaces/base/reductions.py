@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samediff.graph.calling import Operand
-from samediff.graph.variable import Axes
+from samediff.graph.variable import Axes, searching
 from samediff.ops import contraction, distances, einsum, reductions, statistics
 from samediff.ops.namespaces.arguments import axes_of, require_pairs
 from samediff.ops.namespaces.namespace import Namespace, T
@@ -59,24 +59,24 @@ class Reductions(Namespace[T]):
     def argmax(
         self,
         x: Operand,
-        axis: int | None = None,
+        axis: Axes = None,
         keepdims: bool = False,
         *,
         name: str | None = None,
     ) -> T:
-        """The int64 index of the first largest element, along `axis` or in the flattened x."""
-        return self._apply(reductions.ArgMax(axis, keepdims), x, name=name)
+        """The int64 index of the first largest element, in x flattened along `axis`, or wholly."""
+        return self._apply(searching(reductions.ArgMax(), axis, keepdims), x, name=name)
 
     def argmin(
         self,
         x: Operand,
-        axis: int | None = None,
+        axis: Axes = None,
         keepdims: bool = False,
         *,
         name: str | None = None,
     ) -> T:
-        """The int64 index of the first smallest element, along `axis` or in the flattened x."""
-        return self._apply(reductions.ArgMin(axis, keepdims), x, name=name)
+        """The int64 index of the first smallest element, in x flattened along `axis`, or wholly."""
+        return self._apply(searching(reductions.ArgMin(), axis, keepdims), x, name=name)
 
     def variance(
         self,

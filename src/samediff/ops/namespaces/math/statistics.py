@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from samediff.graph.calling import Operand
-from samediff.graph.variable import Axes, SDVariable
+from samediff.graph.variable import Axes, SDVariable, searching
 from samediff.ops import creation, distances, logic, reductions, statistics
 from samediff.ops.namespaces.arguments import Condition, axes_of, mask_of
 from samediff.ops.namespaces.namespace import Namespace, T
@@ -41,49 +41,49 @@ class Statistics(Namespace[T]):
     def iamax(
         self,
         x: Operand,
-        axis: int | None = None,
+        axis: Axes = None,
         keepdims: bool = False,
         *,
         name: str | None = None,
     ) -> T:
         """The int64 index of the largest magnitude."""
-        return self._apply_after(abs, reductions.ArgMax(axis, keepdims), x, name=name)
+        return self._apply_after(abs, searching(reductions.ArgMax(), axis, keepdims), x, name=name)
 
     def iamin(
         self,
         x: Operand,
-        axis: int | None = None,
+        axis: Axes = None,
         keepdims: bool = False,
         *,
         name: str | None = None,
     ) -> T:
         """The int64 index of the smallest magnitude."""
-        return self._apply_after(abs, reductions.ArgMin(axis, keepdims), x, name=name)
+        return self._apply_after(abs, searching(reductions.ArgMin(), axis, keepdims), x, name=name)
 
     def first_index(
         self,
         x: Operand,
         condition: Condition,
-        axis: int | None = None,
+        axis: Axes = None,
         keepdims: bool = False,
         *,
         name: str | None = None,
     ) -> T:
         """The int64 index of the first element that meets the condition, or -1 if none does."""
-        op = statistics.FirstTrue(axis, keepdims)
+        op = searching(statistics.FirstTrue(), axis, keepdims)
         return self._apply_after(mask_of(condition), op, x, name=name)
 
     def last_index(
         self,
         x: Operand,
         condition: Condition,
-        axis: int | None = None,
+        axis: Axes = None,
         keepdims: bool = False,
         *,
         name: str | None = None,
     ) -> T:
         """The int64 index of the last element that meets the condition, or -1 if none does."""
-        op = statistics.FirstTrue(axis, keepdims, last=True)
+        op = searching(statistics.FirstTrue(last=True), axis, keepdims)
         return self._apply_after(mask_of(condition), op, x, name=name)
 
     def count_non_zero(
