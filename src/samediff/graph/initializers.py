@@ -1,5 +1,7 @@
 """First values for trained variables."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import zlib
@@ -12,7 +14,8 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, ShapeError, UnknownNameError
 
 # A scheme's name, a number to fill with, or a function of a random generator and the shape.
-Initializer: TypeAlias = str | float | Callable[[np.random.Generator, tuple[int, ...]], Any]
+# Quoted, so that `numpy.random` loads only when something is drawn.
+Initializer: TypeAlias = str | float | Callable[["np.random.Generator", tuple[int, ...]], Any]
 
 # The standard deviation of a standard normal that is cut off at two of them.
 _TRUNCATED_DEVIATION = 0.8796256610342398
