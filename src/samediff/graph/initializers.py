@@ -14,7 +14,7 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, ShapeError, UnknownNameError
 
 # A scheme's name, a number to fill with, or a function of a random generator and the shape.
-# Quoted, so that `numpy.random` loads only when something is drawn.
+# The quotes let `numpy.random` load only when something is drawn.
 Initializer: TypeAlias = str | float | Callable[["np.random.Generator", tuple[int, ...]], Any]
 
 # The standard deviation of a standard normal that is cut off at two of them.
