@@ -1,6 +1,7 @@
 """`shapes=` on files that have their sizes baked in."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx_import.models import assert_same, normal, parsed, run_onnxruntime
 
@@ -67,3 +68,71 @@ def test_refusal_names_the_obstacle(shapes, message):
     text = "(float[1, 3] x) => (float[1, 5] y) { y = Concat <axis = 1> (w, x) }"
     with pytest.raises(samediff.SameDiffError, match=message):
         samediff.load(parsed(text, w=normal(1, 2)), shapes=shapes)
+
+
+BRANCH = """total = ReduceSum <keepdims = 0> (x)
+    large = Greater (total, total)
+    y = If (large) <then_branch = a () => (float[] p) { p = Reshape (x, s0) },
+                    else_branch = b () => (float[] q) { q = Flatten (x) }>"""
+
+# Each runs at any batch size with the likeliest reading of its constants, and gives wrong numbers.
+DOUBTFUL = {
+    "reshape-as-transpose": (
+        "t = Transpose <perm = [1, 0, 2]> (x) y = Reshape (t, s0)",
+        [(1, 5, 4), (1, 5, 4)],
+        "Reshape 'y'.*mixed up in the outputs",
+    ),
+    "unit-axes-in-a-row": (
+        "r = Reshape (x, s0) y = Softmax <axis = 0> (r)",
+        [(1, 4), (1, 1, 4)],
+        "Reshape 'r'.*mixed up in Softmax 'y'",
+    ),
+    "rows-or-columns": (
+        "t = Transpose <perm = [1, 0, 2]> (x) r = Reshape (t, s0) y = Softmax <axis = 0> (r)",
+        [(1, 5, 4), (5, 4)],
+        "Reshape 'r'.*mixed up in Softmax 'y'",
+    ),
+    "slice-of-1": ("y = Slice (x, s0, s1)", [(1, 4), (0, 0), (1, 2)], "Slice 'y'.*constant 1"),
+    "slice-of-4": ("y = Slice (x, s0, s1, s0)", [(4, 3), (0,), (4,)], "Slice 'y'.*constant 4"),
+    "branch-of-1": (BRANCH, [(1, 2, 3), (1, -1)], "If 'y'.*Reshape 'p' inside"),
+    "branch-of-4": (BRANCH, [(4, 2, 3), (4, -1)], "If 'y'.*Reshape 'p' inside"),
+}
+
+
+@pytest.mark.parametrize("batch", ["batch", 6])
+@pytest.mark.parametrize(("body", "sizes", "message"), DOUBTFUL.values(), ids=DOUBTFUL)
+def test_a_doubtful_constant_is_refused(body, sizes, message, batch):
+    with pytest.raises(samediff.SameDiffError, match=message):
+        samediff.load(exported(body, *sizes), shapes={"x": (batch, *sizes[0][1:])})
+
+
+@pytest.mark.parametrize("baked", [1, 4])
+def test_a_batch_that_was_merged_with_an_open_size_is_refused(baked):
+    text = f"(float[{baked}, n, 3] x) => (float[] y) {{ r = Reshape (x, a) y = Reshape (r, b) }}"
+    model = parsed(text, a=np.int64([-1, 3]), b=np.int64([baked, -1, 3]))
+    with pytest.raises(samediff.SameDiffError, match=r"Reshape 'y'.*mixed up"):
+        samediff.load(model, shapes={"x": ("batch", "n", 3)})
+
+
+def test_a_model_that_cannot_be_compared_says_so():
+    body = "r = Reshape (x, s0) noise = RandomNormalLike (r) y = Add (r, noise)"
+    with pytest.warns(UserWarning, match="RandomNormalLike 'noise'"):
+        samediff.load(exported(body, (1, 2, 3), (1, 6)), shapes={"x": ("batch", 2, 3)})
+
+
+@pytest.mark.parametrize("outputs", [None, ["grouped"]])
+@pytest.mark.parametrize("batch", ["batch", 2])
+def test_saving_gives_the_nodes_and_signature_of_the_file(batch, outputs, tmp_path):
+    body, sizes = CASES["attention"]
+    baked, path = exported(body, *sizes(1, 5)), tmp_path / "model.onnx"
+    baked = onnx.shape_inference.infer_shapes(baked)
+    graph = samediff.load(baked, shapes={"x": (batch, 5, 12)}, outputs=outputs)
+    graph.save(path)
+    saved = onnx.load(path)
+    assert saved.graph.input == baked.graph.input
+    assert list(saved.graph.node) == baked.graph.node[: 4 if outputs else None]
+    onnx.shape_inference.infer_shapes(saved, strict_mode=True)
+
+    graph.save(path, keep_signature=False)
+    feeds = {"x": normal(2, 5, 12)}
+    assert_same(run_onnxruntime(onnx.load(path), feeds), list(graph.output(feeds).values()))

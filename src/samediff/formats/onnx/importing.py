@@ -19,9 +19,17 @@ from samediff.core.errors import (
     UnknownNameError,
     UnsupportedError,
 )
+from samediff.core.sizes import Symbol
 from samediff.core.types import TensorType, ValueType
+from samediff.formats.onnx.batching import require_examples_apart
 from samediff.formats.onnx.datatypes import type_from_onnx
-from samediff.formats.onnx.freeing import SizeChange, SizeFreer, Types
+from samediff.formats.onnx.freeing import (
+    SizeChange,
+    SizeFreer,
+    Types,
+    ignores_change,
+    require_no_cut,
+)
 from samediff.formats.onnx.nodes import Translator, describe, listed, opsets_of
 from samediff.formats.onnx.reading import dense_array, read_model
 from samediff.formats.onnx.source import (
@@ -66,9 +74,9 @@ def import_onnx(
     wanted = {name: _reshaped(graph, name, kind, shapes or {}) for name, kind in inputs.items()}
     stored = _stored_values(proto, arrays, {*needed, *(key for n in nodes for key in n.reads)})
     plan = _Plan(names, stored, nodes)
-    values = plan.build(graph, wanted, plan.freed_ops(inputs, wanted) if shapes else {})
-
     results = [y.name for y in proto.output] if outputs is None else outputs
+    values = plan.build(graph, wanted, plan.freed_ops(inputs, wanted, results) if shapes else {})
+
     graph.outputs = [_defined(values, name, "the model's outputs") for name in results]
     source.stored = [values.get(key) for key, _ in _stored_keys(proto)]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
@@ -103,28 +111,41 @@ class _Plan:
             _add_node(graph, node, ops.get(node, node.op), values)
         return values
 
-    def freed_ops(self, declared: Types, wanted: Types) -> dict[NodeSource, DynamicCustomOp]:
+    def freed_ops(
+        self, declared: Types, wanted: Types, outputs: Sequence[str]
+    ) -> dict[NodeSource, DynamicCustomOp]:
         """The ops that let the model take `wanted` inputs, or an error at the node that cannot."""
         change = SizeChange(declared, wanted)
         if not change.is_needed:
             return {}
-        before, graph, freer = (
-            self.build(Graph.scratch(), declared, {}),
-            Graph.scratch(),
-            SizeFreer(),
-        )
-        ops = {}
+        undone, symbolic = change.undone(), change.symbolic()
+        freed = _symbols_of(symbolic) - _symbols_of(undone)
+        before = self.build(Graph.scratch(), declared, {})
+        graph, freer, ops, guesses = Graph.scratch(), SizeFreer(), {}, {}
         with change.explaining():
-            values = self.start(graph, change.symbolic())
+            values = self.start(graph, symbolic)
             for node in self.nodes:
                 ops[node] = node.op
                 if node.reads and node.proto.output[0]:
-                    ends = before[node.reads[0]], before[node.proto.output[0]]
+                    old, result = before[node.reads[0]], before[node.proto.output[0]]
+                    inputs = [values[key] for key in node.reads]
                     with located(describe(node.proto)):
-                        ops[node] = freer.adapted(node.op, [values[k] for k in node.reads], *ends)
+                        require_no_cut(node.op, inputs, old)
+                        if any(x.type.symbols for x in inputs):
+                            change.require_none_inside(node.proto, self.stored, {})
+                        ops[node] = freer.adapted(node.op, inputs, old, result)
+                    if ignores_change(node.op, inputs, old, freed):
+                        guesses[node] = old.tensor_type.static_shape
                 _add_node(graph, node, ops[node], values)
             change.try_out(lambda inputs: self.build(Graph.scratch(), inputs, ops))
+            present = [name for name in outputs if name in values]
+            for axes in change.doubtful_axes(leading=None in guesses.values()) if guesses else ():
+                require_examples_apart(before, values, undone, axes, present, self.nodes, guesses)
         return ops
+
+
+def _symbols_of(inputs: Types) -> set[Symbol]:
+    return {symbol for kind in inputs.values() for symbol in kind.symbols}
 
 
 def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:

@@ -18,6 +18,7 @@ from samediff.formats.onnx.export.verbatim import (
     verbatim,
 )
 from samediff.formats.onnx.export.writing import Writer
+from samediff.formats.onnx.freeing import WithFreedSizes
 from samediff.formats.onnx.source import (
     ModelSource,
     all_tensors,
@@ -45,7 +46,7 @@ def to_model(
     failures = []
     for candidate in range(first, NEWEST_OPSET + 1):
         try:
-            result = _Export(graph, source, candidate).model(keep_signature)
+            result = _attempt(graph, source, candidate, keep_signature)
         except NoFormError as failure:
             failures.append(failure)
             if not failure.later:
@@ -62,6 +63,18 @@ def to_model(
     )
 
 
+def _attempt(
+    graph: Graph, source: ModelSource, opset: int, keep_signature: bool
+) -> tuple[ModelProto, list[Array]]:
+    """Under the source's signature, its own nodes serve in place of those that `shapes=` freed."""
+    if keep_signature and any(isinstance(node.op, WithFreedSizes) for node in graph.nodes):
+        export = _Export(graph, source, opset, has_source_sizes=True)
+        result = export.model(keep_signature)
+        if export.is_unedited:
+            return result
+    return _Export(graph, source, opset, has_source_sizes=False).model(keep_signature)
+
+
 def _opset_of(model: ModelProto) -> int | None:
     return next((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), None)
 
@@ -69,8 +82,11 @@ def _opset_of(model: ModelProto) -> int | None:
 class _Export:
     """One attempt at writing a graph, in one opset."""
 
-    def __init__(self, graph: Graph, source: ModelSource, opset: int) -> None:
+    def __init__(
+        self, graph: Graph, source: ModelSource, opset: int, has_source_sizes: bool
+    ) -> None:
         self.graph, self.source, self.opset = graph, source, opset
+        self.has_source_sizes = has_source_sizes
         self.outputs = list(dict.fromkeys(graph.outputs))
         self.lowering = Lowering(opset)
         self.lowered: dict[SDVariable, SDVariable] = {}
@@ -86,7 +102,8 @@ class _Export:
 
     def _lower(self, node: Node) -> None:
         inputs = [self.lowered[x] for x in node.inputs]
-        kept = verbatim(node, _opset_of(self.source.model) or self.opset, self.opset)
+        source_opset = _opset_of(self.source.model) or self.opset
+        kept = verbatim(node, source_opset, self.opset, self.has_source_sizes)
         if not (kept and runs_correctly(kept.source.proto, [x.type for x in inputs], self.opset)):
             outputs = self.lowering.add_node(node.op, inputs).outputs
             # What cannot be spelled out stays as it came: another runtime may take it.

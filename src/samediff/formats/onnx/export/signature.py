@@ -28,14 +28,19 @@ def write_signature(
     # A caller of the original feeds all its inputs, also one that it makes no use of.
     is_drop_in = [y.name for y in outputs] == [y.name for y in original.output]
     inputs = [x for x in graph.inputs if x in needed or (is_drop_in and x.name in declared)]
-    if not is_unedited and any(_narrows(x, declared.get(x.name)) for x in inputs):
+    is_narrowed = any(_narrows(x, declared.get(x.name)) for x in inputs)
+    if is_narrowed and not is_unedited:
         declared = {}  # new nodes may rely on a size that the original left open
     symbols = {symbol for x in inputs for symbol in x.type.symbols}
 
     def value(x: SDVariable) -> ValueInfoProto:
         if x.name in declared and (is_unedited or _agrees(x.type, declared[x.name])):
             return declared[x.name]
-        return _inferred(x, symbols)
+        info = _inferred(x, symbols)
+        if is_narrowed and declared and x not in inputs:  # its sizes are those for other inputs
+            for size in info.type.tensor_type.shape.dim:
+                size.Clear()
+        return info
 
     listed = {x.name: value(x) for x in inputs}
     for name in (name for name, info in listed.items() if _lacks_rank(info)):
