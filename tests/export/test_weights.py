@@ -21,7 +21,7 @@ from samediff.ops.shapes import stop_gradient
 from samediff.ops.slicing import concat
 from samediff.ops.sorting import TopK
 from samediff.ops.transcendental import sqrt
-from samediff.transforms.reach import unreached_weights
+from samediff.transforms.reach import describe_unreached, reached_weights
 from samediff.transforms.weights import find_weights
 
 
@@ -50,6 +50,10 @@ USES = {
     "tracking-batch-norm": lambda x, w, c: TrackingBatchNorm()(x, c(3), c(3), w(3), w(3)),
     "folded-batch-norm": folded_batch_norm,
     "standardised-input": lambda x, w, c: (x - c(3, 1)) / c(3, 1),
+    "subtracted-shift": lambda x, w, c: (x @ w(3, 3) - w(3, 1)) * make_op("exp")(w(3, 1)),
+    "scaled-and-centred-input": lambda x, w, c: (x * c() - c(3)) @ w(3, 3),
+    "spelled-out-batch-norm": lambda x, w, c: (x @ w(3, 3) - c(3)) / sqrt(c(3)) * w(3) + w(3),
+    "half-folded-batch-norm": lambda x, w, c: (x @ w(3, 3) - c(3)) * (w(3) / sqrt(c(3) + c())),
     "additive-mask": lambda x, w, c: x + c(value=np.triu(np.full((3, 3), -1e9), 1)),
     "binary-mask": lambda x, w, c: x * c(value=np.tri(3)),
     "mask-as-condition": lambda x, w, c: where(c(3, 3) > 0.5, x, c()),
@@ -141,6 +145,33 @@ def test_what_stops_a_gradient_is_named(op_name, head):
     graph = SameDiff()
     before, after, aside = (graph.var(name, np.ones(3, np.float32)) for name in "abc")
     loss = (head(graph.placeholder("x", (None, 3)) * before) + after).sum()
-    found = unreached_weights([loss], [before, after, aside])
-    names = {x: node and node.op.op_name for x, node in found.items()}
-    assert names == {aside: None} | ({before: op_name} if op_name else {})
+    reached = reached_weights([loss], [before, after, aside])
+    assert reached == ([after] if op_name else [before, after])
+    assert describe_unreached([loss], [aside]) == "'c' (not used by the loss)"
+    if op_name:
+        assert describe_unreached([loss], [before]).startswith(f"'a' (stopped by {op_name} '")
+
+
+def test_training_names_each_obstacle_once():
+    graph = samediff.load(
+        parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]> g (float[2] x) => (float[2] y, float[2] side)
+        <float[2] a = {1, 2}, float[2] b = {3, 4}, float[2] c = {5, 6}, float[2] d = {7, 8}> {
+            xa = Mul(x, a)  whole = Floor(xa)
+            xb = Mul(x, b)  signs = Sign(xb)
+            side = Mul(x, c)
+            both = Add(whole, signs)
+            y = Mul(both, d)
+        }""")
+    )
+    graph.make_trainable()
+    feeds = {"x": np.float32([1, 2])}
+    graph.training_config = samediff.TrainingConfig(loss=graph["y"].sum(), updater=samediff.Adam())
+    with pytest.warns(UserWarning, match="no gradient") as caught:
+        graph.fit_batch(feeds), graph.fit_batch(feeds)
+    (message,) = (str(warning.message).lower() for warning in caught)
+    assert "'a' (stopped by floor 'whole'); 'b' (stopped by sign 'signs'); 'c' (not used" in message
+
+    graph.convert_to_constants(["d"])
+    with pytest.raises(samediff.SameDiffError, match=r"(?i)'a' \(stopped by floor 'whole'"):
+        graph.fit_batch(feeds)

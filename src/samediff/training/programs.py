@@ -28,6 +28,7 @@ from samediff.training.schedules import value_at
 from samediff.training.state import SUM, TrainingState
 from samediff.training.statistics import TrainingCopy
 from samediff.training.updaters import sqrt
+from samediff.transforms.reach import describe_unreached, reached_weights
 
 Group: TypeAlias = dict[SDVariable, SDVariable]
 
@@ -111,8 +112,16 @@ class Programs:
 
     def _gradients(self, variables: Iterable[SDVariable]) -> Group:
         weights = [x for x in variables if x.variable_type is VariableType.VARIABLE]
-        found = backpropagate([(loss, full_like(loss, 1)) for loss in self.losses], weights)
-        gradients = {w: _widened(g) for w, g in zip(weights, found) if g is not None}
+        # A composite gives zeros for what it stops, and on those a weight would still decay.
+        reached = reached_weights(self.losses, weights)
+        found = backpropagate([(loss, full_like(loss, 1)) for loss in self.losses], reached)
+        gradients = {w: _widened(g) for w, g in zip(reached, found) if g is not None}
+        if weights and not gradients:
+            raise GradientError(
+                f"no trainable weight has a gradient for {quoted(x.name for x in self.losses)}: "
+                f"none reaches {describe_unreached(self.losses, weights)}. Take the loss from a "
+                "value before that, or train other weights."
+            )
         if not gradients:
             raise GradientError(
                 f"no trainable weight has a gradient for {quoted(x.name for x in self.losses)}. "

@@ -16,7 +16,7 @@ from samediff.backends.executable import Executable
 from samediff.backends.explaining import Plan
 from samediff.backends.feeds import checked_values, keys_for, require_mapping
 from samediff.core.dtypes import Array
-from samediff.core.errors import UnsupportedError, quoted
+from samediff.core.errors import UnsupportedError
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType, Weight
@@ -27,6 +27,7 @@ from samediff.training.parallel import Ranks
 from samediff.training.programs import Programs
 from samediff.training.state import SUM, TrainingState
 from samediff.training.tracing import Observer, trace
+from samediff.transforms.reach import describe_unreached
 
 Feeds: TypeAlias = Mapping[Any, Any]
 # Is shown each weight, with what is about to be subtracted from it.
@@ -53,7 +54,7 @@ class Stepper:
         self._programs = Programs(config, state, losses, watched)
         self.score_names = self._programs.score_names
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
-        self._warn_of_unreached_weights()
+        self._warn_of_unreached_weights(losses)
 
     def take(self, feeds: Feeds, preview: Preview = None) -> list[Array]:
         """Learn from one batch, with an update if that is due."""
@@ -124,21 +125,20 @@ class Stepper:
             f"iteration {self.state.iteration}",
         )
 
-    def _warn_of_unreached_weights(self) -> None:
+    def _warn_of_unreached_weights(self, losses: Sequence[SDVariable]) -> None:
         reached = {w.weight for w in (*self._programs.gradients, *self._programs.statistics)}
-        names = [
-            x.name
+        weights = [
+            x
             for x in self._graph.variables
             if x.variable_type is VariableType.VARIABLE
             and x.weight not in reached
             and x.name not in self.state.reported
         ]
-        if names:
-            self.state.reported.update(names)
-            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        if weights:
+            self.state.reported.update(x.name for x in weights)
             warnings.warn(
-                f"no gradient of the loss reaches {quoted(names[:8])}{more}, so training leaves "
-                "them as they are. If that is meant, freeze them with convert_to_constants.",
+                f"no gradient of the loss reaches {describe_unreached(losses, weights)}. Training "
+                "leaves them as they are. If that is meant, freeze them with convert_to_constants.",
                 stacklevel=_frames_to_user(),
             )
 

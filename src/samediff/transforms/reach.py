@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
-from samediff.core.errors import GradientError, SameDiffError
+from samediff.core.errors import GradientError, SameDiffError, quoted
 from samediff.core.types import ValueType
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph, nodes_needed_for
@@ -18,18 +18,42 @@ from samediff.ops.looping import While
 
 Flags = tuple[bool, ...]
 
+_MOST_NAMED = 8
 
-def unreached_weights(
-    losses: Iterable[SDVariable], weights: Sequence[SDVariable]
-) -> dict[SDVariable, Node | None]:
-    """The weights that get no gradient, each with the node that stops it.
 
-    That is None for a weight that the losses do not depend on at all.
-    """
-    losses = list(losses)
+def reached_weights(
+    losses: Sequence[SDVariable], weights: Sequence[SDVariable]
+) -> list[SDVariable]:
+    """The weights that get a gradient."""
     nodes = nodes_needed_for(losses)
     reached = _reached(losses, nodes, varying_with(weights, nodes))
-    return {x: _obstacle(x, nodes) for x in weights if x not in reached}
+    return [x for x in weights if x in reached]
+
+
+def describe_unreached(losses: Sequence[SDVariable], weights: Sequence[SDVariable]) -> str:
+    """Weights that are known to get no gradient, grouped by the reason."""
+    nodes = nodes_needed_for(losses)
+    groups: dict[str, dict[str, Node | None]] = {}
+    for x in weights:
+        node = _obstacle(x, nodes)
+        groups.setdefault("" if node is None else _title(node.op), {})[x.name] = node
+
+    def describe(title: str, group: dict[str, Node | None]) -> str:
+        stops = list(dict.fromkeys(node.name for node in group.values() if node))
+        reason = f"stopped by {title} {_some(stops)}" if stops else "not used by the loss"
+        return f"{_some(list(group))} ({reason})"
+
+    return "; ".join(describe(*entry) for entry in groups.items())
+
+
+def _title(op: DynamicCustomOp) -> str:
+    """An op of a file format goes by the name that it has there."""
+    return str(getattr(op, "name", op.op_name))
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return quoted(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _reached(

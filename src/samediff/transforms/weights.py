@@ -117,6 +117,12 @@ class _Value(NamedTuple):
     made_from: frozenset[SDVariable] = frozenset()
     # Whether it comes straight from a layer with one output, whose bias is a single number.
     awaits_bias: bool = False
+    # Whether it is data that has met a weight, as a model's raw input has not.
+    is_hidden: bool = False
+    # The vectors that have just been subtracted from it: means, if it is now divided by a spread.
+    centred_by: frozenset[SDVariable] = frozenset()
+    # Whether it is made from the square root of a constant, or from a division by one.
+    is_spread: bool = False
 
 
 class _Uses:
@@ -125,6 +131,8 @@ class _Uses:
     def __init__(self, arrays: dict[SDVariable, Array]) -> None:
         self.arrays = arrays
         self.weights: set[SDVariable] = set()
+        self.subtracted: set[SDVariable] = set()
+        self.means: set[SDVariable] = set()
 
     def weights_of(self, graph: Graph) -> set[SDVariable]:
         values = {x: _Value(x.type, True) for x in graph.inputs}
@@ -137,7 +145,7 @@ class _Uses:
             if node not in graph.gradient_nodes:
                 kinds = [y.type for y in node.outputs]
                 values.update(zip(node.outputs, self._through(node.op, read(node), kinds)))
-        return self.weights
+        return self.weights | (self.subtracted - self.means)
 
     def _inside(self, body: Subgraph, inputs: Sequence[_Value]) -> list[_Value]:
         return body.replay(
@@ -151,14 +159,13 @@ class _Uses:
         for position in _NEVER_WEIGHTS.get(type(op), ()):
             if position < len(inputs):
                 inputs[position] = inputs[position]._replace(made_from=frozenset())
-        if isinstance(op, Subtract):  # a vector that is subtracted is a mean
-            tables = (x for x in inputs[1].made_from if not _is_vector(self.arrays[x]))
-            inputs[1] = inputs[1]._replace(made_from=frozenset(tables))
+        centred_by = self._take_subtracted(op, inputs)
+        is_centred = any(x.centred_by for x in inputs)
         is_data = any(x.is_data for x in inputs) and not isinstance(op, ShapeOf)
         made_from = frozenset().union(*(x.made_from for x in inputs))
         if isinstance(op, PRelu):
             self.weights |= inputs[1].made_from
-        if made_from and isinstance(op, CompositeOp | If | While):
+        if (made_from or is_centred) and isinstance(op, CompositeOp | If | While):
             try:
                 results = self._opened(op, inputs, kinds)
                 return [y._replace(type=kind) for y, kind in zip(results, kinds)]
@@ -176,15 +183,35 @@ class _Uses:
         else:
             only_moves = isinstance(op, Movement | Sliding | Cast | Identity)
             awaits_bias = only_moves and inputs[0].awaits_bias
+        is_hidden = any(x.is_hidden for x in inputs) or not self.weights.isdisjoint(made_from)
+        is_spread = isinstance(op, Sqrt | Divide) or any(x.is_spread for x in inputs)
         return [
             _Value(
                 kind,
                 is_data and getattr(kind, "known", None) is None,
                 made_from if is_float(kind.dtype) and not is_data else frozenset(),
                 awaits_bias,
+                is_hidden and is_data,
+                centred_by,
+                is_spread and not is_data,
             )
             for kind in kinds
         ]
+
+    def _take_subtracted(self, op: DynamicCustomOp, inputs: list[_Value]) -> frozenset[SDVariable]:
+        """A subtracted vector is a mean, unless it shifts hidden values and no spread follows."""
+        if isinstance(op, Divide) or (
+            isinstance(op, Multiply) and any(x.is_spread for x in inputs)
+        ):
+            self.means.update(*(x.centred_by for x in inputs))
+        if not isinstance(op, Subtract):
+            return frozenset()
+        given = inputs[1].made_from
+        vectors = frozenset(x for x in given if _is_vector(self.arrays[x]))
+        if inputs[0].is_hidden and len(given) == 1:
+            self.subtracted.update(x for x in vectors if _is_learned(self.arrays[x], op, 1, inputs))
+        inputs[1] = inputs[1]._replace(made_from=given - vectors)
+        return vectors
 
     def _opened(
         self, op: CompositeOp | If | While, inputs: list[_Value], kinds: Sequence[ValueType]
@@ -194,10 +221,15 @@ class _Uses:
         if isinstance(op, If):
             branches = [self._inside(body, inputs[1:]) for body in op.subgraphs.values()]
             return [
-                _Value(a.type, a.is_data or b.is_data, a.made_from | b.made_from)
+                _Value(
+                    a.type,
+                    a.is_data or b.is_data,
+                    a.made_from | b.made_from,
+                    is_hidden=a.is_hidden or b.is_hidden,
+                )
                 for a, b in zip(*branches)
             ]
-        state = [_Value(kind, True) for kind in kinds]
+        state = [_Value(kind, True, is_hidden=any(x.is_hidden for x in inputs)) for kind in kinds]
         self._inside(op.body, [*state, *inputs[1 + op.state_count :]])
         for start in inputs[1 : 1 + op.state_count]:
             self.weights.update(x for x in start.made_from if _varies(self.arrays[x]))
