@@ -270,9 +270,54 @@ def test_bidirectional_lstm_matches_pytorch(tmp_path, layout):
     check(tmp_path, "lstmLayer", inputs, [y.numpy().transpose(order), h, c], arguments)
 
 
+def test_gru_cell(tmp_path):
+    x, h, w, wc, b, bc = X, floats(3, 2), floats(6, 4), floats(6, 2), floats(4), floats(2)
+    r = special.expit(x @ w[:4, :2] + h @ w[4:, :2] + b[:2])
+    u = special.expit(x @ w[:4, 2:] + h @ w[4:, 2:] + b[2:])
+    c = np.tanh(x @ wc[:4] + (r * h) @ wc[4:] + bc)
+    check(tmp_path, "gruCell", [x, h, w, wc, b, bc], [r, u, c, u * h + (1 - u) * c], {})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("scaled", [0, 1])
+@pytest.mark.parametrize("masks", [[], [[[1, 0, 1, 1], [0, 0, 0, 0]]]], ids=["open", "masked"])
+def test_attention(tmp_path, masks, scaled, dtype):
+    def attended(q, k, v):
+        scores = k.swapaxes(-1, -2) @ q / k.shape[-2] ** (scaled / 2)
+        for mask in masks:
+            scores += (mask.reshape(2, *[1] * (q.ndim - 3), 4, 1) - 1) * 1e9
+        return v @ special.softmax(scores, -2)
+
+    masks = [np.array(mask, dtype) for mask in masks]
+    shapes = (2, 3, 5), (2, 3, 4), (2, 6, 4), (2, 2, 3), (2, 2, 3), (2, 3, 6), (6, 7)
+    q, k, v, wq, wk, wv, wo = inputs = [floats(*shape).astype(dtype) / 2 for shape in shapes]
+    arguments = {"i": [scaled, 0]}
+    check(tmp_path, "dot_product_attention", [q, k, v, *masks], attended(q, k, v), arguments)
+    heads = attended(wq @ q[:, None], wk @ k[:, None], wv @ v[:, None])
+    joined = np.einsum("nhpt,hpo->not", heads, wo.reshape(2, 3, 7))
+    check(tmp_path, "multi_head_dot_product_attention", inputs + masks, joined, arguments)
+
+
+@pytest.mark.parametrize("layout", [0, 1, 2])
+def test_separable_convolution(tmp_path, layout):
+    x, w, mixing, bias = floats(2, 3, 5, 6), floats(2, 3, 2, 3), floats(4, 6, 1, 1), floats(4)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (2, 3), (2, 3))[:, :, ::2]
+    expected = np.einsum("nchwij,mcij,ocm->nohw", windows, w, mixing.reshape(4, 3, 2))
+    inputs = [x, in_layout(w, layout), in_layout(mixing, layout), bias]
+    i_args = [2, 3, 2, 1, 0, 0, 1, 1, 0, 0, layout]
+    check(tmp_path, "sconv2d", inputs, expected + bias[:, None, None], {"i": i_args})
+
+
 @pytest.mark.parametrize(
     ("op", "inputs", "arguments", "message"),
     [
+        ("dot_product_attention", [CUBE] * 3, {"i": [1, 1]}, "not all of its i_args"),
+        (
+            "sconv2d",
+            [floats(1, 1, 1, 1)] * 3,
+            {"i": [1, 1, 1, 1, 0, 0, 1, 1, 0]},
+            "one input channel",
+        ),
         ("softmax", [X], {"i": [1, 7]}, r"not all of its i_args \[1, 7\]"),
         ("mmul", [SQUARE, SQUARE], {"t": [1, 1]}, "not all of its t_args"),
         ("softmax", [X, X], {}, "form with 2 inputs"),

@@ -140,6 +140,11 @@ def separable(
 ) -> SDVariable:
     if mixing is None or mixing.ndim != 4:  # then it is the bias
         return depthwise(call, x, w, mixing)
+    if _kernel_first(call, w).fixed_dim(2) == 1:
+        raise UnsupportedError(
+            "with one input channel ND4J skips the pointwise weights, which is unlikely to be "
+            "meant. Use depthwise_conv2d and then conv2d."
+        )
     pointwise = Convolution(channels_last=call.i(9, 0), kernel_first=True)
     return pointwise(depthwise(call, x, w), _kernel_first(call, mixing), _vector(bias))
 

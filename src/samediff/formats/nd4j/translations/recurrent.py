@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import typing
 
+from samediff.core.dtypes import BOOL, FLOAT64
 from samediff.core.errors import FileError
-from samediff.formats.nd4j.table import CUSTOM, Call, alike, translates
+from samediff.formats.nd4j.table import CUSTOM, Call, Translation, alike, translates
 from samediff.graph.variable import SDVariable
 from samediff.ops.attention import DotProductAttention, MultiHeadAttention
+from samediff.ops.logic import where
 from samediff.ops.recurrent import Activation
 from samediff.ops.recurrent_cells import Direction, GruCell, LstmBlockCell, LstmLayer
 
@@ -15,11 +17,30 @@ _LAYOUTS = ("TNS", "NTS", "NST", "TNS")
 _WITH_ALPHA = {"affine", "leaky_relu", "thresholded_relu", "scaled_tanh", "elu"}
 _WITH_BETA = {"affine", "scaled_tanh"}
 
+
+def _attending(
+    op_class: type[DotProductAttention | MultiHeadAttention], mask_slot: int
+) -> Translation:
+    """ND4J masks by taking 1e9 off a score, so a query that may look nowhere looks everywhere."""
+
+    def translation(call: Call, *inputs: SDVariable) -> SDVariable:
+        op = op_class(call.i(0))
+        if len(inputs) != mask_slot + 1:
+            return op(*inputs)
+        queries, *others, mask = inputs
+        blind = ~mask.cast_to(BOOL).max(-1, keepdims=True)
+        if queries.dtype != FLOAT64:  # the scores are then lost in the rounding, and all are equal
+            queries = where(blind.expand_dims(range(2, queries.ndim)), 0, queries)
+        return op(queries, *others, mask.cast_to(BOOL) | blind)
+
+    return translation
+
+
 CUSTOM.update(
-    dot_product_attention=lambda call, *inputs: DotProductAttention(call.i(0))(*inputs),
+    dot_product_attention=_attending(DotProductAttention, mask_slot=3),
     gruCell=alike(GruCell),
     lstmBlockCell=alike(LstmBlockCell),
-    multi_head_dot_product_attention=lambda call, *inputs: MultiHeadAttention(call.i(0))(*inputs),
+    multi_head_dot_product_attention=_attending(MultiHeadAttention, mask_slot=7),
 )
 
 
