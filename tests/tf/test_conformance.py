@@ -11,8 +11,10 @@ pytestmark = pytest.mark.slow
     [
         ("tensorflow.zip", "outputs", "reference", 0.99),
         ("tensorflow.zip", "gradients", "reference", 0.98),
+        ("tensorflow.zip", "export", "reference", 0.85),
         ("tensorflow2.zip", "outputs", "compiled", 1),
         ("tensorflow2.zip", "gradients", "compiled", 1),
+        ("tensorflow2.zip", "export", "reference", 1),
         ("tensorflow2.zip", "archive", "reference", 1),
     ],
 )

@@ -119,9 +119,10 @@ def test_a_damaged_graph_raises_only_our_errors(tmp_path):
         path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
         with contextlib.suppress(SameDiffError):
             samediff.load(path)
-    path.write_bytes(data[:-30])
-    with pytest.raises(SameDiffError, match="truncated or damaged"):
-        samediff.load(path)
+    for cut in data[:-30], data[:20]:  # the second is valid UTF-8
+        path.write_bytes(cut)
+        with pytest.raises(SameDiffError, match="truncated or damaged"):
+            samediff.load(path)
 
 
 @pytest.mark.parametrize(

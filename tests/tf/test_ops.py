@@ -6,6 +6,8 @@ from numpy.testing import assert_allclose
 from scipy import special
 from tf.graphs import Attr, const, load, node, placeholder
 
+from samediff import SameDiffError
+
 M = np.float32(np.arange(1, 13).reshape(3, 4))
 V = np.float32([0.25, 0.5, 2.5])
 IMAGE = M.reshape(1, 3, 4, 1)
@@ -60,6 +62,7 @@ CASES = [
         {},
         [np.int32([0, 2, 1]), np.float32([0.9, 0.7, 0.8 * np.exp(-2 / 9)]), np.int32(3)],
     ),
+    ("QuantizeAndDequantizeV2", [V, 0.0, 0.0], {"range_given": True}, [0 * V]),
     ("Lgamma", [V], {}, [special.gammaln(V)]),
     ("Igammac", [V, V[::-1]], {}, [special.gammaincc(V, V[::-1])]),
 ]
@@ -100,6 +103,75 @@ def test_special_gradients_match_differences(tmp_path, backend, op, inputs):
     for name, gradient in graph.calculate_gradients(feeds, list(feeds)).items():
         low, high = (graph.output(feeds | {name: feeds[name] + h})["y"] for h in (-1e-6, 1e-6))
         assert_allclose(gradient, (high - low) / 2e-6, rtol=1e-6)
+
+
+def test_peephole_gradients_match_differences(tmp_path):
+    """TensorFlow's own gradient of this op does not."""
+    rng = np.random.default_rng(0)
+    shapes = (3, 1, 1), (1, 2), (1, 2), (3, 8), (2,), (2,), (2,), (8,)
+    feeds = {f"x{i}": rng.standard_normal(shape) for i, shape in enumerate(shapes)}
+    nodes = [placeholder(name, x.shape, np.float64) for name, x in feeds.items()]
+    nodes += [const("n", np.array(3)), node("y", "BlockLSTMV2", "n", *feeds, use_peephole=True)]
+    graph = load(tmp_path, nodes, outputs=["y:6"], backend="reference")
+    for name, gradient in graph.calculate_gradients(feeds, list(feeds), loss="y:6").items():
+        step = 1e-6 * rng.standard_normal(gradient.shape)
+        low, high = (graph.output(feeds | {name: feeds[name] + h})["y:6"] for h in (-step, step))
+        assert_allclose((gradient * step).sum(), (high - low).sum() / 2, rtol=1e-6)
+
+
+SPREAD = [[-2, -0.5, 0], [0.25, 1, 3]]
+INSIDE = [[0, 1, 1], [1, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "expected"),
+    [
+        ("Xdivy", [[0, 0, 2], [2, 0, 4]], {}, [[0, 0, 0.25], [0, 0, -0.125]]),
+        ("QuantizeAndDequantizeV4", [SPREAD, -0.5, 1], {}, [INSIDE, 0, 0]),
+        ("QuantizeAndDequantizeV4", [SPREAD, -0.5, 1], {"range_given": True}, [INSIDE, 0, 0]),
+        (
+            "QuantizeAndDequantizeV4",
+            [SPREAD, [-0.5, -3], [1, 0.2]],
+            {"axis": 0},
+            [[[0, 1, 1], [0, 0, 0]], [0, 0], [0, 0]],
+        ),
+    ],
+)
+def test_gradients_recorded_from_tensorflow(tmp_path, op, inputs, attributes, expected):
+    feeds = {f"x{i}": np.float32(value) for i, value in enumerate(inputs)}
+    nodes = [placeholder(name, value.shape) for name, value in feeds.items()]
+    graph = load(tmp_path, [*nodes, node("y", op, *feeds, **attributes)], backend="reference")
+    gradients = graph.calculate_gradients(feeds, list(feeds), loss="y")
+    for name, wanted in zip(feeds, expected):
+        assert_allclose(gradients[name], wanted)
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["constant", "fed"])
+@pytest.mark.parametrize(
+    ("op", "inputs", "indices", "attributes"),
+    [
+        ("GatherV2", "v i zero", [0, -1], {}),
+        ("GatherNd", "v i", [[-1]], {}),
+        ("ScatterNd", "i v three", [[0], [1], [-1]], {}),
+        ("TensorScatterUpdate", "v i v", [[0], [1], [-1]], {}),
+        ("DynamicPartition", "v i", [0, 1, -1], {"num_partitions": 2}),
+        ("DynamicStitch", "i v", [0, 1, -1], {}),
+        ("UnravelIndex", "i three", [-1], {}),
+        ("SparseToDense", "i three v half", [0, 1, -1], {}),
+        ("TensorListGetItem", "list i zero", -1, {"element_dtype": np.float32}),
+    ],
+)
+def test_a_negative_index_is_refused(tmp_path, backend, op, inputs, indices, attributes, known):
+    nodes = [
+        const("i", indices) if known else placeholder("i", np.shape(indices), np.int32),
+        *map(const, ["v", "zero", "three", "half"], [V, 0, [3], 0.5]),
+        node("list", "TensorListFromTensor", "v", "zero", element_dtype=np.float32),
+        node("y", op, *inputs.split(), **attributes),
+    ]
+    with pytest.raises(SameDiffError, match="index -1 is outside"):
+        load(tmp_path, nodes, outputs=["y"], backend=backend).output(
+            {} if known else {"i": indices}
+        )
 
 
 def test_random_ops_draw_anew_and_follow_their_seed(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,8 @@ def parsed(message_class: Any, data: bytes, may_be_text: bool = False) -> Any:
         return message_class.FromString(data)
     except DecodeError:
         reason = "its protocol buffer is truncated or damaged"
-    if may_be_text:
+    # The binary form can be valid UTF-8 too, but its field tags are control characters.
+    if may_be_text and not re.search(rb"[\0-\x08\x0e-\x1f]", data):
         try:
             return text_format.Parse(data.decode(), message_class())
         except UnicodeDecodeError:

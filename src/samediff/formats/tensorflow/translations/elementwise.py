@@ -149,7 +149,7 @@ def multiply_no_nan(x: SDVariable, y: SDVariable) -> SDVariable:
 
 @translation("Xdivy")
 def x_over_y(x: SDVariable, y: SDVariable) -> SDVariable:
-    return x / where(x.eq(0) & ~(abs(y) > 0), 1, y)
+    return where(x.eq(0), 0, x / where(x.eq(0), 1, y))
 
 
 @translation("Xlogy")

@@ -5,7 +5,13 @@ from __future__ import annotations
 from samediff.core.dtypes import INT64, DataType, is_float
 from samediff.core.errors import ArgumentError
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import count_to, filled, integer, one_of
+from samediff.formats.tensorflow.translations.operands import (
+    count_to,
+    filled,
+    from_front,
+    integer,
+    one_of,
+)
 from samediff.graph.variable import SDVariable
 from samediff.ops import picking
 from samediff.ops.arithmetic import Ceil, maximum
@@ -29,7 +35,7 @@ def gather(
 ) -> SDVariable:
     batch = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
     # TensorFlow reads axis 0, which a batch axis cannot be, as the first after those.
-    return Gather(integer(axis) or batch, batch)(x, indices)
+    return Gather(integer(axis) or batch, batch)(x, from_front(indices))
 
 
 @translation("Gather", "ResourceGather")
@@ -53,7 +59,7 @@ def gather_points(
     dtype: DataType | None = None,
 ) -> SDVariable:
     _refusing(bad_indices_policy)
-    return picking.GatherNd()(x, points)
+    return picking.GatherNd()(x, from_front(points))
 
 
 @translation("ScatterNd")
@@ -66,6 +72,7 @@ def scatter_points(
 
 
 def _points(points: SDVariable) -> SDVariable:
+    points = from_front(points)
     return points.expand_dims(1) if points.shape is not None and points.ndim == 1 else points
 
 
@@ -92,19 +99,20 @@ def where_true(x: SDVariable) -> SDVariable:
 
 @translation("DynamicPartition", outputs="outputs*num_partitions")
 def partition(x: SDVariable, partitions: SDVariable, *, num_partitions: int) -> list[SDVariable]:
-    return picking.DynamicPartition(num_partitions).outputs(x, partitions)
+    return picking.DynamicPartition(num_partitions).outputs(x, from_front(partitions))
 
 
 @translation("DynamicStitch", "ParallelDynamicStitch")
 def stitch(*inputs: SDVariable) -> SDVariable:
-    return picking.DynamicStitch()(*inputs)
+    half = len(inputs) // 2
+    return picking.DynamicStitch()(*map(from_front, inputs[:half]), *inputs[half:])
 
 
 @translation("UnravelIndex")
 def unravel(indices: SDVariable, sizes: SDVariable) -> SDVariable:
     wide = sizes.cast_to(INT64)
     strides = CumProd(exclusive=True, reverse=True)(wide)
-    checked = WrapIndex()(indices.cast_to(INT64), wide.prod())
+    checked = WrapIndex()(from_front(indices).cast_to(INT64), wide.prod())
     return (checked.expand_dims(-1) // strides % wide).T.cast_to(indices.dtype)
 
 
@@ -117,7 +125,7 @@ def to_dense(
     *,
     validate_indices: bool = True,
 ) -> SDVariable:
-    points = points if points.ndim == 2 else points.reshape(-1, 1)
+    points = from_front(points if points.ndim == 2 else points.reshape(-1, 1))
     updates = values.broadcast_to([points.dim(0)])
     return picking.ScatterNd()(default.broadcast_to(shape), points, updates)
 
@@ -126,7 +134,7 @@ def to_dense(
 def add_sparse(
     points: SDVariable, values: SDVariable, shape: SDVariable, x: SDVariable
 ) -> SDVariable:
-    return picking.ScatterNd("add")(x, points, values)
+    return picking.ScatterNd("add")(x, from_front(points), values)
 
 
 @translation("SparseTensorDenseMatMul", outputs="product:values")
@@ -139,6 +147,7 @@ def multiply_sparse(
     adjoint_a: bool = False,
     adjoint_b: bool = False,
 ) -> SDVariable:
+    points = from_front(points)
     row, column = (1, 0) if adjoint_a else (0, 1)
     terms = Gather()(b.T if adjoint_b else b, points[:, column]) * values.expand_dims(1)
     return SegmentReduce()(terms, points[:, row], shape[row])

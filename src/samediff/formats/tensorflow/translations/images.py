@@ -7,7 +7,12 @@ from collections.abc import Callable
 from samediff.core.dtypes import FLOAT32, INT32, INT64
 from samediff.core.errors import UnsupportedError
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import count_to, one_of, require_rank
+from samediff.formats.tensorflow.translations.operands import (
+    count_to,
+    from_front,
+    one_of,
+    require_rank,
+)
 from samediff.graph.variable import SDVariable
 from samediff.ops import colors
 from samediff.ops.arithmetic import maximum, minimum
@@ -133,7 +138,7 @@ def crop_and_resize(
 ) -> SDVariable:
     one_of("method", method, ["bilinear", "nearest"])
     op = CropAndResize("linear" if method == "bilinear" else "nearest", extrapolation_value)
-    return op(x.cast_to(FLOAT32), boxes, owners, size)
+    return op(x.cast_to(FLOAT32), boxes, from_front(owners), size)
 
 
 # Colours

@@ -10,7 +10,7 @@ from dataclasses import replace
 from samediff.core.dtypes import INT32, INT64, DataType
 from samediff.formats.tensor_arrays import TensorArray, as_index
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import PartialShape
+from samediff.formats.tensorflow.translations.operands import PartialShape, from_front
 from samediff.graph.variable import SDVariable
 from samediff.ops.gathering import Gather
 from samediff.ops.shapes import SizeAt, shape_of
@@ -33,12 +33,12 @@ def new_array(
 
 @translation("TensorArrayWriteV3")
 def write(_: TensorArray, index: SDVariable, x: SDVariable, flow: TensorArray) -> TensorArray:
-    return flow.written(index, x)
+    return flow.written(from_front(index), x)
 
 
 @translation("TensorArrayScatterV3")
 def scatter(_: TensorArray, indices: SDVariable, x: SDVariable, flow: TensorArray) -> TensorArray:
-    return flow.scattered(indices, x)
+    return flow.scattered(from_front(indices), x)
 
 
 @translation("TensorArraySplitV3")
@@ -48,7 +48,7 @@ def split(_: TensorArray, x: SDVariable, lengths: SDVariable, flow: TensorArray)
 
 @translation("TensorArrayReadV3")
 def read(_: TensorArray, index: SDVariable, flow: TensorArray, *, dtype: DataType) -> SDVariable:
-    return flow.read(index)
+    return flow.read(from_front(index))
 
 
 @translation("TensorArrayGatherV3")
@@ -60,7 +60,7 @@ def gather(
     dtype: DataType,
     element_shape: PartialShape = None,
 ) -> SDVariable:
-    return Gather()(flow.stacked(), indices)
+    return Gather()(flow.stacked(), from_front(indices))
 
 
 @translation("TensorArrayConcatV3", outputs="value lengths")
@@ -141,7 +141,7 @@ def scatter_new(
 def scatter_into(
     items: TensorArray, x: SDVariable, indices: SDVariable, *, element_dtype: DataType
 ) -> TensorArray:
-    return replace(items, grows=True).scattered(indices, x)
+    return replace(items, grows=True).scattered(from_front(indices), x)
 
 
 @translation("TensorListSplit")
@@ -165,7 +165,7 @@ def set_item(
     element_dtype: DataType,
     resize_if_index_out_of_bounds: bool = False,
 ) -> TensorArray:
-    return replace(items, grows=resize_if_index_out_of_bounds).written(index, x)
+    return replace(items, grows=resize_if_index_out_of_bounds).written(from_front(index), x)
 
 
 @translation("TensorListPushBack")
@@ -190,7 +190,7 @@ def resize(items: TensorArray, size: SDVariable) -> TensorArray:
 def get_item(
     items: TensorArray, index: SDVariable, element_shape: SDVariable, *, element_dtype: DataType
 ) -> SDVariable:
-    return items.read(index, element_shape)
+    return items.read(from_front(index), element_shape)
 
 
 @translation("TensorListStack")
@@ -211,7 +211,7 @@ def stack(
 def gather_items(
     items: TensorArray, indices: SDVariable, element_shape: SDVariable, *, element_dtype: DataType
 ) -> SDVariable:
-    return Gather()(items.stacked(element_shape), indices)
+    return Gather()(items.stacked(element_shape), from_front(indices))
 
 
 @translation("TensorListConcat", "TensorListConcatV2", outputs="tensor lengths")

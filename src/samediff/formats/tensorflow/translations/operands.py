@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from samediff.core.checks import shape_text
+from samediff.core.dtypes import INT64
 from samediff.core.errors import ArgumentError, ShapeError
 from samediff.graph.variable import Dim, SDVariable
+from samediff.ops.logic import WrapIndex, where
 from samediff.ops.shapes import Identity, stop_gradient
 from samediff.ops.sources import Iota
 
@@ -32,6 +36,16 @@ def integer(x: SDVariable) -> int:
 def axis_of(x: SDVariable, axis: int | SDVariable) -> int:
     """An axis of `x`, counted from the front."""
     return Identity().require_axis(axis if isinstance(axis, int) else integer(axis), x.dims)
+
+
+def from_front(indices: SDVariable) -> SDVariable:
+    """`indices`, of which a negative one is an error. Our ops would count it from the end."""
+    Identity().require_integer(indices.dtype)
+    if (known := indices.tensor_type.constant) is not None and (known >= 0).all():
+        return indices
+    # No index fits an empty axis. Unlike an `Assert`, this check compiles with what reads it.
+    wide = indices.cast_to(INT64)
+    return WrapIndex()(wide, where(wide < 0, 0, np.iinfo(INT64).max))
 
 
 def require_rank(x: SDVariable, layout: str) -> None:

@@ -64,18 +64,22 @@ def _enter_symmetric(op_type: str, clips_gradient: bool) -> None:
         """Rounds to the finest grid around zero that holds the range. Axis -1 means no axis."""
         one_of("round_mode", round_mode, ["HALF_TO_EVEN", "HALF_UP"])
         kept = [] if axis == -1 else [axis_of(x, axis)]
+        passing = x
+        if kept and (range_given or clips_gradient) and low.ndim:
+            low, high = (along_axes("the range", end, x, kept) for end in (low, high))
+        if clips_gradient:
+            # TensorFlow's gradient heeds these inputs even where its result does not.
+            passing = where((x >= low) & (x <= high), x, 0)
         if not range_given:
             others = [i for i in range(x.ndim) if i not in kept]
-            low, high = stop_gradient(x).min(others, True), stop_gradient(x).max(others, True)
-        elif kept:
-            low, high = (along_axes("the range", end, x, kept) for end in (low, high))
+            low, high = x.min(others, True), x.max(others, True)
         first = -(2.0 ** (num_bits - 1)) + narrow_range if signed_input else 0.0
         last = 2.0 ** (num_bits - signed_input) - 1
         step = maximum(maximum(low / first, 0) if first else 0, maximum(high / last, 0))
-        step = where(step > 0, step, 1)
-        steps = (ClipByValue()(x, first * step, last * step) if range_given else x) / step
+        clipped = ClipByValue()(x, first * step, last * step) if range_given else x
+        steps = clipped / where(step > 0, step, 1)
         rounded = (Round()(steps) if round_mode == "HALF_TO_EVEN" else Floor()(steps + 0.5)) * step
-        return with_gradient_of(rounded, ClipByValue()(x, low, high) if clips_gradient else x)
+        return with_gradient_of(rounded, passing)
 
 
 _enter_symmetric("QuantizeAndDequantizeV2", clips_gradient=False)

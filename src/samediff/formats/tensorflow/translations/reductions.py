@@ -10,6 +10,7 @@ from samediff.formats.tensorflow.translations.operands import (
     axis_of,
     count_to,
     filled,
+    from_front,
     integer,
     integers,
     require_rank,
@@ -105,7 +106,7 @@ def _enter_sparse_segments(name: str, mode: SegmentMode) -> None:
         *,
         sparse_gradient: bool = False,
     ) -> SDVariable:
-        return SegmentReduce(mode)(Gather()(x, rows), ids, count)
+        return SegmentReduce(mode)(Gather()(x, from_front(rows)), ids, count)
 
 
 _enter_segments("Sum", "sum")
