@@ -249,6 +249,8 @@ def wrapped_indices(indices: Array, size: Array | int) -> Array:
     outside = (indices < -limits) | (indices >= limits)
     if outside.any():
         index, limit = indices[outside][0], limits[outside][0]
+        if index < 0 == limit:  # how an op that takes no negative indices refuses one
+            raise IndexRangeError(f"index {index} is outside its axis. Count from 0.")
         advice = f"Use {-limit} to {limit - 1}." if limit else "An empty axis has no elements."
         raise IndexRangeError(f"index {index} is outside an axis of size {limit}. {advice}")
     return np.where(indices < 0, indices.astype(np.int64) + limits, indices.astype(np.int64))

@@ -45,12 +45,13 @@ class Tile:
         """Of the tiles that the registers can hold, the quickest over this many columns."""
         if not isinstance(columns, int):
             return cls(target, dtype, 2)
-        tiles = [cls(target, dtype, vectors) for vectors in (4, 3, 2, 1)]
+        tiles = [cls(target, dtype, vectors) for vectors in (4, 2, 3, 1)]
         return min((tile for tile in tiles if tile.rows >= 4), key=lambda t: t._time(columns))
 
     def _time(self, columns: int) -> float:
-        """One vector loads as much as it multiplies, and a low tile reads its panel more often."""
-        return -(-columns // self.columns) * max(self.vectors, 1.35) * (1 + 0.5 / self.rows)
+        """One vector cannot fill the pipeline. Beyond that, fewer loads are a little quicker."""
+        loads = (self.rows + 2 * self.vectors) / (self.rows * self.vectors)
+        return -(-columns // self.columns) * max(self.vectors, 1.2) * (1 + loads / 4)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         if not self.is_paired:
