@@ -135,6 +135,15 @@ FUSED = [
         for op in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool")
     ),
     *(case(op, op, [*STEPS, octets(4), *RESULT, *RESULT]) for op in ("QLinearAdd", "QLinearMul")),
+    *(
+        case(
+            f"QLinearSoftmax-{opset}",
+            "QLinearSoftmax",
+            [*STEPS, np.float32(1 / 256), np.uint8(0)],
+            {"axis": 2, "opset": opset},
+        )
+        for opset in (11, 13)
+    ),
     case("QLinearAveragePool", "QLinearAveragePool", STEPS + RESULT, {"kernel_shape": [2, 3]}),
     case("QLinearConcat", "QLinearConcat", [*RESULT, *STEPS, STEPS[0], *RESULT], {"axis": 1}),
     case("QGemm", "QGemm", [octets(3, 4), *STEPS[1:], *COLUMNS, *RESULT], {"transB": 1}),

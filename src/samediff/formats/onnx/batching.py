@@ -51,7 +51,7 @@ def require_examples_apart(
     second = first | {name: _sample(inputs[name], random) for name in batch_axes}
     both = first | {x: np.concatenate([first[x], second[x]], i) for x, i in batch_axes.items()}
     try:
-        if all(_agree(*found, in_order=True) for found in values_of(outputs).values()):
+        if all(_agree(found, in_order=True) for found in values_of(outputs).values()):
             return None
         found = values_of([name for node in nodes for name in node.proto.output if name])
     except SameDiffError as error:
@@ -59,7 +59,7 @@ def require_examples_apart(
     suspect, mixer = next(node for node in nodes if node in guesses), "the outputs"
     for node in nodes:
         suspect = node if node in guesses else suspect
-        if not all(_agree(*found[name], in_order=False) for name in node.proto.output if name):
+        if not all(_agree(found[name], in_order=False) for name in node.proto.output if name):
             mixer = describe(node.proto)
             if node.proto.op_type.startswith(_UNREPEATABLE):
                 return _warn_unchecked(f"{mixer} does not treat each example by itself")
@@ -98,18 +98,17 @@ def _evaluate(values: Values, feeds: Mapping[str, Any], names: Sequence[str]) ->
         return Subgraph.between(sources, results).evaluate(arrays)
 
 
-def _agree(first: Any, second: Any, both: Any, in_order: bool) -> bool:
-    """Whether `both` holds the other two, to well within what tells those apart."""
-    if not all(isinstance(x, np.ndarray) and x.dtype.kind in "fiub" for x in (first, second, both)):
+def _agree(found: Sequence[Any], in_order: bool) -> bool:
+    """Whether the last value holds the first two, to well within what tells those apart."""
+    first, second, both = found
+    if not all(isinstance(x, np.ndarray) and x.dtype.kind in "fiub" for x in found):
         return True
     if first.shape != second.shape:
         return True  # sizes that depend on the data, as a detector's do
     if not is_float(both.dtype) and np.array_equal(first, second):
         return True  # sizes and positions, which grow with the batch
     rounding = 1e-2 if both.dtype == np.float16 else 1e-5
-    first, second, both = (
-        np.nan_to_num(x.astype(float), posinf=0, neginf=0) for x in (first, second, both)
-    )
+    first, second, both = (np.nan_to_num(x.astype(float), posinf=0, neginf=0) for x in found)
     if both.size == first.size:
         expected = np.stack([first.ravel(), second.ravel()])
     elif both.size != 2 * first.size:

@@ -7,10 +7,11 @@ from typing import Any
 
 from samediff.core.dtypes import FLOAT32
 from samediff.formats.onnx.table import MICROSOFT, translation
+from samediff.formats.onnx.translations.layers import flat_softmax
 from samediff.formats.onnx.translations.quantization import dequantize, integer_matmul, quantize
 from samediff.formats.onnx.translations.windows import average_pool
 from samediff.graph.variable import SDVariable
-from samediff.ops.activations import LeakyRelu, Sigmoid
+from samediff.ops.activations import LeakyRelu, Sigmoid, Softmax
 from samediff.ops.slicing import concat
 from samediff.ops.windows import spatial_axes
 
@@ -59,6 +60,12 @@ def _average(x: SDVariable, channels_last: int = 0, **placement: Any) -> SDVaria
     return average_pool(**placement).replace(channels_last=channels_last)(x)
 
 
+def _softmax(x: SDVariable, opset: int, axis: int = -1) -> SDVariable:
+    """It means what the `Softmax` of `opset` does."""
+    return Softmax(axis)(x) if opset >= 13 else flat_softmax(x, axis=axis)
+
+
+_enter_unary("QLinearSoftmax", _softmax, "axis", "opset")
 _enter_unary("QLinearSigmoid", Sigmoid())
 _enter_unary("QLinearLeakyRelu", lambda x, alpha=0.01: LeakyRelu(alpha)(x), "alpha")
 _enter_unary("QLinearGlobalAveragePool", _global_average, "channels_last")
