@@ -39,6 +39,7 @@ def bessel(order, x):
     )
 
 
+@np.vectorize
 def digamma(x):
     return quad(lambda t: (1 - t ** (x - 1)) / (1 - t), 0, 1)[0] - np.euler_gamma
 
@@ -71,25 +72,23 @@ CASES = [
         lambda x: -2 * zeta(3, x),
         id="polygamma",
     ),
-    case(special.Zeta(), [2 + positive(5), positive(2, 1)], zeta, derivatives=1),
-    case(special.LowerGamma(), [1 + positive(5), positive(5)], lower_gamma, derivatives=1),
+    case(special.Zeta(), [2 + positive(5), positive(2, 1)], zeta),
+    case(special.LowerGamma(), [1 + positive(5), positive(5)], lower_gamma),
     case(
         special.UpperGamma(),
         [1 + positive(5), positive(5)],
         lambda a, x: 1 - lower_gamma(a, x),
-        derivatives=1,
     ),
     case(
         special.ParameterSlope(0, "igamma"),
         [1 + positive(5), positive(5)],
         lower_gamma_slope,
-        derivatives=0,
+        derivatives=1,
     ),
     case(
         special.IncompleteBeta(),
         [1 + positive(5), 1 + positive(5), uniform(0.1, 0.9, 5)],
         incomplete_beta,
-        derivatives=1,
     ),
     case(special.NormalQuantile(), [uniform(0.05, 0.95, 7)], quantile),
     case(special.InverseErf(), [uniform(-0.9, 0.9, 7)], lambda x: quantile((x + 1) / 2) / 2**0.5),

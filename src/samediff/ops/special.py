@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from samediff.core.dtypes import FLOAT64, Array, DataType
+from samediff.core.errors import GradientError
 from samediff.graph.arguments import i_arg
 from samediff.graph.op import Gradients
 from samediff.graph.registry import op_named
@@ -45,14 +46,14 @@ class Special(Elementwise):
 
 @dataclass(frozen=True)
 class ParameterSlope(Special):
-    """The derivative of a special function in a positive input for which it has no closed form.
+    """A derivative of a special function that has no closed form, in the inputs at `positions`.
 
     It is a central difference of the fourth order in float64, good to about nine digits.
     """
 
     op_name = "parameter_slope"
 
-    position: int = i_arg(0)
+    positions: tuple[int, ...] = i_arg(0)
     function: str = i_arg(1)
 
     @property
@@ -66,16 +67,25 @@ class ParameterSlope(Special):
         self._function.check_input_count(count)
 
     def in_float64(self, *inputs: Array) -> Any:
-        at = self.position
-        # Zeta has its pole at 1 and the others theirs at 0; all change on a scale of sqrt(x).
-        room = inputs[at] - (self.function == Zeta.op_name)
+        *earlier, at = self.positions
+        function = self.replace(positions=earlier) if earlier else self._function
+        # All change on a scale of sqrt(x), and each has a pole or an end at 0 or at 1.
+        room = inputs[at] - ((self.function, at) == (Zeta.op_name, 0))
+        if (self.function, at) == (IncompleteBeta.op_name, 2):
+            room = np.minimum(room, 1 - room)
         step = 1e-3 * np.minimum(room, np.sqrt(room))
 
         def shifted(steps: int) -> Any:
             moved = inputs[at] + steps * step
-            return self._function.in_float64(*inputs[:at], moved, *inputs[at + 1 :])
+            return function.in_float64(*inputs[:at], moved, *inputs[at + 1 :])
 
         return (8 * (shifted(1) - shifted(-1)) - shifted(2) + shifted(-2)) / (12 * step)
+
+    def partials(self, grad: SDVariable, y: SDVariable, *inputs: SDVariable) -> Gradients:
+        if len(self.positions) > 1:
+            raise GradientError(f"{self.function} has no third derivative in its parameters.")
+        further = (self.replace(positions=(*self.positions, i)) for i in range(len(inputs)))
+        return [grad * slope(*inputs) for slope in further]
 
 
 @dataclass(frozen=True)
@@ -129,7 +139,7 @@ class Zeta(Special):
     arity = 2
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable, q: SDVariable) -> Gradients:
-        return [grad * ParameterSlope(0, self.op_name)(x, q), -grad * x * self(x + 1, q)]
+        return [grad * ParameterSlope((0,), self.op_name)(x, q), -grad * x * self(x + 1, q)]
 
 
 @dataclass(frozen=True)
@@ -144,7 +154,7 @@ class LowerGamma(Special):
 
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, x: SDVariable) -> Gradients:
         density = exp(_times(a - 1, log(x)) - x - LogGamma()(a))
-        return [grad * ParameterSlope(0, self.op_name)(a, x), grad * density * self.direction]
+        return [grad * ParameterSlope((0,), self.op_name)(a, x), grad * density * self.direction]
 
 
 @dataclass(frozen=True)
@@ -170,7 +180,10 @@ class IncompleteBeta(Special):
         a, b, x = inputs
         log_beta = LogGamma()(a) + LogGamma()(b) - LogGamma()(a + b)
         density = exp(_times(a - 1, log(x)) + _times(b - 1, Log1p()(-x)) - log_beta)
-        return [*(grad * ParameterSlope(i, self.op_name)(*inputs) for i in (0, 1)), grad * density]
+        return [
+            *(grad * ParameterSlope((i,), self.op_name)(*inputs) for i in (0, 1)),
+            grad * density,
+        ]
 
 
 def _times(factor: SDVariable, logarithm: SDVariable) -> SDVariable:

@@ -24,7 +24,6 @@ _WEIGHTED_LOSSES = (
     losses.Huber,
     losses.LogLoss,
     losses.LogPoisson,
-    losses.MeanPairwiseSquaredError,
     losses.MeanSquaredError,
     losses.SigmoidCrossEntropy,
     losses.SoftmaxCrossEntropy,
