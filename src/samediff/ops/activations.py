@@ -22,7 +22,6 @@ def clamp(x: SDVariable, low: Operand, high: Operand) -> SDVariable:
     return minimum(maximum(x, low), high)
 
 
-@dataclass(frozen=True)
 class Relu(CompositeOp):
     """max(x, 0), with a zero gradient at 0."""
 
@@ -36,7 +35,6 @@ class Relu(CompositeOp):
         return [where(node.outputs[0] <= 0, 0, grad)]
 
 
-@dataclass(frozen=True)
 class Relu6(CompositeOp):
     """x clipped to [0, 6], with a zero gradient at both ends."""
 
@@ -146,7 +144,6 @@ class Selu(FloatLayer):
         return self.scale * Elu(self.alpha)(x)
 
 
-@dataclass(frozen=True)
 class Sigmoid(FloatLayer):
     """1 / (1 + exp(-x))."""
 
@@ -177,7 +174,6 @@ class HardSigmoid(FloatLayer):
         return [where((y <= 0) | (y >= 1), 0, self.alpha * grad)]
 
 
-@dataclass(frozen=True)
 class HardTanh(FloatLayer):
     """x clipped to [-1, 1], with a zero gradient at both ends."""
 
@@ -190,7 +186,6 @@ class HardTanh(FloatLayer):
         return [where(abs(node.outputs[0]) >= 1, 0, grad)]
 
 
-@dataclass(frozen=True)
 class Softplus(FloatLayer):
     """log(1 + exp(x)), without overflow."""
 
@@ -203,7 +198,6 @@ class Softplus(FloatLayer):
         return [grad * Sigmoid()(node.inputs[0])]
 
 
-@dataclass(frozen=True)
 class LogSigmoid(FloatLayer):
     """The logarithm of the sigmoid, accurate where that underflows."""
 
@@ -213,7 +207,6 @@ class LogSigmoid(FloatLayer):
         return -Softplus()(-x)
 
 
-@dataclass(frozen=True)
 class Softsign(FloatLayer):
     """x / (1 + abs(x))."""
 
@@ -235,7 +228,6 @@ class Swish(FloatLayer):
         return x * Sigmoid()(x if self.alpha == 1 else self.alpha * x)
 
 
-@dataclass(frozen=True)
 class HardSwish(FloatLayer):
     """x * relu6(x + 3) / 6."""
 
@@ -245,7 +237,6 @@ class HardSwish(FloatLayer):
         return x * HardSigmoid(1 / 6, 0.5)(x)
 
 
-@dataclass(frozen=True)
 class Mish(FloatLayer):
     """x * tanh(softplus(x))."""
 

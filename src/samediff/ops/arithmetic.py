@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from samediff.core import sizes
@@ -18,7 +16,6 @@ from samediff.ops.elementwise import Binary, Unary
 from samediff.ops.logic import where
 
 
-@dataclass(frozen=True)
 class Add(Binary):
     """a + b."""
 
@@ -32,7 +29,6 @@ class Add(Binary):
         return [grad, grad]
 
 
-@dataclass(frozen=True)
 class Subtract(Binary):
     """a - b."""
 
@@ -46,7 +42,6 @@ class Subtract(Binary):
         return [grad, -grad]
 
 
-@dataclass(frozen=True)
 class Multiply(Binary):
     """a * b."""
 
@@ -60,7 +55,6 @@ class Multiply(Binary):
         return [grad * b, grad * a]
 
 
-@dataclass(frozen=True)
 class Divide(Binary):
     """a / b, for floats."""
 
@@ -75,7 +69,6 @@ class Divide(Binary):
         return [share, -(share * y)]
 
 
-@dataclass(frozen=True)
 class TrueDivide(CompositeOp):
     """NumPy's a / b, in which integers give float64."""
 
@@ -87,7 +80,6 @@ class TrueDivide(CompositeOp):
         return Divide()(a, b)
 
 
-@dataclass(frozen=True)
 class FloorDivide(Binary):
     """a // b, rounded down. An integer divided by zero gives 0."""
 
@@ -101,7 +93,6 @@ class FloorDivide(Binary):
         return []
 
 
-@dataclass(frozen=True)
 class FloorMod(Binary):
     """a % b, with the sign of b. An integer modulo zero gives 0."""
 
@@ -115,7 +106,6 @@ class FloorMod(Binary):
         return [grad, -(grad * (a // b))]
 
 
-@dataclass(frozen=True)
 class TruncateDivide(CompositeOp):
     """a / b, rounded towards zero, as C divides integers."""
 
@@ -129,7 +119,6 @@ class TruncateDivide(CompositeOp):
         return a // b + rounded_away.cast_to(a.dtype)
 
 
-@dataclass(frozen=True)
 class TruncateMod(CompositeOp):
     """The remainder with the sign of a, as C's `%` and `fmod` give it."""
 
@@ -142,7 +131,6 @@ class TruncateMod(CompositeOp):
         return where(((a < 0) ^ (b < 0)) & rest.neq(0), rest - b, rest)
 
 
-@dataclass(frozen=True)
 class Extremum(Binary):
     """NaN wins over any number. Equal operands share the gradient."""
 
@@ -154,7 +142,6 @@ class Extremum(Binary):
         return [where(a.eq(y) | a.neq(a), share, 0), where(b.eq(y) | b.neq(b), share, 0)]
 
 
-@dataclass(frozen=True)
 class Maximum(Extremum):
     """The larger of a and b."""
 
@@ -165,7 +152,6 @@ class Maximum(Extremum):
         return sizes.maximum(a, b)
 
 
-@dataclass(frozen=True)
 class Minimum(Extremum):
     """The smaller of a and b."""
 
@@ -191,7 +177,6 @@ def _power(a: Array, b: Array) -> Array:
     return np.where(b < 0, below_zero, np.power(a, np.maximum(b, 0)))
 
 
-@dataclass(frozen=True)
 class Power(Binary):
     """a ** b. An integer to a negative power is truncated."""
 
@@ -207,7 +192,6 @@ class Power(Binary):
         return [grad * slope, grad * y * op_named("log")(where(a > 0, a, 1))]
 
 
-@dataclass(frozen=True)
 class Negate(Unary):
     """-x."""
 
@@ -221,7 +205,6 @@ class Negate(Unary):
         return [-grad]
 
 
-@dataclass(frozen=True)
 class Abs(Unary):
     """The magnitude of x."""
 
@@ -235,7 +218,6 @@ class Abs(Unary):
         return [grad * Sign()(x)]
 
 
-@dataclass(frozen=True)
 class Sign(CompositeOp):
     """-1, 0 or 1; NaN stays NaN."""
 
@@ -246,7 +228,6 @@ class Sign(CompositeOp):
         return where(x.eq(x), sign, Floor()(x)) if is_float(x.dtype) else sign
 
 
-@dataclass(frozen=True)
 class Rounding(Unary):
     """Leaves integers as they are. Its gradient is zero."""
 
@@ -257,7 +238,6 @@ class Rounding(Unary):
         return []
 
 
-@dataclass(frozen=True)
 class Floor(Rounding):
     """Rounds down."""
 
@@ -265,7 +245,6 @@ class Floor(Rounding):
     function = np.floor
 
 
-@dataclass(frozen=True)
 class Round(Rounding):
     """Rounds to the nearest integer, and halves to the even one."""
 
@@ -273,7 +252,6 @@ class Round(Rounding):
     function = np.round
 
 
-@dataclass(frozen=True)
 class Ceil(CompositeOp):
     """Rounds up."""
 

@@ -40,7 +40,6 @@ class Assert(DynamicCustomOp):
         return [np.array(True)]
 
 
-@dataclass(frozen=True)
 class After(DynamicCustomOp):
     """Its first input, once the others have been computed. That is what makes an `Assert` run."""
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from samediff.core.dtypes import INT64, UINT64
@@ -16,7 +14,6 @@ def _unsigned(x: SDVariable) -> SDVariable:
     return x.cast_to(f"uint{8 * x.dtype.itemsize}")
 
 
-@dataclass(frozen=True)
 class RotateLeft(CompositeOp):
     """A left shift in which the bits that leave come back on the right. Any count is allowed."""
 
@@ -28,7 +25,6 @@ class RotateLeft(CompositeOp):
         return ((bits << count) | (bits >> (width - count))).cast_to(x.dtype)
 
 
-@dataclass(frozen=True)
 class RotateRight(CompositeOp):
     """A right shift in which the bits that leave come back on the left. Any count is allowed."""
 
@@ -38,7 +34,6 @@ class RotateRight(CompositeOp):
         return RotateLeft()(x, -count)
 
 
-@dataclass(frozen=True)
 class BitsHammingDistance(CompositeOp):
     """How many bits differ, over all elements, as a rank-0 int64."""
 

@@ -17,7 +17,6 @@ from samediff.graph.subgraph import Subgraph, trace
 from samediff.graph.variable import Node, SDVariable
 
 
-@dataclass(frozen=True)
 class ControlFlow(DynamicCustomOp):
     """An op that owns subgraphs. Its first input is a condition: one boolean."""
 

@@ -46,7 +46,6 @@ class OnColors(FloatLayer):
         return clamp(minimum(phases, 4 - phases), 0, 1)
 
 
-@dataclass(frozen=True)
 class RgbToHsv(OnColors):
     """Hue, saturation and value. A grey has hue 0, and black has saturation 0."""
 
@@ -63,7 +62,6 @@ class RgbToHsv(OnColors):
         return concat([where(hue < 0, hue + 1, hue), saturation, value], self.axis)
 
 
-@dataclass(frozen=True)
 class HsvToRgb(OnColors):
     """The inverse of `RgbToHsv`. Hues wrap around."""
 
@@ -74,7 +72,6 @@ class HsvToRgb(OnColors):
         return value * (1 - saturation * self.shortfalls(hue))
 
 
-@dataclass(frozen=True)
 class AdjustHue(OnColors):
     """Turns the hue of RGB pixels by `delta`, of which 1 is a whole turn."""
 
@@ -87,7 +84,6 @@ class AdjustHue(OnColors):
         return high - chroma * self.shortfalls(hue + delta.reshape(()))
 
 
-@dataclass(frozen=True)
 class AdjustSaturation(OnColors):
     """Multiplies the saturation of RGB pixels by `factor`, up to full saturation."""
 
@@ -99,7 +95,6 @@ class AdjustSaturation(OnColors):
         return HsvToRgb(self.axis)(concat([hue, saturation, value], self.axis))
 
 
-@dataclass(frozen=True)
 class AdjustContrast(FloatLayer):
     """Scales by `factor` how far each pixel of [..., H, W, C] is from its channel's mean."""
 
@@ -110,7 +105,6 @@ class AdjustContrast(FloatLayer):
         return (x - mean) * factor.reshape(()) + mean
 
 
-@dataclass(frozen=True)
 class ColorMatrix(OnColors):
     """A linear change of components."""
 
@@ -121,7 +115,6 @@ class ColorMatrix(OnColors):
         return move_axis(move_axis(x, self.axis, -1) @ self.matrix.T, -1, self.axis)
 
 
-@dataclass(frozen=True)
 class RgbToYiq(ColorMatrix):
     """Luma and NTSC's two chroma components."""
 
@@ -129,7 +122,6 @@ class RgbToYiq(ColorMatrix):
     matrix = _YIQ
 
 
-@dataclass(frozen=True)
 class YiqToRgb(ColorMatrix):
     """The inverse of `RgbToYiq`."""
 
@@ -137,7 +129,6 @@ class YiqToRgb(ColorMatrix):
     matrix = np.linalg.inv(_YIQ)
 
 
-@dataclass(frozen=True)
 class RgbToYuv(ColorMatrix):
     """Luma and PAL's two chroma components."""
 
@@ -145,7 +136,6 @@ class RgbToYuv(ColorMatrix):
     matrix = _YUV
 
 
-@dataclass(frozen=True)
 class YuvToRgb(ColorMatrix):
     """The inverse of `RgbToYuv`."""
 

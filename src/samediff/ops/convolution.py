@@ -125,7 +125,6 @@ def weight_gradient(windows: Windows, images: SDVariable, grad: SDVariable) -> S
     )
 
 
-@dataclass(frozen=True)
 class Convolution(Convolving):
     """Cross-correlates images with filters, as neural networks do, and adds an optional bias."""
 

@@ -39,7 +39,6 @@ def count_of_ids(ids: SDVariable) -> Dim:
     return as_dim(maximum(ids.cast_to(INT64).max(), -1) + 1)
 
 
-@dataclass(frozen=True)
 class Size(CompositeOp):
     """The number of elements, as a rank-0 int64."""
 
@@ -49,7 +48,6 @@ class Size(CompositeOp):
         return shape_of(x).prod()
 
 
-@dataclass(frozen=True)
 class Rank(CompositeOp):
     """The number of axes, as a rank-0 int64."""
 
@@ -59,7 +57,6 @@ class Rank(CompositeOp):
         return Size()(shape_of(x))
 
 
-@dataclass(frozen=True)
 class IsNumeric(CompositeOp):
     """Whether the elements are numbers, rather than booleans or strings."""
 
@@ -69,7 +66,6 @@ class IsNumeric(CompositeOp):
         return x.graph.literal(x.dtype.kind not in "bO")
 
 
-@dataclass(frozen=True)
 class OnesLike(CompositeOp):
     """Ones of the input's type and shape."""
 
@@ -79,7 +75,6 @@ class OnesLike(CompositeOp):
         return full_like(x, 1)
 
 
-@dataclass(frozen=True)
 class Range(CompositeOp):
     """start, start + step, ... up to but without stop."""
 
@@ -111,7 +106,6 @@ class Range(CompositeOp):
                 self.refuse(f"start and stop must be finite, not {bound}.")
 
 
-@dataclass(frozen=True)
 class Linspace(CompositeOp):
     """`count` evenly spaced floats, of which the first is start and the last is stop."""
 
@@ -152,7 +146,6 @@ class Eye(CompositeOp):
         return ones.cast_to(self.dtype).broadcast_to(shape)
 
 
-@dataclass(frozen=True)
 class Tri(Eye):
     """Matrices of a given shape, [..., rows, columns], with ones on and below diagonal `k`."""
 
@@ -220,7 +213,6 @@ class Meshgrid(CompositeOp):
         ]
 
 
-@dataclass(frozen=True)
 class ConfusionMatrix(CompositeOp):
     """How often each label (row) met each prediction (column): int64 counts, or summed weights."""
 

@@ -54,7 +54,6 @@ class BiasAdd(CompositeOp):
         return x + along_axes("the bias", bias, x, [axis])
 
 
-@dataclass(frozen=True)
 class Linear(CompositeOp):
     """x @ w + bias, for weights [in, out]."""
 
@@ -67,7 +66,6 @@ class Linear(CompositeOp):
         return x @ w if bias is None else BiasAdd()(x @ w, bias)
 
 
-@dataclass(frozen=True)
 class ReluLayer(CompositeOp):
     """relu(x @ w + bias)."""
 

@@ -62,7 +62,6 @@ class CosineSimilarity(AlongAxes, FloatLayer):
         return (a * b).sum(self.axes, self.keepdims) / sqrt(squares(a)) / sqrt(squares(b))
 
 
-@dataclass(frozen=True)
 class CosineDistance(CosineSimilarity):
     """1 less the cosine of the angle between a and b."""
 
@@ -93,7 +92,6 @@ class HammingDistance(AlongAxes, CompositeOp):
         return CountNonZero(self.axes, self.keepdims)(a.neq(b))
 
 
-@dataclass(frozen=True)
 class MergeAdd(CompositeOp):
     """The sum of the inputs."""
 
@@ -104,7 +102,6 @@ class MergeAdd(CompositeOp):
         return sum(map(widened, others), widened(first)).cast_to(dtype)
 
 
-@dataclass(frozen=True)
 class MergeAverage(FloatLayer):
     """The mean of the inputs."""
 
@@ -114,7 +111,6 @@ class MergeAverage(FloatLayer):
         return MergeAdd()(first, *others) / (1 + len(others))
 
 
-@dataclass(frozen=True)
 class MergeMax(CompositeOp):
     """The largest of the inputs, element by element."""
 
@@ -124,7 +120,6 @@ class MergeMax(CompositeOp):
         return functools.reduce(maximum, others, first)
 
 
-@dataclass(frozen=True)
 class MergeMaxIndex(CompositeOp):
     """Which input is the largest, element by element, as int64. Of ties, the first."""
 

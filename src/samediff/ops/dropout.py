@@ -36,7 +36,6 @@ class Seeded(CompositeOp):
         return RandomUniform(self.seed, dtype)(shape)
 
 
-@dataclass(frozen=True)
 class Dropout(Seeded):
     """In training, zeroes each element with probability `rate` and divides the rest by 1 - rate.
 
@@ -70,7 +69,6 @@ class Dropout(Seeded):
         return build_if(training_flag(x, training), dropping, keeping)
 
 
-@dataclass(frozen=True)
 class RandomCrop(Seeded):
     """A block of the given shape, from a uniformly random place."""
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from samediff.core.dtypes import Array, DataType
@@ -15,7 +13,6 @@ from samediff.ops.matrices import MatrixDiag, transposed, tril
 from samediff.ops.solving import MatrixRoutine, finite, side_of_squares
 
 
-@dataclass(frozen=True)
 class SymmetricEigen(MatrixRoutine):
     """Ascending e and orthonormal v for which x is (v * e) @ v.T. It reads the lower triangle."""
 

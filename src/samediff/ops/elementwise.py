@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +17,6 @@ from samediff.graph.registry import op_named
 from samediff.graph.variable import Node, SDVariable
 
 
-@dataclass(frozen=True)
 class Elementwise(DynamicCustomOp):
     """A primitive whose every output element depends on one element of each input."""
 
@@ -71,7 +69,6 @@ def in_working_type(function: Callable[..., Any], *inputs: Array) -> Sequence[Ar
     return [np.asarray(result).astype(dtype, copy=False)]
 
 
-@dataclass(frozen=True)
 class Unary(Elementwise):
     """A function of one number, of the same type."""
 
@@ -81,7 +78,6 @@ class Unary(Elementwise):
         return in_working_type(type(self).function, x)
 
 
-@dataclass(frozen=True)
 class FloatUnary(Unary):
     """A function of one float."""
 
@@ -89,7 +85,6 @@ class FloatUnary(Unary):
         return [self.require_float(x)]
 
 
-@dataclass(frozen=True)
 class Binary(Elementwise):
     """A function of two numbers, all of one type."""
 

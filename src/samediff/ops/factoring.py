@@ -38,7 +38,6 @@ def _over_transpose(x: SDVariable, solve: SolveMatrices, triangle: SDVariable) -
     return transposed(solve(triangle, transposed(x)))
 
 
-@dataclass(frozen=True)
 class Cholesky(MatrixRoutine):
     """The lower triangle L for which L @ L.T is x. Only the lower triangle of x is read."""
 
@@ -63,7 +62,6 @@ class Cholesky(MatrixRoutine):
         return [lower_half(inner + transposed(inner))]
 
 
-@dataclass(frozen=True)
 class LU(MatrixRoutine):
     """L below the diagonal with U on and above it, and the int64 rows p for which x[p] is L @ U.
 

@@ -35,7 +35,6 @@ def with_sign_of(x: SDVariable, magnitude: SDVariable) -> SDVariable:
     return where(x < 0, -magnitude, magnitude)
 
 
-@dataclass(frozen=True)
 class FloatFunction(CompositeOp):
     """A function of one float and its derivative, both worked out in float32 at least."""
 
@@ -53,7 +52,6 @@ class FloatFunction(CompositeOp):
         return [(widened(grad) * self.slope(widened(node.inputs[0]))).cast_to(grad.dtype)]
 
 
-@dataclass(frozen=True)
 class Rsqrt(FloatFunction):
     """1 / sqrt(x)."""
 
@@ -85,7 +83,6 @@ class LogBase(FloatFunction):
         return 1 / math.log(self.base) / x
 
 
-@dataclass(frozen=True)
 class RationalTanh(FloatFunction):
     """LeCun's 1.7159 tanh(2x / 3), with Anguita's rational approximation of tanh."""
 
@@ -104,7 +101,6 @@ class RationalTanh(FloatFunction):
         return a, a + a * a * (1 + 1.41645 * a * a)
 
 
-@dataclass(frozen=True)
 class RectifiedTanh(CompositeOp):
     """max(tanh(x), 0), with a zero gradient at 0."""
 
@@ -114,7 +110,6 @@ class RectifiedTanh(CompositeOp):
         return where(x <= 0, 0, tanh(x))
 
 
-@dataclass(frozen=True)
 class Reciprocal(CompositeOp):
     """1 / x."""
 
@@ -125,7 +120,6 @@ class Reciprocal(CompositeOp):
         return 1 / x
 
 
-@dataclass(frozen=True)
 class Square(CompositeOp):
     """x * x."""
 
@@ -135,7 +129,6 @@ class Square(CompositeOp):
         return x * x
 
 
-@dataclass(frozen=True)
 class Cube(CompositeOp):
     """x * x * x."""
 
@@ -145,7 +138,6 @@ class Cube(CompositeOp):
         return x * x * x
 
 
-@dataclass(frozen=True)
 class SquaredDifference(CompositeOp):
     """(a - b) ** 2."""
 
@@ -167,7 +159,6 @@ class Step(CompositeOp):
         return (x > self.cutoff).cast_to(self.require_numeric(x.dtype))
 
 
-@dataclass(frozen=True)
 class IsNan(CompositeOp):
     """Whether x is NaN."""
 
@@ -177,7 +168,6 @@ class IsNan(CompositeOp):
         return x.neq(x)
 
 
-@dataclass(frozen=True)
 class IsInf(CompositeOp):
     """Whether x is infinite, of either sign."""
 
@@ -189,7 +179,6 @@ class IsInf(CompositeOp):
         return abs(widened(x)).eq(math.inf)
 
 
-@dataclass(frozen=True)
 class IsFinite(CompositeOp):
     """Whether x is neither infinite nor NaN."""
 
@@ -199,7 +188,6 @@ class IsFinite(CompositeOp):
         return abs(widened(x)) < math.inf if is_float(x.dtype) else x.eq(x)
 
 
-@dataclass(frozen=True)
 class ClipByValue(CompositeOp):
     """min(max(x, low), high), of which either bound may be left out.
 

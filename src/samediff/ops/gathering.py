@@ -163,7 +163,6 @@ class Scatter(AtIndices):
         return [where(kept, share, 0), None, where(won, gather(share), 0)]
 
 
-@dataclass(frozen=True)
 class NonZero(DynamicCustomOp):
     """The int64 coordinates of the elements that are not zero, as [count, rank], in order."""
 

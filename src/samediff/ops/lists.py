@@ -59,7 +59,6 @@ def empty_list_for(graph: Graph, element: ValueType) -> SDVariable:
     return graph.add_node(EmptyList(kind.dtype, kind.depth), []).outputs[0]
 
 
-@dataclass(frozen=True)
 class Push(DynamicCustomOp):
     """The list with one more element at its end."""
 
@@ -75,7 +74,6 @@ class Push(DynamicCustomOp):
         return Pop().outputs(grad, node.inputs[1])
 
 
-@dataclass(frozen=True)
 class Pop(DynamicCustomOp):
     """The list without its last element, and that element.
 
@@ -104,7 +102,6 @@ class Pop(DynamicCustomOp):
         return [Push()(rest, element)]
 
 
-@dataclass(frozen=True)
 class ListLength(DynamicCustomOp):
     """The number of elements, as an int64."""
 
@@ -118,7 +115,6 @@ class ListLength(DynamicCustomOp):
         return [np.array(len(items), INT64)]
 
 
-@dataclass(frozen=True)
 class StackList(DynamicCustomOp):
     """The elements, which share one shape, along a new first axis.
 
@@ -152,7 +148,6 @@ class StackList(DynamicCustomOp):
         return [UnstackList()(grad)]
 
 
-@dataclass(frozen=True)
 class UnstackList(DynamicCustomOp):
     """The slices along the first axis, as a list."""
 
@@ -172,7 +167,6 @@ class UnstackList(DynamicCustomOp):
         return [pad_axis(stacked, 0, x.dim(0) - stacked.dim(0), 0)]
 
 
-@dataclass(frozen=True)
 class AddLists(DynamicCustomOp):
     """The sum of two gradients of one list."""
 

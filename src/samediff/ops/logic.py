@@ -20,7 +20,6 @@ from samediff.graph.variable import SDVariable
 from samediff.ops.elementwise import Binary, Elementwise
 
 
-@dataclass(frozen=True)
 class Comparison(Binary):
     def calculate_output_data_types(self, a: DataType, b: DataType) -> list[DataType]:
         self.require_same_type(a, b)
@@ -30,7 +29,6 @@ class Comparison(Binary):
         return [np.asarray(type(self).function(a, b), BOOL)]
 
 
-@dataclass(frozen=True)
 class Equal(Comparison):
     """a == b."""
 
@@ -41,7 +39,6 @@ class Equal(Comparison):
         return sizes.is_equal(a, b)
 
 
-@dataclass(frozen=True)
 class Less(Comparison):
     """a < b."""
 
@@ -52,7 +49,6 @@ class Less(Comparison):
         return sizes.is_less(a, b)
 
 
-@dataclass(frozen=True)
 class LessEqual(Comparison):
     """a <= b."""
 
@@ -63,7 +59,6 @@ class LessEqual(Comparison):
         return 1 - sizes.is_less(b, a)
 
 
-@dataclass(frozen=True)
 class NotEqual(CompositeOp):
     """a != b, which is true where either is NaN."""
 
@@ -73,7 +68,6 @@ class NotEqual(CompositeOp):
         return ~a.eq(b)
 
 
-@dataclass(frozen=True)
 class Where(Elementwise):
     """`a` where the condition holds, and `b` elsewhere."""
 
@@ -98,7 +92,6 @@ def where(condition: Operand, a: Operand, b: Operand) -> SDVariable:
     return Where()(condition, a, b)
 
 
-@dataclass(frozen=True)
 class Bitwise(Binary):
     """Works on the bits of integers, and on booleans."""
 
@@ -109,7 +102,6 @@ class Bitwise(Binary):
         return super().known_elements(*inputs) if inputs[0].dtype == BOOL else None
 
 
-@dataclass(frozen=True)
 class And(Bitwise):
     """a & b."""
 
@@ -120,7 +112,6 @@ class And(Bitwise):
         return sizes.minimum(a, b)
 
 
-@dataclass(frozen=True)
 class Or(Bitwise):
     """a | b."""
 
@@ -131,7 +122,6 @@ class Or(Bitwise):
         return sizes.maximum(a, b)
 
 
-@dataclass(frozen=True)
 class Xor(Bitwise):
     """a ^ b."""
 
@@ -142,7 +132,6 @@ class Xor(Bitwise):
         return a + b - 2 * a * b
 
 
-@dataclass(frozen=True)
 class Not(CompositeOp):
     """~x."""
 
@@ -153,7 +142,6 @@ class Not(CompositeOp):
         return x ^ ~np.zeros((), dtype)
 
 
-@dataclass(frozen=True)
 class Shift(Binary):
     """A count that is negative, or as large as the type is wide, shifts every bit out."""
 
@@ -161,7 +149,6 @@ class Shift(Binary):
         return [self.require_integer(a, b)]
 
 
-@dataclass(frozen=True)
 class ShiftLeft(Shift):
     """a << b."""
 
@@ -169,7 +156,6 @@ class ShiftLeft(Shift):
     function = np.left_shift
 
 
-@dataclass(frozen=True)
 class ShiftRight(Shift):
     """a >> b, which keeps the sign of a signed integer."""
 
@@ -230,7 +216,6 @@ class Bitcast(Elementwise):
         return [x.view(self.dtype)]
 
 
-@dataclass(frozen=True)
 class WrapIndex(Elementwise):
     """An index into an axis of a given size, counted from the front. One outside is an error."""
 

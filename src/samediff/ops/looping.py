@@ -152,7 +152,6 @@ class TapedWhile(CompositeOp):
         return build_while(condition, [*inputs[:count], graph.literal(0), *empty], body)
 
 
-@dataclass(frozen=True)
 class Recall(CompositeOp):
     """A value that was kept earlier, with the gradient of the equal one that is `computed` now."""
 

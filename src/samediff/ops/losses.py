@@ -82,7 +82,6 @@ class WeightedLoss(FloatLayer):
         return weights.broadcast_to(losses.sizes)
 
 
-@dataclass(frozen=True)
 class AbsoluteDifference(WeightedLoss):
     """abs(prediction - label)."""
 
@@ -92,7 +91,6 @@ class AbsoluteDifference(WeightedLoss):
         return abs(predictions - labels)
 
 
-@dataclass(frozen=True)
 class MeanSquaredError(WeightedLoss):
     """(prediction - label) ** 2."""
 
@@ -103,7 +101,6 @@ class MeanSquaredError(WeightedLoss):
         return error * error
 
 
-@dataclass(frozen=True)
 class MeanPairwiseSquaredError(WeightedLoss):
     """For each example, the mean over pairs of its elements of (error i - error j) ** 2.
 
@@ -142,7 +139,6 @@ class Huber(WeightedLoss):
         return where(abs(error) <= self.delta, 0.5 * error * error, line)
 
 
-@dataclass(frozen=True)
 class Hinge(WeightedLoss):
     """max(0, 1 - (2 * label - 1) * prediction), for labels of 0 and 1."""
 
@@ -215,7 +211,6 @@ class CrossEntropy(WeightedLoss):
         return labels * (1 - share) + share / classes if share else labels
 
 
-@dataclass(frozen=True)
 class SigmoidCrossEntropy(CrossEntropy):
     """The binary cross-entropy of sigmoid(logit)."""
 
@@ -227,7 +222,6 @@ class SigmoidCrossEntropy(CrossEntropy):
         return labels * Softplus()(-predictions) + (1 - labels) * Softplus()(predictions)
 
 
-@dataclass(frozen=True)
 class SoftmaxCrossEntropy(CrossEntropy):
     """For each example, -sum(labels * log_softmax(logits)) over the last axis."""
 
@@ -240,7 +234,6 @@ class SoftmaxCrossEntropy(CrossEntropy):
         return -(labels * where(labels.eq(0) & logs.eq(-math.inf), 0, logs)).sum(-1)
 
 
-@dataclass(frozen=True)
 class SparseSoftmaxCrossEntropy(FloatLayer):
     """For each example, -log_softmax(logits)[label]. A label that is no class is an error."""
 
@@ -270,7 +263,6 @@ class SparseSoftmaxCrossEntropy(FloatLayer):
             ) from None
 
 
-@dataclass(frozen=True)
 class WeightedCrossEntropy(FloatLayer):
     """The binary cross-entropy of sigmoid(logit), with the positive term times `weights`."""
 
@@ -284,7 +276,6 @@ class WeightedCrossEntropy(FloatLayer):
         return weights * targets * Softplus()(-logits) + (1 - targets) * Softplus()(logits)
 
 
-@dataclass(frozen=True)
 class L2Loss(FloatLayer):
     """Half the sum of the squares."""
 

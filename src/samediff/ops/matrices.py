@@ -58,7 +58,6 @@ class Triangle(CompositeOp):
 triu, tril = Triangle(upper=True), Triangle(upper=False)
 
 
-@dataclass(frozen=True)
 class BandPart(CompositeOp):
     """Keeps so many diagonals below and above the main one; a negative count keeps all."""
 
@@ -73,7 +72,6 @@ class BandPart(CompositeOp):
         return _only(((below < 0) | (-k <= below)) & ((above < 0) | (k <= above)), x)
 
 
-@dataclass(frozen=True)
 class MatrixDiag(CompositeOp):
     """Diagonal matrices, [..., n, n], from their diagonals, [..., n]."""
 
@@ -90,7 +88,6 @@ def _flattened(x: SDVariable) -> tuple[SDVariable, SDVariable]:
     return x.reshape([*batch, rows * columns]), iota(smaller(rows, columns), x) * (columns + 1)
 
 
-@dataclass(frozen=True)
 class MatrixDiagPart(CompositeOp):
     """Each matrix's main diagonal."""
 
@@ -100,7 +97,6 @@ class MatrixDiagPart(CompositeOp):
         return Gather(-1)(*_flattened(x))
 
 
-@dataclass(frozen=True)
 class SetDiag(CompositeOp):
     """The matrices with their main diagonals replaced."""
 
@@ -112,7 +108,6 @@ class SetDiag(CompositeOp):
         return Scatter(-1)(flat, offsets, diagonal).reshape(x.sizes)
 
 
-@dataclass(frozen=True)
 class Trace(CompositeOp):
     """The sum of each matrix's main diagonal."""
 
@@ -122,7 +117,6 @@ class Trace(CompositeOp):
         return MatrixDiagPart()(x).sum(-1)
 
 
-@dataclass(frozen=True)
 class Diag(CompositeOp):
     """A tensor of twice the rank, with y[i, j, ..., i, j, ...] = x[i, j, ...] and else zeros."""
 
@@ -132,7 +126,6 @@ class Diag(CompositeOp):
         return MatrixDiag()(x.reshape(-1)).reshape(x.sizes * 2)
 
 
-@dataclass(frozen=True)
 class DiagPart(CompositeOp):
     """Undoes `Diag`. A plain matrix need not be square."""
 

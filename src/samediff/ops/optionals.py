@@ -34,7 +34,6 @@ class MakeOptional(DynamicCustomOp):
         return [x]
 
 
-@dataclass(frozen=True)
 class HasElement(DynamicCustomOp):
     """Whether an optional holds a value. A tensor or a list counts as one that does."""
 
@@ -49,7 +48,6 @@ class HasElement(DynamicCustomOp):
         return [np.array(x is not None)]
 
 
-@dataclass(frozen=True)
 class GetElement(DynamicCustomOp):
     """The value that an optional holds. An empty one is an error."""
 

@@ -53,7 +53,6 @@ class AlongAxis(CompositeOp):
         return flat_offsets(places, x.sizes)
 
 
-@dataclass(frozen=True)
 class TakeAlongAxis(AlongAxis):
     """One element for each index, in the shape of the indices."""
 
@@ -140,7 +139,6 @@ class ScatterSubtract(CompositeOp):
         return Scatter(self.axis, mode="add")(x, indices, -updates)
 
 
-@dataclass(frozen=True)
 class ScatterDivide(ScatterSubtract):
     """A copy of the tensor with the slices at the indices divided by `updates`."""
 
@@ -192,7 +190,6 @@ class DynamicPartition(CompositeOp):
         return [Gather()(rows, NonZero()(owners.eq(i)).squeeze(1)) for i in range(self.count)]
 
 
-@dataclass(frozen=True)
 class DynamicStitch(CompositeOp):
     """Takes some index tensors, then as many of data, and puts each slice at its index.
 

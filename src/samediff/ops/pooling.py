@@ -61,7 +61,6 @@ def _ones(x: SDVariable, windows: Windows, sizes: list[Dim]) -> SDVariable:
     return x.graph.literal(1, INT32).broadcast_to(shape)
 
 
-@dataclass(frozen=True)
 class MaxPool(Pool):
     """The largest tap of each window. NaN wins, and padding never does.
 

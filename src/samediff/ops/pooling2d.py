@@ -28,7 +28,6 @@ class Pooling2D(Windowed2D):
         return self.pool.replace(channels_last=self.is_nhwc)(x)
 
 
-@dataclass(frozen=True)
 class MaxPooling2D(Pooling2D):
     """The largest tap inside the image. `extra` is unused."""
 
@@ -39,7 +38,6 @@ class MaxPooling2D(Pooling2D):
         return MaxPool(**self.geometry)
 
 
-@dataclass(frozen=True)
 class AvgPooling2D(Pooling2D):
     """The sum of the taps inside the image, divided by their count or (`extra=1`) by kh * kw."""
 

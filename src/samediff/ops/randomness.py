@@ -152,7 +152,6 @@ class RandomNormal(RandomOp):
         return self.wide(shape).cast_to(self.dtype)
 
 
-@dataclass(frozen=True)
 class RandomLogNormal(RandomNormal):
     """The exponential of a normal value that has this `mean` and `stddev`."""
 
@@ -162,7 +161,6 @@ class RandomLogNormal(RandomNormal):
         return exp(self.wide(shape)).cast_to(self.dtype)
 
 
-@dataclass(frozen=True)
 class RandomTruncatedNormal(RandomNormal):
     """The part of a normal distribution that is within two `stddev` of its mean."""
 

@@ -57,7 +57,6 @@ class Blocked(CompositeOp):
         return sizes | dict.fromkeys("ij", self.block_size)
 
 
-@dataclass(frozen=True)
 class DepthToSpace(Blocked):
     """Spreads channels over square blocks of pixels."""
 
@@ -70,7 +69,6 @@ class DepthToSpace(Blocked):
         return _regrouped(x, *self.patterns, sizes)
 
 
-@dataclass(frozen=True)
 class SpaceToDepth(Blocked):
     """Gathers square blocks of pixels into channels."""
 
@@ -104,7 +102,6 @@ def _interleaved(a: Sequence[Dim], b: Sequence[Dim]) -> list[Dim]:
     return [item for pair in zip(a, b) for item in pair]
 
 
-@dataclass(frozen=True)
 class SpaceToBatch(CompositeOp):
     """Pads the axes after the batch, then makes each place within a block an example of its own."""
 
@@ -123,7 +120,6 @@ class SpaceToBatch(CompositeOp):
         return moved.reshape([dim_product([x.dim(0), *block]), *count, *rest])
 
 
-@dataclass(frozen=True)
 class BatchToSpace(CompositeOp):
     """The inverse of `SpaceToBatch`, with `crops` in place of its paddings."""
 

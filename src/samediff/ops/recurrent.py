@@ -150,7 +150,6 @@ class RecurrentLayer(FloatLayer):
         return [narrow(x, -1, order.index(gate) * units, units) for gate in self.gate_names]
 
 
-@dataclass(frozen=True)
 class SimpleRnn(RecurrentLayer):
     """h = tanh(x @ w + h @ r + bias). Gives every h, and the last."""
 

@@ -32,7 +32,6 @@ def _blocks(x: SDVariable, count: int) -> list[SDVariable]:
     return split_sizes(x, -1, [x.dim(-1) // count] * count)
 
 
-@dataclass(frozen=True)
 class GruCell(FloatLayer):
     """One step of a gated recurrent unit: the reset and update gates, the candidate, and the new h.
 
@@ -102,7 +101,6 @@ class LstmBlockStep(FloatLayer):
         return [i, c, f, o, z, squashed, o * squashed]
 
 
-@dataclass(frozen=True)
 class LstmBlockCell(LstmBlockStep):
     """One step, on x of [N, in]."""
 
@@ -238,7 +236,6 @@ def _sru_gates(products: SDVariable, bias: SDVariable) -> list[SDVariable]:
     return [candidate, sigmoid(f + f_bias), sigmoid(r + r_bias)]
 
 
-@dataclass(frozen=True)
 class SruCell(FloatLayer):
     """One step of a simple recurrent unit: h and c, for weights [in, 3 * in] and bias [2 * in]."""
 
@@ -257,7 +254,6 @@ class SruCell(FloatLayer):
         return [r * tanh(c) + (1 - r) * x, c]
 
 
-@dataclass(frozen=True)
 class Sru(FloatLayer):
     """Every h and c of an `SruCell` over [N, in, T]. As in ND4J, these weights are [3 * in, in].
 

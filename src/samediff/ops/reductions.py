@@ -51,7 +51,6 @@ class AlongAxes(DynamicCustomOp):
         return reduced.expand_dims(self.require_axes(self.axes, x.dims))
 
 
-@dataclass(frozen=True)
 class Reduce(AlongAxes):
     """A primitive reduction. It keeps the type, and gives its identity for no elements."""
 
@@ -84,7 +83,6 @@ class Reduce(AlongAxes):
         return np.asarray(self.function.reduce(x.elements, self.axes), object)
 
 
-@dataclass(frozen=True)
 class ReduceSum(Reduce):
     """The sum."""
 
@@ -96,7 +94,6 @@ class ReduceSum(Reduce):
         return [self.with_axes_kept(grad, x).broadcast_to(shape_of(x))]
 
 
-@dataclass(frozen=True)
 class ReduceProd(Reduce):
     """The product."""
 
@@ -116,7 +113,6 @@ class ReduceProd(Reduce):
         ]
 
 
-@dataclass(frozen=True)
 class ReduceExtremum(Reduce):
     """NaN wins over any number. Elements that tie share the gradient."""
 
@@ -135,7 +131,6 @@ def attains(x: SDVariable, extremum: SDVariable) -> SDVariable:
     return x.eq(extremum) | x.neq(x) if is_float(x.dtype) else x.eq(extremum)
 
 
-@dataclass(frozen=True)
 class ReduceMax(ReduceExtremum):
     """The largest element; of booleans, whether any is true."""
 
@@ -146,7 +141,6 @@ class ReduceMax(ReduceExtremum):
         return extremes(dtype)[0]
 
 
-@dataclass(frozen=True)
 class ReduceMin(ReduceExtremum):
     """The smallest element; of booleans, whether all are true."""
 
@@ -205,7 +199,6 @@ class ArgExtremum(CompositeOp):
         return where(wins, positions, x.dim(axis)).min(axis, self.keepdims)
 
 
-@dataclass(frozen=True)
 class ArgMax(ArgExtremum):
     """Where the largest element is."""
 
@@ -213,7 +206,6 @@ class ArgMax(ArgExtremum):
     reduction = ReduceMax
 
 
-@dataclass(frozen=True)
 class ArgMin(ArgExtremum):
     """Where the smallest element is."""
 
@@ -266,7 +258,6 @@ class Cumulative(DynamicCustomOp):
         return [np.moveaxis(totals[::direction], 0, self.axis).astype(x.dtype)]
 
 
-@dataclass(frozen=True)
 class CumSum(Cumulative):
     """The running total."""
 
@@ -278,7 +269,6 @@ class CumSum(Cumulative):
         return [self.replace(reverse=not self.reverse)(grad)]
 
 
-@dataclass(frozen=True)
 class CumProd(Cumulative):
     """The running product."""
 

@@ -23,7 +23,6 @@ from samediff.ops.dims import as_dims, choose
 from samediff.ops.elementwise import sum_like
 
 
-@dataclass(frozen=True)
 class Movement(DynamicCustomOp):
     """A primitive that only moves the elements of its first input, so symbolic ones can follow."""
 
@@ -42,7 +41,6 @@ class Movement(DynamicCustomOp):
         return np.asarray(moved, object)
 
 
-@dataclass(frozen=True)
 class Identity(DynamicCustomOp):
     """Its input, of any kind."""
 
@@ -58,7 +56,6 @@ class Identity(DynamicCustomOp):
         return [grad]
 
 
-@dataclass(frozen=True)
 class StopGradient(Identity):
     """Its input, through which no gradient flows."""
 
@@ -68,7 +65,6 @@ class StopGradient(Identity):
         return []
 
 
-@dataclass(frozen=True)
 class ShapeOf(DynamicCustomOp):
     """The run-time shape, as an int64 vector."""
 
@@ -110,7 +106,6 @@ class SizeAt(CompositeOp):
         return [zeros_like(node.inputs[0])]
 
 
-@dataclass(frozen=True)
 class SizeVector(CompositeOp):
     """Integer scalars, joined in an int64 vector."""
 
@@ -130,7 +125,6 @@ class SizeVector(CompositeOp):
         return op_named("concat", axis=0)(*(x.cast_to(INT64).reshape(1) for x in (first, *others)))
 
 
-@dataclass(frozen=True)
 class Reshape(Movement):
     """The same elements in row-major order, in another shape. One size may be -1: the rest."""
 
@@ -218,7 +212,6 @@ def move_axis(x: SDVariable, source: int, destination: int) -> SDVariable:
     return x if order == sorted(order) else x.permute(order)
 
 
-@dataclass(frozen=True)
 class Transpose(CompositeOp):
     """The axes in reverse order."""
 
@@ -228,7 +221,6 @@ class Transpose(CompositeOp):
         return x.permute(list(range(x.ndim))[::-1])
 
 
-@dataclass(frozen=True)
 class BroadcastTo(Movement):
     """Repeats the input along new leading axes, and along those of size 1."""
 
@@ -255,7 +247,6 @@ class BroadcastTo(Movement):
         return [sum_like(grad, node.inputs[0])]
 
 
-@dataclass(frozen=True)
 class SumTo(CompositeOp):
     """The adjoint of `BroadcastTo`: sums over each axis along which `shape` would be repeated."""
 
@@ -317,7 +308,6 @@ class Squeeze(CompositeOp):
         return x.reshape([size for axis, size in enumerate(x.sizes) if axis not in axes])
 
 
-@dataclass(frozen=True)
 class ZerosLike(CompositeOp):
     """Zeros of the input's type and shape. For a list it is the empty one, its zero gradient."""
 

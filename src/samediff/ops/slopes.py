@@ -11,7 +11,6 @@ from samediff.ops.logic import where
 from samediff.ops.widening import FloatLayer
 
 
-@dataclass(frozen=True)
 class HardTanhDerivative(FloatLayer):
     """1 between -1 and 1, and 0 elsewhere."""
 
@@ -33,7 +32,6 @@ class LeakyReluDerivative(FloatLayer):
         return where(x > 0, x.graph.literal(1, x.dtype), self.alpha)
 
 
-@dataclass(frozen=True)
 class SoftsignDerivative(FloatLayer):
     """1 / (1 + abs(x)) ** 2."""
 
@@ -44,7 +42,6 @@ class SoftsignDerivative(FloatLayer):
         return inverse * inverse
 
 
-@dataclass(frozen=True)
 class SigmoidDerivative(FloatLayer):
     """The gradient of x, given that of sigmoid(x)."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.variable import Node
 
 
-@dataclass(frozen=True)
 class SoftSuppression(DynamicCustomOp):
     """The int32 indices of up to `limit` boxes, the best first, and the factor on each one's score.
 

@@ -38,7 +38,6 @@ def identity_like(x: SDVariable) -> SDVariable:
     return diagonal_numbers(x.dim(-1), x.dim(-1), x).eq(0).cast_to(x.dtype)
 
 
-@dataclass(frozen=True)
 class MatrixRoutine(DynamicCustomOp):
     """A primitive on float matrices, which are computed in float32 at least."""
 
@@ -124,7 +123,6 @@ class Solve(CompositeOp):
         return solve.adjoint(a, b) if self.adjoint else solve(a, b)
 
 
-@dataclass(frozen=True)
 class Inverse(CompositeOp):
     """The inverse."""
 
@@ -134,7 +132,6 @@ class Inverse(CompositeOp):
         return SolveMatrices()(x, identity_like(x))
 
 
-@dataclass(frozen=True)
 class PseudoInverse(MatrixRoutine):
     """The Moore-Penrose inverse. Singular values that are lost in rounding count as zero."""
 
@@ -183,7 +180,6 @@ class LeastSquares(CompositeOp):
         return narrow(PseudoInverse()(concat([a, penalty], -2)), -1, 0, a.dim(-2)) @ b
 
 
-@dataclass(frozen=True)
 class Determinant(MatrixRoutine):
     """The determinant."""
 
@@ -200,7 +196,6 @@ class Determinant(MatrixRoutine):
         return [grad.expand_dims((-2, -1)) * Cofactors()(node.inputs[0])]
 
 
-@dataclass(frozen=True)
 class Cofactors(MatrixRoutine):
     """The gradient of the determinant, which singular matrices have too."""
 
@@ -223,7 +218,6 @@ class Cofactors(MatrixRoutine):
         return [(grad * y).sum((-2, -1), True) * inverse - y @ transposed(grad) @ inverse]
 
 
-@dataclass(frozen=True)
 class SignedLogDeterminant(MatrixRoutine):
     """The determinant's sign, and the logarithm of its magnitude."""
 
@@ -242,7 +236,6 @@ class SignedLogDeterminant(MatrixRoutine):
         return [grad.expand_dims((-2, -1)) * transposed(Inverse()(node.inputs[0]))]
 
 
-@dataclass(frozen=True)
 class LogDeterminant(CompositeOp):
     """The logarithm of the determinant, without overflow. It is NaN where that is negative."""
 

@@ -124,7 +124,6 @@ class Unique(CompositeOp):
         return [Gather(axis)(x, firsts), firsts, groups, sizes]
 
 
-@dataclass(frozen=True)
 class ListDiff(CompositeOp):
     """The elements of one vector that another lacks, in order, and their int64 indices."""
 
@@ -137,7 +136,6 @@ class ListDiff(CompositeOp):
         return [Gather()(x, indices), indices]
 
 
-@dataclass(frozen=True)
 class InvertPermutation(DynamicCustomOp):
     """The permutation y for which y[x[i]] is i."""
 

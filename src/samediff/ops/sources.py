@@ -69,7 +69,6 @@ class StringLiteral(DynamicCustomOp):
         return [np.array(self.texts, STRING).reshape(self.shape)]
 
 
-@dataclass(frozen=True)
 class Absent(DynamicCustomOp):
     """Stands for an optional input that was left out, where a later one is given."""
 
@@ -82,7 +81,6 @@ class Absent(DynamicCustomOp):
         return [None]
 
 
-@dataclass(frozen=True)
 class Iota(DynamicCustomOp):
     """The int64 vector 0, 1, ..., count - 1."""
 
@@ -104,7 +102,6 @@ class Iota(DynamicCustomOp):
         return [np.arange(count.item(), dtype=INT64)]
 
 
-@dataclass(frozen=True)
 class RunNumber(DynamicCustomOp):
     """How many runs the graph has made before this one. Random ops draw fresh values from it."""
 
@@ -118,7 +115,6 @@ class RunNumber(DynamicCustomOp):
         return [np.array(current_run().number, INT64)]
 
 
-@dataclass(frozen=True)
 class IsTraining(DynamicCustomOp):
     """True in a training step, and false in every other run."""
 

@@ -20,7 +20,6 @@ from samediff.ops.logic import where
 from samediff.ops.transcendental import Log1p, exp, log
 
 
-@dataclass(frozen=True)
 class Special(Elementwise):
     """An elementwise function from `scipy.special`. Outside its domain it gives NaN."""
 
@@ -88,7 +87,6 @@ class ParameterSlope(Special):
         return [grad * slope(*inputs) for slope in further]
 
 
-@dataclass(frozen=True)
 class LogGamma(Special):
     """log(abs(gamma(x)))."""
 
@@ -100,7 +98,6 @@ class LogGamma(Special):
         return [grad * Digamma()(x)]
 
 
-@dataclass(frozen=True)
 class Digamma(Special):
     """The derivative of `LogGamma`."""
 
@@ -112,7 +109,6 @@ class Digamma(Special):
         return [grad * Polygamma()(1, x)]
 
 
-@dataclass(frozen=True)
 class Polygamma(Special):
     """Derivative n of `Digamma` at x, for a whole n that is held in a float."""
 
@@ -129,7 +125,6 @@ class Polygamma(Special):
         return [None, grad * self(n + 1, x)]
 
 
-@dataclass(frozen=True)
 class Zeta(Special):
     """Hurwitz's zeta function of (x, q): the sum of (q + k) ** -x over k from 0."""
 
@@ -142,7 +137,6 @@ class Zeta(Special):
         return [grad * ParameterSlope((0,), self.op_name)(x, q), -grad * x * self(x + 1, q)]
 
 
-@dataclass(frozen=True)
 class LowerGamma(Special):
     """The regularised lower incomplete gamma function of (a, x)."""
 
@@ -157,7 +151,6 @@ class LowerGamma(Special):
         return [grad * ParameterSlope((0,), self.op_name)(a, x), grad * density * self.direction]
 
 
-@dataclass(frozen=True)
 class UpperGamma(LowerGamma):
     """1 - `LowerGamma`, accurate where that is near 1."""
 
@@ -167,7 +160,6 @@ class UpperGamma(LowerGamma):
     direction = -1
 
 
-@dataclass(frozen=True)
 class IncompleteBeta(Special):
     """The regularised incomplete beta function of (a, b, x)."""
 
@@ -191,7 +183,6 @@ def _times(factor: SDVariable, logarithm: SDVariable) -> SDVariable:
     return where(factor.eq(0), 0, factor * logarithm)
 
 
-@dataclass(frozen=True)
 class InverseErf(Special):
     """The inverse of the error function."""
 
@@ -203,7 +194,6 @@ class InverseErf(Special):
         return [grad * exp(y * y) * (math.sqrt(math.pi) / 2)]
 
 
-@dataclass(frozen=True)
 class NormalQuantile(Special):
     """The inverse of the standard normal distribution function."""
 
@@ -215,7 +205,6 @@ class NormalQuantile(Special):
         return [grad * exp(y * y / 2) * math.sqrt(2 * math.pi)]
 
 
-@dataclass(frozen=True)
 class BesselI0(Special):
     """The modified Bessel function of the first kind, of order 0."""
 
@@ -227,7 +216,6 @@ class BesselI0(Special):
         return [grad * BesselI1()(x)]
 
 
-@dataclass(frozen=True)
 class BesselI1(Special):
     """The modified Bessel function of the first kind, of order 1."""
 
@@ -239,7 +227,6 @@ class BesselI1(Special):
         return [grad * (BesselI0()(x) - _first_order_ratio(y, x))]
 
 
-@dataclass(frozen=True)
 class ScaledBesselI0(Special):
     """`BesselI0` times exp(-abs(x))."""
 
@@ -251,7 +238,6 @@ class ScaledBesselI0(Special):
         return [grad * (ScaledBesselI1()(x) - Sign()(x) * y)]
 
 
-@dataclass(frozen=True)
 class ScaledBesselI1(Special):
     """`BesselI1` times exp(-abs(x))."""
 

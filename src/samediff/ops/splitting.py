@@ -16,7 +16,6 @@ from samediff.ops.dims import as_dims, choose, larger
 from samediff.ops.slicing import Slice, split_sizes
 
 
-@dataclass(frozen=True)
 class Tile(CompositeOp):
     """The tensor, repeated so many times along each axis. Ranks are matched from the end."""
 
@@ -84,7 +83,6 @@ def _or_rest(size: Dim, rest: Dim) -> Dim:
     return choose(size == -1 if isinstance(size, int) else size.eq(-1), rest, size)
 
 
-@dataclass(frozen=True)
 class Unstack(Split):
     """The `count` slices along an axis, each without that axis."""
 
@@ -97,7 +95,6 @@ class Unstack(Split):
         return [piece.squeeze(self.axis) for piece in split_sizes(x, self.axis, [1] * self.count)]
 
 
-@dataclass(frozen=True)
 class SliceBySize(CompositeOp):
     """`sizes[i]` elements of axis i from `starts[i]`; a size of -1 takes all that follow."""
 

@@ -53,7 +53,6 @@ class FloatStatistic(AlongAxes, CompositeOp):
         return root / scale.reshape(shape_of(root))
 
 
-@dataclass(frozen=True)
 class LogSumExp(FloatStatistic):
     """log(sum(exp(x))), without overflow."""
 
@@ -78,7 +77,6 @@ class Variance(FloatStatistic):
         return squares.sum(self.axes, self.keepdims) / maximum(self.count(x) - self.ddof, 0)
 
 
-@dataclass(frozen=True)
 class StandardDeviation(Variance):
     """The square root of the variance."""
 
@@ -151,7 +149,6 @@ class SquaredNorm(AlongAxes, CompositeOp):
         return Square()(widened(x)).sum(self.axes, self.keepdims).cast_to(x.dtype)
 
 
-@dataclass(frozen=True)
 class Norm2(FloatStatistic):
     """The square root of the sum of squares. At 0 its gradient is zero."""
 
@@ -193,7 +190,6 @@ class ClipByNorm(CompositeOp):
         return (widened(x) * scale).cast_to(x.dtype)
 
 
-@dataclass(frozen=True)
 class ClipByAverageNorm(ClipByNorm):
     """x, scaled down where its Euclidean norm along `axes`, over the count, is above `limit`."""
 
@@ -203,7 +199,6 @@ class ClipByAverageNorm(ClipByNorm):
         return super().measure(x) / Norm2(self.axes).count(x)
 
 
-@dataclass(frozen=True)
 class Entropy(FloatStatistic):
     """-sum(x log x), in which 0 log 0 is 0."""
 
@@ -213,7 +208,6 @@ class Entropy(FloatStatistic):
         return -(x * log(where(x.eq(0), 1, x))).sum(self.axes, self.keepdims)
 
 
-@dataclass(frozen=True)
 class ShannonEntropy(Entropy):
     """The entropy in bits."""
 
@@ -223,7 +217,6 @@ class ShannonEntropy(Entropy):
         return super().formula(x) / math.log(2)
 
 
-@dataclass(frozen=True)
 class LogEntropy(Entropy):
     """The logarithm of the entropy."""
 
@@ -263,7 +256,6 @@ class CountNonZero(AlongAxes, CompositeOp):
         return x.cast_to(BOOL).cast_to(INT64).sum(self.axes, self.keepdims)
 
 
-@dataclass(frozen=True)
 class ZeroFraction(CompositeOp):
     """The share of the elements that are zero. Unless they are floats, it is a float32."""
 

@@ -88,7 +88,6 @@ def _greedy(low: Array, high: Array, order: Array, limit: int, overlap: float) -
     return taken
 
 
-@dataclass(frozen=True)
 class NonMaxSuppression(CompositeOp):
     """The int32 indices of the boxes [n, 4] that stay, for one image and one class."""
 

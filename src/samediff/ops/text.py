@@ -30,7 +30,6 @@ def _mapped(function: Callable[[Any], Any], x: Array, dtype: DataType) -> Array:
     return np.array([function(element) for element in x.flat], dtype).reshape(x.shape)
 
 
-@dataclass(frozen=True)
 class FormatNumbers(DynamicCustomOp):
     """Each number as the shortest text that reads back as it, or as NaN, INF or -INF."""
 
@@ -71,7 +70,6 @@ class ParseNumbers(DynamicCustomOp):
         return Cast(self.dtype).reference(wide)
 
 
-@dataclass(frozen=True)
 class JoinStrings(DynamicCustomOp):
     """a + b, element by element."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ def _erf_slope(x: SDVariable) -> SDVariable:
     return 2 / math.sqrt(math.pi) * Exp()(-(x * x))
 
 
-@dataclass(frozen=True)
 class Sqrt(FloatUnary):
     """The square root."""
 
@@ -39,7 +37,6 @@ class Sqrt(FloatUnary):
         return [grad * 0.5 / y]
 
 
-@dataclass(frozen=True)
 class Exp(FloatUnary):
     """e to the power x."""
 
@@ -51,7 +48,6 @@ class Exp(FloatUnary):
         return [grad * y]
 
 
-@dataclass(frozen=True)
 class Expm1(FloatUnary):
     """exp(x) - 1, accurate near zero."""
 
@@ -63,7 +59,6 @@ class Expm1(FloatUnary):
         return [grad * Exp()(x)]
 
 
-@dataclass(frozen=True)
 class Log(FloatUnary):
     """The natural logarithm."""
 
@@ -75,7 +70,6 @@ class Log(FloatUnary):
         return [grad / x]
 
 
-@dataclass(frozen=True)
 class Log1p(FloatUnary):
     """log(1 + x), accurate near zero."""
 
@@ -87,7 +81,6 @@ class Log1p(FloatUnary):
         return [grad / (1 + x)]
 
 
-@dataclass(frozen=True)
 class Tanh(FloatUnary):
     """The hyperbolic tangent."""
 
@@ -99,7 +92,6 @@ class Tanh(FloatUnary):
         return [grad * (1 - y * y)]
 
 
-@dataclass(frozen=True)
 class Erf(FloatUnary):
     """The error function."""
 
@@ -111,7 +103,6 @@ class Erf(FloatUnary):
         return [grad * _erf_slope(x)]
 
 
-@dataclass(frozen=True)
 class Erfc(FloatUnary):
     """1 - erf(x), accurate for large x."""
 
@@ -123,7 +114,6 @@ class Erfc(FloatUnary):
         return [-grad * _erf_slope(x)]
 
 
-@dataclass(frozen=True)
 class Sin(FloatUnary):
     """The sine."""
 
@@ -135,7 +125,6 @@ class Sin(FloatUnary):
         return [grad * Cos()(x)]
 
 
-@dataclass(frozen=True)
 class Cos(FloatUnary):
     """The cosine."""
 
@@ -147,7 +136,6 @@ class Cos(FloatUnary):
         return [-grad * Sin()(x)]
 
 
-@dataclass(frozen=True)
 class Atan2(Binary):
     """The angle of the point (b, a), from -pi to pi."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from samediff.graph.variable import SDVariable
 from samediff.ops.functions import FloatFunction, with_sign_of
@@ -19,7 +18,6 @@ def _other_side(x: SDVariable) -> SDVariable:
     return sqrt((1 - x) * (1 + x))
 
 
-@dataclass(frozen=True)
 class Tan(FloatFunction):
     """The tangent."""
 
@@ -32,7 +30,6 @@ class Tan(FloatFunction):
         return 1 / (Cos()(x) * Cos()(x))
 
 
-@dataclass(frozen=True)
 class Asin(FloatFunction):
     """The inverse sine."""
 
@@ -45,7 +42,6 @@ class Asin(FloatFunction):
         return 1 / _other_side(x)
 
 
-@dataclass(frozen=True)
 class Acos(FloatFunction):
     """The inverse cosine."""
 
@@ -58,7 +54,6 @@ class Acos(FloatFunction):
         return -1 / _other_side(x)
 
 
-@dataclass(frozen=True)
 class Atan(FloatFunction):
     """The inverse tangent."""
 
@@ -71,7 +66,6 @@ class Atan(FloatFunction):
         return 1 / (1 + x * x)
 
 
-@dataclass(frozen=True)
 class Sinh(FloatFunction):
     """The hyperbolic sine."""
 
@@ -86,7 +80,6 @@ class Sinh(FloatFunction):
         return Cosh()(x)
 
 
-@dataclass(frozen=True)
 class Cosh(FloatFunction):
     """The hyperbolic cosine."""
 
@@ -100,7 +93,6 @@ class Cosh(FloatFunction):
         return Sinh()(x)
 
 
-@dataclass(frozen=True)
 class Asinh(FloatFunction):
     """The inverse hyperbolic sine."""
 
@@ -115,7 +107,6 @@ class Asinh(FloatFunction):
         return 1 / where(abs(x) < _LARGE, sqrt(1 + x * x), abs(x))
 
 
-@dataclass(frozen=True)
 class Acosh(FloatFunction):
     """The inverse hyperbolic cosine."""
 
@@ -129,7 +120,6 @@ class Acosh(FloatFunction):
         return 1 / (sqrt(x - 1) * sqrt(x + 1))
 
 
-@dataclass(frozen=True)
 class Atanh(FloatFunction):
     """The inverse hyperbolic tangent."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from samediff.core.dtypes import DataType, is_float, working_type
@@ -12,7 +11,6 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 
 
-@dataclass(frozen=True)
 class FloatLayer(CompositeOp):
     """A composite on floats whose `decompose` sees narrow ones as float32.
 

@@ -111,7 +111,6 @@ class Unfold(Sliding):
         return [fold(grad, before, [x.dim(axis) for axis in self.axes])]
 
 
-@dataclass(frozen=True)
 class Fold(Sliding):
     """The adjoint of `Unfold`: adds each tap onto its place in axes of the given `sizes`."""
 
