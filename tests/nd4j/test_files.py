@@ -1,7 +1,5 @@
 """Whole ND4J files: arrays, kinds of variables, control flow and the state of training."""
 
-import subprocess
-import sys
 import zipfile
 from dataclasses import dataclass
 
@@ -259,11 +257,3 @@ def test_every_truncation_is_refused(tmp_path):
             path.write_bytes(whole[:size])
             with pytest.raises(samediff.SameDiffError, match=r"cut\.fb"):
                 read(path)
-
-
-@pytest.mark.slow
-def test_models_that_nd4j_saved_give_its_results(shared, backend):
-    folder = shared / "conformance"
-    command = [folder / "run.py", folder / "nd4j-models.zip", "--backend", backend]
-    result = subprocess.run([sys.executable, *command], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

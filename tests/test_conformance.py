@@ -9,6 +9,13 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("cases", "check", "backend", "share"),
     [
+        ("nd4j-ops.json", "outputs", "compiled", 1),
+        ("nd4j-models.zip", "outputs", "reference", 1),
+        ("nd4j-models.zip", "outputs", "compiled", 1),
+        ("onnx-edge-cases.zip", "outputs", "compiled", 1),
+        ("onnx-edge-cases.zip", "gradients", "compiled", 1),
+        ("onnx-edge-cases.zip", "export", "reference", 1),
+        ("onnx-edge-cases.zip", "archive", "reference", 1),
         ("tensorflow.zip", "outputs", "reference", 0.99),
         ("tensorflow.zip", "gradients", "reference", 0.98),
         ("tensorflow.zip", "export", "reference", 0.85),
