@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import onnx
 import pytest
 from PIL import Image
 from training.onnx_models import classifier, run_onnxruntime
+from training.tensorflow_models import frozen_classifier
 
 import samediff as sd
 from samediff.cli import main
@@ -122,6 +124,19 @@ def test_finetune_on_photos(model, options, words, batch, samediff, photos):
     assert "std 0.2,0.25,0.5" in printed.err and re.search(r"\n  0  green \d", printed.out)
 
 
+@pytest.mark.parametrize("batch", [-1, 1])
+@pytest.mark.parametrize("style", ["keras", "slim"])
+def test_finetune_a_tensorflow_file(style, batch, samediff, photos):
+    options = [*QUICK, "--backend", "reference", "--mean", 0.5, "--std", 0.25]
+    model = frozen_classifier("m.pb", batch, style)
+    printed = samediff("finetune", model, photos, "-o", "t.onnx", *options)
+    assert "as NHWC" in printed.err and ("Freed" in printed.err) == (batch == 1)
+    pure = (np.array(list(COLOURS.values()), np.float32) / 255 - 0.5) / 0.25
+    scores = run_onnxruntime("t.onnx", np.tile(pure[:, None, None], (8, 8, 1)))
+    assert scores.argmax(axis=1).tolist() == [0, 1, 2]
+    np.testing.assert_allclose(scores.sum(axis=1), 1, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("arrays", "classes"),
     [
@@ -157,6 +172,22 @@ def test_finetune_resumes_to_the_same_file(samediff, photos, tmp_path, monkeypat
     assert "preprocessing" in samediff(*command, "t.onnx", "--resume", "--mean", 0, status=1).err
     assert "after 2 epochs and 1 step" in samediff(*command, "t.onnx", "--resume").err
     assert (tmp_path / "t.onnx").read_bytes() == (tmp_path / "whole.onnx").read_bytes()
+
+
+def test_numbered_folders_keep_their_numbers(samediff, tmp_path):
+    for number in range(11):
+        (tmp_path / f"d/{number}").mkdir(parents=True)
+        Image.new("L", (8, 8), number).save(f"d/{number}/a.png")
+    options = ["--epochs", 1, "--backend", "reference"]
+    samediff("finetune", classifier("m.onnx", classes=11), "d", "-o", "t.onnx", *options)
+    assert json.loads(sd.load("t.onnx").metadata["samediff.classes"]) == list(map(str, range(11)))
+
+
+def test_the_parts_of_a_data_set_are_not_taken_for_classes(samediff, photos):
+    for part in ("test", "train"):
+        shutil.copytree(photos, f"set/{part}")
+    printed = samediff("finetune", classifier("m.onnx"), "set", "-o", "t.onnx", status=1)
+    assert re.search("not classes.*such as set.train", printed.err)
 
 
 def rotated_by_exif():

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from samediff.core.errors import SameDiffError
+from samediff.core.dtypes import is_integer
+from samediff.core.errors import NotKnownYetError, SameDiffError
 from samediff.core.types import ValueType
 from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import sources_of
 from samediff.graph.inference import infer_types
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.contraction import Contract, MatMul
 from samediff.ops.convolution import Convolving
+from samediff.ops.shapes import Reshape
 
 
 def op_within(node: Node, classes: Any) -> DynamicCustomOp | None:
@@ -38,6 +41,18 @@ def layers_reading(weight: SDVariable) -> list[Node]:
                 if y.shape is not None and y.tensor_type.static_shape and _size(y) == _size(weight):
                     layers += layers_reading(y)
     return layers
+
+
+def store_target_shapes(nodes: Iterable[Node]) -> None:
+    """Give each reshape to a fixed shape a constant of its own, which can then be changed."""
+    for node in nodes:
+        if len(node.inputs) != 2 or not is_integer((target := node.inputs[1]).dtype):
+            continue
+        is_own = target.weight is not None and len(target.consumers) == 1
+        if not is_own and op_within(node, Reshape) and all(x.weight for x in sources_of([target])):
+            with contextlib.suppress(NotKnownYetError):
+                name = node.graph.unused_name(f"{node.name}/shape")
+                node.graph.replace_input(node, 1, node.graph.constant(name, target.fixed_value))
 
 
 def _size(x: SDVariable) -> int:

@@ -17,7 +17,7 @@ from samediff.ops.shapes import Reshape
 from samediff.training.classifiers.datasets import Examples
 from samediff.training.data import Batches
 from samediff.training.evaluation.classification import Evaluation
-from samediff.training.layers import op_within
+from samediff.training.layers import op_within, store_target_shapes
 
 G = TypeVar("G", bound=Graph)
 
@@ -64,6 +64,7 @@ def _free(graph: Graph, scores: SDVariable, size: int) -> None:
     (batch,) = graph.declared_shape(["batch"]) or ()
     kinds = {x: TensorType(x.dtype, (batch, *x.dims[1:])) for x in inputs_of(scores) if x.shape}
     shapes = {}
+    store_target_shapes(nodes_needed_for([scores]))
     for node in nodes_needed_for([scores]):
         if len(node.inputs) != 2 or not op_within(node, Reshape):
             continue

@@ -19,6 +19,7 @@ from samediff.graph.variable import SDVariable
 from samediff.training.classifiers.pictures import Preprocessing, is_picture_file, is_readable
 
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
@@ -85,9 +86,19 @@ def read_examples(
             f"{quoted(x.name for x in inputs)}. Use an .npz file with an array for each."
         )
     files, names, skipped = _picture_files(path)
-    classes = sorted(set(names))
+    # Numbered classes keep their numbers, as a head that is kept counts them.
+    classes = sorted(sorted(set(names)), key=int if all(map(str.isdecimal, names)) else None)
+    is_nested = all(len(file.relative_to(path).parts) > 2 for file in files)
+    if is_nested and {name.lower() for name in classes} <= _SPLIT_NAMES:
+        part = next((name for name in classes if name.lower().startswith("train")), classes[0])
+        raise FileError(
+            f"its subfolders {quoted(classes)} are parts of a data set, not classes. "
+            f"Name one of them, such as {path / part}.",
+            str(path),
+        )
+    numbers = {name: number for number, name in enumerate(classes)}
     rows = Rows(np.array(files, object), np.arange(len(files)), preprocessing(inputs[0]))
-    return Examples({inputs[0].name: rows}, np.searchsorted(classes, names), classes, skipped)
+    return Examples({inputs[0].name: rows}, np.array([numbers[n] for n in names]), classes, skipped)
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -16,7 +16,7 @@ from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.activations import LogSoftmax, Softmax
 from samediff.ops.arithmetic import Add, Multiply
-from samediff.training.layers import contraction_in, op_within
+from samediff.training.layers import contraction_in, op_within, store_target_shapes
 from samediff.transforms.weights import find_weights
 
 METADATA_KEY = "samediff.classes"
@@ -98,12 +98,16 @@ class Head:
             if after.intersection(node.inputs):
                 self._nodes.append(node)
                 after.update(node.outputs)
-        self._stored = list(dict.fromkeys(x for n in self._nodes for x in self._stored_behind(n)))
         self.weights = [x for x in self._stored if x in weights or x is weight]
+
+    @property
+    def _stored(self) -> list[SDVariable]:
+        return list(dict.fromkeys(x for n in self._nodes for x in self._stored_behind(n)))
 
     def reset(self, count: int, seed: int) -> None:
         """Give the head `count` outputs, and new weights."""
         rng = np.random.default_rng(seed)
+        store_target_shapes(self._nodes)
         others = {x: new for x in self._stored if (new := self._resized(x, count)) is not None}
         for axis in (i for i, size in enumerate(self.weight.dims) if size == self._count):
             shape = [count if i == axis else n for i, n in enumerate(self.weight.value.shape)]
@@ -125,7 +129,8 @@ class Head:
                 return array
         elif x.is_differentiable and array.size == self._count and x is not self.weight:
             shape = [count if size == self._count else size for size in array.shape]
-            is_bias = all(op_within(node, Add) for node in x.consumers)
+            readers = (node for node in self._nodes if x in self._stored_behind(node))
+            is_bias = all(op_within(node, Add) for node in readers)
             return np.full(shape, 0 if is_bias else 1, x.dtype)
         return None
 
