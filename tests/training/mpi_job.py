@@ -21,8 +21,15 @@ def failing():
     yield examples(4)
 
 
-if case == "failure":
+if case == "during":
     regression().fit(failing())
+elif case == "before":
+    regression().fit(list(failing()))
+elif case == "exit":
+    (graph := regression()).fit(examples())
+    if rank == 1:
+        sys.exit("the disk of rank 1 is gone")
+    graph.fit(examples())
 results = {}
 for name, config in CONFIGS.items():
     graph = regression("compiled", updater=sd.Sgd(0.02, momentum=0.5), clip_norm=9.0, **config)

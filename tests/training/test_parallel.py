@@ -36,7 +36,8 @@ def test_two_ranks_reach_the_weights_of_one_process(tmp_path):
         assert len(list((tmp_path / "two" / name).iterdir())) == 2  # one writer, two epochs
 
 
-def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
-    result = job(tmp_path, "failure", MPIEXEC, "-n", "2")
+@pytest.mark.parametrize("case", ["before", "during", "exit"])
+def test_a_failing_rank_ends_the_job_with_its_error(case, tmp_path):
+    result = job(tmp_path, case, MPIEXEC, "-n", "2")
     assert result.returncode != 0
     assert "the disk of rank 1 is gone" in result.stderr

@@ -103,6 +103,7 @@ def finetune(
     threads: Threads = None,
 ) -> None:
     """Tune a classifier to the classes in a data set."""
+    ranks = launched_ranks()  # first, so that the others notice if this one fails
     _require_target(out, (".onnx", ".samediff"))
     _require_target(curves, (".png",))
     if head_only and lora:
@@ -166,7 +167,7 @@ def finetune(
         if checkpoints.latest:
             note(f"Stopped. To go on from {checkpoints.path}, repeat the command with --resume.")
         raise
-    if (ranks := launched_ranks()) and ranks.rank:
+    if ranks and ranks.rank:
         return
     graph.save(out, keep_signature=not (is_freed or shapes))
     note(f"Wrote {out}")

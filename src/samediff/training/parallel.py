@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
+import signal
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from samediff.core.errors import UnsupportedError
+from samediff.core.errors import SameDiffError, UnsupportedError
 from samediff.graph.variable import Weight
 
 # Where MPICH, Intel MPI and Open MPI tell a process how many were started.
@@ -21,7 +23,8 @@ class Ranks:
     """The processes of one job. Each must make the same calls in the same order."""
 
     def __init__(self, mpi: Any) -> None:
-        self._mpi, self._world = mpi, mpi.COMM_WORLD
+        self._mpi, self._world = mpi, mpi.COMM_WORLD.Dup()
+        self._has_failed = False
         self.rank: int = self._world.rank
         self.size: int = self._world.size
 
@@ -31,16 +34,30 @@ class Ranks:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order."""
-        return list(self._world.allgather(value))
+        parcels = self._world.allgather([value])
+        if [] in parcels:
+            self.abort_at_exit()
+            raise SameDiffError(
+                f"rank {parcels.index([])} has ended while rank {self.rank} is still training. "
+                "Every rank must make the same calls of fit, on as many batches."
+            )
+        return [value for (value,) in parcels]
+
+    def leave(self) -> None:
+        """Tell any rank that is waiting for this one that it waits in vain."""
+        if not self._has_failed and not self._mpi.Is_finalized():
+            self._world.allgather([])
 
     def adopt_first(self, weights: Iterable[Weight]) -> None:
         """Give every rank the values that rank 0 has."""
+        self.exchange(None)
         for weight in weights:
             weight.array = np.require(weight.array, requirements=["C", "W"])
             self._world.Bcast(weight.array.reshape(-1).view(np.uint8))
             weight.version += 1
 
     def add_up(self, weights: Iterable[Weight]) -> None:
+        self.exchange(None)  # only an exchange notices a rank that has left
         for weight in weights:
             self._world.Allreduce(self._mpi.IN_PLACE, weight.array)
             weight.version += 1
@@ -49,13 +66,18 @@ class Ranks:
         """End the whole job when this process exits: the others would wait for it forever."""
         from mpi4py.run import set_abort_status
 
+        self._has_failed = True
         set_abort_status(1)
+
+
+def _is_launched() -> bool:
+    return any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
 
 
 @functools.cache
 def launched_ranks() -> Ranks | None:
     """The ranks that mpiexec started, or None if this process is alone."""
-    if all(os.environ.get(name, "1") == "1" for name in _SIZE_VARIABLES):
+    if not _is_launched():
         return None
     try:
         from mpi4py import MPI
@@ -64,11 +86,28 @@ def launched_ranks() -> Ranks | None:
             f"this process was started by mpiexec, but mpi4py cannot be loaded ({error}). "
             "Install samediff[mpi], or set data_parallel=False in the TrainingConfig."
         ) from None
-    ranks, report = Ranks(MPI), sys.excepthook
+    if MPI.COMM_WORLD.size == 1:
+        return None
+    ranks = Ranks(MPI)
+    atexit.register(ranks.leave)
+    return ranks
+
+
+def _end_the_job_on_errors() -> None:
+    report = sys.excepthook
 
     def report_and_abort(*error: Any) -> None:
         report(*error)
-        ranks.abort_at_exit()
+        if not launched_ranks.cache_info().currsize:
+            # Of a rank that has not yet joined, mpiexec overlooks an exit status but not a signal.
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            signal.raise_signal(signal.SIGTERM)
+        elif ranks := launched_ranks():
+            ranks.abort_at_exit()
 
     sys.excepthook = report_and_abort
-    return ranks if ranks.size > 1 else None
+
+
+if _is_launched():  # on import, since a rank may fail while it is still reading its data
+    _end_the_job_on_errors()
