@@ -39,7 +39,13 @@ from samediff.training.evaluation.classification import Evaluation, EvaluationBi
 from samediff.training.evaluation.curves import ROC, EvaluationCalibration, ROCBinary, ROCMultiClass
 from samediff.training.evaluation.regression import CustomEvaluation, RegressionEvaluation
 from samediff.training.history import History
-from samediff.training.listeners import CheckpointListener, EarlyStopping, Listener, ScoreListener
+from samediff.training.listeners import (
+    CheckpointListener,
+    EarlyStopping,
+    HistoryListener,
+    Listener,
+    ScoreListener,
+)
 from samediff.training.regularization import L1Regularization, L2Regularization, WeightDecay
 from samediff.training.schedules import (
     CosineSchedule,
@@ -94,6 +100,7 @@ __all__ = [
     "ExponentialSchedule",
     "FixedSchedule",
     "History",
+    "HistoryListener",
     "Input",
     "InverseSchedule",
     "L1Regularization",

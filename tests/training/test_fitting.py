@@ -152,6 +152,22 @@ def test_a_stopped_run_resumes_bit_for_bit(
         assert history["loss"] == expected["loss"]
 
 
+@pytest.mark.parametrize("iteration", [2, 6])
+def test_a_resumed_epoch_records_the_metrics_of_all_of_it(iteration, tmp_path):
+    def fit(graph, *listeners, resume=False):
+        peak = sd.CustomEvaluation(lambda labels, predictions: predictions.max(), "peak")
+        options = {"evaluations": [sd.RegressionEvaluation(), peak], "resume": resume}
+        listeners = [sd.EarlyStopping("mse"), *listeners]
+        history = graph.fit(examples(), 2, 4, listeners=listeners, **options)
+        return history["mse"], history["peak"]
+
+    checkpoints, stopped = sd.CheckpointListener(tmp_path / "run.samediff"), regression()
+    with pytest.raises(KeyboardInterrupt):
+        fit(stopped, checkpoints, At(iteration, press_ctrl_c))
+    for graph in (sd.load(checkpoints.latest, backend="reference"), stopped):
+        assert fit(graph, resume=True) == fit(regression())
+
+
 def test_half_accumulated_gradients_are_saved(tmp_path):
     graph = regression(accumulation=2)
     graph.fit_batch(examples(5))
@@ -217,6 +233,47 @@ def test_listeners_see_ops_and_updates(accumulation, backend):
     graph.fit([examples()] * accumulation, listeners=Watcher())
     np.testing.assert_allclose(seen["out"], seen["compiled out"], atol=1e-6)
     np.testing.assert_allclose(seen["w"], graph["w"].value, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("active", "sizes"),
+    [("training", [7]), ("validation", [5]), ("evaluation", [2, 1]), ("inference", [4])],
+)
+def test_a_listener_sees_the_operations_that_it_is_active_in(active, sizes):
+    class Watcher(sd.Listener):
+        def is_active(self, operation):
+            return operation == active
+
+        def required_variables(self):
+            return ["tanh"]
+
+        def op_execution(self, at, node, outputs):
+            traced[node.name] = outputs[0]
+
+        def activation_available(self, at, variable, value):
+            np.testing.assert_array_equal(value, traced["tanh"])
+            calls.append(len(value))
+
+        def operation_start(self, at):
+            calls.append(at.operation)
+
+        def operation_end(self, at):
+            calls.append("end")
+
+    calls, traced, graph = [], {}, regression(dropout=0.5)
+    graph.listeners.append(Watcher())
+    graph.fit(examples(7), validation=examples(5))
+    graph.evaluate(examples(3), sd.RegressionEvaluation(), batch_size=2)
+    results = graph.output(examples(4), "out")
+    assert calls == [active, *sizes, "end"]
+    np.testing.assert_equal(results, graph.dup().output(examples(4), "out"))
+
+
+def test_a_history_listener_keeps_the_epochs_of_a_run_that_fails():
+    graph, listener = regression(), sd.HistoryListener()
+    with pytest.raises(MemoryError):
+        graph.fit(examples(), 5, listeners=[listener, At(3, crash)])
+    assert listener.history["loss"] == regression().fit(examples(), 2)["loss"]
 
 
 def test_debugging_listeners_report_and_change_nothing(tmp_path, capsys):

@@ -53,9 +53,7 @@ class Saving(Training):
     def _save_archive(self, path: Path) -> None:
         from samediff.formats.archive.container import Extras, write_archive
 
-        run_number = next(self._run_numbers)
-        self._run_numbers = itertools.count(run_number)
-        extras = Extras(run_number, self._gradient_calls, *self._training_state())
+        extras = Extras(self._next_run_number(), self._gradient_calls, *self._training_state())
         with replacing(path) as file:
             write_archive(file, self, extras)
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, Self
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError
-from samediff.facade.running import Feeds, References, Running
+from samediff.facade.running import Feeds, References, Running, as_list
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
@@ -21,7 +23,8 @@ from samediff.training.evaluation.classification import Evaluation
 from samediff.training.evaluation.judging import Judge
 from samediff.training.fitting import Fitting
 from samediff.training.history import History
-from samediff.training.listeners import Listener
+from samediff.training.listeners import Listener, Operation, Progress
+from samediff.training.observing import Compute, Observing
 from samediff.training.parallel import Ranks, launched_ranks
 from samediff.training.programs import regularization_score
 from samediff.training.settings import checked_count, decoded, encoded
@@ -62,12 +65,23 @@ class Training(Running):
 
     @cached_property
     def listeners(self) -> list[Listener]:
-        """The listeners that every call of `fit` has, besides its own."""
+        """The listeners of every operation in which they are active, besides a call's own."""
         return []
 
     def __getstate__(self) -> dict[str, Any]:
         """Listeners hold files and terminals, so a copy of the graph has none."""
         return {key: value for key, value in super().__getstate__().items() if key != "listeners"}
+
+    def output(
+        self, feeds: Feeds | Iterable[Feeds] | None = None, outputs: References | None = None
+    ) -> dict[str, Array]:
+        if not self.listeners or not isinstance(feeds, Mapping | None):
+            return Running.output(self, feeds, outputs)
+        wanted = self._default_outputs() if outputs is None else as_list(outputs)
+        with self._observed("inference") as compute:
+            return compute(feeds or {}, wanted)
+
+    output.__doc__ = Running.output.__doc__
 
     def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
         """Turn the model's weights, or those whose names fit a glob, into variables."""
@@ -143,6 +157,7 @@ class Training(Running):
             Judge(self, _listed(evaluations)),
             [*self.listeners, *_listed(listeners), *([ProgressBar()] if shows else [])],
             ranks,
+            self._observing(),
         )
         try:
             return fitting.run(checked_count("epochs", epochs, least=0), resume)
@@ -158,6 +173,7 @@ class Training(Running):
         output: Reference | None = None,
         labels: Reference | None = None,
         batch_size: int | None = None,
+        listeners: Listener | Iterable[Listener] = (),
     ) -> Any:
         """Judge `output` against the data's `labels`, by default with a new `Evaluation`.
 
@@ -165,7 +181,9 @@ class Training(Running):
         that is no scalar, and the labels are the only array that it is not computed from.
         """
         judge = Judge(self, evaluations or [Evaluation()], output, labels)
-        judge.run(Batches(self, data, batch_size, mapping=self._batch_mapping()).of_epoch())
+        batches = Batches(self, data, batch_size, mapping=self._batch_mapping())
+        with self._observed("evaluation", *_listed(listeners)) as compute:
+            judge.run(compute, batches.of_epoch())
         return tuple(judge.evaluations) if len(evaluations) > 1 else judge.evaluations[0]
 
     def resume_from(self, checkpoint: Training) -> None:
@@ -195,6 +213,18 @@ class Training(Running):
         if self._config is not None and self._config.losses:
             return self.resolve(self._config.losses)
         return super()._default_losses()
+
+    def _observing(self) -> Observing:
+        return Observing(super().output, self._next_run_number)
+
+    def _observed(self, operation: Operation, *own: Listener) -> AbstractContextManager[Compute]:
+        at = Progress(self, self.training_state, operation)
+        return self._observing().operation([*self.listeners, *own], at)
+
+    def _next_run_number(self) -> int:
+        number = next(self._run_numbers)
+        self._run_numbers = itertools.count(number)
+        return number
 
     def _required_config(self) -> TrainingConfig:
         if self._config is None:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from samediff.backends.explaining import Plan
 from samediff.core.errors import ArgumentError, FeedError
@@ -16,7 +16,15 @@ from samediff.graph.variable import SDVariable
 from samediff.training.data import Batch, Batches
 from samediff.training.evaluation.judging import Judge
 from samediff.training.history import History
-from samediff.training.listeners import CheckpointListener, EarlyStopping, Listener, Progress
+from samediff.training.listeners import (
+    CheckpointListener,
+    EarlyStopping,
+    Listener,
+    Progress,
+    active_in,
+    relay,
+)
+from samediff.training.observing import Observing
 from samediff.training.parallel import Ranks
 from samediff.training.schedules import value_at
 from samediff.training.state import TrainingState
@@ -41,11 +49,12 @@ class Fitting:
     judge: Judge
     listeners: list[Listener]
     ranks: Ranks | None
+    observing: Observing
 
     def __post_init__(self) -> None:
+        self._validating = active_in("validation", self.listeners)
+        self.listeners = active_in("training", self.listeners)
         for listener in self.listeners:
-            if not isinstance(listener, Listener):
-                raise ArgumentError(f"{listener!r:.60} is no instance of samediff.Listener.")
             monitor = listener.monitor if isinstance(listener, EarlyStopping) else ""
             if monitor.startswith("validation_") and self.validation is None:
                 raise ArgumentError(f"EarlyStopping watches {monitor!r}, so fit needs validation=.")
@@ -53,13 +62,12 @@ class Fitting:
         self._watched = tuple(dict.fromkeys([*self.judge.outputs, *(x for _, x in wishes)]))
         if self.ranks is not None and self.ranks.rank:
             self.listeners = [each for each in self.listeners if not each.first_rank_only]
+            self._validating = [each for each in self._validating if not each.first_rank_only]
         self._required = [(each, x) for each, x in wishes if each in self.listeners]
         # A checkpoint holds what the other listeners have done at the same point.
         self.listeners.sort(key=lambda each: isinstance(each, CheckpointListener))
         self._is_interrupted = False
         self._feeds: Batch = {}
-        is_previewed = any(each.overrides("pre_update") for each in self.listeners)
-        self._preview = self._relay("pre_update", self.listeners) if is_previewed else None
 
     def run(self, epochs: int, resume: bool) -> History:
         state = self.state
@@ -78,7 +86,11 @@ class Fitting:
         state.order = self.batches.description
         history = History([r for r in state.history.records if r["epoch"] >= state.first_epoch])
         span = range(state.first_epoch, state.first_epoch + epochs)
-        self._at = Progress(self.graph, state, span, self.batches.count, history, self._explain)
+        self._at = Progress(
+            self.graph, state, "training", span, self.batches.count, history, self._explain
+        )
+        is_previewed = any(each.overrides("pre_update") for each in self.listeners)
+        self._preview = relay("pre_update", self.listeners, self._at) if is_previewed else None
         with ExitStack() as stack:
             stack.enter_context(self._deferring_interrupts())
             for listener in self.listeners:
@@ -96,8 +108,10 @@ class Fitting:
     def _epoch(self) -> None:
         state, start = self.state, time.perf_counter()
         self._tell("epoch_start")
-        # Evaluations are not in a checkpoint, so they would speak for only part of a resumed epoch.
-        is_whole, judge = state.position == 0, self.judge.fresh()
+        judge = self.judge.fresh()
+        # Evaluations that join a resumed epoch would speak for only part of it.
+        is_whole = state.position == 0 or judge.adopt(state.tallies)
+        state.tallies = judge.tallies if is_whole else {}
         for batch in self.batches.of_epoch(state.epoch, state.position):
             self._step(batch, judge)
         if not state.position:
@@ -124,7 +138,7 @@ class Fitting:
         rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
         self._feeds = judge.feeds_in(batch)
         if watchers := [each for each in self.listeners if each.watches_ops(at)]:
-            hooks = (self._relay(hook, watchers) for hook in ("pre_op_execution", "op_execution"))
+            hooks = (relay(hook, watchers, at) for hook in ("pre_op_execution", "op_execution"))
             stepper.trace(self._feeds, *hooks)
         results = stepper.take(self._feeds, self._preview)
         names = ["loss", *stepper.score_names]
@@ -146,15 +160,14 @@ class Fitting:
                 yield batch
                 self._honour_interrupt()
 
-        judge = self.judge.fresh()
-        measures = {"loss": judge.run(until_interrupted(), self.losses), **judge.metrics()}
+        judge, at = self.judge.fresh(), replace(self._at, operation="validation")
+        with self.observing.operation(self._validating, at) as compute:
+            loss = judge.run(compute, until_interrupted(), self.losses)
+        measures = {"loss": loss, **judge.metrics()}
         return {f"validation_{name}": value for name, value in measures.items()}
 
     def _explain(self) -> Plan:
         return self.stepper(self._watched).explain(self._feeds)
-
-    def _relay(self, hook: str, listeners: Sequence[Listener]) -> Callable[..., object]:
-        return lambda *details: [getattr(each, hook)(self._at, *details) for each in listeners]
 
     def _tell(self, *hooks: str) -> None:
         answers = [getattr(each, hook)(self._at) for hook in hooks for each in self.listeners]

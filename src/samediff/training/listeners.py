@@ -7,10 +7,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from samediff.backends.explaining import Plan
 from samediff.core.dtypes import Array
@@ -22,17 +22,24 @@ from samediff.training.history import History
 from samediff.training.settings import checked_count, is_number
 from samediff.training.state import TrainingState
 
+Operation: TypeAlias = Literal["training", "validation", "evaluation", "inference"]
+
+
+def _no_gradients() -> Plan:
+    raise ArgumentError("only training has gradients to time. Use graph.explain(feeds).")
+
 
 @dataclass
 class Progress:
-    """Where a run of `fit` stands. Listeners read it."""
+    """Where a run of `fit`, or another operation, stands. Listeners read it."""
 
     graph: Any
     state: TrainingState  # has `epoch`, `iteration`, and `position` in the epoch
-    epochs: range  # all of this run's
-    batches_per_epoch: int | None
-    history: History  # this run's
-    explain: Callable[[], Plan]  # times the kernels that compute the latest batch's gradients
+    operation: Operation
+    epochs: range = range(0)  # all of this run's
+    batches_per_epoch: int | None = None
+    history: History = field(default_factory=History)  # this run's
+    explain: Callable[[], Plan] = _no_gradients  # times the kernels of the latest gradients
     loss: float = math.nan  # of the latest batch
     learning_rate: float = math.nan
     values: dict[str, Array] = field(default_factory=dict)  # the required variables, by name
@@ -46,6 +53,13 @@ class Listener(HidesPlumbing):
     # Under mpiexec, a listener that only writes or shows things runs on the first rank alone.
     first_rank_only: ClassVar[bool] = False
 
+    def is_active(self, operation: Operation) -> bool:
+        """Whether to be called in "training", "validation", "evaluation" or "inference".
+
+        The last three have only the hooks for operations, ops and activations.
+        """
+        return operation == "training"
+
     def required_variables(self) -> Sequence[Reference]:
         """What each step is also to compute, for `at.values`."""
         return ()
@@ -58,7 +72,7 @@ class Listener(HidesPlumbing):
         return getattr(getattr(self, hook), "__func__", None) is not getattr(Listener, hook)
 
     def operation_start(self, at: Progress) -> None:
-        """Before the first epoch."""
+        """Before the first epoch, or the first batch of another operation."""
 
     def epoch_start(self, at: Progress) -> str | None:
         """Before an epoch's first batch."""
@@ -91,10 +105,32 @@ class Listener(HidesPlumbing):
         """After Ctrl-C, between two steps. KeyboardInterrupt follows."""
 
     def operation_end(self, at: Progress) -> None:
-        """After the last epoch, or when a listener has stopped training."""
+        """After the last epoch or batch, or when a listener has stopped training."""
 
     def close(self) -> None:
-        """However `fit` ends, even by an error."""
+        """However the call ends, even by an error."""
+
+
+def active_in(operation: Operation, listeners: Iterable[Listener]) -> list[Listener]:
+    for listener in (listeners := list(listeners)):
+        if not isinstance(listener, Listener):
+            raise ArgumentError(f"{listener!r:.60} is no instance of samediff.Listener.")
+    return [each for each in listeners if each.is_active(operation)]
+
+
+def relay(hook: str, listeners: Sequence[Listener], at: Progress) -> Callable[..., object]:
+    """A function that calls one hook of all the listeners."""
+    return lambda *details: [getattr(each, hook)(at, *details) for each in listeners]
+
+
+class HistoryListener(Listener):
+    """Keeps in `history` each epoch that it sees: over several calls, and when `fit` raises."""
+
+    def __init__(self) -> None:
+        self.history = History()
+
+    def epoch_end(self, at: Progress) -> None:
+        self.history.records.append(at.history.records[-1])
 
 
 class ScoreListener(Listener):

@@ -14,6 +14,7 @@ from samediff.core.errors import FileError
 from samediff.graph.graph import Graph
 from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import SDVariable, Weight
+from samediff.training.evaluation.base import Tally
 from samediff.training.history import History
 from samediff.training.updaters import Updater
 
@@ -41,7 +42,7 @@ class TrainingState(HidesPlumbing):
     _plumbing = (
         *("batches", "pending", "pending_share", "first_epoch", "order", "totals", "slots"),
         *("best_weights", "reported", "begin_run", "end_epoch", "discard_pending", "slots_for"),
-        *("snapshot", "restored"),
+        *("tallies", "snapshot", "restored"),
     )
 
     iteration: int = 0  # updates made
@@ -53,6 +54,7 @@ class TrainingState(HidesPlumbing):
     position: int = 0  # batches done in the unfinished epoch
     order: str = ""  # describes how that epoch's batches are drawn
     totals: dict[str, float] = field(default_factory=dict)  # what that epoch has measured so far
+    tallies: dict[str, list[Tally]] = field(default_factory=dict, repr=False)  # its evaluations'
     history: History = field(default_factory=History)
     slots: dict[Weight, Slots] = field(default_factory=dict, repr=False)
     best_weights: dict[str, Array] = field(default_factory=dict, repr=False)
@@ -60,10 +62,11 @@ class TrainingState(HidesPlumbing):
 
     def begin_run(self) -> None:
         self.first_epoch, self.position, self.totals, self.best_weights = self.epoch, 0, {}, {}
+        self.tallies = {}
 
     def end_epoch(self, record: dict[str, float]) -> None:
         self.history.records.append(record)
-        self.epoch, self.position, self.totals = self.epoch + 1, 0, {}
+        self.epoch, self.position, self.totals, self.tallies = self.epoch + 1, 0, {}, {}
 
     def discard_pending(self) -> None:
         """Forget the gradients that are accumulated towards the next update."""
@@ -113,6 +116,10 @@ class TrainingState(HidesPlumbing):
         document = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         document |= {"history": self.history.records, "slots": {}, "best": list(self.best_weights)}
         arrays = {f"best/{name}": array for name, array in self.best_weights.items()}
+        document["tallies"] = {key: list(map(list, parts)) for key, parts in self.tallies.items()}
+        for key, parts in self.tallies.items():
+            for j, tally in enumerate(parts):
+                arrays |= {f"tally/{key}/{j}/{name}": np.asarray(x) for name, x in tally.items()}
         for x in graph.variables:
             if x.weight is not None and (slots := self.slots.get(x.weight)):
                 if any(s.array.shape != x.weight.array.shape for s in slots.arrays.values()):
@@ -129,6 +136,11 @@ class TrainingState(HidesPlumbing):
             state = cls(**{name: copy.copy(document[name]) for name in _PLAIN_FIELDS})
             state.history = History(list(document["history"]))
             state.best_weights = {name: arrays[f"best/{name}"] for name in document["best"]}
+            for key, parts in document.get("tallies", {}).items():
+                state.tallies[key] = [
+                    {name: arrays[f"tally/{key}/{j}/{name}"] for name in names}
+                    for j, names in enumerate(parts)
+                ]
             for name, (owner, first, keys) in document["slots"].items():
                 found = [(key, arrays[f"{key}/{name}"]) for key in keys]
                 state._adopt(graph[name], Slots(owner, first), found)

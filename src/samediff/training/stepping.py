@@ -14,10 +14,10 @@ import numpy as np
 
 from samediff.backends.executable import Executable
 from samediff.backends.explaining import Plan
-from samediff.backends.feeds import checked_values, keys_for, require_mapping
+from samediff.backends.feeds import keys_for, require_mapping
 from samediff.core.dtypes import Array
 from samediff.core.errors import UnsupportedError
-from samediff.graph.graph import Graph, sources_of
+from samediff.graph.graph import Graph
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.training.config import TrainingConfig
@@ -26,7 +26,7 @@ from samediff.training.diagnosis import NotFiniteError, first_fault
 from samediff.training.parallel import Ranks
 from samediff.training.programs import Programs
 from samediff.training.state import SUM, TrainingState
-from samediff.training.tracing import Observer, trace
+from samediff.training.tracing import Observer, checked_feeds, trace
 from samediff.transforms.reach import describe_unreached
 
 Feeds: TypeAlias = Mapping[Any, Any]
@@ -111,9 +111,7 @@ class Stepper:
         return [keys.get(x) for x in task.inputs]
 
     def _checked(self, feeds: Feeds) -> dict[str, Any]:
-        inputs = [x for x in sources_of(self._programs.losses) if x.weight is None]
-        values = [feeds[key] for key in keys_for(self._graph, inputs, list(feeds))]
-        return {x.name: value for x, value in zip(inputs, checked_values(inputs, values))}
+        return checked_feeds(self._graph, self._programs.losses, feeds)
 
     def _fault(self, feeds: Feeds, number: int) -> str:
         return first_fault(self._programs.losses, self._checked(feeds), number)

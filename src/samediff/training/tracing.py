@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from samediff.backends.feeds import checked_values, keys_for
 from samediff.graph.evaluation import Run, evaluate_op, running
-from samediff.graph.graph import nodes_needed_for, sources_of
+from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node, SDVariable
 
@@ -17,12 +18,23 @@ def value_of(source: SDVariable, feeds: Mapping[str, Any]) -> Any:
     return feeds[source.name] if source.weight is None else source.weight.array
 
 
+def checked_feeds(
+    graph: Graph, outputs: Sequence[SDVariable], feeds: Mapping[Any, Any]
+) -> dict[str, Any]:
+    """What `outputs` need of a user's feeds for `graph`, as `trace` takes it."""
+    inputs = [x for x in sources_of(outputs) if x.weight is None]
+    values = [feeds[key] for key in keys_for(graph, inputs, list(feeds))]
+    return {x.name: value for x, value in zip(inputs, checked_values(inputs, values))}
+
+
 def trace(
     outputs: Sequence[SDVariable],
     feeds: Mapping[str, Any],
     run_number: int,
     after: Observer,
     before: Observer | None = None,
+    *,
+    training: bool = True,
 ) -> None:
     """Show `before` each node with its inputs, and `after` with its outputs."""
     sources = sources_of(outputs)
@@ -35,5 +47,5 @@ def trace(
         after(node, results := evaluate_op(step.op, inputs, step.name))
         return results
 
-    with running(Run(run_number, training=True)):
+    with running(Run(run_number, training=training)):
         Subgraph.between(sources, outputs).replay([value_of(x, feeds) for x in sources], apply)

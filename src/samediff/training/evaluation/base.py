@@ -35,6 +35,7 @@ class Evaluator:
     output: Reference | None = None
     labels: Reference | None = None
     axis: int = 1
+    # Changed only in place: during an epoch the training state holds this list, for checkpoints.
     _tallies: list[Tally] = field(default_factory=list, init=False, repr=False)
 
     def eval(self, labels: Any, predictions: Any, mask: Any = None) -> Self:
@@ -116,7 +117,7 @@ class Evaluator:
         if not self._tallies:
             raise FeedError("it has seen no examples. Call eval(labels, predictions).", self._name)
         if len(self._tallies) > 1:
-            self._tallies = [
+            self._tallies[:] = [
                 self._combined(self._tallies) | {"columns": self._tallies[0]["columns"]}
             ]
         return self._tallies[0]
@@ -124,6 +125,15 @@ class Evaluator:
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+    @property
+    def _kind(self) -> str:
+        """Equal, in any process, for evaluations that count alike."""
+        options = (
+            getattr(x, "__name__", type(x).__name__) if callable(x) else x
+            for x in self._options().values()
+        )
+        return f"{self._name}{list(options)}"
 
     def _options(self) -> dict[str, Any]:
         names = (f.name for f in dataclasses.fields(self) if f.init)
@@ -135,7 +145,7 @@ class Evaluator:
             raise ShapeError(f"these predictions have {found} columns, but earlier ones {earlier}.")
         self._tallies.append(tally)
         if len(self._tallies) >= _MOST_TALLIES:
-            self._tallies = [self._totals]
+            self._tallies[:] = [self._totals]
 
     def _as_rows(self, x: Array, shape: tuple[int, ...], name: str = "labels") -> Array:
         """A matrix from an array that has the predictions' `shape`, or one entry an example."""

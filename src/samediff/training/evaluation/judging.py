@@ -13,7 +13,8 @@ from samediff.core.errors import ArgumentError, FeedError, UnknownNameError, quo
 from samediff.graph.graph import Graph, Reference, sources_of
 from samediff.graph.variable import SDVariable
 from samediff.training.data import Batch
-from samediff.training.evaluation.base import Evaluator
+from samediff.training.evaluation.base import Evaluator, Tally
+from samediff.training.observing import Compute
 
 
 class Judge:
@@ -41,6 +42,22 @@ class Judge:
         judge.evaluations = [each.fresh() for each in self.evaluations]
         return judge
 
+    @property
+    def tallies(self) -> dict[str, list[Tally]]:
+        """What each evaluation is counting, under a key that tells what it measures."""
+        return {
+            f"{i} {y.name} {each._kind}": each._tallies
+            for i, (each, y) in enumerate(zip(self.evaluations, self.outputs))
+        }
+
+    def adopt(self, tallies: Mapping[str, list[Tally]]) -> bool:
+        """Go on from the `tallies` of the same evaluations. Returns whether they are that."""
+        if not self.tallies.keys() <= tallies.keys():
+            return False
+        for key, own in self.tallies.items():
+            own[:] = tallies[key]
+        return True
+
     def feeds_in(self, batch: Batch) -> Batch:
         """The batch without the labels that the graph has no placeholder for."""
         if not self.evaluations:
@@ -62,11 +79,13 @@ class Judge:
             for name, value in each.metrics().items()
         }
 
-    def run(self, batches: Iterable[Batch], losses: Sequence[SDVariable] = ()) -> float:
+    def run(
+        self, compute: Compute, batches: Iterable[Batch], losses: Sequence[SDVariable] = ()
+    ) -> float:
         """Judge the graph in inference mode. Returns the total loss, averaged over examples."""
         total, examples = 0.0, 0
         for batch in batches:
-            values = self._graph.output(self.feeds_in(batch), [*losses, *self.outputs])
+            values = compute(self.feeds_in(batch), [*losses, *self.outputs])
             self.see(batch, values)
             count = next((shape[0] for x in batch.values() if (shape := np.shape(x))), 1)
             total += count * sum(float(values[x.name].sum(dtype=np.float64)) for x in losses)
