@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from samediff.core.dtypes import Array, is_float
 from samediff.core.errors import ArgumentError, FileError, ShapeError
@@ -22,7 +22,17 @@ _IMAGENET_MEAN, _IMAGENET_STD, _IMAGENET_SIZE = (0.485, 0.456, 0.406), (0.229, 0
 # Pillow's limit on pixels is no OSError, and it reports some damage as SyntaxError or ValueError.
 _READING_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-_SUFFIXES |= {".ppm", ".pgm"}
+_SUFFIXES |= {".jpe", ".ppm", ".pgm"}
+# What each EXIF orientation asks for.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -99,10 +109,7 @@ class Preprocessing:
             is_grey = picture.ndim == 3 and picture.shape[2] == 1
             return self._fitted(Image.fromarray(picture[..., 0] if is_grey else picture))
         try:
-            with Image.open(picture) as image:
-                # A JPEG decodes many times faster at a fraction of its size.
-                image.draft(None, (2 * max(self.size),) * 2)
-                return self._fitted(ImageOps.exif_transpose(image))
+            return self._fitted(_decoded(picture, 2 * max(self.size)))
         except _READING_ERRORS as error:
             raise FileError(f"it cannot be read as an image: {error}.", str(picture)) from None
 
@@ -131,12 +138,25 @@ def is_picture_file(path: Path) -> bool:
 def is_readable(path: Path) -> bool:
     """Whether a file decodes. At its coarsest that is quick, and still finds one cut short."""
     try:
-        with Image.open(path) as image:
-            image.draft(None, (1, 1))
-            image.load()
+        _decoded(path, 1)
     except _READING_ERRORS:
         return False
     return True
+
+
+def _decoded(path: Path, least_side: int) -> Image.Image:
+    """The picture, upright. A JPEG decodes many times faster at a fraction of its size."""
+    with Image.open(path) as image:
+        if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+            raise ValueError("its pixels have no set range. Save it with 8 or 16 unsigned bits")
+        image.draft(None, (least_side, least_side))
+        image.load()
+        # ImageOps.exif_transpose also rewrites the other tags, and fails on any that is mistyped.
+        try:
+            turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        except _READING_ERRORS:
+            turn = None
+        return image.copy() if turn is None else image.transpose(turn)
 
 
 def _recorded(graph: Graph) -> dict[str, Sequence[float]]:
