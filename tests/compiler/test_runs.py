@@ -181,8 +181,6 @@ def test_a_forked_child_gets_workers_of_its_own():
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_ctrl_c_stops_an_endless_loop():
     process = python("""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         x = graph.placeholder("x", ())
         (y,) = graph.while_loop([x], lambda x: x > 0, lambda x: x * 1.5)
         print(y.eval({"x": 0}), flush=True)

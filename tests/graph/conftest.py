@@ -1,5 +1,5 @@
 import cProfile
-import pstats
+import gc
 
 import pytest
 
@@ -10,7 +10,9 @@ def count_calls():
 
     def count(function, *arguments):
         profile = cProfile.Profile()
+        gc.collect()  # or the finalisers of other tests' garbage would be counted
         profile.runcall(function, *arguments)
-        return pstats.Stats(profile).total_calls
+        # pstats would drop all but one of the generated methods that share a name.
+        return sum(entry.callcount for entry in profile.getstats())
 
     return count

@@ -168,6 +168,7 @@ class Cast(Elementwise):
     """Converts to another type.
 
     Floats become integers by truncation; those out of range saturate, and NaN becomes 0.
+    For 4- and 2-bit integers that is up to ml_dtypes, as it is in ONNX's own reference.
     Integers wrap around. Anything but zero is true.
     """
 
@@ -186,7 +187,7 @@ class Cast(Elementwise):
         if not (is_float(x.dtype) and is_integer(self.dtype)):
             return [x.astype(self.dtype)]
         if self.dtype.kind == "V":
-            return [Cast(np.dtype(np.int64)).reference(x)[0].astype(self.dtype)]
+            return [x.astype(self.dtype)]
         limits, x = np.iinfo(self.dtype), x.astype(np.float64)
         result = np.where((x > limits.min) & (x < limits.max), x, 0).astype(self.dtype)
         result[x <= limits.min], result[x >= limits.max] = limits.min, limits.max

@@ -72,7 +72,7 @@ class ParameterSlope(Special):
         room = inputs[at] - ((self.function, at) == (Zeta.op_name, 0))
         if (self.function, at) == (IncompleteBeta.op_name, 2):
             room = np.minimum(room, 1 - room)
-        step = 1e-3 * np.minimum(room, np.sqrt(room))
+        step = 6e-3 * np.minimum(room, np.sqrt(room))
 
         def shifted(steps: int) -> Any:
             moved = inputs[at] + steps * step

@@ -12,9 +12,7 @@ from samediff.core.dtypes import (
     INT32,
     STRING,
     DataType,
-    extremes,
     is_float,
-    is_integer,
 )
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
@@ -50,11 +48,6 @@ def converted(x: SDVariable, dtype: DataType, saturate: int, round_mode: str = "
         wide = x if x.dtype == FLOAT64 else x.cast_to(FLOAT32)
         limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = where(wide > limit, limit, where(wide < -limit, -limit, wide))
-    if is_float(x.dtype) and is_integer(dtype) and dtype.kind == "V":
-        # ONNX leaves a float that does not fit undefined. In its own reference it becomes 0.
-        lowest, highest = extremes(dtype)
-        whole = x.cast_to(INT32)
-        x = where((whole < lowest) | (whole > highest), 0, whole)
     return x.cast_to(dtype)
 
 
