@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from samediff import SameDiff, SameDiffError
+from samediff.graph import inference
 
 X = np.array([[1.0, 2.0], [3.0, -4.0], [0.5, 6.0]])
 W = np.array([[2.0, -1.0], [0.5, 3.0]])
@@ -157,6 +158,7 @@ def test_long_chains_need_no_recursion(length):
 
 def test_work_grows_linearly(count_calls):
     def work(length):
+        inference._remembered.clear()  # or the longer chain would have done the shorter's work
         graph, y = chain(length)
         graph.grad(y, "x")
         graph.dup().output({"x": 1}, "x-grad")
