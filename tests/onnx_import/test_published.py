@@ -14,13 +14,9 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="module")
-def separated():
+def separated(hub_file):
     """The model with every node cut off from the others, its feeds, and ONNX Runtime's values."""
-    try:
-        hub = pytest.importorskip("huggingface_hub")
-        model = onnx.load(hub.hf_hub_download(MINILM, "onnx/model_quantized.onnx"))
-    except OSError:
-        pytest.skip(f"needs {MINILM} from Hugging Face")
+    model = onnx.load(hub_file(MINILM, "onnx/model_quantized.onnx"))
     graph, mask = model.graph, np.int64(np.arange(9) < [[9], [5]])
     tokens = np.random.default_rng(0).integers(2000, 12000, mask.shape) * mask
     feeds = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}

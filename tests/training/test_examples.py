@@ -29,12 +29,9 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
         ),
     ],
 )
-def test_example(script, downloads, result, least, tmp_path):
+def test_example(script, downloads, result, least, hub_file, tmp_path):
     for repository, name in downloads:
-        try:
-            pytest.importorskip("huggingface_hub").hf_hub_download(repository, name)
-        except OSError:
-            pytest.skip(f"needs {repository} from Hugging Face")
+        hub_file(repository, name)
     command = [sys.executable, EXAMPLES / script]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
