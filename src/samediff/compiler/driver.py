@@ -7,12 +7,14 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 from samediff.compiler.buffers import THREADS, Buffer
+from samediff.compiler.kernels.kernel import first_argument
 from samediff.compiler.list_steps import write_list_step
 from samediff.compiler.lowering import RUN_NUMBER
+from samediff.compiler.machine import checking, runtime
 from samediff.compiler.machine import frame as cells
-from samediff.compiler.machine import runtime
 from samediff.compiler.machine.builder import Function, KernelBuilder
 from samediff.compiler.machine.indices import size_value
 from samediff.compiler.machine.target import Target
@@ -30,6 +32,7 @@ from samediff.compiler.steps import (
     Step,
     all_steps,
 )
+from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT64, INT64
 from samediff.core.sizes import (
     LONGEST_AXIS,
@@ -66,13 +69,14 @@ class Driver:
         self.host_steps = [step for step in every if isinstance(step, HostStep)]
         lent = [buffer for step in every if isinstance(step, ListStep) for buffer in step.lent]
         most = max([_MOST_AXES, *(len(launch.kernel.arguments) for launch in self.launches)])
-        self.first_array = cells.ARGUMENTS + most
+        self.first_array = first_argument(target) + most
         slots, self.arenas = plan_memory(steps, {*arrays, *lent}, given)
         placed = itertools.chain(arrays, lent, *self.arenas.values())
         self.buffer_cells = dict(zip(placed, itertools.count(self.first_array)))
         first_slot = self.first_array + len(self.buffer_cells)
         self.buffer_cells.update((buffer, first_slot + 2 * slot) for buffer, slot in slots.items())
         self.temporaries = set(slots)
+        self.unwritten = {*slots, *itertools.chain(*self.arenas.values())}
         self.first_symbol = first_slot + 2 * (max(slots.values(), default=-1) + 1)
         self.symbol_cells = dict(zip(given, itertools.count(self.first_symbol)))
 
@@ -85,10 +89,24 @@ class Driver:
     def cell_of(self, symbol: Symbol) -> int:
         return self.symbol_cells.setdefault(symbol, self.first_symbol + len(self.symbol_cells))
 
+    def stray_access(self, number: int, frame: Sequence[int]) -> AssertionError:
+        """What the checking mode has found. It is the compiler's fault, and never the user's."""
+        launch, report = self.launches[number], frame[cells.ARGUMENTS :]
+        memory = "a table on its stack"
+        if (label := report[checking.LABEL]) >= 0:
+            buffer = cast(Buffer, launch.kernel.arguments[label])
+            memory = f"its argument {label}, {buffer.dtype}{shape_text(buffer.shape)}"
+        return AssertionError(
+            f"the {launch.kernel.kind} kernel of {launch.origin!r} ({', '.join(launch.ops)}) "
+            f"touches {report[checking.BYTES]} bytes at byte {report[checking.OFFSET]} of "
+            f"{memory}, which has {report[checking.ROOM]}."
+        )
+
 
 class DriverWriter:
     def __init__(self, driver: Driver, target: Target, given: Sequence[Symbol]) -> None:
-        self.driver, self.k = driver, KernelBuilder(target, POINTER)
+        self.driver, self.k = driver, KernelBuilder(target.unchecked, POINTER)
+        self._target = target
         self.frame = frame = Pointer(self.k.parameters[0], INT64)
         kinds: list[Sequence[Step]] = [driver.launches, driver.host_steps]
         self._numbers = {step: number for kind in kinds for number, step in enumerate(kind)}
@@ -161,19 +179,31 @@ class DriverWriter:
 
     def _launch(self, step: Launch) -> None:
         kernel = step.kernel
-        for position, argument in enumerate(kernel.arguments, cells.ARGUMENTS):
+        for position, argument in enumerate(kernel.arguments, first_argument(self._target)):
             if isinstance(argument, Buffer):
                 self.reserve(argument)
                 self.frame[position] = self.address(argument)
             else:
                 self.frame[position] = self.size(argument.size)
         counts = self.size(kernel.items), self.size(kernel.work), self._numbers[step]
-        self.call(runtime.launch, self.k.address_of(kernel.function), *counts)
+        arguments = self.k.address_of(kernel.function), *counts
+        if self._target.checks:
+            self.k.call_shared(_launch_checked, [self.frame, *arguments], INT64)
+            self._leave_on_failure()
+        else:
+            self.call(runtime.launch, *arguments)
 
     def reserve(self, buffer: Buffer) -> None:
         """If this step is the first to touch a temporary, see that its slot is large enough."""
-        if buffer not in self.driver.temporaries or buffer in self._written:
+        if buffer in self._written:
             return
+        if buffer in self.driver.temporaries:
+            self._grow(buffer)
+        # A checked kernel can reach what dead buffers have left behind only through a new one.
+        if self._target.checks and buffer in self.driver.unwritten:
+            checking.poison(self.pointer(buffer), self.size(buffer.bytes))
+
+    def _grow(self, buffer: Buffer) -> None:
         k, cell = self.k, self.driver.buffer_cells[buffer]
         if isinstance(buffer.bytes, int):
             amount = k.index(min(buffer.bytes, _MOST_BYTES))
@@ -186,9 +216,12 @@ class DriverWriter:
     def call(self, function: Callable[[Target], Function], *arguments: Value | int) -> Value:
         """Call the runtime, and end the run if that finds something wrong."""
         result = self.k.call(function(self.k.target), [self.frame, *arguments], INT64)
+        self._leave_on_failure()
+        return result
+
+    def _leave_on_failure(self) -> None:
         with self.k.when(self.frame[cells.STATUS].ne(0)):
             self.k.leave()
-        return result
 
     def fail_when(self, condition: Value) -> None:
         with self.k.when(condition):
@@ -232,3 +265,13 @@ class DriverWriter:
         values, sizes = dict(self._values), dict(self._sizes)
         yield
         self._values, self._sizes = values, sizes
+
+
+def _launch_checked(k: KernelBuilder) -> None:
+    """As the runtime's `launch`, but Python hears of an access out of bounds."""
+    frame, number = Pointer(k.parameters[0], INT64), k.parameters[-1]
+    frame[cells.ARGUMENTS + checking.BYTES] = 0
+    k.call(runtime.launch(k.target), k.parameters, INT64)
+    with k.when(frame[cells.ARGUMENTS + checking.BYTES].ne(0)):
+        k.call(runtime.ask_python(k.target), [frame, cells.STRAY_ACCESS, number, 0], INT64)
+    k.leave(0)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from samediff.compiler.buffers import THREADS, Buffer
 from samediff.compiler.kernels.storage import memory_type
+from samediff.compiler.machine import checking
 from samediff.compiler.machine.builder import Function, KernelBuilder
 from samediff.compiler.machine.frame import ARGUMENTS, FAILED, STATUS
 from samediff.compiler.machine.indices import size_value
@@ -36,6 +37,11 @@ class Kernel:
         return sum((size for size in sizes if THREADS not in symbols_in(size)), 0)
 
 
+def first_argument(target: Target) -> int:
+    """The cell of a kernel's first argument. In the checking mode, its report comes before that."""
+    return ARGUMENTS + checking.REPORT_CELLS * target.checks
+
+
 class KernelWriter(KernelBuilder):
     """Buffers and sizes become arguments as they are first used.
 
@@ -47,14 +53,22 @@ class KernelWriter(KernelBuilder):
         frame, self.begin, self.end, self.thread = self.parameters
         self._frame = Pointer(frame, INT64)
         self._arguments: dict[Buffer | Atom, Value] = {}
+        self._bounded: dict[str, Pointer] = {}
 
     def pointer(self, buffer: Buffer) -> Pointer:
-        return Pointer(self._argument(buffer.owner, POINTER), memory_type(buffer.dtype))
+        return self._within(buffer, 0, buffer.owner.bytes)
 
     def scratch(self, dtype: DataType, count: int) -> Pointer:
         """Room that this thread has to itself. It starts on a cache line."""
-        count = -(-count // 64) * 64
-        return self.pointer(Buffer.row_major(dtype, (THREADS.size, count))) + self.thread * count
+        buffer = Buffer.row_major(dtype, (THREADS.size, stride := -(-count // 64) * 64))
+        return self._within(buffer, self.thread * stride, count * dtype.itemsize)
+
+    def array(self, dtype: DataType, count: int) -> Pointer:
+        memory, room = super().array(dtype, count), count * dtype.itemsize
+        if not self.target.checks:
+            return memory
+        checking.poison(memory, room)
+        return self._bound(memory, room, label=-1)
 
     def size(self, size: Size, bindings: Mapping[Symbol, Value] | None = None) -> Value:
         return size_value(self, size, bindings or {}, lambda atom: self._argument(atom, INT64))
@@ -64,11 +78,27 @@ class KernelWriter(KernelBuilder):
         self._frame[STATUS] = status
 
     def kernel(self, kind: str, items: Size, work: Size, multiply_adds: Size = 0) -> Kernel:
+        for memory in self._bounded.values():
+            checking.release(memory)
         return Kernel(kind, self.finish(), tuple(self._arguments), items, work, multiply_adds)
+
+    def _within(self, buffer: Buffer, start: Value | int, room: Size) -> Pointer:
+        """The part of `buffer` that begins at element `start` and has `room` bytes."""
+        memory = Pointer(self._argument(buffer.owner, POINTER), memory_type(buffer.dtype)) + start
+        if not self.target.checks:
+            return memory
+        return self._bound(memory, room, label=list(self._arguments).index(buffer.owner))
+
+    def _bound(self, memory: Pointer, room: Size, label: int) -> Pointer:
+        if (name := memory.address.name) not in self._bounded:
+            with self.at_entry():
+                report = self._frame + ARGUMENTS
+                self._bounded[name] = checking.bounded(memory, self.size(room), label, report)
+        return self._bounded[name].of(memory.dtype)
 
     def _argument(self, key: Buffer | Atom, dtype: DataType) -> Value:
         if key not in self._arguments:
-            cell = self._frame + (ARGUMENTS + len(self._arguments))
+            cell = self._frame + (first_argument(self.target) + len(self._arguments))
             text = f"load {'ptr' if dtype == POINTER else 'i64'}, {cell.address}"
             self._arguments[key] = self.pure(text, dtype, 1)
         return self._arguments[key]

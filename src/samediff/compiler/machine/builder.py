@@ -7,11 +7,13 @@ compilation quick.
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from samediff.compiler.machine import checking
 from samediff.compiler.machine.target import Target
 from samediff.compiler.machine.values import (
     POINTER,
@@ -100,6 +102,12 @@ class KernelBuilder:
         """Room on the stack, for a small table."""
         return Pointer(self.reserve(f"[{count} x {type_text(dtype)}], align 64"), dtype)
 
+    def static(self, dtype: DataType, count: int) -> Pointer:
+        """Zeros that belong to this function, and keep their changes from call to call."""
+        name, kind = f"@v{next(self._numbers)}", f"[{count} x {type_text(dtype)}]"
+        self._declarations[name] = f"{name} = internal global {kind} zeroinitializer, align 64"
+        return Pointer(Value(self, name, POINTER), dtype)
+
     def reserve(self, kind: str) -> Value:
         name = f"%v{next(self._numbers)}"
         self._reserved.append(f"{name} = alloca {kind}")
@@ -120,6 +128,13 @@ class KernelBuilder:
         value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, len(self._blocks) - 1)
         self.statement(f"{value.name} = {text}")
         return value
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """What is written here goes before the blocks that are open."""
+        blocks, self._blocks = self._blocks, self._blocks[:1]
+        yield
+        self._blocks = blocks
 
     def statement(self, text: str) -> None:
         self._blocks[-1].lines.append(text)
@@ -145,6 +160,20 @@ class KernelBuilder:
             self.statement(text)
             return self.index(0)
         return self.pure(text, dtype, lanes, *values) if pure else self.effect(text, dtype, lanes)
+
+    def call_shared(
+        self,
+        write: Callable[[KernelBuilder], None],
+        arguments: Sequence[Value | Pointer | int],
+        dtype: DataType,
+    ) -> Value:
+        """Call the function that `write` writes, which is never checked."""
+        kinds = (POINTER if isinstance(a, Pointer) else self.index(a).dtype for a in arguments)
+        return self.call(_written(write, self.target.unchecked, dtype, *kinds), arguments, dtype)
+
+    def accessed(self, memory: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
+        """The address through which these elements are loaded or stored."""
+        return checking.checked(memory, lanes, mask) if self.target.checks else memory.address
 
     def address_of(self, function: Function) -> Value:
         return Value(self, self._declared(function, "void", "()"), POINTER)
@@ -213,6 +242,14 @@ class KernelBuilder:
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
+
+
+@functools.cache
+def _written(
+    write: Callable[[KernelBuilder], None], target: Target, result: DataType, *parameters: DataType
+) -> Function:
+    write(k := KernelBuilder(target, *parameters, result=result))
+    return k.finish()
 
 
 @dataclass

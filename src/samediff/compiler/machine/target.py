@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -27,6 +27,12 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
+    # Whether kernels check their loads and stores.
+    checks: bool = False
+
+    @functools.cached_property
+    def unchecked(self) -> Target:
+        return replace(self, checks=False)
 
     @property
     def is_x86(self) -> bool:
@@ -45,11 +51,12 @@ def available_levels() -> list[str]:
 
 def current_target() -> Target:
     """This machine, narrowed to the level in SAMEDIFF_CPU if that is set."""
-    return _target(os.environ.get("SAMEDIFF_CPU", "").lower())
+    checks = os.environ.get("SAMEDIFF_CHECK", "") not in ("", "0")
+    return _target(os.environ.get("SAMEDIFF_CPU", "").lower(), checks)
 
 
 @functools.cache
-def _target(level: str) -> Target:
+def _target(level: str, checks: bool) -> Target:
     levels = available_levels()
     if level and level not in levels:
         raise ArgumentError(f"SAMEDIFF_CPU is {level!r}, but this CPU runs only {quoted(levels)}.")
@@ -60,7 +67,7 @@ def _target(level: str) -> Target:
         features = ",".join(f"{'+' if on else '-'}{name}" for name, on in _host_features().items())
     vector_bytes = {"avx512": 64, "avx2": 32}.get(level, 16)
     registers = 32 if level in ("avx512", "neon") else 16
-    return Target(llvm.get_process_triple(), cpu, features, vector_bytes, registers)
+    return Target(llvm.get_process_triple(), cpu, features, vector_bytes, registers, checks)
 
 
 @functools.cache

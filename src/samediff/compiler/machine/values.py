@@ -289,28 +289,29 @@ class Pointer:
 
     def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
         """Consecutive elements, or one from each lane's address. Lanes off the mask read zero."""
-        k, dtype, scattered = self.k, self.dtype, self.address.lanes > 1
-        if mask is None and not scattered:
-            text = f"load {type_text(dtype, lanes)}, {self.address}, align {dtype.itemsize}"
+        k, dtype, address = self.k, self.dtype, self.k.accessed(self, lanes, mask)
+        if mask is None and address.lanes == 1:
+            text = f"load {type_text(dtype, lanes)}, {address}, align {dtype.itemsize}"
             return k.effect(text, dtype, lanes)
-        arguments = [self.address, *self._masking(lanes, mask), k.constant(0, dtype).splat(lanes)]
-        name = self._masked("gather" if scattered else "load", lanes)
+        arguments = [address, *self._masking(lanes, mask), k.constant(0, dtype).splat(lanes)]
+        name = self._masked("gather" if address.lanes > 1 else "load", lanes, address)
         return k.call(name, arguments, dtype, lanes)
 
     def store(self, value: Number) -> None:
         value = value if isinstance(value, Value) else self.k.constant(value, self.dtype)
-        if (lanes := self.address.lanes) == 1:
-            self.k.statement(f"store {value}, {self.address}, align {self.dtype.itemsize}")
+        address = self.k.accessed(self, max(value.lanes, self.address.lanes))
+        if (lanes := address.lanes) == 1:
+            self.k.statement(f"store {value}, {address}, align {self.dtype.itemsize}")
         else:
-            arguments = [value.splat(lanes), self.address, *self._masking(lanes, None)]
-            self.k.call(self._masked("scatter", lanes), arguments)
+            arguments = [value.splat(lanes), address, *self._masking(lanes, None)]
+            self.k.call(self._masked("scatter", lanes, address), arguments)
 
     def _masking(self, lanes: int, mask: Value | None) -> list[Value]:
         alignment = self.k.constant(self.dtype.itemsize, INT32)
         return [alignment, mask or self.k.constant(1, BOOL).splat(lanes)]
 
-    def _masked(self, access: str, lanes: int) -> str:
-        pointers = mangled(POINTER, self.address.lanes)
+    def _masked(self, access: str, lanes: int, address: Value) -> str:
+        pointers = mangled(POINTER, address.lanes)
         return f"llvm.masked.{access}.{mangled(self.dtype, lanes)}.{pointers}"
 
     def prefetch(self, level: int = 2) -> None:
@@ -319,9 +320,9 @@ class Pointer:
         self.k.call("llvm.prefetch.p0", [self.address, *options])
 
     def atomic_load(self) -> Value:
-        return self.k.effect(f"load atomic i64, {self.address} seq_cst, align 8", INT64)
+        return self.k.effect(f"load atomic i64, {self.k.accessed(self)} seq_cst, align 8", INT64)
 
     def atomic(self, operation: str, value: Value | int) -> Value:
         """Apply "add" or "xchg", and return what was there before."""
-        text = f"atomicrmw {operation} {self.address}, {self.k.index(value)} seq_cst"
+        text = f"atomicrmw {operation} {self.k.accessed(self)}, {self.k.index(value)} seq_cst"
         return self.k.effect(text, INT64)

@@ -1,0 +1,82 @@
+"""The checking mode, judged on kernels that are made wrong on purpose."""
+
+import numpy as np
+import pytest
+
+import samediff
+from samediff.compiler.kernels import contraction, emission
+from samediff.compiler.kernels.kernel import KernelWriter
+from samediff.ops.gathering import Gather, Scatter
+from samediff.ops.padding import PadConstant
+
+X = np.arange(64, dtype=np.float32)
+ORDER = np.random.default_rng(0).permutation(64)
+
+
+@pytest.fixture(autouse=True)
+def checking(monkeypatch):
+    monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+
+
+def run(build, x=X):
+    graph = samediff.SameDiff()
+    return build(graph.placeholder("x", (None, *x.shape[1:]))).rename("y").eval({"x": x})
+
+
+ACCESSES = [
+    pytest.param("_load", lambda x: x + 1, X + 1, id="load"),
+    pytest.param("_store", lambda x: x + 1, X + 1, id="store"),
+    pytest.param("_load", lambda x: x[::-1], X[::-1], id="reversed"),
+    pytest.param("_load", lambda x: PadConstant()(x, [3], [13]), np.pad(X, (3, 13)), id="masked"),
+    pytest.param("_load", lambda x: Gather()(x, ORDER), X[ORDER], id="gathered"),
+    pytest.param("_store", lambda x: Scatter()(x, ORDER, x), X[ORDER.argsort()], id="scattered"),
+]
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+@pytest.mark.parametrize(("access", "build", "expected"), ACCESSES)
+def test_an_access_one_element_out_is_caught(access, build, expected, shift, monkeypatch):
+    np.testing.assert_array_equal(run(build), expected)
+    right = getattr(emission.Scope, access)
+
+    def wrong(scope, memory, *rest):
+        return right(scope, memory + shift * (memory.dtype == X.dtype), *rest)
+
+    monkeypatch.setattr(emission.Scope, access, wrong)
+    with pytest.raises(AssertionError, match=r"kernel of '.*' \(.*float32\[.*\], which has 256\."):
+        run(build)
+
+
+@pytest.mark.parametrize(("memory", "name"), [("array", "on its stack"), ("scratch", "threads")])
+def test_too_little_room_of_a_kernels_own_is_caught(memory, name, monkeypatch):
+    right = getattr(KernelWriter, memory)
+    monkeypatch.setattr(KernelWriter, memory, lambda k, dtype, count: right(k, dtype, 2))
+    with pytest.raises(AssertionError, match=f"the contraction kernel .*{name}"):
+        run(lambda x: x @ np.ones((8, 40), np.float32), X.reshape(8, 8))
+
+
+def test_bounds_follow_an_address_into_another_function(monkeypatch):
+    right = contraction.multiply_tile
+
+    def wrong(tile, rows, terms, *rest, **options):
+        right(tile, rows, terms._replace(a=terms.a + 1), *rest, **options)
+
+    monkeypatch.setattr(contraction, "multiply_tile", wrong)
+    with pytest.raises(AssertionError, match="touches 4 bytes at byte 256 of its argument"):
+        run(lambda x: x @ np.ones((8, 40), np.float32), X.reshape(8, 8))
+
+
+@pytest.mark.parametrize("rows", [2, 1024], ids=["slot", "arena"])
+def test_memory_that_was_never_written_reads_as_nan(rows, monkeypatch):
+    monkeypatch.setattr(contraction, "finish_row", skipping(contraction.finish_row))
+    weights = np.ones((8, 64), np.float32)
+    found = run(lambda x: (x @ weights).sum(), np.ones((rows, 8), np.float32))
+    assert np.isnan(found)
+
+
+def skipping(write):
+    def skipped(scope, *rest):
+        with scope.k.when(scope.k.begin < 0):
+            write(scope, *rest)
+
+    return skipped
