@@ -85,6 +85,8 @@ class Workspace:
         elif request == cells.GROW_HEAP:
             chunk = self._heap.next_chunk(self.frame[cells.AMOUNT])
             self.frame[cells.HEAP_NEXT], self.frame[cells.HEAP_END] = chunk
+        elif request == cells.STRAY_ACCESS:
+            raise self._driver.stray_access(detail, self.frame)
         elif request == cells.KERNEL_DONE:
             self.trace.append((self._driver.launches[detail], time.perf_counter()))
         else:

@@ -34,3 +34,4 @@ GROW = 0  # the slot at cell DETAIL needs AMOUNT bytes
 HOST_STEP = 1  # number DETAIL is due
 KERNEL_DONE = 2  # number DETAIL, when tracing
 GROW_HEAP = 3  # by AMOUNT bytes at least
+STRAY_ACCESS = 4  # kernel number DETAIL has left its buffers, in the checking mode
