@@ -1,6 +1,6 @@
 """The command line. Results go to stdout; progress, warnings and errors to stderr."""
 
-import os
+import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,14 +13,13 @@ from samediff.cli.benchmarking import bench
 from samediff.cli.converting import convert
 from samediff.cli.demo import demo
 from samediff.cli.evaluating import evaluate
+from samediff.cli.exiting import STATUSES, exiting
 from samediff.cli.finetuning import finetune
 from samediff.cli.inspecting import inspect
 from samediff.cli.running import run
 from samediff.cli.terminal import examples, note
-from samediff.core.errors import SameDiffError
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -30,7 +29,8 @@ app = typer.Typer(
         "inspect model.onnx",
         "run model.onnx --input x=batch.npy",
         "finetune resnet18.onnx photos/ -o tuned.onnx",
-    ),
+    )
+    + f"\n\n{STATUSES}",
 )
 
 _COMMANDS: dict[Callable[..., None], list[str]] = {
@@ -52,7 +52,7 @@ _COMMANDS: dict[Callable[..., None], list[str]] = {
     evaluate: ["evaluate tuned.onnx test-photos/", "evaluate model.onnx data.npz --json"],
 }
 for _command, _examples in _COMMANDS.items():
-    app.command(epilog=examples(*_examples))(_command)
+    app.command(epilog=examples(*_examples))(exiting(_command))
 
 
 def _show_version(is_asked: bool) -> None:
@@ -72,15 +72,9 @@ def _samediff(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the command line, and exit: with 1 after an error, 2 on bad usage, 130 on Ctrl-C."""
+    """Run the command line, and exit with one of the statuses that `--help` lists."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
-        try:
-            app(arguments, prog_name="samediff")
-        except SameDiffError as error:
-            note(f"{type(error).__name__}: {error}")
-            sys.exit(1)
-        except OSError as error:
-            where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
-            note(f"FileError: {where}{error.strerror or error}.")
-            sys.exit(1)
+        app(arguments, prog_name="samediff")

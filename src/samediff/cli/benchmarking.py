@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from samediff.cli.running import feeds_from
+from samediff.cli.files import feeds_from, files_in, require_target
 from samediff.cli.terminal import (
     Inputs,
     Model,
@@ -19,10 +19,13 @@ from samediff.cli.terminal import (
     note,
     parsed_shapes,
     print_table,
+    show,
+    working,
 )
 from samediff.core.dtypes import STRING, Array, is_float
 from samediff.core.errors import FeedError
 from samediff.core.types import TensorType
+from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.loading import load
 
@@ -40,19 +43,19 @@ def bench(
     threads: Threads = None,
 ) -> None:
     """Time a model. Inputs that are not given are made up."""
-    start = time.perf_counter()
-    graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), threads=threads)
-    loading = time.perf_counter() - start
+    require_target(trace, (), [model, *files_in(inputs)])
+    with working(f"Loading {model}"):
+        start = time.perf_counter()
+        graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), threads=threads)
+        loading = time.perf_counter() - start
     feeds = feeds_from(graph, inputs or [])
     feeds |= {x.name: _made_up(x) for x in graph.inputs if x.name not in feeds}
-    times = []
-    for _ in range(runs + 1):
-        start = time.perf_counter()
-        graph.output(feeds)
-        times.append(time.perf_counter() - start)
+    with working("Compiling"):
+        first = _seconds(graph, feeds)
+    times = [_seconds(graph, feeds) for _ in range(runs)]  # with no spinner, which takes time
     figures = {
         "Loading": loading,
-        "First run, with compilation": times.pop(0),
+        "First run, with compilation": first,
         f"Median of {counted(runs, 'run')}": statistics.median(times),
         "Quickest": min(times),
     }
@@ -60,10 +63,16 @@ def bench(
     if kernels or trace is not None:
         plan = graph.explain(feeds)
         if kernels:
-            print(f"\n{plan}")
+            show(f"\n{plan}")
         if trace is not None:
             plan.save_trace(trace)
             note(f"Wrote {trace}")
+
+
+def _seconds(graph: Graph, feeds: dict[str, Array]) -> float:
+    start = time.perf_counter()
+    graph.output(feeds)
+    return time.perf_counter() - start
 
 
 def _made_up(x: SDVariable) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 import typer
 
 import samediff
+from samediff.cli.files import require_target
 from samediff.cli.terminal import Backend, BackendOption, Threads, note, print_table
 from samediff.core.dtypes import Array
 from samediff.graph.graph import Graph
@@ -35,6 +36,8 @@ def demo(
         folder = keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         first, second = folder / "digits.onnx", folder / "parity.onnx"
+        for target in (first, second):
+            require_target(target)
 
         note("\n1. Train a convolutional network, with LRN and pooling, to name the digit.")
         graph = samediff.SameDiff(backend=backend.value, threads=threads)

@@ -25,8 +25,10 @@ from samediff.cli.terminal import (
     Threads,
     counted,
     note,
-    parsed_numbers,
+    parsed_preprocessing,
     parsed_shapes,
+    show,
+    working,
 )
 from samediff.core.errors import ArgumentError, FeedError, UnknownNameError
 from samediff.graph.variable import SDVariable
@@ -51,25 +53,28 @@ def evaluate(
     threads: Threads = None,
 ) -> None:
     """Measure a classifier on labelled data."""
-    graph = load(model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads)
+    with working(f"Loading {model}"):
+        graph = load(model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads)
     y = class_scores(graph, scores)
     examples = _in_classes_of(y, examples_for(y, data, mean, std, size))
-    evaluation = judged(y, examples, examples.classes, batch_size)
+    with working("Evaluating"):
+        evaluation = judged(y, examples, examples.classes, batch_size)
     if as_json:
         metrics = {k: None if math.isnan(v) else v for k, v in evaluation.metrics().items()}
         print(json.dumps({"examples": len(examples), **metrics}))
     else:
-        print(evaluation.stats())
+        show(evaluation.stats())
 
 
 def examples_for(
     scores: SDVariable, path: Path, mean: str | None, std: str | None, size: str | None
 ) -> Examples:
     """Read a data set for a model, and say what was found and assumed."""
-    given = [parsed_numbers(*o) for o in (("--mean", mean), ("--std", std), ("--size", size))]
-    examples = read_examples(
-        path, inputs_of(scores), lambda x: Preprocessing.of(scores.graph, x, *given)
-    )
+    given = parsed_preprocessing(mean, std, size)
+    with working(f"Reading {path}"):
+        examples = read_examples(
+            path, inputs_of(scores), lambda x: Preprocessing.of(scores.graph, x, *given)
+        )
     if any(given) and not examples.preprocessing:
         raise ArgumentError(
             f"--mean, --std and --size apply to image files and uint8 pictures, but {path} holds "

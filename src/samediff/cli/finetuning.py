@@ -10,6 +10,7 @@ import typer
 
 import samediff
 from samediff.cli.evaluating import examples_for
+from samediff.cli.files import require_target
 from samediff.cli.terminal import (
     Backend,
     BackendOption,
@@ -26,9 +27,10 @@ from samediff.cli.terminal import (
     note,
     parsed_shapes,
     print_table,
+    working,
 )
 from samediff.core.dtypes import working_type
-from samediff.core.errors import ArgumentError, FeedError, FileError, quoted
+from samediff.core.errors import ArgumentError, FeedError, quoted
 from samediff.training.classifiers.batching import (
     baked_batch_size,
     inputs_of,
@@ -104,13 +106,15 @@ def finetune(
 ) -> None:
     """Tune a classifier to the classes in a data set."""
     ranks = launched_ranks()  # first, so that the others notice if this one fails
-    _require_target(out, (".onnx", ".samediff"))
-    _require_target(curves, (".png",))
+    require_target(out, (".onnx", ".samediff"), [model, data])
+    require_target(checkpoint := out.with_suffix(".checkpoint.samediff"), (), [model, data])
+    require_target(curves, (".png",), [model, data])
     if head_only and lora:
         raise ArgumentError("--head-only leaves nothing for --lora to tune. Choose one.")
-    graph = samediff.load(
-        model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads
-    )
+    with working(f"Loading {model}"):
+        graph = samediff.load(
+            model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads
+        )
     graph.training_state = TrainingState()  # the schedule starts at 0, whatever the model has seen
     name = class_scores(graph, scores).name
     graph.outputs = [name] if scores else graph.outputs
@@ -139,9 +143,10 @@ def finetune(
     )
 
     judged_on = held_out if len(held_out) else training
-    before = judged(logits, judged_on, examples.classes, batch_size).metrics()
+    with working("Evaluating"):
+        before = judged(logits, judged_on, examples.classes, batch_size).metrics()
     checkpoints = samediff.CheckpointListener(
-        out.with_suffix(".checkpoint.samediff"), every_epochs=1, every_seconds=_CHECKPOINT_SECONDS
+        checkpoint, every_epochs=1, every_seconds=_CHECKPOINT_SECONDS
     )
     if resume:
         _resume(graph, checkpoints)
@@ -173,22 +178,13 @@ def finetune(
     note(f"Wrote {out}")
     if curves:
         history.save_picture(curves)
-    after = judged(logits, judged_on, examples.classes, batch_size).metrics()
+    with working("Evaluating"):
+        after = judged(logits, judged_on, examples.classes, batch_size).metrics()
     print(
         f"On {counted(len(judged_on), ('held-out' if len(held_out) else 'training') + ' example')}:"
     )
     table = [(metric, f"{before[metric]:.4f}", f"{after[metric]:.4f}") for metric in after]
     print_table([("", "before", "after"), *table])
-
-
-def _require_target(path: Path | None, suffixes: tuple[str, ...]) -> None:
-    """Refuse now what would otherwise fail after the training."""
-    if path is None:
-        return
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise ArgumentError(f"use a file name that ends in {' or '.join(suffixes)}.", str(path))
-    if not path.parent.is_dir():
-        raise FileError(f"it cannot be written. Create the folder {path.parent} first.", str(path))
 
 
 def _unbaked(

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from samediff.cli.files import feeds_from, files_in, require_target
 from samediff.cli.terminal import (
     Backend,
     BackendOption,
@@ -22,20 +23,20 @@ from samediff.cli.terminal import (
     Size,
     Threads,
     note,
-    parsed_numbers,
+    parsed_preprocessing,
     parsed_shapes,
     print_table,
+    printable,
+    show,
+    working,
 )
 from samediff.core.dtypes import STRING, Array, is_float
-from samediff.core.errors import ArgumentError, FeedError, quoted
-from samediff.core.types import type_of
+from samediff.core.errors import ArgumentError
+from samediff.core.types import TensorType, type_of
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
-from samediff.loading import load, load_array
-from samediff.training.classifiers.batching import baked_batch_size
-from samediff.training.classifiers.datasets import read_arrays
+from samediff.loading import load
 from samediff.training.classifiers.head import logits_behind, recorded_classes
-from samediff.training.classifiers.pictures import Preprocessing, is_picture_file
 
 _MOST_EXAMPLES_SHOWN, _MOST_CLASSES_SHOWN = 20, 5
 
@@ -56,62 +57,29 @@ def run(
     threads: Threads = None,
 ) -> None:
     """Run a model, and show or save its outputs."""
-    if save is not None and save.suffix not in (".npz", ".npy"):
-        raise ArgumentError(f"--save cannot be {save}. Use a name that ends in .npz or .npy.")
-    declared = parsed_shapes(shapes)
-    graph = load(model, outputs=outputs, shapes=declared, backend=backend.value, threads=threads)
-    overrides = [parsed_numbers(*o) for o in (("--mean", mean), ("--std", std), ("--size", size))]
-    results = graph.output(feeds_from(graph, inputs or [], overrides))
-    for name, value in results.items():
-        print(f"{name}: {type_of(value, 0) if isinstance(value, np.ndarray) else 'list'}")
-        with np.printoptions(precision=5, threshold=60, linewidth=100):
-            print(value)
-    if classes := recorded_classes(graph):
-        _print_classes(graph, results, classes)
+    require_target(save, (".npz", ".npy"), [model, *files_in(inputs)])
+    with working(f"Loading {model}"):
+        graph = load(
+            model,
+            outputs=outputs,
+            shapes=parsed_shapes(shapes),
+            backend=backend.value,
+            threads=threads,
+        )
     if save is not None:
+        _require_room(save, sum(isinstance(y.type, TensorType) for y in set(graph.outputs)) or 1)
+    feeds = feeds_from(graph, inputs or [], parsed_preprocessing(mean, std, size))
+    with working("Running"):
+        results = graph.output(feeds)
+    if save is not None:  # first, since whoever reads the rest may close the pipe
         _save(save, results)
         note(f"Wrote {save}")
-
-
-def feeds_from(
-    graph: SameDiff, options: Sequence[str], overrides: Sequence[Any] = ()
-) -> dict[str, Array]:
-    """The arrays that --input names. `overrides` are the mean, deviation and size of pictures."""
-    feeds: dict[str, Array] = {}
-    for option in options:
-        name, _, file = ("", "", option) if Path(option).exists() else option.rpartition("=")
-        path = Path(file).expanduser()
-        if path.suffix == ".npz" and not name:
-            found = read_arrays(path)
-        else:
-            name = name or _only_input(graph, option)
-            if is_picture_file(path):
-                preprocessing = Preprocessing.of(graph, name, *overrides)
-                note(f"Preprocessing: {preprocessing}")
-                copies = baked_batch_size([graph[name]]) or 1
-                found = {name: preprocessing.batch([path]).repeat(copies, axis=0)}
-            elif path.suffix == ".bin":
-                found = {name: load_array(path)}
-            else:
-                found = {name: _one_array(path, name)}
-        for name in found.keys() & feeds.keys():
-            raise FeedError(f"{name!r} is fed twice. Give one --input for it.")
-        feeds |= found
-    return feeds
-
-
-def _only_input(graph: SameDiff, option: str) -> str:
-    if len(graph.inputs) != 1:
-        names = quoted(x.name for x in graph.inputs) or "none"
-        raise FeedError(f"--input {option} needs a name, as in x={option}. The inputs are {names}.")
-    return graph.inputs[0].name
-
-
-def _one_array(path: Path, name: str) -> Array:
-    arrays = read_arrays(path)
-    if name not in arrays and len(arrays) != 1:
-        raise FeedError(f"{path} has no array named {name!r}, but {quoted(arrays)}.")
-    return arrays[name] if name in arrays else next(iter(arrays.values()))
+    for name, value in results.items():
+        kind = "list" if isinstance(value, list) else type_of(value, 0)
+        with np.printoptions(precision=5, threshold=60, linewidth=100):
+            show(f"{printable(name)}: {kind}\n{value}")
+    if classes := recorded_classes(graph):
+        _print_classes(graph, results, classes)
 
 
 def _print_classes(graph: SameDiff, results: Mapping[str, Any], classes: Sequence[str]) -> None:
@@ -136,10 +104,9 @@ def _save(path: Path, results: Mapping[str, Any]) -> None:
             arrays |= {f"{name}[{i}]": _portable(item) for i, item in enumerate(value)}
         elif value is not None:
             arrays[name] = _portable(value)
-    if path.suffix == ".npy" and len(arrays) != 1:
-        raise ArgumentError(f"{path} holds one array, not {len(arrays)}. Use .npz, or --output.")
+    _require_room(path, len(arrays))
     with replacing(path) as file:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             np.save(file, arrays.popitem()[1])
             return
         # np.savez takes names as keywords, and a tensor may be called "file".
@@ -147,6 +114,11 @@ def _save(path: Path, results: Mapping[str, Any]) -> None:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
+
+
+def _require_room(path: Path, count: int) -> None:
+    if path.suffix.lower() == ".npy" and count != 1:
+        raise ArgumentError(f"{path} holds one array, not {count}. Use .npz, or --output.")
 
 
 def _portable(array: Array) -> Array:

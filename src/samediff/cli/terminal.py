@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,13 +71,42 @@ def examples(*commands: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  samediff {command}" for command in commands)
 
 
+def printable(text: object) -> str:
+    """One line, with control characters spelled out: a name in a file must not steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def show(text: object = "") -> None:
+    """Print a result."""
+    print(_printable_lines(text))
+
+
 def note(text: str) -> None:
-    print(text, file=sys.stderr)
+    print(_printable_lines(text), file=sys.stderr)
+
+
+def _printable_lines(text: object) -> str:
+    return "\n".join(map(printable, str(text).split("\n")))
+
+
+@contextmanager
+def working(task: str) -> Iterator[None]:
+    """At a terminal, shows a spinner on stderr for the length of the block."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich import console, live, spinner, text
+
+    shown = spinner.Spinner("line", text.Text(printable(task)))
+    with live.Live(
+        shown, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+    ):
+        yield
 
 
 def print_table(rows: Iterable[Sequence[Any]], indent: str = "  ") -> None:
     """Aligned columns that are never cut short, so that names can be copied and searched for."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
@@ -100,7 +130,13 @@ def _size(text: str) -> int | str | None:
     return None if text == "?" else int(text) if text.removeprefix("-").isdecimal() else text
 
 
-def parsed_numbers(option: str, text: str | None) -> tuple[float, ...] | None:
+def parsed_preprocessing(
+    mean: str | None, std: str | None, size: str | None
+) -> list[tuple[float, ...] | None]:
+    return [_numbers("--mean", mean), _numbers("--std", std), _numbers("--size", size)]
+
+
+def _numbers(option: str, text: str | None) -> tuple[float, ...] | None:
     if text is None:
         return None
     try:

@@ -1,0 +1,96 @@
+"""The files that a command is given: those that it feeds to a model, and those that it writes."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from samediff.cli.terminal import note
+from samediff.core.dtypes import Array
+from samediff.core.errors import ArgumentError, FeedError, FileError, quoted
+from samediff.graph.graph import Graph
+from samediff.loading import load_array
+from samediff.training.classifiers.batching import baked_batch_size
+from samediff.training.classifiers.datasets import read_arrays
+from samediff.training.classifiers.pictures import Preprocessing, is_picture_file
+
+
+def require_target(
+    path: Path | None, suffixes: Sequence[str] = (), sources: Iterable[Path] = ()
+) -> None:
+    """Refuse now what would fail after the work, or would overwrite one of its `sources`."""
+    if path is None:
+        return
+    target = Path(os.path.realpath(path.expanduser()))
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ArgumentError(f"use a file name that ends in {' or '.join(suffixes)}.", str(path))
+    if not target.parent.is_dir():
+        raise FileError(f"it cannot be written. Create the folder {path.parent} first.", str(path))
+    if target.exists():
+        if not target.is_file():
+            raise FileError("it is a folder or a device. Name a file.", str(path))
+        if any(x.exists() and target.samefile(x) for x in map(Path.expanduser, sources)):
+            raise FileError(
+                "it is an input of this command, and would be lost. Choose another name.", str(path)
+            )
+        if not os.access(target, os.W_OK):
+            raise FileError("it is read-only. Choose another name.", str(path))
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise FileError(
+            f"it cannot be written: {error.strerror}. Choose another folder.", str(path)
+        ) from None
+
+
+def feeds_from(
+    graph: Graph, options: Sequence[str], overrides: Sequence[Any] = ()
+) -> dict[str, Array]:
+    """The arrays that --input names. `overrides` are the mean, deviation and size of pictures."""
+    feeds: dict[str, Array] = {}
+    for option in options:
+        name, path = _name_and_file(option)
+        if path.suffix == ".npz" and not name:
+            found = read_arrays(path)
+        else:
+            name = name or _only_input(graph, option)
+            if is_picture_file(path):
+                preprocessing = Preprocessing.of(graph, name, *overrides)
+                note(f"Preprocessing: {preprocessing}")
+                copies = baked_batch_size([graph[name]]) or 1
+                found = {name: preprocessing.batch([path]).repeat(copies, axis=0)}
+            elif path.suffix == ".bin":
+                found = {name: load_array(path)}
+            else:
+                found = {name: _one_array(path, name)}
+        for name in found.keys() & feeds.keys():
+            raise FeedError(f"{name!r} is fed twice. Give one --input for it.")
+        feeds |= found
+    return feeds
+
+
+def files_in(options: Sequence[str] | None) -> list[Path]:
+    """The files that --input names."""
+    return [_name_and_file(option)[1] for option in options or ()]
+
+
+def _name_and_file(option: str) -> tuple[str, Path]:
+    name, _, file = ("", "", option) if Path(option).exists() else option.rpartition("=")
+    return name, Path(file).expanduser()
+
+
+def _only_input(graph: Graph, option: str) -> str:
+    if len(graph.inputs) != 1:
+        names = quoted(x.name for x in graph.inputs) or "none"
+        raise FeedError(f"--input {option} needs a name, as in x={option}. The inputs are {names}.")
+    return graph.inputs[0].name
+
+
+def _one_array(path: Path, name: str) -> Array:
+    arrays = read_arrays(path)
+    if name not in arrays and len(arrays) != 1:
+        raise FeedError(f"{path} has no array named {name!r}, but {quoted(arrays)}.")
+    return arrays[name] if name in arrays else next(iter(arrays.values()))
