@@ -48,7 +48,11 @@ def plan_memory(
     arenas = dict(_arena(members[:_MOST_IN_ARENA], lifetimes) for members in families.values())
     for member in itertools.chain(*arenas.values()):
         del lifetimes[member]
-    return MemoryPlan(_slots(dict.fromkeys(arenas, (-1, 2**62)) | lifetimes), arenas)
+    return MemoryPlan(_slots(dict.fromkeys(arenas, (-1, 2**62)) | lifetimes, swapped), arenas)
+
+
+def estimate_bytes(buffer: Buffer) -> int:
+    return estimate_count(buffer.shape) * buffer.dtype.itemsize
 
 
 def _factored(buffer: Buffer) -> tuple[int, Shape]:
@@ -73,17 +77,25 @@ def _arena(members: Sequence[Buffer], lifetimes: Lifetimes) -> tuple[Buffer, dic
     return Buffer.row_major(BYTE, (total, *unit)), {b: starts[b] * product(unit) for b in members}
 
 
-def _slots(lifetimes: Lifetimes) -> dict[Buffer, int]:
+def _slots(lifetimes: Lifetimes, swapped: Container[Buffer]) -> dict[Buffer, int]:
+    """Memory wanders among the slots of `swapped` buffers, until each is as large as the largest.
+
+    So those share slots only with others of their own size.
+    """
+
+    def kind(buffer: Buffer) -> int | None:
+        return estimate_bytes(buffer) if buffer in swapped else None
+
     events: dict[int, tuple[list[Buffer], list[Buffer]]] = defaultdict(lambda: ([], []))
     for buffer, (first, last) in lifetimes.items():
         events[first][0].append(buffer)
         events[last][1].append(buffer)
     slots: dict[Buffer, int] = {}
     capacities: list[int] = []
-    free: list[int] = []
+    unused: dict[int | None, list[int]] = defaultdict(list)
     for _, (starting, ending) in sorted(events.items()):
         for buffer in starting:
-            size = estimate_count(buffer.shape) * buffer.dtype.itemsize
+            size, free = estimate_bytes(buffer), unused[kind(buffer)]
             # Of the slots that suit, the one freed last is the likeliest to be in a cache.
             recent = free[: -64 - 1 : -1]
             slot = min(recent, key=lambda slot: _misfit(capacities[slot], size), default=None)
@@ -93,7 +105,8 @@ def _slots(lifetimes: Lifetimes) -> dict[Buffer, int]:
             else:
                 free.remove(slot)
             slots[buffer], capacities[slot] = slot, max(capacities[slot], size)
-        free += [slots[buffer] for buffer in ending]
+        for buffer in ending:
+            unused[kind(buffer)].append(slots[buffer])
     return slots
 
 

@@ -9,6 +9,7 @@ from typing import cast
 from samediff.compiler.buffers import THREADS, Buffer
 from samediff.compiler.fusion import Group, fuse
 from samediff.compiler.generation import Generator
+from samediff.compiler.jobs import Timeline, jobs_in
 from samediff.compiler.lowered_ops import Branch, Commit, Loop, ReadSizes, Region, Regional, Result
 from samediff.compiler.machine.target import Target
 from samediff.compiler.placement import (
@@ -18,6 +19,8 @@ from samediff.compiler.placement import (
     place_for,
     updates_in_place,
 )
+from samediff.compiler.postponing import postponed
+from samediff.compiler.recomputing import cheaply_recomputed, recomputed_in_segments
 from samediff.compiler.reuse import KernelMemo
 from samediff.compiler.steps import (
     Boxed,
@@ -61,8 +64,8 @@ class Scheduler:
         self._is_nested = False
         self._memo = KernelMemo()
 
-    def program(self, region: Region) -> tuple[list[Place], list[Step]]:
-        """The places of the feeds, and the steps of a run."""
+    def program(self, region: Region, recompute: bool = False) -> tuple[list[Place], list[Step]]:
+        """The places of the feeds, and the steps of a run. `recompute` trades time for memory."""
         inputs: list[Place] = []
         steps: list[Step] = []
         for x in region.parameters:
@@ -70,7 +73,17 @@ class Scheduler:
             inputs.append(Boxed() if isinstance(place, Linked) else place)
             if isinstance(place, Linked):
                 steps.append(HostStep(Identity(), inputs[-1:], [place], [place.handle], x.name))
-        return inputs, steps + self._block(region)[1]
+        steps += self._block(region)[1]
+        if recompute or self._changing:
+            steps = self._with_lower_peak(steps, region, recompute)
+        return inputs, steps
+
+    def _with_lower_peak(self, steps: list[Step], region: Region, recompute: bool) -> list[Step]:
+        ends = (self.places[x] for x in (*region.parameters, *region.results))
+        prepared = (buffer.owner for step in self.preparation for buffer in step.buffers)
+        timeline = Timeline(jobs_in(steps, {*ends, *self.weights, *prepared}))
+        timeline = (recomputed_in_segments if recompute else cheaply_recomputed)(timeline)
+        return [step for job in postponed(timeline).jobs for step in job.steps]
 
     def _block(
         self, region: Region, steady: Collection[Symbol] = ()
@@ -173,9 +186,10 @@ class Scheduler:
             steps = self._loop(node, node.op)
         else:
             self.places[node.outputs[0]] = generator.result_of(node, group)
-        ops = [member.op.op_name for member in (*reversed(group.members), node)]
-        origin = str((group.anchor or node).source)
-        return [*(Launch(kernel, ops, origin) for kernel in generator.kernels), *steps]
+        members, origin = [*reversed(group.members), node], str((group.anchor or node).source)
+        ops, sources = [m.op.op_name for m in members], [str(m.source) for m in members]
+        kernels = enumerate(generator.kernels)
+        return [*(Launch(kernel, ops, origin, sources, i > 0) for i, kernel in kernels), *steps]
 
     def _place_outputs(self, node: Node) -> tuple[list[Place], list[Symbol]]:
         """New places, and the symbols that they bring, which count as known from now on."""

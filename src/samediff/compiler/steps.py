@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from samediff.compiler.buffers import Buffer
@@ -48,10 +48,21 @@ class Launch(Step):
     kernel: Kernel
     ops: Sequence[str]
     origin: str
+    # The user's node that each of `ops` came from.
+    sources: Sequence[str] = ()
+    # Whether it goes on with the value that the launch before it began.
+    continues: bool = False
 
     @property
     def buffers(self) -> Sequence[Buffer]:
         return [argument for argument in self.kernel.arguments if isinstance(argument, Buffer)]
+
+    def on(self, others: Mapping[Buffer, Buffer]) -> Launch:
+        """The same machine code, with some buffers in the place of others."""
+        arguments = (
+            others.get(x, x) if isinstance(x, Buffer) else x for x in self.kernel.arguments
+        )
+        return replace(self, kernel=replace(self.kernel, arguments=tuple(arguments)))
 
 
 @dataclass(eq=False)
