@@ -1,7 +1,7 @@
 """A differentiable graph engine: run, differentiate, edit, tune and write back a model file."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 from samediff import ops
 from samediff.core.errors import SameDiffError
@@ -75,6 +75,18 @@ from samediff.training.updaters import (
     Updater,
 )
 
+if TYPE_CHECKING:
+    from samediff.session import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        InferenceSession,
+        RunOptions,
+        SessionOptions,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -97,10 +109,13 @@ __all__ = [
     "EvaluationBinary",
     "EvaluationCalibration",
     "ExecDebuggingListener",
+    "ExecutionMode",
     "ExponentialSchedule",
     "FixedSchedule",
+    "GraphOptimizationLevel",
     "History",
     "HistoryListener",
+    "InferenceSession",
     "Input",
     "InverseSchedule",
     "L1Regularization",
@@ -123,11 +138,13 @@ __all__ = [
     "RampSchedule",
     "RegressionEvaluation",
     "RmsProp",
+    "RunOptions",
     "SDVariable",
     "SameDiff",
     "SameDiffError",
     "Schedule",
     "ScoreListener",
+    "SessionOptions",
     "Sgd",
     "SigmoidSchedule",
     "StepSchedule",
@@ -143,6 +160,8 @@ __all__ = [
     "bitwise",
     "cnn",
     "d_arg",
+    "get_available_providers",
+    "get_device",
     "i_arg",
     "image",
     "linalg",
@@ -156,11 +175,15 @@ __all__ = [
     "ops",
     "random",
     "rnn",
+    "set_default_logger_severity",
     "t_arg",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "onnx_backend":  # it needs onnx, which is slow to load
+def __getattr__(name: str) -> object:
+    """The names that need onnx, which is slow to load, are imported on first use."""
+    if name == "onnx_backend":
         return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.session"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

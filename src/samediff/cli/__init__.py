@@ -17,6 +17,7 @@ from samediff.cli.exiting import STATUSES, exiting
 from samediff.cli.finetuning import finetune
 from samediff.cli.inspecting import inspect
 from samediff.cli.running import run
+from samediff.cli.saliency import saliency
 from samediff.cli.terminal import examples, note
 
 app = typer.Typer(
@@ -44,7 +45,14 @@ _COMMANDS: dict[Callable[..., None], list[str]] = {
         "bench model.onnx --shape x=8,3,224,224",
         "bench model.onnx --input x=batch.npy --kernels --trace trace.json",
     ],
-    convert: ["convert frozen.pb model.onnx --output logits --shape input=batch,224,224,3"],
+    convert: [
+        "convert frozen.pb model.onnx --output logits --shape input=batch,224,224,3",
+        "convert model.onnx slopes.onnx --gradients",
+    ],
+    saliency: [
+        "saliency resnet18.onnx photo.jpg -o why.png",
+        "saliency tuned.onnx photo.jpg -o why.png --class cat --smooth 25",
+    ],
     finetune: [
         "finetune resnet18.onnx photos/ -o tuned.onnx",
         "finetune model.onnx data.npz -o tuned.onnx --epochs 10 --resume",

@@ -5,10 +5,9 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from samediff.cli.files import feeds_from, files_in, require_target
+from samediff.cli.files import feeds_from, files_in, made_up, require_target
 from samediff.cli.terminal import (
     Inputs,
     Model,
@@ -22,11 +21,8 @@ from samediff.cli.terminal import (
     show,
     working,
 )
-from samediff.core.dtypes import STRING, Array, is_float
-from samediff.core.errors import FeedError
-from samediff.core.types import TensorType
+from samediff.core.dtypes import Array
 from samediff.graph.graph import Graph
-from samediff.graph.variable import SDVariable
 from samediff.loading import load
 
 
@@ -49,7 +45,7 @@ def bench(
         graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), threads=threads)
         loading = time.perf_counter() - start
     feeds = feeds_from(graph, inputs or [])
-    feeds |= {x.name: _made_up(x) for x in graph.inputs if x.name not in feeds}
+    feeds |= {x.name: made_up(x) for x in graph.inputs if x.name not in feeds}
     with working("Compiling"):
         first = _seconds(graph, feeds)
     times = [_seconds(graph, feeds) for _ in range(runs)]  # with no spinner, which takes time
@@ -73,16 +69,3 @@ def _seconds(graph: Graph, feeds: dict[str, Array]) -> float:
     start = time.perf_counter()
     graph.output(feeds)
     return time.perf_counter() - start
-
-
-def _made_up(x: SDVariable) -> Array:
-    """Random floats, or ones, which suit both masks and indices. An open size is 1."""
-    if not isinstance(x.type, TensorType) or x.type.shape is None or x.dtype == STRING:
-        raise FeedError(
-            f"no value can be made up for {x.name!r} {x.type}. Give one: --input {x.name}=FILE."
-        )
-    shape = [size if isinstance(size, int) else 1 for size in x.type.shape]
-    if x.type.static_shape is None:
-        note(f"Feeding {x.name} {x.type} as {shape}. Use --shape for other sizes.")
-    values = np.random.default_rng(0).random(shape) if is_float(x.dtype) else np.ones(shape)
-    return values.astype(x.dtype)

@@ -5,8 +5,13 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.terminal import Model, Outputs, Shapes, note, parsed_shapes
+from samediff.cli.files import require_target
+from samediff.cli.terminal import Model, Outputs, Shapes, note, parsed_shapes, working
+from samediff.core.errors import ArgumentError, quoted
 from samediff.loading import load
+from samediff.training.gradient_outputs import add_gradient_outputs
+
+_MOST_NAMES_SHOWN = 5
 
 
 def convert(
@@ -15,8 +20,38 @@ def convert(
     outputs: Outputs = None,
     shapes: Shapes = None,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset to write.")] = None,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Add an output NAME-grad for each float input.")
+    ] = False,
+    losses: Annotated[
+        list[str] | None,
+        typer.Option("--loss", metavar="NAME", help="Differentiate this, and not the outputs."),
+    ] = None,
+    wrt: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="In place of the inputs: a tensor, or weights as in 'fc.*'. Repeatable.",
+        ),
+    ] = None,
+    cotangents: Annotated[
+        bool,
+        typer.Option("--cotangents", help="Weight each output by a new input, NAME-cotangent."),
+    ] = False,
 ) -> None:
-    """Write a model as .onnx or .samediff."""
-    graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes))
-    graph.save(target, opset=opset, keep_signature=not shapes or target.suffix.lower() != ".onnx")
+    """Write a model as .onnx or .samediff, with gradients if asked."""
+    require_target(target, (".onnx", ".samediff"), [model])
+    if (losses or wrt or cotangents) and not gradients:
+        raise ArgumentError("--loss, --wrt and --cotangents need --gradients. Add that.")
+    with working(f"Loading {model}"):
+        graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes))
+    if gradients:
+        added = add_gradient_outputs(graph, losses or (), wrt or (), cotangents)
+        names = [y.name for y in added.gradients]
+        rest = f" and {len(names[_MOST_NAMES_SHOWN:]):,} more" if names[_MOST_NAMES_SHOWN:] else ""
+        note(f"Differentiating {', plus '.join(added.terms)}")
+        note(f"New outputs: {quoted(names[:_MOST_NAMES_SHOWN])}{rest}")
+    with working(f"Writing {target}"):
+        is_onnx = target.suffix.lower() == ".onnx"
+        graph.save(target, opset=opset, keep_signature=not (shapes and is_onnx))
     note(f"Wrote {target}")

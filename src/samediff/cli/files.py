@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 import tempfile
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from samediff.cli.terminal import note
-from samediff.core.dtypes import Array
+import numpy as np
+
+from samediff.cli.terminal import note, printable
+from samediff.core.dtypes import STRING, Array, is_float
 from samediff.core.errors import ArgumentError, FeedError, FileError, quoted
+from samediff.core.types import TensorType
 from samediff.graph.graph import Graph
+from samediff.graph.variable import SDVariable
 from samediff.loading import load_array
 from samediff.training.classifiers.batching import baked_batch_size
 from samediff.training.classifiers.datasets import read_arrays
@@ -70,6 +75,24 @@ def feeds_from(
             raise FeedError(f"{name!r} is fed twice. Give one --input for it.")
         feeds |= found
     return feeds
+
+
+def made_up(x: SDVariable, shape: Sequence[int] | None = None) -> Array:
+    """Floats from 0 to 1, pixels for bytes, or else ones, which suit both masks and indices.
+
+    Without a `shape`, an open size is 1.
+    """
+    if not isinstance(x.type, TensorType) or x.dtype == STRING or (shape or x.shape) is None:
+        raise FeedError(
+            f"no value can be made up for {x.name!r} {x.type}. Give one: --input {x.name}=FILE."
+        )
+    shape = list(shape or (size if isinstance(size, int) else 1 for size in x.dims))
+    if x.type.static_shape is None:
+        note(f"Feeding {printable(x.name)} {x.type} as {shape}. Use --shape for other sizes.")
+    rng = np.random.default_rng(zlib.crc32(x.name.encode()))  # so that no two inputs are equal
+    if x.dtype == np.uint8:
+        return rng.integers(0, 256, shape, np.uint8)
+    return np.asarray(rng.random(shape) if is_float(x.dtype) else np.ones(shape), x.dtype)
 
 
 def files_in(options: Sequence[str] | None) -> list[Path]:

@@ -36,7 +36,7 @@ from samediff.core.types import TensorType, type_of
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
 from samediff.loading import load
-from samediff.training.classifiers.head import logits_behind, recorded_classes
+from samediff.training.classifiers.head import probabilities, recorded_classes
 
 _MOST_EXAMPLES_SHOWN, _MOST_CLASSES_SHOWN = 20, 5
 
@@ -87,14 +87,13 @@ def _print_classes(graph: SameDiff, results: Mapping[str, Any], classes: Sequenc
         scores = results[y.name]
         if np.ndim(scores) < 2 or scores.size != len(scores) * len(classes):
             continue
-        scores = scores.reshape(len(scores), -1)[:_MOST_EXAMPLES_SHOWN].astype(np.float64)
-        if logits_behind(y) is y or scores.min(initial=0) < 0:
-            scores = np.exp(scores - scores.max(axis=1, keepdims=True))
         print("Likeliest classes")
-        print_table(
-            [i, *(f"{classes[c]} {row[c]:.1%}" for c in np.argsort(-row)[:_MOST_CLASSES_SHOWN])]
-            for i, row in enumerate(scores / scores.sum(axis=1, keepdims=True))
-        )
+        rows = probabilities(y, scores.reshape(len(scores), -1)[:_MOST_EXAMPLES_SHOWN])
+        print_table([i, *likeliest(classes, row)] for i, row in enumerate(rows))
+
+
+def likeliest(classes: Sequence[str], shares: Array) -> list[str]:
+    return [f"{classes[c]} {shares[c]:.1%}" for c in np.argsort(-shares)[:_MOST_CLASSES_SHOWN]]
 
 
 def _save(path: Path, results: Mapping[str, Any]) -> None:

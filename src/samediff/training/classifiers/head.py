@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from samediff.core.types import TensorType
 from samediff.graph.editing import stored_type
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.activations import LogSoftmax, Softmax
+from samediff.ops.activations import LogSoftmax, Sigmoid, Softmax
 from samediff.ops.arithmetic import Add, Multiply
 from samediff.training.layers import contraction_in, op_within, store_target_shapes
 from samediff.transforms.weights import find_weights
 
 METADATA_KEY = "samediff.classes"
+SQUASHING = Softmax | LogSoftmax | Sigmoid
 
 _NEW_WEIGHT_SPREAD = 0.01
 
@@ -56,19 +58,31 @@ def class_count(scores: SDVariable) -> int:
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int) else 0
 
 
-def logits_behind(scores: SDVariable) -> SDVariable:
-    """The input of a final softmax, or `scores` itself if there is none."""
+def logits_behind(scores: SDVariable, final: Any = Softmax | LogSoftmax) -> SDVariable:
+    """The input of a final softmax (or other `final` op), or `scores` itself if there is none."""
     x = scores
     while (node := x.producer) is not None and not contraction_in(node):
         floats = [y for y in node.inputs if y.is_differentiable]
         if len(floats) != 1:
             break
-        if op_within(node, Softmax | LogSoftmax):
+        if op_within(node, final):
             return floats[0]
         if op_within(node, Add | Multiply):
             break
         x = floats[0]
     return scores
+
+
+def probabilities(scores: SDVariable, rows: Array) -> Array:
+    """From values of `scores`, a row for each example. They may be probabilities already."""
+    rows = rows.astype(np.float64)
+    is_squashed = logits_behind(scores, SQUASHING) is not scores
+    if rows.min(initial=0) >= 0 and (is_squashed or np.allclose(rows.sum(axis=1), 1, atol=1e-3)):
+        return rows
+    with np.errstate(all="ignore"):
+        rest = np.zeros_like(rows) if rows.shape[1] == 1 else rows[:, :0]  # one score: yes or no
+        total = np.logaddexp.reduce(np.hstack([rows, rest]), axis=1, keepdims=True)
+        return np.asarray(np.exp(rows - total))
 
 
 class Head:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     channels_last: bool
+    rank: int = 4  # of a batch. Grey pictures may go without a channel axis (3), or as rows (2)
 
     @classmethod
     def of(
@@ -56,10 +58,12 @@ class Preprocessing:
         """What is given; or else what the model records; or else what its input suggests."""
         x = graph[input_name]
         shape = [n if isinstance(n, int) else None for n in x.shape or ()]
+        rank, shape = len(shape), _with_channels(shape)
         if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3}:
             raise ShapeError(
                 f"{x.name!r} is {x.type}, which takes no pictures: those need [N, C, H, W] or "
-                "[N, H, W, C] with 1 or 3 channels. Declare the shape with --shape, or feed arrays."
+                "[N, H, W, C] with 1 or 3 channels, or else [N, H, W] or [N, H * H] in grey. "
+                "Declare the shape with --shape, or feed arrays."
             )
         channels_last = shape[1] not in (1, 3)
         channels, fixed = (shape[3], shape[1:3]) if channels_last else (shape[1], shape[2:])
@@ -82,6 +86,7 @@ class Preprocessing:
             _spread("mean", mean or defaults["mean"], channels or 1),
             _spread("std", std or defaults["std"], channels or 1),
             channels_last,
+            rank,
         )
         if min(result.std) <= 0:
             raise ArgumentError(f"the std cannot be {_text(result.std)}. Use numbers above 0.")
@@ -90,10 +95,13 @@ class Preprocessing:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one example."""
+        if self.rank < 4:
+            return self.size if self.rank == 3 else (math.prod(self.size),)
         return (*self.size, len(self.mean)) if self.channels_last else (len(self.mean), *self.size)
 
     def record_in(self, graph: Graph) -> None:
-        graph.metadata[METADATA_KEY] = json.dumps(dataclasses.asdict(self))
+        record = {key: value for key, value in dataclasses.asdict(self).items() if key != "rank"}
+        graph.metadata[METADATA_KEY] = json.dumps(record)
 
     def batch(self, pictures: Iterable[Path | Array]) -> Array:
         """From image files, or from uint8 arrays that are [H, W] or [H, W, C]."""
@@ -102,37 +110,45 @@ class Preprocessing:
         # Worked out in float64, so that where it should change nothing, whole numbers stay whole.
         levels = (np.arange(256)[:, None] / 255 - self.mean) / np.array(self.std)
         values = levels.astype(np.float32)[pixels, np.arange(len(self.mean))]
-        return np.ascontiguousarray(values if self.channels_last else np.moveaxis(values, -1, 1))
+        values = values if self.channels_last else np.moveaxis(values, -1, 1)
+        return np.ascontiguousarray(values.reshape(len(values), *self.shape))
+
+    def as_picture(self, example: Array) -> Array:
+        """An array in the layout of one example, as [H, W, C]."""
+        if self.channels_last:
+            return example
+        return np.moveaxis(example.reshape(len(self.mean), *self.size), 0, -1)
 
     def _pixels(self, picture: Path | Array) -> Array:
         if isinstance(picture, np.ndarray):
             is_grey = picture.ndim == 3 and picture.shape[2] == 1
-            return self._fitted(Image.fromarray(picture[..., 0] if is_grey else picture))
-        try:
-            return self._fitted(_decoded(picture, 2 * max(self.size)))
-        except _READING_ERRORS as error:
-            raise FileError(f"it cannot be read as an image: {error}.", str(picture)) from None
-
-    def _fitted(self, image: Image.Image) -> Array:
-        if image.mode.startswith("I"):  # converting 16 bits would clip them, and not scale
-            image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
+            image = _flattened(Image.fromarray(picture[..., 0] if is_grey else picture))
+        else:
+            image = read_picture(picture, 2 * max(self.size))
         image = image.convert("RGB" if len(self.mean) == 3 else "L")
         return np.asarray(ImageOps.fit(image, self.size[::-1], Image.Resampling.BILINEAR))
 
     def __str__(self) -> str:
+        layout = {2: "rows", 3: "NHW"}.get(self.rank, "NHWC" if self.channels_last else "NCHW")
         return (
             f"{'RGB' if len(self.mean) == 3 else 'grey'}, scaled and centre-cropped to "
             f"{self.size[0]}x{self.size[1]}, (pixel / 255 - mean) / std with mean "
             f"{_text(self.mean)} and std {_text(self.std)}, "
-            f"as {'NHWC' if self.channels_last else 'NCHW'}"
+            f"as {layout}"
         )
 
 
 def is_picture_file(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
+
+
+def read_picture(path: Path, least_side: int) -> Image.Image:
+    """A file's picture as a viewer shows it. It may come smaller, but not below `least_side`."""
+    try:
+        return _flattened(_decoded(path, least_side))
+    except _READING_ERRORS as error:
+        reason = getattr(error, "strerror", None) or error
+        raise FileError(f"it cannot be read as an image: {reason}.", str(path)) from None
 
 
 def is_readable(path: Path) -> bool:
@@ -157,6 +173,26 @@ def _decoded(path: Path, least_side: int) -> Image.Image:
         except _READING_ERRORS:
             turn = None
         return image.copy() if turn is None else image.transpose(turn)
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    """In 8-bit grey or RGB, laid on white."""
+    if image.mode.startswith("I"):  # converting 16 bits would clip them, and not scale
+        image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def _with_channels(shape: list[int | None]) -> list[int | None]:
+    """As [N, 1, H, W], if it is the shape of grey pictures without a channel axis."""
+    match shape:
+        case [batch, int(count)] if math.isqrt(count) ** 2 == count:
+            return [batch, 1, math.isqrt(count), math.isqrt(count)]
+        case [batch, height, width] if 3 not in shape:  # which would be one picture in colour
+            return [batch, 1, height, width]
+    return shape
 
 
 def _recorded(graph: Graph) -> dict[str, Sequence[float]]:

@@ -1,0 +1,98 @@
+"""A model's inputs, outputs and metadata, as ONNX Runtime describes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnx import ModelProto, TensorProto
+
+from samediff.core.sizes import Size, as_symbol
+from samediff.core.types import ListType, OptionalType, TensorType, ValueType
+from samediff.formats.onnx.datatypes import dtype_to_onnx, type_from_onnx
+from samediff.formats.onnx.source import ModelSource
+from samediff.graph.graph import Graph
+
+_FIRST_WITH_DEFAULTS = 4  # before this IR version, every weight had to be listed as an input
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An open size is its name, or None. A sequence, or a tensor of unknown rank, has shape []."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @classmethod
+    def of(cls, name: str, kind: ValueType) -> NodeArg:
+        return cls(name, _type_text(kind), _sizes(kind))
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+    @classmethod
+    def of(cls, graph: Graph) -> ModelMetadata:
+        model = _file_of(graph)
+        return cls(
+            model.producer_name,
+            model.graph.name,
+            model.domain,
+            model.doc_string,
+            model.graph.doc_string,
+            model.model_version if model.HasField("model_version") else 2**63 - 1,
+            dict(graph.metadata),
+        )
+
+
+def described_outputs(graph: Graph) -> list[NodeArg]:
+    """A size that inference cannot fix keeps the file's word for it."""
+    declared = {y.name: y.type for y in _file_of(graph).graph.output if y.type.WhichOneof("value")}
+    described = []
+    for y in graph.outputs:
+        kind = type_from_onnx(declared[y.name]) if y.name in declared else y.type
+        theirs, ours = _sizes(kind), _sizes(y.type)
+        if len(theirs) == len(ours):
+            ours = [a if isinstance(a, int) or b is None else b for a, b in zip(ours, theirs)]
+        described.append(NodeArg(y.name, _type_text(kind), ours or theirs))
+    return described
+
+
+def inputs_with_defaults(graph: Graph) -> dict[str, ValueType]:
+    """The initializers that the file also lists as inputs, which a feed may replace."""
+    model = _file_of(graph)
+    if model.ir_version < _FIRST_WITH_DEFAULTS:
+        return {}
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return {x.name: type_from_onnx(x.type) for x in model.graph.input if x.name in stored}
+
+
+def _file_of(graph: Graph) -> ModelProto:
+    return graph.source.model if isinstance(graph.source, ModelSource) else ModelProto()
+
+
+def _type_text(kind: ValueType) -> str:
+    if isinstance(kind, OptionalType):
+        return f"optional({_type_text(kind.element or TensorType(kind.dtype, None))})"
+    if isinstance(kind, ListType):
+        return f"seq({_type_text(kind.element)})"
+    return f"tensor({TensorProto.DataType.Name(dtype_to_onnx(kind.dtype)).lower()})"
+
+
+def _sizes(kind: ValueType) -> list[int | str | None]:
+    held = kind.element if isinstance(kind, OptionalType) else kind
+    return list(map(size_as_declared, held.shape or ())) if isinstance(held, TensorType) else []
+
+
+def size_as_declared(size: Size) -> int | str | None:
+    if isinstance(size, int):
+        return size
+    symbol = as_symbol(size)
+    return symbol.name if symbol and symbol.name != "?" else None
