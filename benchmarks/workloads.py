@@ -77,7 +77,6 @@ class Training(Inference):
 class FineTuning(Training):
     """A run takes one step at each length. All of MiniLM's weights are trained."""
 
-    engines = ("torch", "samediff")
     checked_runs = 2
 
     def __init__(self, batch_size, lengths):
