@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from samediff.compiler.buffers import estimate, estimate_count
 from samediff.compiler.expressions import Expr, Load, extent, walk
+from samediff.compiler.kernels.kernel import KernelWriter
 from samediff.compiler.machine.builder import KernelBuilder
 from samediff.compiler.machine.values import Value
 from samediff.core.sizes import (
@@ -15,7 +17,10 @@ from samediff.core.sizes import (
     Size,
     Substitution,
     Symbol,
+    ceildiv,
     coefficient_of,
+    maximum,
+    minimum,
     symbols_in,
     terms_of,
 )
@@ -30,6 +35,14 @@ class Axis(NamedTuple):
 
     def at(self, position: Value) -> dict[Symbol, Value]:
         return dict.fromkeys(self.absorbed, position.k.index(0)) | {self.symbol: position}
+
+
+class Region(enum.Enum):
+    """What is known of where a vector lies in the tensors that it reads."""
+
+    ANYWHERE = enum.auto()
+    STRAYING = enum.auto()  # lanes may leave their rows, but not their buffers
+    SELDOM = enum.auto()  # at an edge, where short code matters more than quick code
 
 
 def index_expressions(exprs: Iterable[Expr]) -> set[Size]:
@@ -126,3 +139,48 @@ def vectors(
         with k.loop(start, end, width) as position:
             yield position, width
         start, total = end, total % width if isinstance(total, int) else total
+
+
+def overlapping_vectors(
+    k: KernelWriter, start: Value, stop: Value, total: Size, widths: Sequence[int]
+) -> Iterator[tuple[Value, int]]:
+    """As `vectors`, for work that may be done twice: the last vector steps back to end at `stop`.
+
+    The range must hold one of the narrowest, unless `total` is not fixed and is less than that.
+    """
+    *wider, last = widths
+    if not isinstance(total, int):
+        is_short = k.size(total) < last
+        with k.when(is_short), k.loop(start, stop) as position:
+            yield position, 1
+        stop = is_short.select(start, stop)
+    for width in wider:
+        end = stop if isinstance(total, int) and total % width == 0 else stop & -width
+        with k.loop(start, end, width) as position:
+            yield position, width
+        if end is stop:
+            return
+        start = end
+    with k.loop(start, stop, last) as position:
+        is_even = isinstance(total, int) and total % last == 0
+        yield position if is_even else position.min(stop - last), last
+
+
+class Pieces(NamedTuple):
+    """An axis cut into items of `length`. The last takes in a rest that is shorter than `least`."""
+
+    size: Size
+    length: Size
+    least: int = 1
+
+    @property
+    def count(self) -> Size:
+        if self.length == self.size:
+            return minimum(self.size, 1)
+        return maximum(ceildiv(self.size - (self.least - 1), self.length), minimum(self.size, 1))
+
+    def range_of(self, k: KernelWriter, piece: Value) -> tuple[Value, Value]:
+        if self.length == self.size or self.count == 1:
+            return k.index(0), k.size(self.size)
+        start, is_last = piece * k.size(self.length), piece.eq(k.size(self.count - 1))
+        return start, is_last.select(k.size(self.size), start + k.size(self.length))

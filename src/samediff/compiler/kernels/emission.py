@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from samediff.compiler.expressions import (
     Apply,
@@ -18,20 +20,33 @@ from samediff.compiler.expressions import (
     Reduction,
     SizeValue,
     Store,
+    extent,
+    walk,
 )
 from samediff.compiler.kernels import operations
-from samediff.compiler.kernels.axes import (
-    Axis,
-)
+from samediff.compiler.kernels.axes import Axis, Region
 from samediff.compiler.kernels.kernel import KernelWriter
 from samediff.compiler.kernels.reductions import reduced
 from samediff.compiler.kernels.storage import from_memory, rounded, to_memory
 from samediff.compiler.machine.values import Pointer, Value
-from samediff.core.dtypes import BOOL, INT64, UINT64, working_type
-from samediff.core.sizes import Size, Symbol, coefficient_of, symbols_in
+from samediff.core.dtypes import INT32, INT64, UINT64, working_type
+from samediff.core.sizes import (
+    Size,
+    Substitution,
+    Symbol,
+    bounds,
+    coefficient_of,
+    is_nonnegative,
+    minimum,
+    product,
+    symbols_in,
+    terms_of,
+)
 
 # Up to this stride, a vector is picked out of whole vectors; beyond it, loaded lane by lane.
-_WIDEST_SHUFFLED_STRIDE = 4
+WIDEST_SHUFFLED_STRIDE = 4
+# A margin beyond this holds, or fails, in every lane.
+_FAR = 2**30
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,9 @@ class Scope:
     mask: Value | None = None
     # Margins that have been found not to be negative anywhere in this scope.
     cleared: frozenset[Size] = frozenset()
+    # The indices of a window that is being written out tap by tap.
+    taps: Mapping[Symbol, int] = field(default_factory=dict)
+    region: Region = Region.ANYWHERE
 
     def inside(self, bindings: Mapping[Symbol, Value] | None = None) -> Scope:
         """The scope of a nested block."""
@@ -57,6 +75,12 @@ class Scope:
     def along(self, axis: Axis, position: Value, lanes: int) -> Scope:
         lane = axis.symbol if lanes > 1 else None
         return replace(self.inside(axis.at(position)), lane=lane, lanes=lanes, mask=None)
+
+    def at_tap(self, axes: Sequence[Axis], tap: Sequence[int]) -> Scope:
+        taps = dict(self.taps)
+        for axis, position in zip(axes, tap):
+            taps |= dict.fromkeys(axis.absorbed, 0) | {axis.symbol: position}
+        return replace(self.inside({s: self.k.index(i) for s, i in taps.items()}), taps=taps)
 
     def run(self, statements: Sequence[Expr]) -> None:
         """Nothing is stored until all is read, so a statement may overwrite what another reads."""
@@ -147,7 +171,7 @@ class Scope:
         if (
             isinstance(stride, int)
             and self.mask is None
-            and -1 <= stride <= min(_WIDEST_SHUFFLED_STRIDE, lanes // 2)
+            and -1 <= stride <= min(WIDEST_SHUFFLED_STRIDE, lanes // 2)
         ):
             return _load_spaced(first, stride, lanes)
         if isinstance(stride, int):
@@ -164,79 +188,119 @@ class Scope:
         assert self.mask is None, "a statement is guarded only as a whole"
         if self._stride(offset) == len(values):
             vectors = [value.splat(self.lanes) for value in values]
-            (memory + self.k.size(offset, self.bindings)).store(_interleaved(vectors))
+            (memory + self.k.size(offset, self.bindings)).store(interleaved(vectors))
         else:
             for step, value in enumerate(values):
                 (memory + self._size(offset + step)).store(value)
 
     # Conditions
 
-    def interior(self, margins: Iterable[Size], expr: Expr) -> tuple[Value, Scope]:
-        """Whether margins within `expr` hold for all lanes and taps, and the scope if they do.
+    def regions(self, expr: Expr) -> Iterator[Scope]:
+        """Branches on where the lanes and taps of `expr` lie, and yields the scope of each case.
 
-        Only those that are linear in the lanes and the taps are looked at.
+        Well inside a tensor no margin is looked at. Along its edges, lanes that stray into the next
+        row are loaded and then discarded, since masked loads are slow. Only at the two ends of a
+        buffer is there nothing to stray into.
         """
-        lowest = {m: value for m in margins if (value := self._lowest(m, expr)) is not None}
-        holds = (
-            functools.reduce(operator.or_, lowest.values()) >= 0
-            if lowest
-            else self.k.constant(1, BOOL)
-        )
-        return holds, replace(self.inside(), cleared=self.cleared.union(lowest))
+        k, guards = self.k, [x for x in walk([expr]) if isinstance(x, Guarded)]
+        margins = dict.fromkeys(m for guard in guards for m in guard.margins)
+        edges = {m: self._lowest(m, expr) for m in margins if _is_edge(m, expr)}
+        edges = {m: low for m, low in edges.items() if low is not None and m not in self.cleared}
+        if not edges:
+            yield self.inside()
+            return
+        is_inside = self._all_hold(edges.values())
+        with k.when(is_inside):
+            yield replace(self.inside(), cleared=self.cleared.union(edges))
+        with k.when(~is_inside):
+            edge = self._pinned()
+            if self.lane not in symbols_in(*edges) or not (room := self._room(guards, expr)):
+                yield replace(edge, region=Region.SELDOM)
+                return
+            has_room = edge._all_hold(room)
+            with k.when(has_room):
+                yield replace(edge.inside(), region=Region.STRAYING)
+            with k.when(~has_room):
+                yield replace(edge._pinned(), region=Region.SELDOM)
 
-    def _lowest(self, margin: Size, expr: Expr) -> Value | None:
-        bindings = dict(self.bindings)
-        for symbol in sorted(symbols_in(margin), key=lambda symbol: symbol.serial):
-            if symbol in expr.binds or symbol is self.lane:
-                count = self.lanes if symbol is self.lane else symbol.extent
-                slope = coefficient_of(margin, symbol)
-                if not (isinstance(slope, int) and isinstance(count, int)):
-                    return None
-                first = bindings[symbol] if symbol is self.lane else self.k.index(0)
-                bindings[symbol] = first + (count - 1 if slope < 0 else 0)
-            elif symbol not in expr.symbols or self.lanes_of([symbol]) > 1:
+    def _all_hold(self, margins: Iterable[Size]) -> Value:
+        values = (self.k.size(margin, self.bindings) for margin in margins)
+        return functools.reduce(operator.or_, sorted(values, key=lambda value: value.depth)) >= 0
+
+    def _room(self, guards: Sequence[Guarded], expr: Expr) -> list[Size]:
+        """Margins that keep every guarded load within its buffer, or none if they are not known."""
+        guarded = list(walk(guards))
+        room = [
+            self._lowest(margin, expr)
+            for x in guarded
+            if isinstance(x, Load)
+            for margin in (x.offset, product(x.buffer.shape) - 1 - x.offset)
+        ]
+        if None in room or any(isinstance(x, Indexed | Store) for x in guarded):
+            return []
+        return cast(list[Size], room) or [0]
+
+    def _lowest(self, margin: Size, expr: Expr) -> Size | None:
+        """The least of a margin over the lanes and the taps of `expr`, if it is linear there."""
+        counts: dict[Symbol, Size] = {tap: extent(tap) for tap in expr.binds}
+        lowest = Substitution(dict.fromkeys(counts, 0))(margin)
+        if self.lane is not None:
+            counts[self.lane] = self.lanes
+        for symbol, count in counts.items():
+            slope = coefficient_of(margin, symbol)
+            if slope is None or not symbols_in(slope).isdisjoint(counts):
                 return None
-        return self.k.size(margin, bindings)
+            lowest += minimum(slope * (count - 1), 0)
+        others = symbols_in(margin).difference(counts)
+        return lowest if others <= expr.symbols and self.lanes_of(others) == 1 else None
 
-    def _guarded(self, expr: Guarded, looks_for_interior: bool = True) -> Value:
-        margins = [margin for margin in expr.margins if margin not in self.cleared]
-        if not margins:
-            return self.value(expr.value)
-        otherwise, lanes = self.value(expr.otherwise), self.lanes_of(symbols_in(*margins))
-        if lanes == 1 or not looks_for_interior or not isinstance(expr.value, Load):
-            return self._where(
-                [self._size(margin) >= 0 for margin in margins], expr.value, otherwise
-            )
-        # Masks are slow to make, and most vectors of a padded tensor lie wholly inside it.
-        (is_inside, inside), result = (
-            self.interior(margins, expr),
-            self.k.variable(otherwise.splat(lanes)),
-        )
-        with self.k.when(is_inside):
-            result.value = inside._guarded(expr, False)
-        with self.k.when(~is_inside):
-            result.value = self.seldom_taken()._guarded(expr, False)
-        return result.value
-
-    def seldom_taken(self) -> Scope:
+    def _pinned(self) -> Scope:
         """A scope whose index arithmetic stays in the present block, for a path seldom taken."""
         if self.lane is None:
             return self.inside()
         return self.inside({self.lane: self.k.effect(f"freeze {self.bindings[self.lane]}", INT64)})
 
+    def _guarded(self, expr: Guarded) -> Value:
+        is_lone = self.region is Region.ANYWHERE and isinstance(expr.value, Load)
+        if not is_lone or self.lanes_of(symbols_in(*set(expr.margins) - self.cleared)) == 1:
+            return self._chosen(expr)
+        result = self.k.variable(self.value(expr.otherwise).splat(self.lanes))
+        for scope in self.regions(expr):
+            result.value = scope._chosen(expr)
+        return result.value
+
+    def _chosen(self, expr: Guarded) -> Value:
+        at_tap = Substitution(self.taps)
+        margins = [at_tap(margin) for margin in expr.margins if margin not in self.cleared]
+        if any(bounds(margin)[1] < 0 for margin in margins):
+            return self.value(expr.otherwise)
+        conditions = [self._holds(margin) for margin in margins if not is_nonnegative(margin)]
+        if not conditions:
+            return self.value(expr.value)
+        return self._where(conditions, expr.value, self.value(expr.otherwise))
+
+    def _holds(self, margin: Size) -> Value:
+        slope = self._stride(margin)
+        if not isinstance(slope, int) or not 0 < abs(slope) * self.lanes < _FAR:
+            return self._size(margin) >= 0
+        # A mask of 32-bit lanes fills as many registers as the floats that it chooses between.
+        first = self.k.size(margin, self.bindings).max(-_FAR).min(_FAR).convert(INT32)
+        return first >= (self.k.lane_numbers(self.lanes) * -slope).convert(INT32)
+
     def _where(self, conditions: Sequence[Value], expr: Expr, otherwise: Value) -> Value:
         """`expr` where all conditions hold, without touching memory where they do not."""
         per_lane = [condition for condition in conditions if condition.lanes > 1]
         gates = [condition for condition in conditions if condition.lanes == 1]
-        mask = self.mask
+        mask = inner_mask = self.mask
         if per_lane:
             mask = functools.reduce(operator.and_, per_lane + ([mask] if mask else []))
-            gates.append(mask.any())
+            if self.region is not Region.STRAYING:
+                gates.append((inner_mask := mask).any())
         lanes = self.lanes if per_lane else max(self.lanes_of(expr.symbols), otherwise.lanes)
         result = self.k.variable(otherwise.splat(lanes))
         gates.sort(key=lambda gate: gate.depth)
-        with self.k.when(functools.reduce(operator.and_, gates)):
-            value = replace(self.inside(), mask=mask).value(expr)
+        with self.k.when(functools.reduce(operator.and_, gates)) if gates else nullcontext():
+            value = replace(self.inside(), mask=inner_mask).value(expr)
             if not isinstance(expr, Store):
                 result.value = mask.select(value, otherwise) if mask and per_lane else value
         return result.value
@@ -254,6 +318,15 @@ class Scope:
         return self.inside({expr.symbol: index})._where([inside], expr.body, zero)
 
 
+def _is_edge(margin: Size, expr: Expr) -> bool:
+    """Whether it fails only near the edges of a tensor, and not for every other tap or index."""
+    indices = [symbol for symbol in symbols_in(margin) & expr.symbols if symbol.extent is not None]
+    return any(
+        coefficient_of(margin, index) is not None or (index,) not in terms_of(margin)
+        for index in indices
+    )
+
+
 def _load_spaced(first: Pointer, stride: int, lanes: int) -> Value:
     """Elements a small stride apart. Nothing is read beyond the first of them or the last."""
     if stride <= 0:
@@ -267,7 +340,7 @@ def _load_spaced(first: Pointer, stride: int, lanes: int) -> Value:
     )
 
 
-def _interleaved(vectors: Sequence[Value]) -> Value:
+def interleaved(vectors: Sequence[Value]) -> Value:
     """The first lane of each vector, then the second of each, and so on."""
     lanes, parts = vectors[0].lanes, list(vectors)
     while len(parts) > 1:

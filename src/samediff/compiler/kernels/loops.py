@@ -6,26 +6,40 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from samediff.compiler.buffers import estimate
-from samediff.compiler.expressions import Apply, Expr, Indexed, Reduction, extent, walk
+from samediff.compiler.expressions import (
+    Apply,
+    Expr,
+    Guarded,
+    Indexed,
+    Load,
+    Reduction,
+    Store,
+    extent,
+    walk,
+)
 from samediff.compiler.kernels.axes import (
     Axis,
+    Pieces,
     coordinates,
     estimate_stride,
     index_expressions,
     main_load,
     merged,
+    overlapping_vectors,
     vectors,
 )
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.operations import cost_of
+from samediff.compiler.kernels.transposing import Tiling
 from samediff.compiler.machine.target import Target
-from samediff.compiler.machine.values import Value
 from samediff.core.dtypes import FLOAT32
-from samediff.core.sizes import Size, Symbol, ceildiv, minimum, product
+from samediff.core.sizes import Size, Symbol, minimum, product, symbols_in
 
 # An item is about this much work: enough to hide finding its indices, and little enough to share.
 _WORK_PER_ITEM = 8192
+# A formula of this much work is a chain too long for the CPU to overlap with the next vector's.
+_LONG_FORMULA = 16
 
 
 def loop_kernel(
@@ -38,42 +52,49 @@ def loop_kernel(
     k = KernelWriter(target)
     axes = merged(symbols, index_expressions(statements)) or [Axis(Symbol(extent=1), 1)]
     inner = axes[-1]
-    reductions = [expr for expr in walk(statements) if isinstance(expr, Reduction)]
+    reductions = _reductions(statements)
     per_row = [r for r in reductions if inner.symbol not in r.symbols and inner.extent != 1]
     per_element = [r for r in reductions if r not in per_row]
-    widths = _widths(target, inner, statements, per_element, in_order)
     work = _work(statements, skipping=per_row) + 2 * len(per_row)
-    split, chunk = _split(axes, max(estimate(work), 1), widths[0], whole_rows=bool(per_row))
+    kind, total_work = "reduction" if reductions else "loop", work * product(a.extent for a in axes)
+    may_repeat = not in_order and _may_repeat(statements)
+    if may_repeat and not per_row and (tiling := Tiling.of(target, axes, statements)):
+        return k.kernel(kind, tiling.write(k), total_work)
+    widths = _widths(target, inner, statements, per_element, in_order)
+    overlaps = may_repeat and widths != [1]
+    if overlaps:
+        widths = _fewest(widths, inner.extent, target.lanes(FLOAT32))
+    split, length = _split(axes, max(estimate(work), 1), widths[0], whole_rows=bool(per_row))
     if in_order:
-        split, chunk = 0, axes[0].extent
-    outer, chunks = axes[:split], _chunk_count(axes[split].extent, chunk)
+        split, length = 0, axes[0].extent
+    outer = axes[:split]
+    pieces = Pieces(axes[split].extent, length, widths[-1] if axes[split] is inner else 1)
+    cut = overlapping_vectors if overlaps else vectors
 
-    def nest(scope: Scope, start: Value, stop: Value) -> None:
-        with ExitStack() as loops:
-            for axis, following in zip(axes[split:], axes[split + 1 :]):
-                scope = scope.inside(axis.at(loops.enter_context(k.loop(start, stop))))
-                start, stop = k.index(0), k.size(following.extent)
-            scope.hoist(statements, [inner.symbol, *inner.absorbed])
-            for position, lanes in vectors(k, start, stop, inner.extent, widths):
-                scope.along(inner, position, lanes).run(statements)
-
-    with k.loop(k.begin, k.end) as item:
-        size, count = k.size(axes[split].extent), k.size(chunks)
-        scope = Scope(k, coordinates(item // count, outer, [k.size(axis.extent) for axis in outer]))
-        if chunk == axes[split].extent or chunks == 1:
-            nest(scope, k.index(0), size)
-        else:
-            start = item % count * k.size(chunk)
-            nest(scope, start, (start + k.size(chunk)).min(size))
-    items = product(axis.extent for axis in outer) * chunks
+    with k.loop(k.begin, k.end) as item, ExitStack() as loops:
+        place, piece = divmod(item, k.size(pieces.count))
+        scope = Scope(k, coordinates(place, outer, [k.size(axis.extent) for axis in outer]))
+        start, stop = pieces.range_of(k, piece)
+        for axis, following in zip(axes[split:], axes[split + 1 :]):
+            scope = scope.inside(axis.at(loops.enter_context(k.loop(start, stop))))
+            start, stop = k.index(0), k.size(following.extent)
+        scope.hoist(statements, [inner.symbol, *inner.absorbed])
+        for position, lanes in cut(k, start, stop, inner.extent, widths):
+            scope.along(inner, position, lanes).run(statements)
+    items = product(axis.extent for axis in outer) * pieces.count
     items *= product(minimum(axis.extent, 1) for axis in axes[split + 1 :])
-    return k.kernel(
-        "reduction" if reductions else "loop", items, work * product(a.extent for a in axes)
-    )
+    return k.kernel(kind, items, total_work)
 
 
-def _chunk_count(size: Size, chunk: Size) -> Size:
-    return minimum(size, 1) if chunk == size else ceildiv(size, chunk)
+def _reductions(statements: Sequence[Expr]) -> list[Reduction]:
+    return [expr for expr in walk(statements) if isinstance(expr, Reduction)]
+
+
+def _may_repeat(statements: Sequence[Expr]) -> bool:
+    """Whether running them twice does no harm, because they read nothing that they write."""
+    exprs = list(walk(statements))
+    written = {x.buffer.owner for x in exprs if isinstance(x, Store)}
+    return written.isdisjoint(x.buffer.owner for x in exprs if type(x) is Load)
 
 
 def _work(exprs: Sequence[Expr], skipping: Sequence[Expr] = ()) -> Size:
@@ -114,9 +135,23 @@ def _widths(
                 for a in runs
             ):
                 return [1]
-    # Several registers at once hide the latency of a running total, and share the index work.
-    wide = [4 * native] if reductions else []
-    return [*wide, native, *([4] if isinstance(inner.extent, int) and native > 4 else [])]
+    # Several registers at once hide the latency of a running total or of a long formula, and share
+    # the index work. But the wider a vector is, the more often it meets an edge.
+    margins = (m for x in walk(statements) if isinstance(x, Guarded) for m in x.margins)
+    is_long = estimate(_work(statements, skipping=_reductions(statements))) >= _LONG_FORMULA
+    registers = 1 if inner.symbol in symbols_in(*margins) else 4 if reductions else 1 + is_long
+    narrow = [4] if isinstance(inner.extent, int) and native > 4 else []
+    return list(dict.fromkeys([registers * native, native, *narrow]))
+
+
+def _fewest(widths: Sequence[int], size: Size, native: int) -> list[int]:
+    """The widths that are worth their code if vectors may overlap."""
+    if not isinstance(size, int):
+        return list(widths)
+    widest, *others = [width for width in widths if width <= size] or [max(size, 1)]
+    # An overlap of an eighth costs less than another copy of the loop's body.
+    is_enough = widest <= native or -size % widest * 8 <= size
+    return [widest] if is_enough else [widest, others[0]]
 
 
 def _split(axes: Sequence[Axis], work: int, lanes: int, whole_rows: bool) -> tuple[int, Size]:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, cast
 
-from samediff.compiler.expressions import Apply, Expr, Guarded, Reduction, extent, walk
+from samediff.compiler.expressions import Apply, Expr, Reduction, extent, walk
 from samediff.compiler.kernels import operations
 from samediff.compiler.kernels.axes import (
     Axis,
+    Region,
     in_memory_order,
     index_expressions,
     main_load,
@@ -38,7 +39,7 @@ _COMBINE: dict[type, Callable[[Value, Value], Value]] = {
 # A float32 sum of more terms than this, or of an unknown number, is carried in float64.
 _LONGEST_FLOAT32_SUM = 4096
 # A window is written out tap by tap if that takes no more expressions than this.
-_MOST_UNROLLED = 160
+_MOST_UNROLLED = 256
 
 
 def reduced(scope: Scope, expr: Reduction) -> Value:
@@ -80,28 +81,16 @@ class _Writer:
         return functools.reduce(self.combine, parts or [self.identity])
 
     def in_each_lane(self, lanes: int) -> Value:
-        """A result for each lane. A small window that needs no padding takes a path of its own."""
-        k, total = self.k, self.k.variable(self.identity.splat(lanes))
-
-        def looped(start: Scope) -> None:
-            with self._loops(start, self.axes) as scope:
-                self._add(scope, total)
-
-        body = list(walk([self.expr.body]))
-        if not isinstance(self.count, int) or self.count * len(body) > _MOST_UNROLLED:
-            looped(self.scope)
-            return total.value
-        margins = [margin for x in body if isinstance(x, Guarded) for margin in x.margins]
-        is_inside, inside = self.scope.interior(margins, self.expr)
-        with k.when(is_inside):
-            for tap in itertools.product(*(range(cast(int, axis.extent)) for axis in self.axes)):
-                scope = inside
-                for axis, position in zip(self.axes, tap):
-                    scope = scope.inside(axis.at(k.index(position)))
-                self._add(scope, total)
-        if is_inside.number is None:
-            with k.when(~is_inside):
-                looped(self.scope.seldom_taken())
+        """A result for each lane. A small window is written out tap by tap."""
+        total, size = self.k.variable(self.identity.splat(lanes)), len([*walk([self.expr.body])])
+        is_small = isinstance(self.count, int) and self.count * size <= _MOST_UNROLLED
+        for start in self.scope.regions(self.expr):
+            if is_small and start.region is not Region.SELDOM:
+                for tap in itertools.product(*(range(cast(int, a.extent)) for a in self.axes)):
+                    self._add(start.at_tap(self.axes, tap), total)
+            else:
+                with self._loops(start, self.axes) as scope:
+                    self._add(scope, total)
         return total.value
 
     @contextmanager

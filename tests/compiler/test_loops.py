@@ -1,0 +1,69 @@
+"""Loop kernels against the reference, at sizes that miss their vectors and tiles."""
+
+import numpy as np
+import pytest
+
+import samediff
+from samediff.ops import Im2col, LocalResponseNormalization, Upsampling3d
+from samediff.ops.pooling import AveragePool, MaxPool, NormPool
+
+
+def assert_agree(function, shape, *, is_open=False, dtype="float32", gradient=False):
+    """With `is_open`, sizes are known only at run time, and the same code also meets small ones."""
+    rng, graphs = np.random.default_rng(0), {}
+    for backend in ("compiled", "reference"):
+        graph = graphs[backend] = samediff.SameDiff(backend=backend, threads=2)
+        x = graph.placeholder("x", tuple("abcde")[: len(shape)] if is_open else shape, dtype)
+        y = function(x)
+        graph.outputs = [y, *(graph.grad(y * y, [x]) if gradient else [])]
+    for sizes in [shape, tuple(min(size, 5) for size in shape)][: 1 + is_open]:
+        feeds = {"x": (3 * rng.standard_normal(sizes)).astype(dtype)}
+        found, expected = (graph.output(feeds).values() for graph in graphs.values())
+        for a, b in zip(found, expected, strict=True):
+            np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-5, strict=True)
+
+
+WINDOWS = {
+    "max-overlapping": (MaxPool((3, 3), (2, 2), pads=(1, 1, 1, 1)), (2, 3, 9, 39)),
+    "max-20-channels": (MaxPool((2, 2), (2, 2), channels_last=True), (2, 7, 6, 20)),
+    "max-3-channels": (MaxPool((2, 2), channels_last=True), (2, 6, 13, 3)),
+    "average-dilated": (AveragePool((2, 3), (1, 2), (2, 2), (1, 2, 0, 1)), (2, 2, 5, 37)),
+    "average-wide": (AveragePool((7, 9), pads=(3, 4, 3, 4)), (1, 3, 8, 21)),
+    "norm-padded": (NormPool((3,), (3,), pads=(2, 1)), (2, 3, 50)),
+    "lrn": (LocalResponseNormalization(depth=2, beta=0.75), (5, 3, 19)),
+    "im2col": (Im2col(3, 3, 1, 1, 1, 1, pad_value=7), (2, 2, 5, 11)),
+    "im2col-turned": (Im2col(2, 3, 1, 2, 1, 1, data_format="NHWC"), (2, 5, 19, 11)),
+    "upsampling": (Upsampling3d(1, 2, 3, ncdhw=True), (1, 2, 2, 3, 13)),
+}
+
+
+@pytest.mark.usefixtures("cpu_level")
+@pytest.mark.parametrize("is_open", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("op", "shape"), WINDOWS.values(), ids=WINDOWS)
+def test_windows_and_their_gradients(op, shape, is_open):
+    assert_agree(op, shape, is_open=is_open, gradient=True)
+
+
+@pytest.mark.usefixtures("cpu_level")
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype", "is_open"),
+    [
+        ((67, 131), (1, 0), "float32", False),
+        ((130, 70), (1, 0), "float32", True),
+        ((2, 3, 1371), (0, 2, 1), "float32", False),
+        ((7, 2, 19), (1, 2, 0), "float32", False),
+        ((5, 3, 19), (2, 1, 0), "float32", False),
+        ((9, 2, 600), (2, 1, 0), "float64", False),
+        ((13, 21), (1, 0), "float16", False),
+        ((13, 21), (1, 0), "int8", True),
+        ((13, 21), (1, 0), "bool", False),
+    ],
+)
+def test_transposes(shape, axes, dtype, is_open):
+    assert_agree(lambda x: x.permute(axes), shape, is_open=is_open, dtype=dtype)
+
+
+@pytest.mark.usefixtures("cpu_level")
+@pytest.mark.parametrize("size", [2, 3, 5, 9, 17, 50, 2731, 8195])
+def test_rows_that_end_within_a_vector(size):
+    assert_agree(lambda x: x.graph.math.tanh(x[1:] - x[:1]), (3, size))
