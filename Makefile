@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MARKS ?= not slow
 
-.PHONY: bench demo test lint
+.PHONY: bench demo docs test lint
 
 demo: .venv/.runtime
 	$(BIN)/samediff demo
@@ -15,6 +15,9 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.docs
+	$(BIN)/mkdocs build
 
 # For example: make bench ARGS='train/mlp infer --rounds 1'
 bench: .venv/.bench

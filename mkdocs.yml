@@ -1,0 +1,52 @@
+site_name: samediff
+site_dir: build/manual
+strict: true
+use_directory_urls: false  # so that the pages open from the disk; searching needs `mkdocs serve`
+exclude_docs: "*.py"
+hooks: [docs/hooks.py]
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+
+theme:
+  name: readthedocs
+  highlightjs: false  # it would come from another host; Pygments colours the code instead
+extra_css: [manual.css]
+
+markdown_extensions:
+  - codehilite: {guess_lang: false, noclasses: true}
+  - toc: {permalink: true}
+
+nav:
+  - Home: index.md
+  - Guides:
+      - getting-started.md
+      - fine-tuning.md
+      - editing.md
+      - graphs.md
+      - custom-ops.md
+      - cli.md
+      - from-nd4j.md
+  - Reference:
+      - training.md
+      - ops.md
+      - layers.md
+      - The founding ops:
+          - Overview: founding/index.md
+          - founding/im2col.md
+          - founding/size-at.md
+          - founding/pooling.md
+          - founding/lrn.md
+          - founding/upsampling3d.md
+      - op-table.md
+  - Files:
+      - onnx.md
+      - export.md
+      - onnx-coverage.md
+      - tensorflow.md
+      - tensorflow-coverage.md
+      - nd4j.md
+      - archive.md
+  - About:
+      - architecture.md
+      - performance.md
+      - limits.md
+      - contributing.md
