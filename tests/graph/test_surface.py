@@ -3,10 +3,13 @@
 After adding to them on purpose, write the list again with:
 
     python tests/graph/test_surface.py
+
+Until then a new function of a namespace is held by its row in tests/ops, which it must have.
 """
 
 import dataclasses
 import enum
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -82,10 +85,17 @@ def surface():
     return sorted(lines)
 
 
+def has_a_row(line):
+    path = re.match(r"samediff\.(?:base\.|SameDiff\.)?([\w.]*)", line)[1]
+    tables = importlib.import_module("ops.test_coverage").tables()
+    return any(case.target == path for table in tables for case in getattr(table, "CASES", []))
+
+
 def test_the_public_surface_is_pinned():
     pinned, present = set(SNAPSHOT.read_text().splitlines()), set(surface())
     assert not sorted(pinned - present), "these are gone or changed, which breaks users' code"
-    assert not sorted(present - pinned), f"these are new: if that is meant, run python {__file__}"
+    new = [line for line in sorted(present - pinned) if not has_a_row(line)]
+    assert not new, f"these are new: if that is meant, run python {__file__}"
 
 
 def test_plumbing_is_left_out_of_completion():
