@@ -175,4 +175,4 @@ def test_a_waiting_node_survives_an_archive(tmp_path):
 def test_the_missing_extra_is_named(saved_model):
     code = "import sys, samediff; sys.modules['tensorboard'] = None; samediff.load(sys.argv[1])"
     run = subprocess.run([sys.executable, "-c", code, saved_model], capture_output=True, text=True)
-    assert "samediff[tensorflow]" in run.stderr.splitlines()[-1]
+    assert "pip install tensorboard" in run.stderr.splitlines()[-1]

@@ -29,7 +29,7 @@ try:
 except ImportError as error:
     raise UnsupportedError(
         f"reading TensorFlow models needs the extra 'tensorflow' ({error}). "
-        "Install it with: pip install 'samediff[tensorflow]'"
+        "Install its packages with: pip install tensorboard google-crc32c"
     ) from None
 
 _Field = descriptor_pb2.FieldDescriptorProto
