@@ -17,7 +17,8 @@ def compiled(function, *arrays):
 
 @pytest.mark.parametrize(
     ("name", "oracle"),
-    [("exp", np.exp), ("log", np.log), ("tanh", np.tanh), ("erf", scipy.special.erf)],
+    [(name, getattr(np, name)) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")]
+    + [("erf", scipy.special.erf)],
 )
 def test_elementary_functions_are_within_three_ulps(name, oracle, cpu_level):
     every_exponent = np.arange(0, 2**32, 8191, dtype=np.uint64).astype(np.uint32).view(np.float32)
@@ -26,6 +27,23 @@ def test_elementary_functions_are_within_three_ulps(name, oracle, cpu_level):
         expected = oracle(x.astype(np.float64)).astype(np.float32)
 
     actual = compiled(getattr(samediff.math, name), x)
+
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(actual[finite], expected[finite], 3)
+    zero = expected == 0
+    np.testing.assert_array_equal(np.signbit(actual[zero]), np.signbit(expected[zero]))
+
+
+def test_powers_are_within_three_ulps(cpu_level):
+    rng, corners = np.random.default_rng(0), [*SPECIAL, 1, -1, 2, -3, 0.5, 0.01]
+    bases = np.concatenate([np.exp(rng.uniform(-100, 88, 300)), rng.normal(1, 0.1, 300), corners])
+    powers = np.concatenate([rng.normal(0, 1, 100), rng.normal(0, 300, 100), corners])
+    x, y = (grid.ravel().astype("f4") for grid in np.meshgrid(bases, powers))
+    with np.errstate(all="ignore"):
+        expected = np.float_power(x, y).astype(np.float32)
+
+    actual = compiled(lambda x, y: x**y, x, y)
 
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(actual[~finite], expected[~finite])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from samediff.compiler.kernels import elementary
 from samediff.compiler.kernels.storage import from_memory, memory_type, rounded, to_memory
 from samediff.compiler.machine.indices import floor_divide
-from samediff.compiler.machine.values import Value, type_text
+from samediff.compiler.machine.values import Value
 from samediff.core.dtypes import BOOL, FLOAT32, DataType, is_float, working_type
 from samediff.ops import arithmetic, logic, transcendental
 from samediff.ops.elementwise import Elementwise
@@ -95,7 +95,10 @@ _OPERATIONS: dict[type[Elementwise], Callable[..., Value]] = {
 }
 
 # The functions of the C library that have a vector form here, for float32.
-_ELEMENTARY = {name: getattr(elementary, name) for name in ("exp", "log", "tanh", "erf")}
+_ELEMENTARY = {
+    name: getattr(elementary, name)
+    for name in ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos")
+}
 
 
 def has_machine_code(op: Elementwise, dtype: DataType) -> bool:
@@ -119,21 +122,7 @@ def apply(op: Elementwise, operands: Sequence[Value], source: DataType, result: 
     elif type(op) in _OPERATIONS:
         value = _OPERATIONS[type(op)](*operands)
     elif op.c_function in _ELEMENTARY and x.dtype == FLOAT32:
-        value = _ELEMENTARY[op.c_function](x)
+        value = _ELEMENTARY[op.c_function](*operands)
     else:
-        value = _lane_by_lane(f"{op.c_function}{'f' if x.dtype == FLOAT32 else ''}", operands)
+        value = elementary.from_library(str(op.c_function), *operands)
     return rounded(value, result)
-
-
-def _lane_by_lane(function: str, operands: Sequence[Value]) -> Value:
-    operands = operands[0].matched(*operands[1:])
-    k, dtype, lanes = operands[0].k, operands[0].dtype, operands[0].lanes
-    if lanes == 1:
-        return k.call(function, operands, dtype)
-    vector = "poison"
-    for lane in range(lanes):
-        element = k.call(function, [x.shuffle([lane]) for x in operands], dtype)
-        text = f"insertelement {type_text(dtype, lanes)} {vector}, {element}, i32 {lane}"
-        result = k.effect(text, dtype, lanes)
-        vector = result.name
-    return result
