@@ -67,3 +67,18 @@ def test_transposes(shape, axes, dtype, is_open):
 @pytest.mark.parametrize("size", [2, 3, 5, 9, 17, 50, 2731, 8195])
 def test_rows_that_end_within_a_vector(size):
     assert_agree(lambda x: x.graph.math.tanh(x[1:] - x[:1]), (3, size))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "max"])
+@pytest.mark.parametrize(
+    ("shape", "axes", "is_open"),
+    [
+        ((9, 11, 13, 50), (0, 1, 2), False),
+        ((9, 20, 35, 7), (0, 2, 3), True),
+        ((1, 1155, 37), (0, 1), False),
+        ((1031, 37), (0,), False),
+        ((407, 29, 3), (0, 2), False),
+    ],
+)
+def test_long_reductions_down_columns(reduction, shape, axes, is_open):
+    assert_agree(lambda x: getattr(x, reduction)(axes), shape, is_open=is_open)

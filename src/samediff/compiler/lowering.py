@@ -17,7 +17,7 @@ from samediff.compiler.lowered_ops import (
 )
 from samediff.compiler.machine.target import Target
 from samediff.compiler.packing import lower_contraction
-from samediff.compiler.parallelism import share_out_reduction
+from samediff.compiler.parallelism import reduce_in_blocks, share_out_reduction
 from samediff.compiler.winograd_choice import lower_to_winograd
 from samediff.core.dtypes import INT64
 from samediff.core.errors import IndexRangeError, ShapeError
@@ -58,6 +58,7 @@ class Lowering(RewritingGraph):
                 Rule((DynamicCustomOp,), self._read_sizes),
                 *SIMPLIFICATIONS,
                 share_out_reduction,
+                reduce_in_blocks,
                 Rule((IsTraining,), lambda op: self.literal(training)),
                 Rule(
                     (RunNumber,),
