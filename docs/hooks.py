@@ -1,6 +1,7 @@
 """What MkDocs adds to this folder's pages: two from the root, and tables made from the code."""
 
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -103,17 +104,15 @@ def onnx_state(domain, name, schema):
 
 
 def tensorflow_coverage():
-    families = {
-        "Inputs and variables": {*importing._SOURCES, importing._DEFAULTED},
-        "Control": {*CONTROL_OPS, *flattening._NESTING, *flattening._RENAMED, "Identity", "NoOp"},
-        "Layers": {name for op in REGISTRY.values() for name in op.tensorflow_names} - {*MEANINGS},
-    }
-    for name, meaning in MEANINGS.items():
-        family = meaning.function.__module__.rpartition(".")[2].capitalize()
-        families.setdefault(family, set()).add(name)
+    sources = {*importing._SOURCES, importing._DEFAULTED}
+    control = {*CONTROL_OPS, *flattening._NESTING, *flattening._RENAMED, "Identity", "NoOp"}
+    claimed = {name for op in REGISTRY.values() for name in op.tensorflow_names}
+    # The importer's own nodes begin with @.
+    names = sorted(name for name in {*sources, *control, *claimed, *MEANINGS} if name[0] != "@")
     yield "# TensorFlow coverage"
     yield (
-        f"These {len(set().union(*families.values()))} op types load. "
+        f"These {len(names)} op types load. "
         "[TensorFlow models](tensorflow.md#limits) lists the forms that are refused."
     )
-    yield table(["Family", "Op types"], [(f, listed(x)) for f, x in sorted(families.items())])
+    groups = itertools.groupby(names, key=lambda name: name[0])
+    yield table(["", "Op types"], [(letter, listed(group)) for letter, group in groups])
