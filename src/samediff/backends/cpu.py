@@ -97,7 +97,8 @@ class CompiledExecutable:
             if more := inputs_to_pin(region, values) - pinned:
                 self._pinned |= more
                 return self._call_for(values, run_number)
-            program = build_program(region, list(sizes), self._changing, self._settings.target)
+            target, recompute = self._settings.target, self.task.recompute
+            program = build_program(region, list(sizes), self._changing, target, recompute)
             loaded = Loaded(program, self._changing, self._threads, self.task.training)
             _remember(self._programs, key, loaded, _MOST_PROGRAMS)
         actual = Substitution(dict(zip(loaded.program.symbols, sizes.values())))

@@ -15,7 +15,9 @@ from samediff.compiler.elements import Elements, Index, loop_index, loop_symbols
 from samediff.compiler.expressions import (
     Accumulated,
     Apply,
+    Constant,
     Expr,
+    Guarded,
     Indexed,
     Load,
     Store,
@@ -32,6 +34,7 @@ from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_ker
 from samediff.compiler.lowered_ops import PatchPanels, Result, RowMajor, TiledContract, Winograd
 from samediff.compiler.machine.target import Target
 from samediff.compiler.reuse import KernelMemo
+from samediff.core.dtypes import BOOL
 from samediff.core.sizes import Size, coefficient_of, product, symbols_in
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
@@ -84,16 +87,32 @@ class Generator:
         index, elements = loop_index(pairs[0][0].dims), Elements(self.buffers)
         stores = []
         own = {self.buffers[stored]: self.buffers[stored].offset(index) for stored, _ in pairs}
+        can_fail = not self._tried_first([elements.at(new, index) for _, new in pairs], index)
         for stored, new in pairs:
             buffer, value = self.buffers[stored], elements.at(new, index)
             loads = [x for x in walk([value]) if isinstance(x, Load) and x.buffer.owner in changing]
-            can_fail = any(isinstance(x, Indexed) for x in walk([value]))
             if can_fail or any(own.get(load.buffer.owner) != load.offset for load in loads):
                 # It reads what may be overwritten by then, so it is computed beforehand.
                 self._fill(copy := Buffer.row_major(new.dtype, new.dims), index, self._reader(new))
                 value = Load(new.dtype, copy, copy.offset(index))
             stores.append(Store(stored.dtype, buffer, own[buffer], (value,)))
         return self._once(loop_kernel, self.target, loop_symbols(index), stores)
+
+    def _tried_first(self, values: Sequence[Expr], index: Index) -> bool:
+        """Add kernels that fail if an index from data in `values` would, if that is easily done."""
+        parts = list(walk(values))
+        lookups = [x for x in parts if isinstance(x, Indexed)]
+        inner = {symbol for x in parts for symbol in x.binds}
+        is_guarded = any(isinstance(x, Guarded) for x in parts)
+        if any(is_guarded or inner & (x.index.symbols | x.size.symbols) for x in lookups):
+            return False
+        for x in lookups:
+            trial = Indexed(BOOL, x.symbol, x.index, x.size, Constant(BOOL, True))
+            axes = [s for s in loop_symbols(index) if s in trial.symbols]
+            flags = Buffer.row_major(BOOL, tuple(map(extent, axes)))
+            store = Store(BOOL, flags, flags.offset([s.size for s in axes]), (trial,))
+            self.kernels.append(self._once(loop_kernel, self.target, axes, [store]))
+        return True
 
     def _reader(self, x: SDVariable) -> Callable[[Index], Expr]:
         return functools.partial(Elements(self.buffers).at, x)

@@ -49,11 +49,15 @@ class Program:
 
 
 def build_program(
-    region: Region, symbols: Sequence[Symbol], changing: Sequence[Weight], target: Target
+    region: Region,
+    symbols: Sequence[Symbol],
+    changing: Sequence[Weight],
+    target: Target,
+    recompute: bool = False,
 ) -> Program:
     """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits."""
     scheduler = Scheduler(target, [*symbols, RUN_NUMBER], changing)
-    inputs, steps = scheduler.program(region)
+    inputs, steps = scheduler.program(region, recompute)
     outputs = [scheduler.places[y] for y in region.results]
     allocated = [
         y for y in outputs if isinstance(y, Buffer) and symbols_in(*y.shape) <= set(symbols)

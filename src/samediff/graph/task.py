@@ -20,6 +20,8 @@ class Task:
     updates: tuple[Mapping[SDVariable, SDVariable], ...] = ()
     commit_if: SDVariable | None = None
     training: bool = False
+    # Asks for the least memory, at the cost of computing values twice.
+    recompute: bool = False
 
     @cached_property
     def new_values(self) -> dict[SDVariable, SDVariable]:

@@ -23,6 +23,8 @@ class TrainingConfig(WithSchedules):
     loss_is_sum: the loss adds over examples, so batches and shards are added and not averaged.
     batch_statistics: batch norms use each batch's statistics, and move their stored ones towards
         those by `statistics_momentum`. Otherwise the stored ones are used, and stay as they are.
+    recompute: most activations are computed again in the backward pass, and not stored. The numbers
+        are the same, and a step takes less memory and about a third more time.
     data_parallel: under mpiexec, the ranks share each batch.
     feature_mapping, label_mapping: the placeholders that the items of a tuple batch are fed to.
     """
@@ -39,6 +41,7 @@ class TrainingConfig(WithSchedules):
     loss_is_sum: bool = False
     batch_statistics: bool = False
     statistics_momentum: float = 0.1
+    recompute: bool = False
     data_parallel: bool = True
     feature_mapping: Sequence[Reference] = ()
     label_mapping: Sequence[Reference] = ()
@@ -83,6 +86,7 @@ class TrainingConfig(WithSchedules):
             self.clip_norm is None,
             self.accumulation > 1,
             self.loss_is_sum,
+            self.recompute,
             self.data_parallel,
             self.batch_statistics and (self.statistics_momentum,),
         )

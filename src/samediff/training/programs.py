@@ -24,6 +24,7 @@ from samediff.ops.arithmetic import minimum
 from samediff.ops.logic import where
 from samediff.ops.shapes import ZerosLike, full_like
 from samediff.training.config import TrainingConfig
+from samediff.training.lookups import WeightGradient, weight_gradient
 from samediff.training.schedules import value_at
 from samediff.training.state import SUM, TrainingState
 from samediff.training.statistics import TrainingCopy
@@ -31,6 +32,7 @@ from samediff.training.updaters import sqrt
 from samediff.transforms.reach import describe_unreached, reached_weights
 
 Group: TypeAlias = dict[SDVariable, SDVariable]
+Gradients: TypeAlias = dict[SDVariable, WeightGradient]
 
 EXACT = "exact"  # the slot of a 16-bit weight's float32 value
 
@@ -93,29 +95,32 @@ class Programs:
         return self._batch_task(self._updates(self.gradients))
 
     def accumulation(self) -> Task:
-        sums = [(self._slot(w, SUM), g) for w, g in self.gradients.items()]
+        sums = [(self._slot(w, SUM), g.whole) for w, g in self.gradients.items()]
         return self._batch_task([{s: s + g * self._share.cast_to(g.dtype)} for s, g in sums])
 
     def application(self) -> Task:
         sums = {w: self._slot(w, SUM) for w in self.gradients}
-        groups = self._updates({w: s * self._share.cast_to(s.dtype) for w, s in sums.items()})
+        means = {w: WeightGradient(s * self._share.cast_to(s.dtype)) for w, s in sums.items()}
+        groups = self._updates(means)
         for group, total in zip(groups, sums.values()):
             group[total] = ZerosLike()(total)
         return Task((), tuple(groups), training=True)
 
     def gradients_alone(self) -> Task:
-        return Task(tuple(self.gradients.values()), training=True)
+        values = tuple(g.values for g in self.gradients.values())
+        return Task(values, training=True, recompute=self._config.recompute)
 
     def preview(self, task: Task) -> Task:
         """Gives what `task` would subtract from each weight, and changes nothing."""
-        return Task(tuple(w - task.new_values[w] for w in self.gradients), training=True)
+        changes = tuple(w - task.new_values[w] for w in self.gradients)
+        return Task(changes, training=True, recompute=task.recompute)
 
-    def _gradients(self, variables: Iterable[SDVariable]) -> Group:
+    def _gradients(self, variables: Iterable[SDVariable]) -> Gradients:
         weights = [x for x in variables if x.variable_type is VariableType.VARIABLE]
         # A composite gives zeros for what it stops, and on those a weight would still decay.
         reached = reached_weights(self.losses, weights)
         found = backpropagate([(loss, full_like(loss, 1)) for loss in self.losses], reached)
-        gradients = {w: _widened(g) for w, g in zip(reached, found) if g is not None}
+        gradients = {w: weight_gradient(w, g) for w, g in zip(reached, found) if g is not None}
         if weights and not gradients:
             raise GradientError(
                 f"no trainable weight has a gradient for {quoted(x.name for x in self.losses)}: "
@@ -127,13 +132,17 @@ class Programs:
                 f"no trainable weight has a gradient for {quoted(x.name for x in self.losses)}. "
                 "Call make_trainable() on a loaded model, or add weights with var()."
             )
-        return gradients
+        return {w: g._replace(values=_widened(g.values)) for w, g in gradients.items()}
 
     def _batch_task(self, groups: list[Group]) -> Task:
         parts = [loss.cast_to(self.dtype).sum() for loss in self.losses]
         loss = self._total(parts)
         # Zero times a finite number is zero; times anything else it is NaN, which spreads.
-        checked = [loss, *self.gradients.values(), *self.new_statistics.values()]
+        checked = [
+            loss,
+            *(g.values for g in self.gradients.values()),
+            *self.new_statistics.values(),
+        ]
         fault = self._total((x * 0).sum() for x in checked)
         scores = parts if len(parts) > 1 else []
         for regularizer, coefficient, _ in self._regularizers:
@@ -142,14 +151,16 @@ class Programs:
             scores.append(coefficient * self._total(penalties))
         groups += [{stored: new} for stored, new in self.new_statistics.items()]
         outputs = (where(fault.eq(0), loss, fault), *scores, *self._watched)
-        return Task(outputs, tuple(groups), fault.eq(0), training=True)
+        recompute = self._config.recompute
+        return Task(outputs, tuple(groups), fault.eq(0), training=True, recompute=recompute)
 
-    def _updates(self, gradients: Group) -> list[Group]:
+    def _updates(self, gradients: Gradients) -> list[Group]:
+        whole = {w: g.whole for w, g in gradients.items()}
         if self._config.clip_norm is not None:
-            norm = sqrt(self._total((g * g).sum() for g in gradients.values()))
+            norm = sqrt(self._total((g.values * g.values).sum() for g in gradients.values()))
             scale = minimum(self._clip_norm / (norm + 1e-6), 1)
-            gradients = {w: g * scale.cast_to(g.dtype) for w, g in gradients.items()}
-        return [self._update(w, g) for w, g in gradients.items()]
+            whole = {w: g * scale.cast_to(g.dtype) for w, g in whole.items()}
+        return [self._update(w, g) for w, g in whole.items()]
 
     def _update(self, stored: SDVariable, g: SDVariable) -> Group:
         updater, w = self._config.updater, _widened(stored)
