@@ -13,10 +13,10 @@ import numpy as np
 from samediff.backends.allocation import empty
 from samediff.backends.explaining import Plan, Trace, plan_from
 from samediff.backends.feeds import checked_values
-from samediff.backends.loaded import DENSE, Loaded
+from samediff.backends.loaded import DENSE, EDITED, Loaded
 from samediff.backends.options import Options
 from samediff.backends.reference import ReferenceExecutable
-from samediff.backends.specialising import inputs_to_pin, specialise
+from samediff.backends.specialising import Specialisation, inputs_to_pin, specialise
 from samediff.backends.workspace import Workspace
 from samediff.compiler.lowering import Settings, lower
 from samediff.compiler.machine import frame as cells
@@ -24,7 +24,8 @@ from samediff.compiler.machine.pool import MOST_THREADS, default_threads
 from samediff.compiler.machine.target import current_target
 from samediff.compiler.program import build_program
 from samediff.core.dtypes import DataType
-from samediff.core.errors import SameDiffError, ShapeError
+from samediff.core.errors import GraphError, SameDiffError, ShapeError
+from samediff.core.locks import GraphLock
 from samediff.core.sizes import Substitution
 from samediff.graph.task import Task
 
@@ -43,8 +44,11 @@ class Call(NamedTuple):
 
 
 class CompiledExecutable:
-    def __init__(self, task: Task, options: Options, allows_winograd: bool = True) -> None:
-        self.task, self._options = task, options
+    def __init__(
+        self, task: Task, options: Options, lock: GraphLock, allows_winograd: bool = True
+    ) -> None:
+        self.task, self._options, self._lock = task, options, lock
+        self._graph_versions = {y.graph: y.graph.version for y in task.results}
         self._settings = Settings(current_target(), task.training, allows_winograd)
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
         self._changing = [x.weight for x in task.new_values if x.weight is not None]
@@ -61,11 +65,16 @@ class CompiledExecutable:
             call = self._call_for(values, run_number)
         loaded, sizes, kinds = call
         outputs = [*itertools.starmap(empty, kinds)]
-        if status := loaded.run(values, sizes, outputs, run_number, workspace):
-            if status == cells.NOT_FINITE:
-                return self._without_winograd(values, run_number)
+        if self._changing:
+            status = loaded.update(values, sizes, outputs, run_number, workspace)
+            del outputs[-1:]  # the condition of the update
+        elif not (status := loaded.read(values, sizes, outputs, run_number, workspace)):
+            return outputs
+        if status == cells.NOT_FINITE:
+            return self._without_winograd(values, run_number)
+        if status:
             self._raise_cause(values, run_number)
-        return outputs[:-1] if self._changing else outputs
+        return outputs
 
     def explain(self, values: Sequence[Any], run_number: int) -> Plan:
         values = checked_values(self.task.inputs, values)
@@ -84,23 +93,16 @@ class CompiledExecutable:
 
     @functools.cached_property
     def _without_winograd(self) -> CompiledExecutable:
-        return CompiledExecutable(self.task, self._options, allows_winograd=False)
+        return CompiledExecutable(self.task, self._options, self._lock, allows_winograd=False)
 
     def _call_for(self, values: Sequence[Any], run_number: int) -> Call:
         pinned = self._pinned
-        key, kinds, sizes = specialise(self.task.inputs, values, pinned)
+        key, _, sizes = specialisation = specialise(self.task.inputs, values, pinned)
         if (loaded := self._programs.get(key)) is None:
-            try:
-                region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._settings)
-            except SameDiffError as error:
-                self._raise_cause(values, run_number, error)
-            if more := inputs_to_pin(region, values) - pinned:
-                self._pinned |= more
+            with self._lock.held():
+                if key not in self._programs and pinned is self._pinned:
+                    self._compile(specialisation, values, run_number)
                 return self._call_for(values, run_number)
-            target, recompute = self._settings.target, self.task.recompute
-            program = build_program(region, list(sizes), self._changing, target, recompute)
-            loaded = Loaded(program, self._changing, self._threads, self.task.training)
-            _remember(self._programs, key, loaded, _MOST_PROGRAMS)
         actual = Substitution(dict(zip(loaded.program.symbols, sizes.values())))
         # A size below zero comes of feeds that do not fit, which the run itself will refuse.
         outputs = [
@@ -112,12 +114,37 @@ class CompiledExecutable:
             _remember(self._calls, signature, call, _MOST_SHAPES)
         return call
 
+    def _compile(
+        self, specialisation: Specialisation, values: Sequence[Any], run_number: int
+    ) -> None:
+        """Add a program, or else pin the inputs whose values it needs."""
+        self._require_unedited()
+        key, kinds, sizes = specialisation
+        try:
+            region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._settings)
+        except SameDiffError as error:
+            self._raise_cause(values, run_number, error)
+        if more := inputs_to_pin(region, values) - self._pinned:
+            self._pinned |= more
+            return
+        target, recompute = self._settings.target, self.task.recompute
+        program = build_program(region, list(sizes), self._changing, target, recompute)
+        loaded = Loaded(program, self._changing, self._threads, self.task.training, self._lock)
+        _remember(self._programs, key, loaded, _MOST_PROGRAMS)
+
+    def _require_unedited(self) -> None:
+        if any(graph.version != version for graph, version in self._graph_versions.items()):
+            raise GraphError(EDITED)
+
     def _raise_cause(
         self, values: Sequence[Any], run_number: int, error: Exception | None = None
     ) -> NoReturn:
         """Machine code knows only that something is wrong. The reference says what, and where."""
+        with self._lock.held():
+            self._require_unedited()
+            reference = ReferenceExecutable(self.task, self._lock)
         try:
-            ReferenceExecutable(self.task).results(values, run_number)
+            reference.results(values, run_number)
         except SameDiffError as cause:
             raise cause from None
         raise error or ShapeError("a size or an index within the graph does not fit these feeds.")

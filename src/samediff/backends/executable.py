@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from samediff.backends.options import Options
 from samediff.backends.reference import ReferenceExecutable
+from samediff.core.locks import GraphLock
 from samediff.graph.task import Task
 
 if TYPE_CHECKING:
@@ -18,11 +19,14 @@ class Executable(Protocol):
         """The task's outputs, from what the user fed for each of its inputs."""
 
 
-def prepare(task: Task, options: Options) -> Executable:
-    return ReferenceExecutable(task) if options.backend == "reference" else compiled(task, options)
+def prepare(task: Task, options: Options, lock: GraphLock | None = None) -> Executable:
+    """All tasks that share weights, and may run at once, must be given the same `lock`."""
+    if options.backend == "reference":
+        return ReferenceExecutable(task, lock)
+    return compiled(task, options, lock)
 
 
-def compiled(task: Task, options: Options) -> "CompiledExecutable":
+def compiled(task: Task, options: Options, lock: GraphLock | None = None) -> "CompiledExecutable":
     from samediff.backends.cpu import CompiledExecutable  # loads llvmlite
 
-    return CompiledExecutable(task, options)
+    return CompiledExecutable(task, options, lock or GraphLock())

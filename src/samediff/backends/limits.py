@@ -21,7 +21,7 @@ _SUMS, _STEPS = 12, 20_000
 # The items copy 128 MB in all, which with the copy is more than most caches hold.
 _ITEM_FLOATS = 64 * 1024
 
-_ParallelFor = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
+_ParallelFor = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
 
 
 class Limits(NamedTuple):
@@ -42,7 +42,7 @@ def measured_limits(target: Target, threads: int) -> Limits:
         address, times = address_of(kernel), []
         for _ in range(_TRIES):
             start = time.perf_counter()
-            run(POOL.address, address, memory.ctypes.data, _ITEMS, threads)
+            run(POOL.address, address, memory.ctypes.data, 0, _ITEMS, threads)
             times.append(time.perf_counter() - start)
         return min(times)
 

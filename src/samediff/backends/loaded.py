@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -17,67 +17,127 @@ from samediff.compiler.machine.pool import POOL
 from samediff.compiler.program import Program
 from samediff.compiler.steps import Boxed
 from samediff.core.dtypes import Array
+from samediff.core.errors import GraphError
+from samediff.core.locks import GraphLock
 from samediff.graph.variable import Weight
 
 # NumPy's flags: C_CONTIGUOUS and ALIGNED, and with them WRITEABLE.
 DENSE = 0x101
 _WRITABLE = DENSE | 0x400
 
+EDITED = "the graph was edited while this call was under way. Make the call again."
+
 _version = operator.attrgetter("version")
 
 
 class Loaded:
-    """Several threads may run it at once. `changing` are the weights that it overwrites."""
+    """Several threads may run it at once. `changing` are the weights that it overwrites.
+
+    A run fills in `outputs`, which holds the program's allocated ones, and returns the status.
+    """
 
     def __init__(
-        self, program: Program, changing: Sequence[Weight], threads: int, training: bool
+        self,
+        program: Program,
+        changing: Sequence[Weight],
+        threads: int,
+        training: bool,
+        lock: GraphLock,
     ) -> None:
         self.program, self._changing, self._threads = program, changing, threads
+        self._lock = lock
         self._setting = program.target, threads, training
         # The workspaces that no run is using.
         self._idle: list[Workspace] = []
         self._watched = [*program.weights.values(), *program.sources.values()]
-        self._is_changing = list(map(set(changing).__contains__, self._watched))
-        # Each after the versions of the weights that it was made from.
-        self._arrays: tuple[list[int], tuple[Array, ...]] = [-1], ()
+        is_changing = map(set(changing).__contains__, self._watched)
+        self._versions_per_run = [2 if changes else 0 for changes in is_changing]
+        # The arrays of a run, after the lock's `updates` and the weights' versions as they were.
+        self._arrays: tuple[int, list[int], tuple[Array, ...]] = lock.updates, [-1], ()
         self._prepared: tuple[list[int] | None, tuple[Array, ...]] = None, ()
-        self._is_plain = not (changing or program.needs_python)
+        self._is_plain = not program.needs_python
 
     def workspace(self) -> Workspace:
         return Workspace(self.program.driver, *self._setting)
 
-    def run(
+    def read(
         self,
         values: Sequence[Any],
         sizes: Sequence[int],
         outputs: list[Any],
         run_number: int,
-        workspace: Workspace | None = None,
+        workspace: Workspace | None,
     ) -> int:
-        """Fill in `outputs`, which holds the program's allocated ones, and return the status."""
+        """A run that changes no weight. Beside a thread that trains, it goes between two steps."""
+        updates, versions, stored = self._arrays
+        lock = self._lock
+        if updates == lock.updates:
+            if versions != [*map(_version, self._watched)]:
+                with lock.held():
+                    if failure := self._refresh():
+                        return failure
+                    updates, versions, stored = self._arrays
+            allocated = outputs[:]
+            status = self._run(values, sizes, outputs, run_number, workspace, stored)
+            if updates == lock.updates:
+                return status
+            outputs[:] = allocated
+        with lock.held():
+            return self._refresh() or self._run(
+                values, sizes, outputs, run_number, workspace, self._arrays[2]
+            )
+
+    def update(
+        self,
+        values: Sequence[Any],
+        sizes: Sequence[int],
+        outputs: list[Any],
+        run_number: int,
+        workspace: Workspace | None,
+    ) -> int:
+        """A run that gives the weights new contents, in the same arrays."""
+        with self._lock.held_after_others():
+            if self._arrays[1] != [*map(_version, self._watched)] and (failure := self._refresh()):
+                return failure
+            _, versions, stored = self._arrays
+            # Both before, since Ctrl-C may cut short what follows the run, and after, since an op
+            # or a signal handler may use the graph in the middle of it.
+            self._note_update()
+            try:
+                return self._run(values, sizes, outputs, run_number, workspace, stored)
+            finally:
+                self._note_update()
+                # Counting on from before the run lets an assignment during it be noticed.
+                self._arrays = -1, [*map(operator.add, versions, self._versions_per_run)], stored
+
+    def _note_update(self) -> None:
+        self._lock.updates += 1
+        for weight in self._changing:
+            weight.version += 1
+
+    def _run(
+        self,
+        values: Sequence[Any],
+        sizes: Sequence[int],
+        outputs: list[Any],
+        run_number: int,
+        lent: Workspace | None,
+        stored: tuple[Array, ...],
+    ) -> int:
         if POOL.threads < self._threads:
             POOL.grow(self._threads, self.program.target)
-        versions, stored = self._arrays
-        if versions != list(map(_version, self._watched)):
-            if failure := self._refresh():
-                return failure
-            versions, stored = self._arrays
-        is_lent = workspace is not None
         try:
-            workspace = workspace or self._idle.pop()
+            workspace = lent or self._idle.pop()
         except IndexError:
             workspace = self.workspace()
         if workspace.sizes is not sizes:
             workspace.set_sizes(sizes)
         workspace.frame[cells.RUN_NUMBER] = run_number
         if self._is_plain:
-            status: int = workspace.enter(workspace.address, (*values, *outputs), stored)
+            status = workspace.enter((*values, *outputs), stored)
         else:
-            try:
-                status = self._run_with_python(workspace, values, outputs, stored)
-            finally:
-                self._note_commit(versions, stored)
-        if not is_lent:
+            status = self._run_with_python(workspace, values, outputs, stored)
+        if not lent:
             self._idle.append(workspace)
         return status
 
@@ -90,7 +150,7 @@ class Loaded:
         workspace.boxes.update((x, value) for x, value in fed if isinstance(x, Boxed))
         arrays = [value for x, value in fed if isinstance(x, Buffer)]
         try:
-            status: int = workspace.enter(workspace.address, (*arrays, *outputs), stored)
+            status = workspace.enter((*arrays, *outputs), stored)
             if not status and len(outputs) < len(program.outputs):
                 ready = dict(zip(program.allocated, outputs))
                 outputs[:] = (
@@ -100,15 +160,6 @@ class Loaded:
         finally:
             workspace.clear()
         return status
-
-    def _note_commit(self, versions: list[int], stored: tuple[Array, ...]) -> None:
-        """The weights have new contents in the same arrays.
-
-        Counting on from the versions before the run lets an assignment during it be noticed.
-        """
-        for weight in self._changing:
-            weight.version += 1
-        self._arrays = list(map(operator.add, versions, self._is_changing)), stored
 
     def _refresh(self) -> int:
         """Catch up with the weights, and return the status of computing what is made of them."""
@@ -122,13 +173,16 @@ class Loaded:
             prepared = tuple(aligned_bytes(cast(int, buffer.bytes)) for buffer in program.prepared)
             if program.preparation is not None:
                 workspace = Workspace(program.preparation, *self._setting)
-                arrays = _arrays(program.sources.values())
-                if status := workspace.enter(workspace.address, prepared, arrays):
-                    return int(status)
+                arrays = _arrays(program.sources)
+                if status := workspace.enter(prepared, arrays):
+                    return status
             self._prepared = sources, prepared
-        self._arrays = versions, (*_arrays(program.weights.values()), *self._prepared[1])
+        self._arrays = self._lock.updates, versions, (*_arrays(program.weights), *self._prepared[1])
         return 0
 
 
-def _arrays(weights: Iterable[Weight]) -> tuple[Array, ...]:
-    return tuple(np.require(weight.array, requirements=["C", "A"]) for weight in weights)
+def _arrays(weights: Mapping[Buffer, Weight]) -> tuple[Array, ...]:
+    for buffer, weight in weights.items():
+        if (weight.array.dtype, weight.array.shape) != (buffer.dtype, buffer.shape):
+            raise GraphError(EDITED)
+    return tuple(np.require(weight.array, requirements=["C", "A"]) for weight in weights.values())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 import weakref
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from samediff.backends.heap import Heap
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.driver import Driver
 from samediff.compiler.machine import frame as cells
-from samediff.compiler.machine import runtime
+from samediff.compiler.machine.entry import entry_for
 from samediff.compiler.machine.linking import address_of
 from samediff.compiler.machine.pool import POOL
 from samediff.compiler.machine.target import Target
@@ -27,9 +26,6 @@ from samediff.core.errors import ShapeError
 from samediff.core.sizes import Substitution, as_symbol, symbols_in
 from samediff.graph.evaluation import Run, evaluate_op, running
 
-# With the GIL held on entry, ctypes raises any exception that the run leaves pending.
-_Entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
-
 
 class Workspace:
     def __init__(self, driver: Driver, target: Target, threads: int, training: bool) -> None:
@@ -37,8 +33,7 @@ class Workspace:
         self._table = aligned_bytes(driver.cell_count * 8).view(np.int64)
         self._table[:] = 0
         self.frame = self._table.data  # quicker than an array, one element at a time
-        self.address = self._table.ctypes.data
-        self.enter = _Entry(address_of(runtime.enter(target)))
+        self.enter = entry_for(self._table, target)
         self.boxes: dict[Boxed, Any] = {}
         self.trace: Trace = []
         self._heap = Heap()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -13,13 +14,15 @@ from samediff.backends.executable import Executable, prepare
 from samediff.backends.feeds import keys_for, require_mapping
 from samediff.backends.options import BackendName, Options, Precision
 from samediff.core.dtypes import Array
-from samediff.core.errors import ArgumentError, FeedError, GradientError, quoted
+from samediff.core.errors import ArgumentError, FeedError, GradientError, SameDiffError, quoted
+from samediff.core.locks import GraphLock
 from samediff.core.types import ABSENT
 from samediff.graph.graph import Graph, Reference
 from samediff.graph.inference import located
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
 from samediff.ops.slicing import Concat
+from samediff.training.listeners import Listener
 from samediff.transforms.named_gradients import NamedGradients
 
 T = TypeVar("T")
@@ -40,20 +43,26 @@ class Running(Graph):
     ) -> None:
         super().__init__()
         self._options = Options(backend, threads, precision, device)
+        self._lock = GraphLock()
         self._run_numbers = itertools.count()
         self._cache: tuple[int, dict[Hashable, Any]] = (self.version, {})
         self._gradient_calls: list[NamedGradients] = []
         self._functions: dict[str, Graph] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """What was compiled stays behind, and the count of runs goes as a number."""
+        """What was compiled stays behind, as do listeners, which hold files and terminals."""
         runs = next(self._run_numbers)
         self._run_numbers = itertools.count(runs)
-        fresh = {"_cache": (self.version, {}), "_run_numbers": runs}
+        fresh = {"_cache": (self.version, {}), "_run_numbers": runs, "listeners": []}
         return super().__getstate__() | fresh
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_run_numbers": itertools.count(state["_run_numbers"])})
+
+    @cached_property
+    def listeners(self) -> list[Listener]:
+        """The listeners of every operation in which they are active, besides a call's own."""
+        return []
 
     def output(
         self, feeds: Feeds | Iterable[Feeds] | None = None, outputs: References | None = None
@@ -62,19 +71,46 @@ class Running(Graph):
 
         Given batches of feeds, it joins the results along their first axis.
         """
-        # Small models spend as long here as in their kernels, so the usual call takes few steps.
-        if type(feeds) is not dict:
-            if isinstance(feeds, Iterable) and _are_batches(feeds):
-                return _joined(self.output_batches(feeds, outputs))
-            feeds = dict(require_mapping({} if feeds is None else feeds))
-        wanted = None if outputs is None else tuple(as_list(outputs))
-        # A new node can change the default outputs, although it is no edit.
-        key = (self._position if wanted is None else wanted, *feeds)
+        # Small models spend as long here as in their kernels, so a repeated call takes few steps.
         version, table = self._cache
-        call = table.get(key) if version == self.version else None
-        names, executable, keys = call or self._cached(key, partial(self._call, feeds, wanted))
-        results = executable([*map(feeds.__getitem__, keys)], next(self._run_numbers))
-        return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))
+        if type(feeds) is dict and version == self.version and not self.listeners:
+            wanted = self._position if outputs is None else (outputs := tuple(as_list(outputs)))
+            if call := table.get((wanted, *feeds)):
+                names, executable, keys = call
+                try:
+                    results = executable([*map(feeds.__getitem__, keys)], next(self._run_numbers))
+                    return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))
+                except SameDiffError:
+                    if version == self.version:  # else an edit by another thread may be the cause
+                        raise
+        if isinstance(feeds, Iterable) and _are_batches(feeds):
+            return _joined(self.output_batches(feeds, outputs))
+        feeds = require_mapping({} if feeds is None else feeds)
+        compute = self._observed_output if self.listeners else self._compute
+        return compute(feeds, outputs)
+
+    def _observed_output(self, feeds: Feeds, outputs: References | None) -> dict[str, Array]:
+        """`Training`, which knows listeners, shows them the run."""
+        return self._compute(feeds, outputs)
+
+    def _compute(self, feeds: Feeds, outputs: References | None) -> dict[str, Array]:
+        wanted = None if outputs is None else tuple(as_list(outputs))
+        version = self.version
+
+        def run() -> dict[str, Array]:
+            # A new node can change the default outputs, although it is no edit.
+            key = (self._position if wanted is None else wanted, *feeds)
+            names, executable, keys = self._cached(key, partial(self._call, feeds, wanted))
+            results = executable([feeds[key] for key in keys], next(self._run_numbers))
+            return dict(zip(names, results))
+
+        try:
+            return run()
+        except SameDiffError:
+            if version == self.version:
+                raise
+        with self._lock.held():
+            return run()
 
     def _call(
         self, feeds: Feeds, wanted: Sequence[Reference] | None
@@ -103,6 +139,21 @@ class Running(Graph):
         wanted = None if outputs is None else as_list(outputs)
         return [self.output(require_mapping(feeds), wanted) for feeds in batches]
 
+    def assign_array(self, reference: Reference, array: Any) -> None:
+        with self._lock.held():
+            super().assign_array(reference, array)
+
+    def dup(self) -> Self:
+        with self._lock.held():
+            return super().dup()
+
+    __copy__ = dup
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        with self._lock.held(), super()._editing():
+            yield
+
     def _default_outputs(self) -> list[SDVariable]:
         """`outputs`, which takes a pass over the graph unless they were set."""
         return self._cached(("outputs", self._position), lambda: self.outputs)
@@ -120,7 +171,8 @@ class Running(Graph):
         return self._cached(("forward", *outputs), lambda: self._prepare(Task(tuple(outputs))))
 
     def _prepare(self, task: Task) -> Executable:
-        return prepare(task, self._options)
+        with self._lock.held():
+            return prepare(task, self._options, self._lock)
 
     def _keys(self, inputs: Sequence[SDVariable], feeds: Feeds) -> list[Any]:
         return keys_for(self, inputs, list(feeds))
@@ -128,10 +180,13 @@ class Running(Graph):
     def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gives, kept until the graph is next edited."""
         version, table = self._cache
-        if version != self.version:
-            version, table = self._cache = self.version, {}
-        if key not in table:
-            table[key] = make()
+        if version != self.version or key not in table:
+            with self._lock.held():
+                if self._cache[0] != self.version:
+                    self._cache = self.version, {}
+                table = self._cache[1]
+                if key not in table:
+                    table[key] = make()
         result: T = table[key]
         return result
 

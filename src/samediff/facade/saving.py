@@ -36,7 +36,7 @@ class Saving(Training):
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"{path!r:.60} is no path. Use one such as 'model.onnx'.", "save")
         target = Path(os.path.expanduser(os.fsdecode(path)))
-        with located(f"saving {target}"):
+        with self._lock.held(), located(f"saving {target}"):
             if target.suffix.lower() == ".onnx":
                 from samediff.formats.onnx.export.storing import export_onnx
 

@@ -12,14 +12,15 @@ These cells come first. The driver's own follow the arguments.
     REQUEST,
     DETAIL,
     AMOUNT,
-    WORK_DONE,  # since signals were last checked
+    WORK_DONE,  # since the clock was last read
+    CHECK_TIME,  # in milliseconds, of the last check for signals; 0 until the clock is read
     IS_TRACING,
     RUN_NUMBER,
     DRIVER,
     HEAP_NEXT,
     HEAP_END,
     FIRST_ARRAY,  # the cell from which the addresses of the run's arrays are written
-) = range(15)
+) = range(16)
 
 # The arguments of the kernel in progress.
 ARGUMENTS = 16

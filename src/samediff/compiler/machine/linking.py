@@ -7,7 +7,6 @@ import functools
 import hashlib
 import os
 import re
-import threading
 from typing import Any
 
 import llvmlite
@@ -17,33 +16,19 @@ from samediff.compiler.machine import cache
 from samediff.compiler.machine.builder import ENTRY, Function
 from samediff.compiler.machine.target import Target
 from samediff.core.errors import UnsupportedError
+from samediff.core.locks import LLVM_LOCK
 
 # What LLVM may call in place of an instruction that the CPU lacks, or of a loop.
 _IMPLIED = ["memcpy", "memmove", "memset"] + [
     name + suffix for name in ("floor", "rint", "fmod", "sqrt", "trunc") for suffix in ("", "f")
 ]
 
-_lock = threading.RLock()
 _addresses: dict[Function, int] = {}
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    # No fork while another thread is inside LLVM, whose own locks the child could never take.
-    os.register_at_fork(
-        before=lambda: _lock.acquire(),
-        after_in_parent=lambda: _lock.release(),
-        after_in_child=_renew_lock,
-    )
 
 
 def address_of(function: Function) -> int:
     """Where the function's machine code is. It stays there until the process ends."""
-    with _lock:
+    with LLVM_LOCK.held():
         if function not in _addresses:
             library = llvm.JITLibraryBuilder().add_object_img(_object_code(function))
             symbols = {name: address_of(callee) for name, callee in function.callees}
@@ -58,6 +43,11 @@ def address_of(function: Function) -> int:
 def compiled_count() -> int:
     """How many distinct functions this process has linked."""
     return len(_addresses)
+
+
+def python_api() -> ctypes.PyDLL:
+    """CPython's functions, with signatures that can be set without changing anyone else's."""
+    return ctypes.PyDLL(ctypes.pythonapi._name, handle=ctypes.pythonapi._handle)
 
 
 def _object_code(function: Function) -> bytes:

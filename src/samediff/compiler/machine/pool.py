@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from samediff.compiler.machine.builder import Function, KernelBuilder
-from samediff.compiler.machine.linking import address_of
+from samediff.compiler.machine.linking import address_of, python_api
 from samediff.compiler.machine.target import Target
 from samediff.compiler.machine.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT32, INT64
@@ -27,7 +27,7 @@ MOST_THREADS = 256
 # The pool's state is a table of int64. What different threads write lies on different cache lines.
 _LINE = 16
 _BUSY = 0
-_EPOCH, _OPEN, _KERNEL, _FRAME, _ITEMS, _THREADS, _GRAIN = range(_LINE, _LINE + 7)
+_EPOCH, _OPEN, _KERNEL, _FRAME, _FIRST, _ITEMS, _THREADS, _GRAIN = range(_LINE, _LINE + 8)
 _INSIDE = 2 * _LINE
 _PER_THREAD = 3 * _LINE
 _NEXT, _ASLEEP, _LOCK = 0, _LINE, _LINE + 1
@@ -35,7 +35,7 @@ _NEXT, _ASLEEP, _LOCK = 0, _LINE, _LINE + 1
 # About a millisecond of spinning: enough to bridge the Python between two runs.
 _SPINS = 30_000
 
-_python = ctypes.PyDLL(ctypes.pythonapi._name, handle=ctypes.pythonapi._handle)
+_python = python_api()
 _python.PyThread_allocate_lock.restype = _python.PyMem_RawCalloc.restype = ctypes.c_void_p
 
 
@@ -61,10 +61,12 @@ class Pool:
                 _python.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
                 row = _PER_THREAD + thread * 2 * _LINE
                 self._state[row + _LOCK : row + _LOCK + 3] = lock, thread, self.address
-                if thread:
-                    main = ctypes.c_void_p(address_of(_worker(target)))
-                    _python.PyThread_start_new_thread(main, ctypes.c_void_p(self.address + row * 8))
+                main = ctypes.c_void_p(address_of(_worker(target)) if thread else 0)
+                # Jobs do without a worker that fails to start, but two of one number would share
+                # their scratch memory. So it is counted first, in case Ctrl-C comes in between.
                 self.threads = thread + 1
+                if main:
+                    _python.PyThread_start_new_thread(main, ctypes.c_void_p(self.address + row * 8))
 
 
 POOL = Pool()
@@ -101,10 +103,10 @@ def _pause(k: KernelBuilder) -> None:
 
 def _take_items(k: KernelBuilder, pool: Pointer, thread: Value) -> None:
     kernel, frame = pool.of(POINTER)[_KERNEL], pool.of(POINTER)[_FRAME]
-    items, threads, grain = pool[_ITEMS], pool[_THREADS], pool[_GRAIN]
+    first, items, threads, grain = pool[_FIRST], pool[_ITEMS], pool[_THREADS], pool[_GRAIN]
     with k.loop(threads) as turn:
         owner = (thread + turn) % threads
-        end = items * (owner + 1) // threads
+        end = first + items * (owner + 1) // threads
         with k.repeat() as done:
             begin = (_row(pool, owner) + _NEXT).atomic("add", grain)
             done.when(begin >= end)
@@ -141,20 +143,21 @@ def _worker(target: Target) -> Function:
 
 @functools.cache
 def parallel_for(target: Target) -> Function:
-    """(pool, kernel, frame, items, threads): runs kernel(frame, begin, end, thread) on the items.
+    """(pool, kernel, frame, begin, end, threads): shares out kernel(frame, begin, end, thread).
 
     If the pool is serving another caller, this one does all its items itself.
     """
-    k = KernelBuilder(target, POINTER, POINTER, POINTER, INT64, INT64)
-    address, kernel, frame, items, threads = k.parameters
-    pool = Pointer(address, INT64)
+    k = KernelBuilder(target, POINTER, POINTER, POINTER, INT64, INT64, INT64)
+    address, kernel, frame, begin, end, threads = k.parameters
+    pool, items = Pointer(address, INT64), end - begin
     with k.when((pool + _BUSY).atomic("xchg", 1).eq(1)):
-        k.call(kernel, [frame, 0, items, 0])
+        k.call(kernel, [frame, begin, end, 0])
         k.leave()
     pool.of(POINTER)[_KERNEL], pool.of(POINTER)[_FRAME] = kernel, frame
-    pool[_ITEMS], pool[_THREADS], pool[_GRAIN] = items, threads, (items // (threads * 16)).max(1)
+    pool[_FIRST], pool[_ITEMS] = begin, items
+    pool[_THREADS], pool[_GRAIN] = threads, (items // (threads * 16)).max(1)
     with k.loop(threads) as thread:
-        _row(pool, thread)[_NEXT] = items * thread // threads
+        _row(pool, thread)[_NEXT] = begin + items * thread // threads
     (pool + _OPEN).atomic("xchg", threads)
     (pool + _EPOCH).atomic("add", 1)
     with k.loop(1, threads) as thread:
