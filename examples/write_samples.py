@@ -1,4 +1,4 @@
-"""Writes the files that the manual's examples read into the current folder.
+"""Writes the files that the manual's examples read into a new folder, samples/.
 
     python examples/write_samples.py
 
@@ -7,7 +7,9 @@ data.npz     200 digits that it has not seen, as x and labels; batch.npy has the
 photos/      60 more, as pictures in a subfolder for each of three classes; photo.png is another
 """
 
+import contextlib
 import importlib.resources
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from PIL import Image
 
 import samediff
 
+FOLDER = Path("samples")
 SEEN, HELD_OUT = slice(1000), slice(1000, 1200)
 PICTURED = {"zero": 0, "one": 1, "two": 2}
 
@@ -52,12 +55,16 @@ def write_pictures(images, digits):
 
 
 def main():
+    if FOLDER.exists():
+        sys.exit(f"{FOLDER}/ exists already. Remove it to write the samples again.")
     with np.load(importlib.resources.files("samediff.cli") / "digits" / "digits.npz") as data:
         images, digits = data["images"][:, None] / np.float32(16), data["labels"].astype(np.int64)
-    write_model(images[SEEN], digits[SEEN])
-    np.savez("data.npz", x=images[HELD_OUT], labels=digits[HELD_OUT])
-    np.save("batch.npy", images[HELD_OUT][:8])
-    write_pictures(images[HELD_OUT.stop :], digits[HELD_OUT.stop :])
+    FOLDER.mkdir()
+    with contextlib.chdir(FOLDER):
+        write_model(images[SEEN], digits[SEEN])
+        np.savez("data.npz", x=images[HELD_OUT], labels=digits[HELD_OUT])
+        np.save("batch.npy", images[HELD_OUT][:8])
+        write_pictures(images[HELD_OUT.stop :], digits[HELD_OUT.stop :])
 
 
 if __name__ == "__main__":

@@ -52,8 +52,8 @@ def run_page(page, folder):
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
     """The reader's samples, and stand-ins for files that only TensorFlow and ND4J write."""
-    folder = tmp_path_factory.mktemp("samples")
-    written = run([ROOT / "examples" / "write_samples.py"], folder)
+    folder = tmp_path_factory.mktemp("manual") / "samples"
+    written = run([ROOT / "examples" / "write_samples.py"], folder.parent)
     assert written.returncode == 0, written.stderr
 
     weight = np.ones((64, 10), np.float32)
