@@ -27,9 +27,11 @@ from samediff.compiler.expressions import (
 from samediff.compiler.fusion import Group
 from samediff.compiler.kernels.axes import in_memory_order, main_load, period_along
 from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
+from samediff.compiler.kernels.epilogue import Epilogue
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.loops import loop_kernel
 from samediff.compiler.kernels.patches import Images, panels_kernel
+from samediff.compiler.kernels.shallow import is_shallow, shallow_kernel
 from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_kernel
 from samediff.compiler.lowered_ops import PatchPanels, Result, RowMajor, TiledContract, Winograd
 from samediff.compiler.machine.target import Target
@@ -203,7 +205,7 @@ class Generator:
         buffer, place = _buffer_for(y, probe, order), through_views(index, views)
         statement = Store(y.dtype, buffer, buffer.offset(place), (value_at(place),))
         generate = self._winograd if isinstance(anchor.op, Winograd) else self._contraction
-        self.kernels.append(generate(anchor, result, statement))
+        self.kernels.append(generate(anchor, Epilogue(result, statement)))
         return buffer
 
     def _images(self, x: SDVariable) -> Images:
@@ -213,11 +215,11 @@ class Generator:
             element = Load(x.dtype, self.row_major(x), flat_index(index, x.dims))
         return Images(element, index, x.dims)
 
-    def _winograd(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
+    def _winograd(self, anchor: Node, epilogue: Epilogue) -> Kernel:
         op, (x, weights) = cast(Winograd, anchor.op), anchor.inputs
         operands = self._images(x), self.row_major(weights), op.columns
         return self._once(
-            winograd_kernel, WinogradConvolution(op.tile, op.patches, *operands, result, statement)
+            winograd_kernel, WinogradConvolution(op.tile, op.patches, *operands, epilogue)
         )
 
     def _patch_panels(self, op: PatchPanels, x: SDVariable, y: SDVariable) -> Buffer:
@@ -227,8 +229,12 @@ class Generator:
         )
         return buffer
 
-    def _contraction(self, anchor: Node, result: Accumulated, statement: Store) -> Kernel:
-        op, (a, packed), index = cast(TiledContract, anchor.op), anchor.inputs, result.index
+    def _contraction(self, anchor: Node, epilogue: Epilogue) -> Kernel:
+        op, (a, packed), index = (
+            cast(TiledContract, anchor.op),
+            anchor.inputs,
+            epilogue.result.index,
+        )
         terms = loop_index(a.dims[a.ndim - op.summed_axes :])
         left = Elements(self.buffers).at(a, index[:-1] + terms)
         if not can_read_in_place(left, loop_symbols(terms)):
@@ -237,12 +243,8 @@ class Generator:
         batch, rows = loop_symbols(index[: op.batch_axes]), loop_symbols(index[op.batch_axes : -1])
         (column,) = loop_symbols(index[-1:])
         operands = cast(Load, left), self.row_major(packed)
-        return self._once(
-            contraction_kernel,
-            Contraction(
-                op.tile, batch, rows, loop_symbols(terms), column, *operands, result, statement
-            ),
-        )
+        c = Contraction(op.tile, batch, rows, loop_symbols(terms), column, *operands, epilogue)
+        return self._once(shallow_kernel if is_shallow(c) else contraction_kernel, c)
 
 
 def _whole_buffer(value: Expr, x: SDVariable, index: Index) -> Buffer | None:

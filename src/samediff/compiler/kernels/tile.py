@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -18,7 +18,7 @@ from samediff.core.sizes import Size
 
 # Each row takes a general register for its address; x86-64 has none left for a ninth.
 _MOST_ROWS = 8
-_UNROLL = 4
+UNROLL = 4
 CACHE_LINE = 64
 
 _INT16 = np.dtype(np.int16)
@@ -135,8 +135,8 @@ def multiply_tile(
     Weights come from main memory, so each of the first tiles fetches a share of the next panel.
     """
     a, segment_offsets, segments, length, stride = terms
-    shares = max(_UNROLL * tile.columns * tile.dtype.itemsize // CACHE_LINE, 1)
-    lines = segments * length // _UNROLL
+    shares = max(UNROLL * tile.columns * tile.dtype.itemsize // CACHE_LINE, 1)
+    lines = segments * length // UNROLL
     ahead = next_b.of(BYTE) + rows.number.min(shares - 1) * (lines * CACHE_LINE)
     places = a, b, sums, row_offsets + rows.top, segment_offsets, ahead
     counts = rows.height, segments, length, stride, a.k.index(adds)
@@ -151,36 +151,39 @@ def _tile_product(tile: Tile, spacing: Spacing) -> Function:
     row_offsets, segment_offsets = (Pointer(address, INT64) for address in k.parameters[3:5])
     ahead, row_count, segments, length, stride, adds = k.parameters[5:]
 
-    def run(
-        sums: _Sums, count: Value, offset: Callable[[Value, int], Value], panel: Pointer
-    ) -> None:
-        with k.loop(0, count & -_UNROLL, _UNROLL) as i:
+    def run(count: Value, offset: Callable[[Value, int], Value], panel: Pointer) -> None:
+        def add(i: Value, j: int = 0) -> None:
+            place = offset(i, j)
+            sums.add([row + place for row in rows], panel + i * tile.columns + j * tile.columns)
+
+        with k.loop(0, count & -UNROLL, UNROLL) as i:
             line = Pointer(fetched.value, BYTE)
             line.prefetch()
             fetched.value = (line + CACHE_LINE).address
             if tile.dtype.kind != "f":  # unrolled, LLVM regroups integer sums and spills them
-                with k.loop(i, i + _UNROLL) as term:
-                    sums.add(offset(term, 0), panel + term * tile.columns)
+                with k.loop(i, i + UNROLL) as term:
+                    add(term)
             else:
-                for j in range(_UNROLL):
-                    sums.add(offset(i, j), panel + i * tile.columns + j * tile.columns)
-        with k.loop(count & -_UNROLL, count) as i:
-            sums.add(offset(i, 0), panel + i * tile.columns)
+                for j in range(UNROLL):
+                    add(i, j)
+        with k.loop(count & -UNROLL, count) as i:
+            add(i)
 
     fetched, step = k.variable(ahead), k.index(1) if spacing == "adjacent" else stride
     for height in range(tile.rows, 0, -1):
         with k.when(row_count.eq(height)):
-            sums = _Sums(k, tile, [a + row_offsets[r] for r in range(height)], c)
+            rows = [a + row_offsets[r] for r in range(height)]
+            sums = Sums(k, tile, height, tile.vectors)
             with k.when(adds.ne(0)):
-                sums.load()
+                sums.load(c)
             if spacing == "listed":
-                run(sums, segments, lambda i, j: (segment_offsets + i)[j], b)
+                run(segments, lambda i, j: (segment_offsets + i)[j], b)
             else:
                 with k.loop(segments) as segment:
                     start = segment_offsets[segment]
                     offset = functools.partial(_evenly_spaced, start, step)
-                    run(sums, length, offset, b + segment * length * tile.columns)
-            sums.store()
+                    run(length, offset, b + segment * length * tile.columns)
+            sums.store(c)
             k.leave()
     return k.finish()
 
@@ -189,29 +192,31 @@ def _evenly_spaced(start: Value, step: Value, i: Value, j: int) -> Value:
     return start + i * step + step * j
 
 
-class _Sums:
-    def __init__(self, k: KernelBuilder, tile: Tile, rows: list[Pointer], c: Pointer) -> None:
-        self._tile, self._rows = tile, rows
-        zeros = k.constant(0, tile.dtype).splat(tile.lanes)
-        self._columns = range(0, tile.columns, tile.lanes)
-        self._totals: dict[tuple[int, int], Variable] = {
-            (r, j): k.variable(zeros) for r in range(len(rows)) for j in self._columns
-        }
-        self._places = {(r, j): c + (r * tile.columns + j) for r, j in self._totals}
+class Sums:
+    """The registers of a tile, or of its first `vectors` in each row."""
 
-    def load(self) -> None:
-        for key, total in self._totals.items():
-            total.value = self._places[key].load(self._tile.lanes)
+    def __init__(self, k: KernelBuilder, tile: Tile, height: int, vectors: int) -> None:
+        self._tile, zeros = tile, k.constant(0, tile.dtype).splat(tile.lanes)
+        self._columns = range(0, vectors * tile.lanes, tile.lanes)
+        self.totals = [[k.variable(zeros) for _ in self._columns] for _ in range(height)]
 
-    def add(self, offset: Value, b: Pointer) -> None:
-        b_row = {j: (b + j).load(self._tile.lanes) for j in self._columns}
-        for r, row in enumerate(self._rows):
-            element = row[offset]
-            for j, vector in b_row.items():
-                self._totals[r, j].value = self._tile.multiply_add(
-                    vector, element, self._totals[r, j].value
-                )
+    def add(self, a: Sequence[Pointer], b: Pointer) -> None:
+        """One term: an element of the left operand for each row, times a row of the panel."""
+        b_row = [(b + j).load(self._tile.lanes) for j in self._columns]
+        for place, totals in zip(a, self.totals):
+            element = place.load()
+            for vector, total in zip(b_row, totals):
+                total.value = self._tile.multiply_add(vector, element, total.value)
 
-    def store(self) -> None:
-        for key, total in self._totals.items():
-            self._places[key].store(total.value)
+    def load(self, c: Pointer) -> None:
+        for place, total in self._places(c):
+            total.value = place.load(self._tile.lanes)
+
+    def store(self, c: Pointer) -> None:
+        for place, total in self._places(c):
+            place.store(total.value)
+
+    def _places(self, c: Pointer) -> Iterator[tuple[Pointer, Variable]]:
+        for r, totals in enumerate(self.totals):
+            for j, total in zip(self._columns, totals):
+                yield c + (r * self._tile.columns + j), total

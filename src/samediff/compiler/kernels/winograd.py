@@ -9,9 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from samediff.compiler.buffers import THREADS, Buffer
-from samediff.compiler.expressions import Accumulated, Expr
-from samediff.compiler.kernels.contraction import finish_row
 from samediff.compiler.kernels.emission import Scope
+from samediff.compiler.kernels.epilogue import Epilogue
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.patches import Images, Patches, PatchWriter, bindings_of
 from samediff.compiler.kernels.tile import CACHE_LINE, Terms, Tile, multiply_tile, tile_rows
@@ -34,8 +33,7 @@ class WinogradConvolution:
     # Row-major [group, point, panel, channel, tile.columns].
     weights: Buffer
     columns: int
-    result: Accumulated
-    statement: Expr
+    epilogue: Epilogue
 
 
 def winograd_kernel(c: WinogradConvolution) -> Kernel:
@@ -127,5 +125,5 @@ class _Writer:
         extents = [(k.size(count) - at).min(filtering.outputs) for count, at, filtering in axes]
         with self.patches.positions(extents) as (steps, point):
             place = [group, entry, *map(Value.__add__, corner, steps)]
-            scope = Scope(k, bindings_of(c.result.index[:-1], place))
-            finish_row(scope, c.tile, c.result, c.statement, output(point), panel)
+            scope = Scope(k, bindings_of(c.epilogue.result.index[:-1], place))
+            c.epilogue.finish_row(scope, c.tile, output(point), panel)
