@@ -7,7 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samediff.core.dtypes import DataType
-from samediff.core.sizes import Shape, Size, Substitution, Symbol, product, symbols_in
+from samediff.core.sizes import (
+    Shape,
+    Size,
+    Substitution,
+    Symbol,
+    floordiv,
+    minimum,
+    product,
+    symbols_in,
+)
 
 # The number of threads of a run, for memory of which each thread needs its own.
 THREADS = Symbol("threads")
@@ -53,6 +62,11 @@ def flat_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     for coordinate, size in zip(index[::-1], shape[::-1]):
         position, stride = position + coordinate * stride, stride * size
     return position
+
+
+def evenly_shared(blocks: Size) -> Size:
+    """So many or a few more, that each thread gets as many. Fewer than the threads stay so."""
+    return blocks + minimum(floordiv(blocks, THREADS.size), 1) * (-blocks % THREADS.size)
 
 
 def estimate(size: Size) -> int:

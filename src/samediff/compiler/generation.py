@@ -27,13 +27,22 @@ from samediff.compiler.expressions import (
 from samediff.compiler.fusion import Group
 from samediff.compiler.kernels.axes import in_memory_order, main_load, period_along
 from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
+from samediff.compiler.kernels.depthwise import DepthwiseConvolution, depthwise_kernel
 from samediff.compiler.kernels.epilogue import Epilogue
+from samediff.compiler.kernels.images import Images
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.loops import loop_kernel
-from samediff.compiler.kernels.patches import Images, panels_kernel
+from samediff.compiler.kernels.patches import panels_kernel
 from samediff.compiler.kernels.shallow import is_shallow, shallow_kernel
 from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_kernel
-from samediff.compiler.lowered_ops import PatchPanels, Result, RowMajor, TiledContract, Winograd
+from samediff.compiler.lowered_ops import (
+    Depthwise,
+    PatchPanels,
+    Result,
+    RowMajor,
+    TiledContract,
+    Winograd,
+)
 from samediff.compiler.machine.target import Target
 from samediff.compiler.reuse import KernelMemo
 from samediff.core.dtypes import BOOL
@@ -204,7 +213,11 @@ class Generator:
         )
         buffer, place = _buffer_for(y, probe, order), through_views(index, views)
         statement = Store(y.dtype, buffer, buffer.offset(place), (value_at(place),))
-        generate = self._winograd if isinstance(anchor.op, Winograd) else self._contraction
+        generate = {
+            Winograd: self._winograd,
+            Depthwise: self._depthwise,
+            TiledContract: self._contraction,
+        }[type(anchor.op)]
         self.kernels.append(generate(anchor, Epilogue(result, statement)))
         return buffer
 
@@ -220,6 +233,14 @@ class Generator:
         operands = self._images(x), self.row_major(weights), op.columns
         return self._once(
             winograd_kernel, WinogradConvolution(op.tile, op.patches, *operands, epilogue)
+        )
+
+    def _depthwise(self, anchor: Node, epilogue: Epilogue) -> Kernel:
+        op, (x, weights) = cast(Depthwise, anchor.op), anchor.inputs
+        operands = self._images(x), self.row_major(weights), epilogue
+        return self._once(
+            depthwise_kernel,
+            DepthwiseConvolution(self.target, op.windows, op.before, op.counts, *operands),
         )
 
     def _patch_panels(self, op: PatchPanels, x: SDVariable, y: SDVariable) -> Buffer:

@@ -11,11 +11,12 @@ from samediff.compiler.kernels.patches import Patches
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.kernels.toom_cook import Stage
 from samediff.core.dtypes import DataType
-from samediff.core.sizes import Size, Symbol, ceildiv
+from samediff.core.sizes import Shape, Size, Symbol, ceildiv
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
+from samediff.ops.windows import Sliding
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,18 @@ class Winograd(Anchor):
 
     def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
         return [TensorType(images.dtype, (*images.dims[:2], *self.patches.counts, self.columns))]
+
+
+@dataclass(frozen=True)
+class Depthwise(Anchor):
+    """Convolves [1, batch, *sizes, channel] images with [*kernel, channel] weights."""
+
+    windows: Sliding
+    before: Shape
+    counts: Shape
+
+    def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
+        return [TensorType(images.dtype, (images.dims[1], *self.counts, images.dims[-1]))]
 
 
 @dataclass(frozen=True)

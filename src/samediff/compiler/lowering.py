@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from samediff.compiler.convolutions import lower_depthwise
 from samediff.compiler.lowered_ops import (
     Branch,
     Commit,
@@ -65,6 +66,7 @@ class Lowering(RewritingGraph):
                     lambda op: self.add_node(Sizes(INT64, (), (RUN_NUMBER.size,)), []).outputs,
                 ),
                 *([winograd] if allows_winograd else []),
+                Rule((Contract,), functools.partial(lower_depthwise, target)),
                 Rule((Contract,), functools.partial(lower_contraction, target)),
                 Rule((If,), self._branch),
                 Rule((TapedWhile,), lambda op, *inputs: taped.add(op.loop)),

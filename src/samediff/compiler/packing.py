@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import cast
 
 from samediff.compiler.buffers import estimate
+from samediff.compiler.convolutions import windows_in
 from samediff.compiler.kernels.storage import is_native
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.lowered_ops import RowMajor, Stored, TiledContract
 from samediff.compiler.machine.target import Target
 from samediff.core.dtypes import INT32, working_type
 from samediff.core.sizes import product
-from samediff.graph.variable import Dim, Node, SDVariable
+from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.contraction import Contract
 from samediff.ops.dims import as_dims, dim_product, smaller
 from samediff.ops.padding import PadConstant, pad_axis
-from samediff.ops.shapes import Permute, move_axis
+from samediff.ops.shapes import move_axis
 from samediff.ops.slicing import narrow
 from samediff.ops.windows import Unfold
 from samediff.transforms.ranges import value_range
@@ -72,14 +73,6 @@ def _as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
     left = a.reshape([*a.sizes, *[1] * (b.ndim - shared)])
     right = b.reshape([*b.sizes[:batch], *[1] * rows, *b.sizes[batch:]])
     return (left * right).sum(range(batch + rows, a.ndim))
-
-
-def windows_in(a: SDVariable) -> Node | None:
-    """The `Unfold` that `a` is, with its axes in any order."""
-    node = a.producer
-    if node is not None and isinstance(node.op, Permute):
-        node = node.inputs[0].producer
-    return node if node is not None and isinstance(node.op, Unfold) else None
 
 
 def _without_overhang(a: SDVariable) -> SDVariable:

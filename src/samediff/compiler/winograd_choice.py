@@ -5,23 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import numpy as np
 
 from samediff.compiler.buffers import estimate
+from samediff.compiler.convolutions import convolution_in
 from samediff.compiler.kernels.patches import Patches
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.kernels.toom_cook import Filtering
 from samediff.compiler.lowered_ops import PatchPanels, RowMajor, TiledContract, Winograd
 from samediff.compiler.machine.target import Target
-from samediff.compiler.packing import in_panels, windows_in
+from samediff.compiler.packing import in_panels
 from samediff.core.dtypes import FLOAT32, Array
 from samediff.graph.variable import SDVariable
 from samediff.ops.contraction import Contract
-from samediff.ops.shapes import Permute, move_axis
+from samediff.ops.shapes import move_axis
 from samediff.ops.slicing import narrow
-from samediff.ops.windows import Unfold
 
 # Costs, in the time of one multiply-add of a tile: to transform one channel at one point along
 # one axis, to move one number to or from main memory, and to make one transformed weight.
@@ -35,23 +34,12 @@ _MOST_POINTS = 216
 def lower_to_winograd(
     target: Target, training: bool, op: Contract, a: SDVariable, b: SDVariable
 ) -> SDVariable | None:
-    """Recognises the contractions that `convolve` and `weight_gradient` build."""
-    node = windows_in(a)
-    if node is None or a.producer is None or a.dtype != FLOAT32:
+    if a.dtype != FLOAT32 or (found := convolution_in(op, a, b)) is None:
         return None
-    unfold, (x, before, counts) = cast(Unfold, node.op), node.inputs
+    x, unfold, offsets, sizes, is_forward = found
+    if set(unfold.strides + unfold.dilations) != {1}:
+        return None
     rank = len(unfold.axes)
-    pixel, window = range(1, rank + 2), (*range(rank + 3, 2 * rank + 3), rank + 2)
-    is_forward = a.producer.op == Permute((0, *pixel, *window))
-    if not (
-        (is_forward or a.producer.op == Permute((0, *window, *pixel)))
-        and (op, b.ndim, b.dims[:-1])
-        == (Contract(1, rank + 1), rank + 3, a.dims[:1] + a.dims[rank + 2 :])
-        and unfold.axes == tuple(pixel[1:])
-        and set(unfold.strides + unfold.dilations) == {1}
-        and not unfold.fill
-    ):
-        return None
     channels, columns = x.fixed_dim(-1), b.fixed_dim(-1)
     if min(channels, columns) < target.lanes(FLOAT32):
         return None
@@ -65,7 +53,6 @@ def lower_to_winograd(
         per_weight = math.hypot(patches, _MEMORY_COST) + _WEIGHT_COST * (training or not is_forward)
         return per_weight + transforms / (channels * columns)
 
-    sizes, offsets = counts.tensor_type.as_sizes(), before.tensor_type.as_sizes()
     # Open sizes are taken to be a few images of moderate size.
     batch = x.dims[1] if isinstance(x.dims[1], int) else 4
     guessed = [size if isinstance(size, int) else max(estimate(size), 28) for size in sizes]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from samediff.compiler.buffers import Buffer, estimate
+from samediff.compiler.buffers import Buffer, estimate, evenly_shared
 from samediff.compiler.expressions import Expr, Load, extent
 from samediff.compiler.kernels.axes import Axis, coordinates, index_expressions, merged
 from samediff.compiler.kernels.emission import Scope
@@ -42,6 +42,7 @@ _LEAST_CHUNK = 256
 # Starting a segment costs more than looking up the offset of each term in a shorter one.
 _SHORTEST_RUN = 12
 _TILES_PER_BLOCK = 12
+_CROSSING_COST = 2
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,16 @@ class Contraction:
         # A tile's multiply-adds are quicker than a loop's operations, but its loads are not.
         per_column = self.row_count * (floordiv(self.depth, 2) + 4) + self.depth
         return self.entries * extent(self.column) * per_column
+
+    @property
+    def shares_columns(self) -> bool:
+        """Whether threads divide the columns between them, rather than the rows.
+
+        With rows, each goes on with the data that it wrote in the kernel before, but reads all the
+        weights. A line that another core has written costs several times one that is only read.
+        """
+        rows, depth, columns = map(estimate, (self.row_count, self.depth, extent(self.column)))
+        return depth * columns > _CROSSING_COST * rows * (depth + columns)
 
     @cached_property
     def row_start(self) -> Size:
@@ -134,7 +145,7 @@ class _Writer:
 
         self.gathers = c.is_spread(self.run) and estimate(c.panels) > 1 and estimate(c.depth) > 32
         self.block_rows = _TILES_PER_BLOCK * tile.rows
-        self.row_blocks = ceildiv(c.row_count, self.block_rows)
+        self.row_blocks = evenly_shared(ceildiv(c.row_count, self.block_rows))
         strips = estimate(self.row_blocks * c.panels * c.entries)
         # Wide blocks repay gathering, but there should be enough of them to share out evenly.
         least_items, most_columns = (8, 256) if self.gathers else (16, 64)
@@ -158,8 +169,7 @@ class _Writer:
         blocks = self.row_blocks * self.column_blocks
         with k.loop(k.begin, k.end) as item:
             entry, block = divmod(item, size(blocks))
-            # Threads start on separate ranges of items, so they divide up the larger operand.
-            if estimate(extent(c.column)) > estimate(c.row_count):
+            if c.shares_columns:
                 column_block, row_block = divmod(block, size(self.row_blocks))
             else:
                 row_block, column_block = divmod(block, size(self.column_blocks))

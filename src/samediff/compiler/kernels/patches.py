@@ -11,31 +11,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, cast
 
 from samediff.compiler.buffers import Buffer
-from samediff.compiler.expressions import Load
 from samediff.compiler.kernels.axes import vectors
+from samediff.compiler.kernels.images import Images
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.kernels.toom_cook import Filtering, Stage
 from samediff.compiler.machine.frame import NOT_FINITE
 from samediff.compiler.machine.values import POINTER, Pointer, Value
-from samediff.core.sizes import Shape, Size, Symbol, as_symbol, ceildiv, product
+from samediff.core.sizes import Shape, Size, ceildiv, product
 
 _PATCHES_PER_ITEM = 8
-
-
-class Images(NamedTuple):
-    """[group, batch, *sizes, channel] in memory, channels adjacent: the `element` at `place`."""
-
-    element: Load
-    place: Shape
-    shape: Shape
-
-    @property
-    def channels(self) -> int:
-        return cast(int, self.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -68,9 +55,7 @@ class PatchWriter:
         self._sides = [filtering.products for filtering in patches.filterings]
         self.stage = k.array(tile.dtype, patches.points * tile.columns)
         self._addresses = k.array(POINTER, patches.points)
-        self._zeros = k.scratch(tile.dtype, images.channels)
-        with k.loop(images.channels) as channel:
-            self._zeros[channel] = 0
+        self._zeros = images.zeros(k)
 
     def corner(self, patch: Value) -> list[Value]:
         """The batch entry of a patch, and its first output's position."""
@@ -129,7 +114,7 @@ class PatchWriter:
         watches: bool = False,
     ) -> None:
         """One patch, with zeros beyond the images. `target` locates a channel's first point."""
-        k, tile, (element, index, shape) = self.k, self._tile, self._images
+        k, tile = self.k, self._tile
         entry, *corner = self.corner(patch)
         before = self._patches.before if stage == "inputs" else [0] * len(corner)
         with self.positions([f.inputs_of(stage) for f in self._patches.filterings]) as (
@@ -137,12 +122,7 @@ class PatchWriter:
             point,
         ):
             place = [entry, *(at - k.size(b) + step for at, b, step in zip(corner, before, steps))]
-            bounds = ((at >= 0) & (at < k.size(size)) for at, size in zip(place, shape[1:]))
-            offset = k.size(element.offset, bindings_of(index, [group, *place, k.index(0)]))
-            pixel = (k.pointer(element.buffer) + offset).address
-            self._addresses[point] = functools.reduce(Value.__and__, bounds).select(
-                pixel, self._zeros.address
-            )
+            self._addresses[point] = self._images.address([group, *place], self._zeros)
 
         def transform(channel: Value, lanes: int) -> None:
             def read(start: Value, step: int) -> Value:
@@ -155,8 +135,11 @@ class PatchWriter:
 
         channels = self._images.channels
         widths = [2 * tile.lanes] * (tile.vectors % 2 == 0) + [tile.lanes]
-        for channel, lanes in vectors(k, k.index(0), k.index(channels), channels, widths):
+        whole = channels - channels % tile.lanes
+        for channel, lanes in vectors(k, k.index(0), k.index(whole), whole, widths):
             transform(channel, lanes)
+        if whole < channels:
+            transform(k.index(whole), channels - whole)
 
 
 def panels_kernel(
@@ -181,8 +164,3 @@ def panels_kernel(
 
             writer.transform_images(stage, group, patch, target, point_stride, watches=True)
     return k.kernel("winograd", groups * blocks, product(result.shape) * 8)
-
-
-def bindings_of(index: Shape, values: Sequence[Value]) -> dict[Symbol, Value]:
-    """An axis of size 1 has no symbol."""
-    return {s: value for s, value in zip(map(as_symbol, index), values) if s is not None}

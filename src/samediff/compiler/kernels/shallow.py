@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from samediff.compiler.buffers import estimate
+from samediff.compiler.buffers import estimate, evenly_shared
 from samediff.compiler.expressions import extent
 from samediff.compiler.kernels.axes import Axis, coordinates, index_expressions, merged
 from samediff.compiler.kernels.contraction import Contraction
@@ -86,7 +86,7 @@ class _Writer:
         self.streams_weights = estimate(self.groups) > 1
         tiles = estimate(c.entries * self.groups * self.tiles)
         most = 4 * _TILES_PER_BLOCK if self.streams_weights else _TILES_PER_BLOCK
-        self.blocks = ceildiv(self.tiles, min(max(tiles // _LEAST_ITEMS, 1), most))
+        self.blocks = evenly_shared(ceildiv(self.tiles, min(max(tiles // _LEAST_ITEMS, 1), most)))
         self.epilogues = [c.epilogue.shifted(self.line.symbol, r) for r in range(self.height)]
 
     def write(self) -> Kernel:
@@ -100,8 +100,7 @@ class _Writer:
         batch = [Axis(symbol, extent(symbol)) for symbol in c.batch]
         with k.loop(k.begin, k.end) as item:
             entry, rest = divmod(item, size(self.blocks * self.groups))
-            # Threads start on separate ranges of items, so they divide up the larger operand.
-            if estimate(columns) > estimate(c.row_count):
+            if c.shares_columns:
                 group, block = divmod(rest, size(self.blocks))
             else:
                 block, group = divmod(rest, size(self.groups))
@@ -175,8 +174,7 @@ class _Writer:
             if self.streams_weights:
                 (b + ahead + term * width).of(BYTE).prefetch()
             for i, step in enumerate(steps):
-                # Windows overlap, and LLVM would spill sums to keep an element for its next use.
-                k.statement('fence syncscope("singlethread") seq_cst')
+                k.forget_loads()  # windows overlap
                 yield offset, k.size(step), b + term * width + i * width
 
         with ExitStack() as loops:

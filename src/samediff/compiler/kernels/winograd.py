@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from samediff.compiler.buffers import THREADS, Buffer
+from samediff.compiler.buffers import THREADS, Buffer, evenly_shared
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.epilogue import Epilogue
+from samediff.compiler.kernels.images import Images, bindings_of
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.patches import Images, Patches, PatchWriter, bindings_of
+from samediff.compiler.kernels.patches import Patches, PatchWriter
 from samediff.compiler.kernels.tile import CACHE_LINE, Terms, Tile, multiply_tile, tile_rows
 from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
@@ -53,8 +54,8 @@ class _Writer:
         fitting = _BLOCK_BYTES // (self.points * self.channels * tile.dtype.itemsize * tile.rows)
         self.block_patches = min(max(fitting, _LEAST_TILES), _MOST_TILES) * tile.rows
         # Threads share the blocks evenly or, where those are too few, each block's columns.
-        threads, least = THREADS.size, ceildiv(c.patches.count, self.block_patches)
-        self.blocks = least + minimum(floordiv(least, threads), 1) * (-least % threads)
+        threads = THREADS.size
+        self.blocks = evenly_shared(ceildiv(c.patches.count, self.block_patches))
         self.shares = minimum(maximum(floordiv(threads, self.blocks * self.groups), 1), self.panels)
         self.panels_at_once = min(max(_COLUMNS_AT_ONCE // tile.columns, 1), self.panels)
 

@@ -93,7 +93,10 @@ class KernelBuilder:
         return number if isinstance(number, Value) else self.constant(number, INT64)
 
     def lane_numbers(self, lanes: int) -> Value:
-        return Value(self, f"<{', '.join(f'i64 {lane}' for lane in range(lanes))}>", INT64, lanes)
+        return self.indices(range(lanes))
+
+    def indices(self, numbers: Sequence[int]) -> Value:
+        return Value(self, f"<{', '.join(f'i64 {n}' for n in numbers)}>", INT64, len(numbers))
 
     def variable(self, initial: Number) -> Variable:
         return Variable(self, self.index(initial))
@@ -138,6 +141,10 @@ class KernelBuilder:
 
     def statement(self, text: str) -> None:
         self._blocks[-1].lines.append(text)
+
+    def forget_loads(self) -> None:
+        """Keep LLVM from spilling sums in order to hold a loaded value until its next use."""
+        self.statement('fence syncscope("singlethread") seq_cst')
 
     def call(
         self,

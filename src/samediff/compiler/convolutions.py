@@ -1,0 +1,74 @@
+"""Recognises the contractions that `convolve` and `weight_gradient` build."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, cast
+
+from samediff.compiler.kernels.depthwise import MOST_ROW_TAPS, MOST_TAPS
+from samediff.compiler.lowered_ops import Depthwise, RowMajor
+from samediff.compiler.machine.target import Target
+from samediff.core.dtypes import FLOAT32, FLOAT64
+from samediff.core.sizes import Shape
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.contraction import Contract
+from samediff.ops.shapes import Permute, move_axis
+from samediff.ops.windows import Unfold
+
+
+class Convolved(NamedTuple):
+    """Zero-padded windows on [group, batch, *sizes, channel] images."""
+
+    images: SDVariable
+    windows: Unfold
+    before: Shape
+    counts: Shape
+    # Whether the taps are summed. In a weight gradient, the pixels are.
+    is_forward: bool
+
+
+def windows_in(a: SDVariable) -> Node | None:
+    """The `Unfold` that `a` is, with its axes in any order."""
+    node = a.producer
+    if node is not None and isinstance(node.op, Permute):
+        node = node.inputs[0].producer
+    return node if node is not None and isinstance(node.op, Unfold) else None
+
+
+def convolution_in(op: Contract, a: SDVariable, b: SDVariable) -> Convolved | None:
+    node = windows_in(a)
+    if node is None or a.producer is None:
+        return None
+    unfold, (x, before, counts) = cast(Unfold, node.op), node.inputs
+    rank = len(unfold.axes)
+    pixel, window = range(1, rank + 2), (*range(rank + 3, 2 * rank + 3), rank + 2)
+    is_forward = a.producer.op == Permute((0, *pixel, *window))
+    if not (
+        (is_forward or a.producer.op == Permute((0, *window, *pixel)))
+        and (op, b.ndim, b.dims[:-1])
+        == (Contract(1, rank + 1), rank + 3, a.dims[:1] + a.dims[rank + 2 :])
+        and unfold.axes == tuple(pixel[1:])
+        and not unfold.fill
+    ):
+        return None
+    sizes = before.tensor_type.as_sizes(), counts.tensor_type.as_sizes()
+    return Convolved(x, unfold, *sizes, is_forward)
+
+
+def lower_depthwise(
+    target: Target, op: Contract, a: SDVariable, b: SDVariable
+) -> SDVariable | None:
+    if a.dtype not in (FLOAT32, FLOAT64) or (found := convolution_in(op, a, b)) is None:
+        return None
+    x, windows, before, counts, is_forward = found
+    if not (
+        is_forward
+        and x.dims[-1] == b.dims[-1] == 1
+        and x.fixed_dim(0) >= target.lanes(x.dtype)
+        and windows.kernel[-1] <= MOST_ROW_TAPS
+        and 1 < math.prod(windows.kernel) <= MOST_TAPS
+    ):
+        return None
+    images = x.permute([x.ndim - 1, *range(1, x.ndim - 1), 0])
+    weights = RowMajor()(move_axis(b.reshape(b.sizes[:-2]), 0, -1))
+    return move_axis(Depthwise(windows, before, counts)(images, weights), -1, 0).expand_dims(-1)
