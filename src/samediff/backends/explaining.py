@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from samediff.core.sizes import Size, Substitution
+from samediff.core.text import printable
 from samediff.formats.files import replacing
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class PlanStep:
 
     `multiply_adds` are those of matrix products. `bytes` is the whole size of the tensors that it
     reads and writes. All figures are for one run; counts are None where they depend on the data.
+    `nodes` are all those whose work a kernel does, of which `node` is the chief.
     """
 
     kind: str
@@ -40,6 +42,7 @@ class PlanStep:
     seconds: float
     multiply_adds: int | None = None
     bytes: int | None = None
+    nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +89,7 @@ class Plan:
         for step in self.steps:
             arithmetic = _share(step.multiply_adds, limits.multiply_adds * step.seconds)
             memory = _share(step.bytes, limits.bytes * step.seconds)
-            node = repr(step.node)[1:-1][-40:]
+            node = printable(step.node)[-40:]
             lines.append(
                 f"{step.seconds * 1e3:9.3f} {arithmetic:>7} {memory:>7}  {step.kind:<12} "
                 f"{node:<40} {' '.join(step.ops)}"
@@ -124,10 +127,16 @@ def plan_from(
 
     def kernel(step: Launch) -> PlanStep:
         counts = count(step, step.kernel.multiply_adds), count(step, step.kernel.bytes)
-        return PlanStep(step.kernel.kind, step.origin, work(step.ops), seconds(step), *counts)
+        working = (name for name, op in zip(step.sources, step.ops) if op not in _FREE_OPS)
+        nodes = tuple(dict.fromkeys(working)) or (step.origin,)
+        return PlanStep(
+            step.kernel.kind, step.origin, work(step.ops), seconds(step), *counts, nodes
+        )
 
     def host_step(step: HostStep) -> PlanStep:
-        return PlanStep("host", step.origin, (step.op.op_name,), seconds(step))
+        return PlanStep(
+            "host", step.origin, (step.op.op_name,), seconds(step), nodes=(step.origin,)
+        )
 
     return Plan(
         tuple(map(kernel, program.driver.launches)),

@@ -19,6 +19,7 @@ from samediff.cli.inspecting import inspect
 from samediff.cli.running import run
 from samediff.cli.saliency import saliency
 from samediff.cli.terminal import examples, note
+from samediff.cli.viewing import view
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,7 +37,8 @@ app = typer.Typer(
 
 _COMMANDS: dict[Callable[..., None], list[str]] = {
     demo: ["demo", "demo --keep models/"],
-    inspect: ["inspect model.onnx", "inspect model.onnx --weights --nodes"],
+    inspect: ["inspect model.onnx --weights", "inspect model.onnx --shape x=1,3,224,224 --json"],
+    view: ["view model.onnx -o model.html", "view model.onnx --input x=batch.npy"],
     run: [
         "run model.onnx --input x=batch.npy --save outputs.npz",
         "run tuned.onnx --input photo.jpg",

@@ -1,5 +1,6 @@
 """Looking at what a graph holds."""
 
+from samediff.core.text import printable
 from samediff.facade.functions import Functions
 from samediff.graph.summary import summary
 from samediff.graph.variable import Node, SDVariable
@@ -25,5 +26,11 @@ class Inspecting(Functions):
         return summary(self, self.defined_function_names)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{x.name!r} {x.type}" for x in self.inputs) or "no inputs"
+        inputs = ", ".join(f"{x.name!r} {printable(x.type)}" for x in self.inputs) or "no inputs"
         return f"<{type(self).__name__} of {len(self.nodes)} nodes, from {inputs}>"
+
+    def _repr_html_(self) -> str:
+        """How a notebook draws it."""
+        from samediff.viewing.page import notebook_frame  # `import samediff` has no time for it
+
+        return notebook_frame(self)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import dtype_name
+from samediff.core.text import printable
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph
 from samediff.graph.variable import Node, SDVariable
@@ -15,7 +16,7 @@ def summary(graph: Graph, function_names: Sequence[str]) -> str:
         f"Variables: {len(variables)}",
         f"Ops: {len(nodes)}",
         f"Sub-functions: {len(function_names)}",
-        f"Losses: {_names(graph.loss_variables)}",
+        f"Losses: {printable(_names(graph.loss_variables))}",
         "",
         *_table(
             ["Variable", "Shape", "Kind", "Type", "Producer", "Consumers"], map(_row, variables)
@@ -45,7 +46,7 @@ def _names(things: Iterable[SDVariable | Node]) -> str:
 
 
 def _table(headings: list[str], body: Iterable[list[str]]) -> list[str]:
-    rows = [headings, *body]
+    rows = [list(map(printable, row)) for row in (headings, *body)]
     # One op with a hundred inputs should not widen every line.
     widths = [min(max(map(len, column)), 60) for column in zip(*rows)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -37,6 +37,15 @@ class History:
 
     def save_picture(self, path: str | os.PathLike[str]) -> None:
         """Draw the curves to a PNG file, with training and validation side by side."""
+        if not os.fspath(path).lower().endswith(".png"):
+            raise ArgumentError("the name must end in .png.", os.fspath(path))
+        if (picture := self._repr_png_()) is None:
+            raise ArgumentError("no epoch has finished, so there are no curves to draw.")
+        with replacing(path) as file:
+            file.write(picture)
+
+    def _repr_png_(self) -> bytes | None:
+        """How a notebook draws it. Given None, it shows the text."""
         from samediff.training.plotting import picture_of
 
         panels: dict[str, dict[str, list[tuple[float, float]]]] = {}
@@ -47,12 +56,7 @@ class History:
                     side = "training" if measure == name else "validation"
                     curve = panels.setdefault(measure, {}).setdefault(side, [])
                     curve.append((record["epoch"] + 1, value))
-        if not panels:
-            raise ArgumentError("no epoch has finished, so there are no curves to draw.")
-        if not os.fspath(path).lower().endswith(".png"):
-            raise ArgumentError("the name must end in .png.", os.fspath(path))
-        with replacing(path) as file:
-            file.write(picture_of(panels))
+        return picture_of(panels) if panels else None
 
     def __len__(self) -> int:
         return len(self.records)

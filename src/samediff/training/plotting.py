@@ -8,11 +8,14 @@ from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
+from samediff.core.text import printable
+
 Curve = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT, _COLUMNS = 480, 320, 3
 _LEFT, _TOP, _RIGHT, _BOTTOM = 70, 40, 20, 50
 _COLOURS = {"training": "#1f6fb2", "validation": "#d9690f"}
+_MOST_DOTS = 60  # more would run together
 _OVERSAMPLING = 2  # Pillow's lines are not smoothed, so they are drawn large and shrunk
 
 
@@ -47,12 +50,12 @@ def _panel(title: str, curves: Mapping[str, Curve]) -> Image.Image:
     for epoch in across:
         draw.text((place(epoch, up[0])[0], bottom + 6 * k), f"{epoch:g}", "black", font, "mt")
     draw.text(((left + right) / 2, bottom + 26 * k), "epoch", "black", font, "mt")
-    draw.text((left, top / 2), title, "black", font, "lm")
+    draw.text((left, top / 2), printable(title), "black", font, "lm")
     for i, (name, curve) in enumerate(reversed(list(curves.items()))):
         draw.text((right - 75 * k * i, top / 2), name, _COLOURS[name], font, "rm")
         points = [place(*point) for point in curve]
         draw.line(points, _COLOURS[name], 2 * k, joint="curve")
-        for point in points:
+        for point in points if len(points) <= _MOST_DOTS else ():
             draw.circle(point, 2.5 * k, _COLOURS[name])
     return panel.reduce(k)
 

@@ -1,0 +1,82 @@
+"""`samediff view`"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from samediff.cli.files import feeds_from, files_in, made_up, require_target
+from samediff.cli.terminal import (
+    Inputs,
+    Model,
+    Outputs,
+    Shapes,
+    Threads,
+    note,
+    parsed_shapes,
+    working,
+)
+from samediff.core.dtypes import Array
+from samediff.core.errors import SameDiffError
+from samediff.facade.samediff import SameDiff
+from samediff.formats.files import replacing
+from samediff.graph.variable import SDVariable
+from samediff.loading import load
+from samediff.viewing.page import Run, page
+
+# For a length or an image's side. Networks that halve an image five times take it.
+_OPEN_SIZE = 64
+
+
+def view(
+    model: Model,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="FILE", help="By default, the model's name and .html."),
+    ] = None,
+    inputs: Inputs = None,
+    outputs: Outputs = None,
+    shapes: Shapes = None,
+    timing: Annotated[
+        bool, typer.Option(help="Run the model, to time its nodes. Missing inputs are made up.")
+    ] = True,
+    threads: Threads = None,
+) -> None:
+    """Draw a model as a web page that needs no network."""
+    source = model.expanduser().absolute()
+    out = (out or Path(f"{source.stem}.html")).expanduser()
+    require_target(out, (".html", ".htm"), [model, *files_in(inputs)])
+    with working(f"Loading {model}"):
+        graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), threads=threads)
+    given = feeds_from(graph, inputs or [])
+    run, remark = _timed(graph, given) if timing else (None, "")
+    with working("Drawing"), replacing(out) as file:
+        file.write(page(graph, source.name, run, remark).encode())
+    note(f"Wrote {out}")
+
+
+def _timed(graph: SameDiff, given: Mapping[str, Array]) -> tuple[Run | None, str]:
+    """A run, if the model can make one, and what the page is to say of it."""
+    missing = [x for x in graph.inputs if x.name not in given]
+    try:
+        feeds = {x.name: made_up(x, _likely_shape(x)) for x in missing} | dict(given)
+        with working("Compiling and timing"):
+            plan = graph.explain(feeds)
+    except (SameDiffError, MemoryError) as error:
+        cause = error.reason if isinstance(error, SameDiffError) else "memory ran out."
+        note(f"Warning: the page has no times, since the model did not run: {cause}")
+        note("Give it inputs with --input, or their sizes with --shape.")
+        return None, f"It has no times, since it did not run: {cause}"
+    return Run(feeds, plan), f"Timed on {'made-up' if missing else 'the given'} inputs."
+
+
+def _likely_shape(x: SDVariable) -> list[int]:
+    """An open size is 1 if it leads any input, as a batch's does."""
+    batches = {str(other.shape[0]) for other in x.graph.inputs if other.shape} - {"?"}
+    return [
+        size if isinstance(size, int) else 1 if not axis or str(size) in batches else _OPEN_SIZE
+        for axis, size in enumerate(x.shape or ())
+    ]

@@ -1,0 +1,1 @@
+"""Describing a graph to a person: counts, and a page that draws it."""

@@ -1,0 +1,103 @@
+"""Counts multiply-adds as papers do: those of matrix products and convolutions, computed directly.
+
+Biases, activations and normalisation are left out, and Winograd's savings are not taken off.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from samediff.core.errors import SameDiffError
+from samediff.core.sizes import Size, Symbol, maximum, product, symbols_in
+from samediff.core.types import TensorType, ValueType
+from samediff.graph.composite import CompositeOp
+from samediff.graph.inference import infer_types
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.variable import Node
+from samediff.ops.branching import If
+from samediff.ops.contraction import Contract
+from samediff.ops.convolution import ConvolutionTranspose
+from samediff.ops.looping import While
+from samediff.ops.recurrent import RecurrentLayer
+from samediff.viewing.sizes import PlainSizes
+
+# How often a loop goes round, where no shape says so.
+STEPS = Symbol("steps").size
+
+
+class Count(NamedTuple):
+    """Where some sizes are open, or depend on data, `total` is only that of the other products."""
+
+    total: Size = 0
+    is_partial: bool = False
+
+    @classmethod
+    def sum(cls, counts: Iterable[Count]) -> Count:
+        totals, partial = zip(cls(), *counts)
+        return cls(sum(totals), any(partial))
+
+
+class MultiplyAdds:
+    """Calling it counts one node. A conditional counts as its dearer branch."""
+
+    def __init__(self, sizes: PlainSizes) -> None:
+        self._sizes = sizes
+        self._counts: dict[object, Count] = {}
+
+    def __call__(self, node: Node) -> Count:
+        return self._of_op(node.op, tuple(x.type for x in node.inputs), STEPS)
+
+    def _of_op(self, op: DynamicCustomOp, kinds: tuple[ValueType, ...], steps: Size) -> Count:
+        if (key := (op, kinds, steps)) not in self._counts:
+            try:
+                self._counts[key] = self._counted(op, kinds, steps)
+            except SameDiffError:  # a rank is open, or a branch does not fit these sizes
+                self._counts[key] = Count(0, _may_multiply(op))
+        return self._counts[key]
+
+    def _counted(self, op: DynamicCustomOp, kinds: tuple[ValueType, ...], steps: Size) -> Count:
+        match op, kinds:
+            case Contract(), (TensorType() as a, TensorType() as b):
+                return self._product([*a.dims, *b.dims[op.batch_axes + op.summed_axes :]])
+            case ConvolutionTranspose(), (TensorType() as x, TensorType() as w, *_):
+                # Each input element meets each of its filters' taps, however that is computed.
+                return self._product([*x.dims, *(w.dims[:-1] if op.kernel_first else w.dims[1:])])
+            case RecurrentLayer(), (TensorType() as x, *_):
+                return self._of_body(op.definition(kinds), kinds, x.dims[0])
+            case CompositeOp(), _:
+                return self._of_body(op.definition(kinds), kinds, steps)
+            case If(), (TensorType(constant=fixed), *_):
+                taken = (True, False) if fixed is None else (bool(fixed.item()),) * 2
+                a_count, b_count = (self._of_body(op.branch(t), kinds[1:], steps) for t in taken)
+                is_partial = a_count.is_partial or b_count.is_partial
+                return Count(maximum(a_count.total, b_count.total), is_partial)
+            case While(), _:
+                inputs = [*infer_types(op, kinds), *kinds[1 + op.state_count :]]
+                each = self._of_body(op.body, inputs, STEPS)
+                whole = self._product([each.total, steps])
+                return Count(whole.total, whole.is_partial or each.is_partial)
+        return Count()
+
+    def _of_body(self, body: Subgraph, kinds: Sequence[ValueType], steps: Size) -> Count:
+        counts = []
+
+        def apply(step: Step, inputs: list[ValueType]) -> Sequence[ValueType]:
+            counts.append(self._of_op(step.op, tuple(inputs), steps))
+            return infer_types(step.op, inputs)
+
+        body.replay(kinds, apply)
+        return Count.sum(counts)
+
+    def _product(self, sizes: Iterable[Size]) -> Count:
+        total = product(map(self._sizes, sizes))
+        is_open = any(symbol.name == "?" for symbol in symbols_in(total))
+        return Count(0, True) if is_open else Count(total)
+
+
+def _may_multiply(op: DynamicCustomOp) -> bool:
+    """Of an op that cannot be looked into, only its name tells."""
+    name = str(getattr(op, "name", op.op_name)).lower()
+    words = "conv", "mul", "gemm", "einsum", "contract", "attention", "lstm", "gru", "rnn"
+    return isinstance(op, If | While) or any(word in name for word in (*words, "loop", "scan"))

@@ -1,0 +1,285 @@
+"""A graph as the plain data that the page draws: tensors, nodes, and a tree of boxes.
+
+Entries refer to one another by their positions in `tensors` and `boxes`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from samediff.core.dtypes import dtype_name
+from samediff.core.errors import SameDiffError
+from samediff.core.text import printable
+from samediff.core.types import ABSENT, TensorType, ValueType
+from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph
+from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.branching import ControlFlow
+from samediff.ops.looping import While
+from samediff.viewing.arithmetic import Count, MultiplyAdds
+from samediff.viewing.facts import element_count, op_label, trainable_weights
+from samediff.viewing.folding import Item, Vertex, folded, leaves
+from samediff.viewing.sizes import PlainSizes, readable
+
+Entry: TypeAlias = dict[str, Any]
+
+# Ops that read only a tensor's sizes, and ops that hand on a weight in another form.
+_MEASURING = re.compile(r"shape(_of|n)?|size(_at)?|rank", re.IGNORECASE)
+_RESTATING = re.compile(
+    r"identity|cast|permute|transpose|reshape|(un)?squeeze|expand_?dims|slice|pad|concat"
+    r"|dequantizelinear|readvariableop",
+    re.IGNORECASE,
+)
+_MOST_ELEMENTS_SHOWN, _LONGEST_PROPERTY = 8, 300
+
+
+class Diagram:
+    """A node that only prepares sizes or weights is not drawn, but listed under its first reader.
+
+    Multiply-adds are counted at the sizes of `feeds`, if there are any.
+    """
+
+    def __init__(self, graph: Graph, feeds: Mapping[str, Any] | None = None) -> None:
+        self.tensors: list[Entry] = []
+        self.boxes: list[Entry] = []
+        # The boxes of the graph's own nodes, by name.
+        self.nodes: dict[str, Entry] = {}
+        self.weights = set(trainable_weights(graph))
+        self._named_sizes, self._fed_sizes = PlainSizes(graph), PlainSizes(graph, feeds)
+        self._multiply_adds = MultiplyAdds(self._fed_sizes)
+        self.multiply_adds = Count.sum(map(self._multiply_adds, graph.nodes))
+        self._numbers: dict[SDVariable, int] = {}
+        self._letters: dict[tuple[Graph, int], str] = {}
+        self._part_numbers = itertools.count(1)
+        # The tensors that depend on a feed's elements, and the others that depend on weights.
+        self._data: set[int] = set()
+        self._learned: set[int] = set()
+        self._uncounted = {self._tensor(w): element_count(w) for w in self.weights}
+        self._graph = graph
+        starts = graph.inputs or [x for x in graph.variables if x.weight is not None]
+        ends = dict.fromkeys([*graph.outputs, *graph.loss_variables])
+        inputs = [self._start("input" if graph.inputs else "stored", x) for x in starts]
+        self.top = self._level(graph, inputs, [(y.name, y) for y in ends])
+
+    def _tensor(self, x: SDVariable) -> int:
+        if x not in self._numbers:
+            self._numbers[x] = len(self.tensors)
+            kind, fed = self._named_sizes.type(x.type), self._fed_sizes.type(x.type)
+            entry: Entry = {"name": printable(x.name), "type": printable(str(kind))}
+            if isinstance(kind, TensorType) and kind.shape is not None:
+                entry["sizes"] = [printable(str(size)) for size in kind.shape]
+            if fed != kind and getattr(fed, "static_shape", None):
+                entry["fed"] = str(fed).removeprefix(dtype_name(x.dtype))
+            if x.weight is not None or x in self.weights:
+                entry["role"] = "weight" if x in self.weights else "constant"
+                if x in self.weights or element_count(x) > _MOST_ELEMENTS_SHOWN:
+                    self._learned.add(len(self.tensors))
+            known = getattr(x.type, "known", None)
+            if known is not None and known.size <= _MOST_ELEMENTS_SHOWN:
+                entry["value"] = self._elements_text(known)
+            self.tensors.append(entry)
+        return self._numbers[x]
+
+    def _elements_text(self, known: Any) -> str:
+        texts = [
+            "?" if e is None else str(self._named_sizes(e) if known.dtype == object else e)
+            for e in known.flat
+        ]
+        return _shortened(f"[{', '.join(texts)}]" if known.ndim else texts[0])
+
+    def _box(self, kind: str, **fields: Any) -> int:
+        self.boxes.append({"kind": kind, **fields})
+        return len(self.boxes) - 1
+
+    def _start(self, op: str, x: SDVariable, reads: Sequence[int] = ()) -> int:
+        self._data.add(number := self._tensor(x))
+        box = self._box("end", op=op, name=printable(x.name), reads=[*reads], writes=[number])
+        self._count_parameters(self.boxes[box], [number, *reads])
+        return box
+
+    def _count_parameters(self, box: Entry, tensors: Sequence[int]) -> None:
+        """A weight counts where it is first met."""
+        if count := sum(self._uncounted.pop(number, 0) for number in tensors):
+            box["parameters"] = count
+
+    def _level(
+        self, graph: Graph, inputs: list[int], outputs: Sequence[tuple[str, SDVariable]]
+    ) -> list[int]:
+        """The boxes that draw a graph or a subgraph."""
+        ends = {y for _, y in outputs}
+        numbers = {node: self._node(node) for node in graph.nodes if not _is_absence(node)}
+        is_drawn = {node: self._is_drawn(node, ends) for node in numbers}
+        drawn = [node for node in numbers if is_drawn[node]]
+        owners = {node: node for node in drawn}
+        for node in reversed(numbers):
+            if not is_drawn[node]:
+                readers = (owners[c] for y in node.outputs for c in y.consumers if c in owners)
+                if owner := min(readers, key=lambda reader: reader.position, default=None):
+                    owners[node] = owner
+                    self.boxes[numbers[node]]["owner"] = numbers[owner]
+                else:
+                    owners[node] = node
+                    drawn.append(node)
+        drawn.sort(key=lambda node: node.position)
+        place = {node: at for at, node in enumerate(drawn)}
+
+        def vertex(node: Node) -> Vertex:
+            reads = [place[x.producer] for x in node.inputs if x.producer in place]
+            has_weights = any(self._tensor(x) in self._learned for x in node.inputs)
+            return Vertex(op_label(node), reads, has_weights)
+
+        last = [place[y.producer] for _, y in outputs if y.producer in place]
+        items = folded(list(map(vertex, drawn)), last)
+        middle = [self._item(item, graph, [numbers[node] for node in drawn]) for item in items]
+        after = [
+            self._box("end", op="output", name=printable(name), reads=[self._tensor(y)], writes=[])
+            for name, y in outputs
+        ]
+        return [*inputs, *middle, *after]
+
+    def _is_drawn(self, node: Node, ends: set[SDVariable]) -> bool:
+        reads = [self._tensor(x) for x in node.inputs]
+        writes = self._numbers[node.outputs[0]] if node.outputs else None
+        is_computed = not self._learned.isdisjoint(reads) and not (
+            _RESTATING.fullmatch(op_label(node)) or _MEASURING.fullmatch(op_label(node))
+        )
+        return writes in self._data or is_computed or not ends.isdisjoint(node.outputs)
+
+    def _node(self, node: Node) -> int:
+        op, label = node.op, op_label(node)
+        reads = [self._tensor(x) for x in node.inputs if x.type != ABSENT]
+        writes = [self._tensor(y) for y in node.outputs]
+        if not _MEASURING.fullmatch(label):
+            if not self._data.isdisjoint(reads) or not op.is_pure or _has_bodies(node):
+                self._data.update(writes)
+            elif not self._learned.isdisjoint(reads):
+                self._learned.update(writes)
+        name = getattr(getattr(node.source, "proto", None), "name", None)
+        is_own = node.graph is self._graph
+        number = self._box(
+            "node",
+            op=printable(label),
+            name=printable(node.name if is_own or not name else str(name)),
+            reads=reads,
+            writes=writes,
+            properties={printable(key): _shortened(text) for key, text in _properties(node)},
+        )
+        box = self.boxes[number]
+        if is_own:
+            self.nodes[node.name] = box
+        if (count := self._multiply_adds(node)) != Count():
+            box["multiplyAdds"] = count_entry(count)
+        if _has_bodies(node):
+            box["children"] = list(self._bodies(node))
+        self._count_parameters(box, [*reads, *writes])
+        return number
+
+    def _bodies(self, node: Node) -> Iterator[int]:
+        op, kinds = node.op, [x.type for x in node.inputs]
+        try:
+            if isinstance(op, While):
+                yield from self._body(op.body, node.inputs[1:], [y.type for y in node.outputs])
+            elif isinstance(op, CompositeOp):
+                yield from self._body(op.definition(kinds), node.inputs)
+            elif isinstance(op, ControlFlow):
+                for name, body in op.subgraphs.items():
+                    try:
+                        children = self._body(body, node.inputs[1:])
+                    except SameDiffError:
+                        continue  # the condition may be what keeps these sizes from this branch
+                    yield self._box("branch", op=name.removesuffix("_branch"), children=children)
+        except SameDiffError:
+            return  # until a rank is known, there is nothing to show
+
+    def _body(
+        self, body: Subgraph, inputs: Sequence[SDVariable], state: Sequence[ValueType] = ()
+    ) -> list[int]:
+        """The first `inputs` start a loop's `state`. The others are the outer tensors as such."""
+        graph = Graph.scratch()
+        carried = [graph.add_input(kind, f"state {i}") for i, kind in enumerate(state)]
+        shared = {graph.add_input(x.type): x for x in inputs[len(state) :]}
+
+        def add(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+            name = graph.unused_name(step.name) if step.name else None
+            return graph.add_node(step.op, xs, name, source=step.source).outputs
+
+        results = body.replay([*carried, *shared], add)
+        self._numbers.update((inner, self._tensor(x)) for inner, x in shared.items())
+        starts = [self._start("carried", x, [self._tensor(s)]) for x, s in zip(carried, inputs)]
+        names = ["go on", *(f"next {x.name}" for x in carried)] if state else []
+        names += [f"result {i}" for i in range(len(names), len(results))]
+        return self._level(graph, starts, list(zip(names, results)))
+
+    def _item(self, item: Item, graph: Graph, numbers: Sequence[int]) -> int:
+        if isinstance(item, int):
+            return numbers[item]
+        if item.kind == "part":
+            title = f"Part {next(self._part_numbers)}"
+        else:
+            title = self._letters.setdefault((graph, item.pattern), _block_name(len(self._letters)))
+        members = [self.boxes[numbers[i]] for i in leaves(item)]
+        ops = Counter(member["op"] for member in members)
+        heavy = {member["op"] for member in members if "multiplyAdds" in member}
+        return self._box(
+            item.kind,
+            op=title,
+            name=_common_scope([member["name"] for member in members]),
+            count=item.count,
+            ops=sorted(ops.most_common(), key=lambda pair: pair[0] not in heavy),
+            children=[self._item(inner, graph, numbers) for inner in item.items],
+        )
+
+
+def count_entry(count: Count) -> Entry:
+    """A number, or a formula, which the page does not add up."""
+    total = readable(count.total)
+    return {"total": total or 0, "isPartial": count.is_partial or total is None}
+
+
+def _is_absence(node: Node) -> bool:
+    return not node.inputs and all(y.type == ABSENT for y in node.outputs)
+
+
+def _settings(node: Node) -> dict[str, Any]:
+    attributes = getattr(node.op, "attributes", None)
+    return node.op.properties_for_function() if attributes is None else dict(attributes)
+
+
+def _has_bodies(node: Node) -> bool:
+    values = [*_settings(node).values(), getattr(node.op, "body", None)]
+    return any(isinstance(value, Subgraph | ControlFlow) for value in values)
+
+
+def _properties(node: Node) -> Iterator[tuple[str, str]]:
+    for key, value in _settings(node).items():
+        if isinstance(value, np.dtype):
+            yield key, dtype_name(value)
+        elif isinstance(value, tuple) and value:
+            yield key, str(list(value[:_LONGEST_PROPERTY]))
+        elif not isinstance(value, Subgraph | bytes | tuple | None):
+            yield key, str(value)
+
+
+def _shortened(text: str) -> str:
+    return printable(text[:_LONGEST_PROPERTY]) + ("…" if len(text) > _LONGEST_PROPERTY else "")
+
+
+def _block_name(number: int) -> str:
+    return f"Block {chr(ord('A') + number % 26)}{number // 26 or ''}"
+
+
+def _common_scope(names: list[str]) -> str:
+    """What the names begin with, up to a slash or a dot; or else their main scopes."""
+    pairs = zip(min(names), max(names))
+    prefix = "".join(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    if (end := max(prefix.rfind("/"), prefix.rfind("."))) > 0:
+        return prefix[:end]
+    scopes = Counter(found[1] for name in names if (found := re.match(r"(/?[^/]+)/", name)))
+    return ", ".join(scope for scope, count in scopes.items() if count > len(names) / 10)

@@ -1,0 +1,34 @@
+"""What both the tables and the page say of a graph's nodes and weights."""
+
+from __future__ import annotations
+
+import math
+
+from samediff.graph.graph import Graph
+from samediff.graph.variable import Node, SDVariable
+from samediff.transforms.copying import copy_into
+from samediff.transforms.weights import find_weights
+
+
+def op_label(node: Node) -> str:
+    """An op goes by the name that it has in its file, if that is known."""
+    source, name = node.source, node.op.properties_for_function().get("name")
+    if hasattr(source, "proto") and getattr(source, "op", None) == node.op:
+        return str(source.proto.op_type)
+    return name if hasattr(node.op, "attributes") and isinstance(name, str) else node.op.op_name
+
+
+def trainable_weights(graph: Graph) -> list[SDVariable]:
+    """What `make_trainable` would choose. It looks in a copy, since the search edits a graph."""
+    copy = Graph.scratch()
+    copies = copy_into(copy, graph.variables)
+    copy.source = graph.source
+    copy.gradient_nodes = {
+        twin for node in graph.gradient_nodes if (twin := copies[node.outputs[0]].producer)
+    }
+    names = {w.name for w in find_weights(copy)}
+    return [x for x in graph.variables if x.name in names]
+
+
+def element_count(x: SDVariable) -> int:
+    return math.prod(x.tensor_type.static_shape or ())

@@ -1,0 +1,107 @@
+// The diagram that Python wrote, with its boxes and tensors linked to one another.
+
+const diagram = JSON.parse(document.getElementById("data").textContent);
+const { boxes, tensors } = diagram;
+const root = { id: "root", kind: "root", children: diagram.top, isOpen: true };
+
+tensors.forEach((tensor, id) => Object.assign(tensor, { id, readers: [] }));
+boxes.forEach((box, id) => (box.id = id));
+for (const box of [root, ...boxes]) {
+  box.reads = (box.reads ?? []).map((id) => tensors[id]);
+  box.writes = (box.writes ?? []).map((id) => tensors[id]);
+  box.children = (box.children ?? []).map((id) => boxes[id]);
+  box.owner = boxes[box.owner];
+  box.wires = new Map();
+  box.total = { nodes: 0, parameters: 0, multiplyAdds: 0, seconds: 0 };
+  for (const child of box.children) child.parent = box;
+  for (const tensor of box.reads) tensor.readers.push(box);
+  for (const tensor of box.writes) tensor.writer = box;
+}
+
+/** The boxes from the root down to `box`, or to the one that stands for it if it is not drawn. */
+function pathTo(box) {
+  const path = [];
+  for (let at = box.owner ?? box; at; at = at.parent) path.unshift(at);
+  return path;
+}
+
+// A loop or a conditional has a count of its own, which already includes its body.
+for (const box of boxes) {
+  let isWithinNode = false;
+  for (const at of [...(box.owner ? [box] : []), ...pathTo(box).reverse()]) {
+    if (at === box.owner) continue;
+    isWithinNode ||= at !== box && at.kind === "node";
+    at.total.nodes += box.kind === "node";
+    at.total.parameters += box.parameters ?? 0;
+    at.total.seconds += box.seconds ?? 0;
+    if (box.multiplyAdds && !isWithinNode) {
+      const { total, isPartial } = box.multiplyAdds;
+      at.total.multiplyAdds += typeof total === "number" && !isPartial ? total : NaN;
+    }
+  }
+}
+
+// Each box holds the wires among its children. One that crosses its border has no `from` or `to`.
+function addWire(level, from, to, tensor) {
+  level.wires.set(`${from?.id} ${to?.id} ${tensor.id}`, { from, to, tensor });
+}
+
+for (const reader of boxes.filter((box) => box.parent)) {
+  for (const tensor of reader.reads.filter((tensor) => tensor.writer?.parent)) {
+    const [up, down] = [pathTo(tensor.writer), pathTo(reader)];
+    const fork = up.findIndex((box, depth) => box !== down[depth]);
+    addWire(up[fork - 1], up[fork], down[fork], tensor);
+    up.slice(fork + 1).forEach((box) => addWire(box.parent, box, undefined, tensor));
+    down.slice(fork + 1).forEach((box) => addWire(box.parent, undefined, box, tensor));
+  }
+}
+
+function matching(query) {
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  if (!words.length) return [];
+  const found = boxes.filter((box) => {
+    if (box.kind !== "node" && box.kind !== "end") return false;
+    const own = [...box.writes, ...box.reads.filter((tensor) => !tensor.writer)];
+    const texts = own.flatMap((tensor) => [tensor.name, tensor.type, shapeText(tensor)]);
+    box.searchText ??= [box.op, box.name, ...texts].join("\n").toLowerCase();
+    return words.every((word) => box.searchText.includes(word));
+  });
+  const isExact = (box) => [box.name, box.op].some((s) => s.toLowerCase() === words.join(" "));
+  return found.sort((a, b) => isExact(b) - isExact(a) || !!a.owner - !!b.owner);
+}
+
+// How figures are written
+
+const compact = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+
+function amount(number) {
+  const scale = Math.min(Math.floor(Math.log10(Math.max(number, 1)) / 3), 4);
+  return `${compact.format(number / 1000 ** scale)} ${" kMGT"[scale]}`.trim();
+}
+
+function duration(seconds) {
+  return seconds < 1e-3 ? `${compact.format(seconds * 1e6)} µs` : `${compact.format(seconds * 1e3)} ms`;
+}
+
+function share(seconds) {
+  return `${((100 * seconds) / diagram.seconds).toFixed(1)}%`;
+}
+
+function counted(count, noun) {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** A shape for a wire, where a long formula has no room. The panel gives it in full. */
+function shapeText(tensor) {
+  if (!tensor.sizes) return clipped(tensor.type, 30);
+  return clipped(tensor.sizes.map((size) => (size.length > 16 ? "?" : size)).join("×"), 44);
+}
+
+function clipped(text, length, keepsEnd = false) {
+  if (text.length <= length) return text;
+  return keepsEnd ? `…${text.slice(1 - length)}` : `${text.slice(0, length - 1)}…`;
+}
+
+function heading(box) {
+  return box.kind === "stack" ? `${box.op} × ${box.count}` : box.op;
+}

@@ -1,0 +1,135 @@
+// The side panel: the whole model, one box, or the matches of a search.
+
+const panel = document.getElementById("panel");
+const MOST_ROWS = 100;
+
+function element(tag, text, className) {
+  return Object.assign(document.createElement(tag), { textContent: text, className: className ?? "" });
+}
+
+/** Two texts side by side or, if `isStacked`, one above the other. With `action`, a button. */
+function row(left, right, action, isStacked = false) {
+  const line = element(action ? "button" : "div", "", isStacked ? "row stacked" : "row");
+  line.append(element("span", left), element("span", right));
+  if (action) line.addEventListener("click", action);
+  return line;
+}
+
+function section(title, items, toRow) {
+  if (!items.length) return [];
+  const rest = items.length - MOST_ROWS;
+  const rows = items.slice(0, MOST_ROWS).map((item) => toRow(item));
+  return [element("h2", title), ...rows, ...(rest > 0 ? [element("p", `and ${rest} more`)] : [])];
+}
+
+function figureRows(figures) {
+  return Object.entries(figures).flatMap(([name, text]) => (text ? [row(name, text)] : []));
+}
+
+function boxRow(box) {
+  return row(box.name, box.op, () => reveal(box), true);
+}
+
+function tensorRow(tensor, target) {
+  const value = tensor.value && `= ${tensor.value}`;
+  const facts = [tensor.role, tensor.type, value, tensor.fed && `timed as ${tensor.fed}`];
+  return row(tensor.name, facts.filter(Boolean).join(" "), target && (() => reveal(target)), true);
+}
+
+function countText({ total, isPartial }) {
+  if (isPartial && !total) return "depend on sizes";
+  return (isPartial ? "at least " : "") + (typeof total === "number" ? amount(total) : total.replaceAll("*", " × "));
+}
+
+function timeRow(name, seconds, action) {
+  const line = row(name, `${duration(seconds)} · ${share(seconds)}`, action);
+  line.classList.add("measured");
+  line.style.setProperty("--share", share(seconds));
+  return line;
+}
+
+function slowestRows(within) {
+  const timed = boxes.filter((box) => box.seconds && pathTo(box).includes(within));
+  const slowest = timed.sort((a, b) => b.seconds - a.seconds).slice(0, 6);
+  return section("Slowest nodes", slowest, (box) =>
+    timeRow(clipped(box.name, 28, true), box.seconds, () => reveal(box)),
+  );
+}
+
+function opRows() {
+  const groups = [...Map.groupBy(boxes.filter((box) => box.kind === "node"), (box) => box.op)];
+  const seconds = (nodes) => nodes.reduce((sum, box) => sum + (box.seconds ?? 0), 0);
+  groups.sort(([, a], [, b]) => seconds(b) - seconds(a) || b.length - a.length);
+  return section("Ops", groups, ([op, nodes]) => {
+    const [name, action] = [`${op} × ${nodes.length}`, () => search(op)];
+    return seconds(nodes) ? timeRow(name, seconds(nodes), action) : row(name, "", action);
+  });
+}
+
+function overview() {
+  const ends = (op) => root.children.filter((box) => box.kind === "end" && box.op === op);
+  return [
+    element("h1", diagram.title),
+    element("p", diagram.remark),
+    ...figureRows({
+      Nodes: diagram.nodeCount.toLocaleString("en"),
+      Parameters: amount(root.total.parameters),
+      "Multiply-adds": countText(diagram.multiplyAdds),
+      "One run": diagram.seconds && duration(diagram.seconds),
+    }),
+    ...section("Inputs", ends("input"), (box) => tensorRow(box.writes[0], box)),
+    ...section("Outputs", ends("output"), (box) => tensorRow(box.reads[0], box)),
+    ...slowestRows(root),
+    ...opRows(),
+    ...section("Metadata", diagram.metadata, ([key, text]) => row(key, text, undefined, true)),
+  ];
+}
+
+/** Says how far a node's time is a measurement. */
+function timeRemark(box) {
+  if (!diagram.seconds || box.kind !== "node") return "";
+  if (pathTo(box).slice(0, -1).some((outer) => outer.kind === "node")) {
+    return "Its time is counted with the loop, conditional or function that holds it.";
+  }
+  if (!box.kernels) return "It has no kernel: it is a view, is worked out before the run, or is not needed.";
+  if (!box.fusedWith.length) return `Measured by itself (${box.kernels.join(", ")}).`;
+  return (
+    "It shares a kernel, whose time cannot be measured in parts. A product is given all of " +
+    "its kernel's time; other nodes split theirs evenly."
+  );
+}
+
+function details(box) {
+  const { nodes, parameters, multiplyAdds, seconds } = box.total;
+  const readers = [...new Set(box.writes.flatMap((tensor) => tensor.readers))];
+  return [
+    row("← Whole model", "", () => select(undefined)),
+    element("h1", heading(box)),
+    element("p", box.name ?? ""),
+    ...(box.owner ? [element("p", "It only prepares sizes or constants, so it is not drawn.")] : []),
+    ...figureRows({
+      Nodes: box.children.length && nodes.toLocaleString("en"),
+      Parameters: parameters && parameters.toLocaleString("en"),
+      "Multiply-adds": box.multiplyAdds ? countText(box.multiplyAdds) : multiplyAdds && amount(multiplyAdds),
+    }),
+    ...(seconds ? [timeRow("Time", seconds)] : []),
+    element("p", timeRemark(box)),
+    ...section("Properties", Object.entries(box.properties ?? {}), ([key, text]) => row(key, text)),
+    ...section("Inputs", box.reads, (tensor) => tensorRow(tensor, tensor.writer)),
+    ...section("Outputs", box.writes, (tensor) => tensorRow(tensor)),
+    ...section("Read by", readers, boxRow),
+    ...section("Fused with", box.fusedWith ?? [], (id) => boxRow(boxes[id])),
+    ...(box.ops ? slowestRows(box) : []),
+    ...section("Ops drawn", box.ops ?? [], ([op, count]) => row(op, `${count}`)),
+  ];
+}
+
+function results(matches) {
+  if (!matches.length) return [element("p", "Nothing matches.")];
+  return section(`${matches.length} found`, matches, boxRow);
+}
+
+function show(parts) {
+  panel.replaceChildren(...parts);
+  panel.scrollTop = 0;
+}
