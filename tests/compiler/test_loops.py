@@ -5,6 +5,7 @@ import pytest
 
 import samediff
 from samediff.ops import Im2col, LocalResponseNormalization, Upsampling3d
+from samediff.ops.normalization import InstanceNorm
 from samediff.ops.pooling import AveragePool, MaxPool, NormPool
 
 
@@ -20,7 +21,7 @@ def assert_agree(function, shape, *, is_open=False, dtype="float32", gradient=Fa
         feeds = {"x": (3 * rng.standard_normal(sizes)).astype(dtype)}
         found, expected = (graph.output(feeds).values() for graph in graphs.values())
         for a, b in zip(found, expected, strict=True):
-            np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-5, strict=True)
+            np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-6 * np.abs(b).max(), strict=True)
 
 
 WINDOWS = {
@@ -82,3 +83,13 @@ def test_rows_that_end_within_a_vector(size):
 )
 def test_long_reductions_down_columns(reduction, shape, axes, is_open):
     assert_agree(lambda x: getattr(x, reduction)(axes), shape, is_open=is_open)
+
+
+@pytest.mark.parametrize("groups", [2, 4, 5], ids=["even", "pairs", "across-channels"])
+def test_a_group_norm_written_as_an_instance_norm(groups):
+    def normalised(x):
+        images, gain = x.permute(0, 3, 1, 2), x[0, 0, 0, :groups]
+        y = InstanceNorm()(images.reshape(2, groups, -1), gain, gain * 2)
+        return y.reshape(images.sizes) + images
+
+    assert_agree(normalised, (2, 3, 5, 8), gradient=True)

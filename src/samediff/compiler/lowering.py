@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from samediff.compiler.convolutions import lower_depthwise
+from samediff.compiler.group_norms import GROUP_NORM_RULES
 from samediff.compiler.lowered_ops import (
     Branch,
     Commit,
@@ -60,6 +61,7 @@ class Lowering(RewritingGraph):
                 *SIMPLIFICATIONS,
                 share_out_reduction,
                 reduce_in_blocks,
+                *GROUP_NORM_RULES,
                 Rule((IsTraining,), lambda op: self.literal(training)),
                 Rule(
                     (RunNumber,),

@@ -115,11 +115,16 @@ class GroupNorm(Normalization):
         axis = x.ndim - 1 if self.channels_last else 1
         if not may_be_equal(x.dims[axis] % self.groups, 0):
             raise ShapeError(f"{x.dims[axis]} channels cannot be split into {self.groups} groups.")
-        split = list(x.sizes)
-        split[axis : axis + 1] = self.groups, x.dim(axis) // self.groups
-        within = [i for i in range(1, len(split)) if i != axis]
-        y = self.standardized(x.reshape(split), within).reshape(x.sizes)
+        centred = x - self._group_means(x, axis)
+        y = centred * self.inverse_deviation(self._group_means(centred * centred, axis))
         return _rescaled(y, [axis], gain, bias)
+
+    def _group_means(self, x: SDVariable, axis: int) -> SDVariable:
+        """For each channel, the mean of its group. Only the small tensor of means is regrouped."""
+        means = x.mean([i for i in range(1, x.ndim) if i != axis], keepdims=True)
+        split = [x.dim(0), self.groups, x.dim(axis) // self.groups]
+        totals = means.reshape(split).sum(-1, keepdims=True).broadcast_to(split)
+        return totals.reshape(means.sizes) / as_number(split[-1], x)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from samediff.compiler.buffers import estimate, estimate_count
-from samediff.compiler.expressions import Expr, Load, extent, walk
+from samediff.compiler.expressions import Expr, Indexed, Load, extent, walk
 from samediff.compiler.kernels.kernel import KernelWriter
 from samediff.compiler.machine.builder import KernelBuilder
 from samediff.compiler.machine.values import Value
@@ -104,14 +105,24 @@ def estimate_stride(offset: Size, symbol: Symbol) -> float:
 
 
 def main_load(exprs: Iterable[Expr], symbols: Sequence[Symbol]) -> Load | None:
-    """The load that sweeps the most memory along `symbols`, and so should set their order."""
+    """The load that sweeps the most memory along `symbols`, and so should set their order.
+
+    Its offset is that which it would have if indices from data went up one by one.
+    """
+    found = list(walk(exprs))
+    lookups = [x for x in found if isinstance(x, Indexed)]
+
+    def in_order(load: Load) -> Load:
+        unused = [symbol for symbol in symbols if symbol not in load.symbols]
+        steps = {x.symbol: sum(s.size for s in unused if s in x.index.symbols) for x in lookups}
+        return replace(load, offset=Substitution(steps)(load.offset)) if lookups else load
 
     def reach(load: Load) -> tuple[int, bool]:
         swept = [extent(symbol) for symbol in symbols if symbol in load.symbols]
         # Between equals, another layout than row-major was chosen for a reason.
         return estimate_count(swept), not load.buffer.is_row_major
 
-    return max((expr for expr in walk(exprs) if type(expr) is Load), key=reach, default=None)
+    return max((in_order(x) for x in found if type(x) is Load), key=reach, default=None)
 
 
 def in_memory_order(symbols: Sequence[Symbol], offset: Size) -> list[Symbol]:

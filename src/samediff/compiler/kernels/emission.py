@@ -101,6 +101,8 @@ class Scope:
                 self.value(expr)
             elif isinstance(expr, Apply | Store):
                 pending += expr.operands
+            elif isinstance(expr, Indexed):
+                pending += [expr.index, expr.size]
 
     def value(self, expr: Expr) -> Value:
         if expr not in self.known:
