@@ -1,6 +1,11 @@
 """Memory for generated code, which NumPy owns."""
 
-from collections.abc import Sequence
+import functools
+import gc
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,28 +13,89 @@ import numpy as np
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array, DataType
 from samediff.core.errors import OutOfMemoryError
+from samediff.graph.graph import Graph
 
 _ALIGNMENT = 64
+_LEAST_RECYCLED_BYTES = 2**20
+_BYTES_BETWEEN_COLLECTIONS = 2**26
+
+_bytes_since_collection = 0
 
 
 def empty(shape: Sequence[int], dtype: DataType) -> Array:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
-        raise OutOfMemoryError(
-            f"there is no memory for {dtype}{shape_text(shape)}. Try a smaller batch or input."
-        ) from None
+        raise no_memory(f"{dtype}{shape_text(shape)}") from None
+
+
+def no_memory(what: str) -> OutOfMemoryError:
+    return OutOfMemoryError(f"there is no memory for {what}. Try a smaller batch or input.")
 
 
 def aligned_bytes(count: int) -> Array:
     """Memory that starts on a cache line, so that no vector straddles two."""
-    memory = empty([count + _ALIGNMENT], np.dtype(np.uint8))
+    global _bytes_since_collection
+    _bytes_since_collection += count
+    try:
+        memory = np.empty(count + _ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise no_memory(f"{count / 2**30:,.1f} GiB") from None
     return memory[-memory.ctypes.data % _ALIGNMENT :][:count]
+
+
+@contextmanager
+def making_room_for(graph: Graph) -> Iterator[None]:
+    """Before the block loads or copies `graph`, free the dropped ones if they may be large.
+
+    A graph has cycles, and Python's collector goes by the number of objects, not by their bytes.
+    """
+    global _bytes_since_collection
+    if _bytes_since_collection > _BYTES_BETWEEN_COLLECTIONS and gc.isenabled():
+        _bytes_since_collection = 0
+        gc.collect()
+    yield
+    _bytes_since_collection += sum(x.weight.array.nbytes for x in graph.variables if x.weight)
+
+
+class Recycler:
+    """Makes the arrays for one result. Fresh pages cost as much as filling them, so the memory of
+    a large one serves again once the caller has dropped it and every view of it.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[Array] = deque(maxlen=1)
+
+    def maker(self, shape: tuple[int, ...], dtype: DataType) -> Callable[[], Array]:
+        count = math.prod(shape) * dtype.itemsize
+        if count < _LEAST_RECYCLED_BYTES:
+            return functools.partial(empty, shape, dtype)
+        return functools.partial(self._leased, count, shape, dtype)
+
+    def _leased(self, count: int, shape: tuple[int, ...], dtype: DataType) -> Array:
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) != count:
+            memory = aligned_bytes(count)
+        return np.asarray(_Lease(memory, self._spare)).view(dtype).reshape(shape)
+
+
+class _Lease:
+    """The base of every view of a result, which therefore outlives them all."""
+
+    def __init__(self, memory: Array, spare: deque[Array]) -> None:
+        self._memory, self._spare = memory, spare
+        self.__array_interface__ = memory.__array_interface__
+
+    def __del__(self) -> None:
+        self._spare.append(self._memory)
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: DataType) -> Array:
     """A view of memory that something else keeps alive."""
     if 0 in shape:
-        return np.empty(shape, dtype)
+        return empty(shape, dtype)
     interface = {"data": (address, False), "shape": shape, "typestr": f"V{dtype.itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import operator
 import time
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from samediff.backends.allocation import empty
+from samediff.backends.allocation import Recycler
 from samediff.backends.explaining import Plan, Trace, plan_from
 from samediff.backends.feeds import checked_values
 from samediff.backends.loaded import DENSE, EDITED, Loaded
@@ -23,7 +24,7 @@ from samediff.compiler.machine import frame as cells
 from samediff.compiler.machine.pool import MOST_THREADS, default_threads
 from samediff.compiler.machine.target import current_target
 from samediff.compiler.program import build_program
-from samediff.core.dtypes import DataType
+from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock
 from samediff.core.sizes import Substitution
@@ -40,7 +41,8 @@ class Call(NamedTuple):
 
     loaded: Loaded
     sizes: list[int]
-    outputs: list[tuple[tuple[int, ...], DataType]]
+    # Each makes an array for an output.
+    makers: list[Callable[[], Array]]
 
 
 class CompiledExecutable:
@@ -55,6 +57,7 @@ class CompiledExecutable:
         self._pinned: frozenset[int] = frozenset()
         self._programs: dict[Hashable, Loaded] = {}
         self._calls: dict[Hashable, Call] = {}
+        self._recyclers: defaultdict[int, Recycler] = defaultdict(Recycler)
 
     def __call__(
         self, values: Sequence[Any], run_number: int, workspace: Workspace | None = None
@@ -63,8 +66,8 @@ class CompiledExecutable:
         if call is None:
             values = checked_values(self.task.inputs, values)
             call = self._call_for(values, run_number)
-        loaded, sizes, kinds = call
-        outputs = [*itertools.starmap(empty, kinds)]
+        loaded, sizes, makers = call
+        outputs = [*map(operator.call, makers)]
         if self._changing:
             status = loaded.update(values, sizes, outputs, run_number, workspace)
             del outputs[-1:]  # the condition of the update
@@ -105,11 +108,11 @@ class CompiledExecutable:
                 return self._call_for(values, run_number)
         actual = Substitution(dict(zip(loaded.program.symbols, sizes.values())))
         # A size below zero comes of feeds that do not fit, which the run itself will refuse.
-        outputs = [
-            (tuple(max(cast(int, actual(size)), 0) for size in y.shape), y.dtype)
-            for y in loaded.program.allocated
+        makers = [
+            self._recyclers[i].maker(tuple(max(cast(int, actual(n)), 0) for n in y.shape), y.dtype)
+            for i, y in enumerate(loaded.program.allocated)
         ]
-        call = Call(loaded, list(sizes.values()), outputs)
+        call = Call(loaded, list(sizes.values()), makers)
         if not pinned and None not in (signature := tuple(map(_signature, values))):
             _remember(self._calls, signature, call, _MOST_SHAPES)
         return call

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from samediff.backends.allocation import empty, no_memory
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import as_array
 from samediff.core.errors import FeedError, ShapeError, UnknownNameError, quoted
@@ -70,7 +71,10 @@ def _converted(kind: ValueType, value: Any) -> Any:
     if isinstance(kind, ListType):
         elements = (_converted(kind.element, element) for element in value)
         return TensorList.of(kind.dtype, elements, kind.depth)
-    return np.require(as_array(value, kind.dtype), requirements=["C", "A", "E"])
+    try:
+        return np.require(as_array(value, kind.dtype), requirements=["C", "A", "E"])
+    except MemoryError:
+        raise no_memory("a dense copy of it") from None
 
 
 def _check_shape(
@@ -98,4 +102,8 @@ def handed_over(value: Any) -> Any:
     """A result as the caller's own: it shares no memory with a feed, a weight or another result."""
     if isinstance(value, TensorList):
         return [handed_over(element) for element in value]
-    return None if value is None else np.array(value, order="C")
+    if value is None:
+        return None
+    copy = empty(value.shape, value.dtype)
+    copy[...] = value
+    return copy

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from samediff.backends.allocation import making_room_for
 from samediff.backends.executable import Executable, prepare
 from samediff.backends.feeds import keys_for, require_mapping
 from samediff.backends.options import BackendName, Options, Precision
@@ -144,7 +145,7 @@ class Running(Graph):
             super().assign_array(reference, array)
 
     def dup(self) -> Self:
-        with self._lock.held():
+        with making_room_for(self), self._lock.held():
             return super().dup()
 
     __copy__ = dup
