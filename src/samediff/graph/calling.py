@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 
 # A sequence of integers and scalar variables stands for the vector that they make up.
 Operand: TypeAlias = SDVariable | npt.ArrayLike | Sequence["int | SDVariable"] | None
+
+# Quicker ways to make an eager call, added by the layers that have them. None declines a call.
+SHORTCUTS: list[Callable[[DynamicCustomOp, Sequence[Any]], list[Any] | None]] = []
 
 
 def call(
@@ -79,10 +82,17 @@ def _computed(
     op: DynamicCustomOp, inputs: list[Any], out: Array | Sequence[Array] | None
 ) -> list[Any]:
     if out is None:
-        return [_owned(result, inputs) for result in evaluate_op(op, inputs)]
+        return [_owned(result, inputs) for result in _evaluated(op, inputs)]
     if inputs and out is inputs[0] and not op.runs_in_place and op.is_exec_special:
         op.refuse("it cannot overwrite its input. Give out= another array, or leave it out.")
-    return _written(op, evaluate_op(op, inputs), out)
+    return _written(op, _evaluated(op, inputs), out)
+
+
+def _evaluated(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any]:
+    for shortcut in SHORTCUTS:
+        if (results := shortcut(op, inputs)) is not None:
+            return results
+    return evaluate_op(op, inputs)
 
 
 def graph_of(operands: Sequence[Any]) -> Graph | None:
