@@ -70,7 +70,7 @@ def main():
     if options.rounds < 1:
         parser.error(f"--rounds cannot be {options.rounds}. Use 1 or more.")
     for word in options.names or WORKLOADS:
-        if not (matches := [name for name in WORKLOADS if word in (name, *name.split("/"))]):
+        if not (matches := [name for name in WORKLOADS if f"/{word}/" in f"/{name}/"]):
             parser.error(f"no workload is called {word!r}. There are {', '.join(WORKLOADS)}.")
         chosen += matches
 

@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -111,7 +111,8 @@ class FineTuning(Training):
 class FoundingOp(Workload):
     """One op of samediff's, and the function of PyTorch's that does the same.
 
-    With `backward`, a run computes both the result and the gradient.
+    With `backward`, a run computes both the result and the gradient. With `channels_last`, images
+    lie that way in memory, except for ONNX Runtime, which has only the other layout.
     """
 
     op: str
@@ -120,6 +121,7 @@ class FoundingOp(Workload):
     arguments: dict
     shape: tuple[int, ...]
     backward: bool = False
+    channels_last: bool = False
 
     @property
     def engines(self):
@@ -129,17 +131,17 @@ class FoundingOp(Workload):
         import onnx.parser
 
         if (body := _ONNX_BODIES.get(self.function)) is None:
-            self._graph().save(path)
+            replace(self, channels_last=False)._graph().save(path)
             return
         header = '<ir_version: 8, opset_import: ["" : 17]>'
         signature = f"op (float{list(self.shape)} x) => (float[] y)"
         onnx.save(onnx.parser.parse_model(f"{header} {signature} {{ {body} }}"), path)
 
     def start(self, engine, path):
-        feeds = {"x": noise(self.shape)}
+        x = noise(self.shape)
         if engine == "onnxruntime":
-            return engines.onnxruntime_inference(path, feeds)
-        return self._in_torch(feeds) if engine == "torch" else self._in_samediff(feeds)
+            return engines.onnxruntime_inference(path, {"x": x})
+        return self._in_torch(x) if engine == "torch" else self._in_samediff(x)
 
     def check(self, answers, expected):
         # PyTorch's unfold merges the axes that im2col keeps apart.
@@ -148,32 +150,53 @@ class FoundingOp(Workload):
     def least_bytes(self, answers):
         return (4 * np.prod(self.shape) + answers[0].nbytes) * (2 if self.backward else 1)
 
+    def _order(self, shape):
+        """The axes of an array in the order in which they lie in memory. Patches have only one."""
+        is_moved = self.channels_last and len(shape) == len(self.shape)
+        return [0, *range(2, len(shape)), 1] if is_moved else list(range(len(shape)))
+
+    def _stored(self, array):
+        return np.ascontiguousarray(array.transpose(self._order(array.shape)))
+
+    def _restored(self, stored):
+        """A view with the channels second."""
+        return stored.transpose(np.argsort(self._order(stored.shape)))
+
     def _graph(self):
         import samediff
 
         graph, op = samediff.SameDiff(threads=THREADS), getattr(samediff.ops, self.op)
-        graph.outputs = [op(**self.properties)(graph.placeholder("x", self.shape), name="y")]
+        order = self._order(self.shape)
+        x = graph.placeholder("x", [self.shape[axis] for axis in order])
+        y = op(**self.properties)(
+            x.permute(np.argsort(order).tolist()) if self.channels_last else x
+        )
+        y = y.permute(self._order(y.shape)) if self.channels_last else y
+        graph.outputs = [y]
         return graph
 
-    def _in_samediff(self, feeds):
-        graph = self._graph()
+    def _in_samediff(self, x):
+        graph, feeds = self._graph(), {"x": self._stored(x)}
+        (y,) = graph.outputs
         if not self.backward:
-            return lambda: [graph.output(feeds)["y"]]
-        seeds = {"y": noise(graph["y"].shape, seed=1)}
+            return lambda: [self._restored(graph.output_single(feeds))]
+        shape = [y.shape[axis] for axis in np.argsort(self._order(y.shape))]
+        seeds = {y.name: self._stored(noise(shape, seed=1))}
 
         def run():
             slopes, results = graph.calculate_gradients_and_outputs(feeds, ["x"], cotangents=seeds)
-            return [results["y"], slopes["x"]]
+            return [self._restored(results[y.name]), self._restored(slopes["x"])]
 
         return run
 
-    def _in_torch(self, feeds):
+    def _in_torch(self, x):
         torch = engines.pytorch()
         function = getattr(torch.nn.functional, self.function)
-        x = torch.from_numpy(feeds["x"]).requires_grad_(self.backward)
+        x = torch.from_numpy(self._restored(self._stored(x))).requires_grad_(self.backward)
         if not self.backward:
             return lambda: [function(x, **self.arguments).numpy()]
-        seed = torch.from_numpy(noise(function(x, **self.arguments).shape, seed=1))
+        seed = noise(function(x, **self.arguments).shape, seed=1)
+        seed = torch.from_numpy(self._restored(self._stored(seed)))
 
         def run():
             y = function(x, **self.arguments)
@@ -229,6 +252,12 @@ WORKLOADS = {
     "train/encoder": Training("encoder", (8, 64, 384), (8, 64, 384)),
     "train/mlp": Training("mlp", (32, 784), (32, 10)),
     "train/minilm": FineTuning(batch_size=8, lengths=(19, 64, 33, 48)),
-    **{f"forward/{name}": FoundingOp(*row) for name, row in _FOUNDING_OPS.items()},
-    **{f"backward/{name}": FoundingOp(*row, backward=True) for name, row in _FOUNDING_OPS.items()},
+    **{
+        f"{direction}/{name}/{layout}": FoundingOp(
+            *row, direction == "backward", layout == "channels-last"
+        )
+        for direction, backward in (("forward", False), ("backward", True))
+        for name, row in _FOUNDING_OPS.items()
+        for layout, channels_last in (("channels-first", False), ("channels-last", True))
+    },
 }
