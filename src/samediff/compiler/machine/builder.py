@@ -82,7 +82,8 @@ class KernelBuilder:
         head = f"define {result} @{ENTRY}({', '.join(map(str, self.parameters))}) {attributes} {{"
         lines = [*self._declarations.values(), head, *self._reserved, *self._blocks[0].lines, "}"]
         callees = tuple((name, function) for function, name in self._callees.items())
-        return Function("\n".join(lines), self.target, callees, optimise)
+        # Checked code is slow whatever LLVM does with it, so it is at least compiled quickly.
+        return Function("\n".join(lines), self.target, callees, optimise and not self.target.checks)
 
     # Values
 
