@@ -2,7 +2,7 @@ site_name: samediff
 site_dir: build/manual
 strict: true
 use_directory_urls: false  # so that the pages open from the disk; searching needs `mkdocs serve`
-exclude_docs: "*.py"
+exclude_docs: "*.py*"
 hooks: [docs/hooks.py]
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 
