@@ -77,10 +77,15 @@ class MaxPool(Pool):
     def winners(self, x: SDVariable, y: SDVariable) -> SDVariable:
         """The row-major number of the tap that each element of the result `y` came from."""
         windows = self.windows(x)
-        wins = attains(windows.unfold(x, -math.inf), y.expand_dims(windows.tap_axes))
-        if windows.overhangs:
-            wins &= windows.unfold(_ones(x, windows, windows.sizes)) > 0
-        return where(wins, self._tap_numbers(x), math.prod(self.kernel)).min(windows.tap_axes)
+
+        def first(wins: SDVariable) -> SDVariable:
+            return where(wins, self._tap_numbers(x), math.prod(self.kernel)).min(windows.tap_axes)
+
+        winner = first(attains(windows.unfold(x, -math.inf), y.expand_dims(windows.tap_axes)))
+        if not windows.overhangs:
+            return winner
+        # Padding comes first only if all taps tie at the lowest number there is.
+        return maximum(winner, first(windows.unfold(_ones(x, windows, windows.sizes)) > 0))
 
     def _tap_numbers(self, x: SDVariable) -> SDVariable:
         return Iota()(x.graph.literal(math.prod(self.kernel))).cast_to(INT32).reshape(self.kernel)

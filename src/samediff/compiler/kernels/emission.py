@@ -221,7 +221,7 @@ class Scope:
                 return
             has_room = edge._all_hold(room)
             with k.when(has_room):
-                yield replace(edge.inside(), region=Region.STRAYING)
+                yield replace(edge._pinned(), region=Region.STRAYING)
             with k.when(~has_room):
                 yield replace(edge._pinned(), region=Region.SELDOM)
 

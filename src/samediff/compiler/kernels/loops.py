@@ -33,7 +33,7 @@ from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.operations import cost_of
 from samediff.compiler.kernels.transposing import Tiling
 from samediff.compiler.machine.target import Target
-from samediff.core.dtypes import FLOAT32
+from samediff.core.dtypes import BOOL, FLOAT32
 from samediff.core.sizes import Size, Symbol, minimum, product, symbols_in
 
 # An item is about this much work: enough to hide finding its indices, and little enough to share.
@@ -135,13 +135,21 @@ def _widths(
                 for a in runs
             ):
                 return [1]
-    # Several registers at once hide the latency of a running total or of a long formula, and share
-    # the index work. But the wider a vector is, the more often it meets an edge.
-    margins = (m for x in walk(statements) if isinstance(x, Guarded) for m in x.margins)
-    is_long = estimate(_work(statements, skipping=_reductions(statements))) >= _LONG_FORMULA
-    registers = 1 if inner.symbol in symbols_in(*margins) else 4 if reductions else 1 + is_long
     narrow = [4] if isinstance(inner.extent, int) and native > 4 else []
-    return list(dict.fromkeys([registers * native, native, *narrow]))
+    return list(
+        dict.fromkeys([_registers(inner, statements, bool(reductions)) * native, native, *narrow])
+    )
+
+
+def _registers(inner: Axis, statements: Sequence[Expr], has_windows: bool) -> int:
+    """Several at once hide the latency of a running total or of a long formula."""
+    exprs = list(walk(statements))
+    if any(isinstance(x, Apply) and x.dtype == x.arguments[0].dtype == BOOL for x in exprs):
+        return 1  # LLVM combines wider masks as bytes, packing and unpacking each
+    margins = (margin for x in exprs if isinstance(x, Guarded) for margin in x.margins)
+    if has_windows and inner.symbol not in symbols_in(*margins):
+        return 4  # but the wider a vector is, the more often it meets an edge
+    return 2 if estimate(_work(statements, _reductions(statements))) >= _LONG_FORMULA else 1
 
 
 def _fewest(widths: Sequence[int], size: Size, native: int) -> list[int]:
