@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from samediff.core.dtypes import STRING, DataType
-from samediff.core.errors import SameDiffError, ShapeError
+from samediff.core.errors import OutOfMemoryError, SameDiffError, ShapeError
 from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType, type_of
 
 if TYPE_CHECKING:
@@ -47,8 +48,7 @@ def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = N
     """The outputs of one op, with the checks that inference makes when a node is added."""
     try:
         expected = _expected(op, inputs)
-        with np.errstate(all="ignore"):
-            results = op.reference(*inputs)
+        results = _reference(op, inputs)
         results = results if isinstance(results, list | tuple) else [results]
         outputs = [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
         if expected is not None:
@@ -60,6 +60,20 @@ def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = N
         )
         raise
     return outputs
+
+
+def _reference(op: DynamicCustomOp, inputs: Sequence[Any]) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return op.reference(*inputs)
+    except (MemoryError, ValueError) as error:
+        # For a size that it cannot even count, NumPy raises a plain ValueError.
+        is_size = isinstance(error, MemoryError) or re.search("is too (big|large)", str(error))
+        if isinstance(error, SameDiffError) or not is_size:
+            raise
+        raise OutOfMemoryError(
+            "there is no memory for its result. Try a smaller batch or input."
+        ) from None
 
 
 def _expected(op: DynamicCustomOp, inputs: Sequence[Any]) -> Sequence[ValueType] | None:

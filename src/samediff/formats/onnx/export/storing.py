@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from samediff.core.dtypes import STRING, Array
 from samediff.core.errors import ArgumentError
-from samediff.formats.files import replacing
+from samediff.formats.files import replacing_together
 from samediff.formats.onnx.export.model import to_model
 from samediff.formats.onnx.source import ModelSource, all_tensors, stored_number
 from samediff.graph.graph import Graph
@@ -43,15 +42,15 @@ def export_onnx(
             "Leave out external_data=False."
         )
     data_path = Path(f"{os.fspath(path)}.data")
-    with ExitStack() as files:
-        file, data = files.enter_context(replacing(path)), None
+    with replacing_together() as draft_of:
+        file, data = draft_of(path), None
         for _, tensor in all_tensors(model.graph):
             if (number := stored_number(tensor)) is None:
                 continue
             array = arrays[number]
             tensor.ClearField("external_data")
             if external_data and array.nbytes > _LARGEST_INLINE and array.dtype != STRING:
-                data = data or files.enter_context(replacing(data_path))
+                data = data or draft_of(data_path)
                 _append(data, data_path.name, tensor, array)
             else:
                 tensor.ClearField("data_location")
