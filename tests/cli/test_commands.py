@@ -14,27 +14,11 @@ from training.onnx_models import classifier, run_onnxruntime
 from training.tensorflow_models import frozen_classifier
 
 import samediff as sd
-from samediff.cli import main
 from samediff.training.classifiers.pictures import Preprocessing
 
 COLOURS = {"blue": (30, 60, 220), "green": (40, 200, 60), "red": (220, 40, 30)}
 QUICK = ["--epochs", 6, "--batch-size", 6, "--lr", 0.05]
 X = np.random.default_rng(0).standard_normal((4, 3, 8, 8), np.float32)
-
-
-@pytest.fixture
-def samediff(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, and gives what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        assert (exit.value.code or 0) == status, printed.err
-        return printed
-
-    return run
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from samediff import __version__
 from samediff.cli.benchmarking import bench
 from samediff.cli.converting import convert
 from samediff.cli.demo import demo
+from samediff.cli.diffing import diff
 from samediff.cli.evaluating import evaluate
 from samediff.cli.exiting import STATUSES, exiting
 from samediff.cli.finetuning import finetune
@@ -35,7 +36,7 @@ app = typer.Typer(
     + f"\n\n{STATUSES}",
 )
 
-_COMMANDS: dict[Callable[..., None], list[str]] = {
+_COMMANDS: dict[Callable[..., int | None], list[str]] = {
     demo: ["demo", "demo --keep models/"],
     inspect: ["inspect model.onnx --weights", "inspect model.onnx --shape x=1,3,224,224 --json"],
     view: ["view model.onnx -o model.html", "view model.onnx --input x=batch.npy"],
@@ -51,9 +52,14 @@ _COMMANDS: dict[Callable[..., None], list[str]] = {
         "convert frozen.pb model.onnx --output logits --shape input=batch,224,224,3",
         "convert model.onnx slopes.onnx --gradients",
     ],
+    diff: [
+        "diff model.onnx optimised.onnx --input x=batch.npy",
+        "diff model.onnx --backend reference,compiled",
+        "diff model.onnx --precision float64,float32",
+    ],
     saliency: [
         "saliency resnet18.onnx photo.jpg -o why.png",
-        "saliency tuned.onnx photo.jpg -o why.png --class cat --smooth 25",
+        "saliency tuned.onnx photo.jpg -o why.png --class cat --mean 0.5 --std 0.5",
     ],
     finetune: [
         "finetune resnet18.onnx photos/ -o tuned.onnx",
@@ -62,7 +68,7 @@ _COMMANDS: dict[Callable[..., None], list[str]] = {
     evaluate: ["evaluate tuned.onnx test-photos/", "evaluate model.onnx data.npz --json"],
 }
 for _command, _examples in _COMMANDS.items():
-    app.command(epilog=examples(*_examples))(exiting(_command))
+    app.command(epilog=examples(*_examples))(exiting(_command, 2 if _command is diff else 1))
 
 
 def _show_version(is_asked: bool) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from samediff.cli.terminal import note, printable
+from samediff.cli.terminal import note
 from samediff.core.dtypes import STRING, Array, is_float
 from samediff.core.errors import ArgumentError, FeedError, FileError, quoted
+from samediff.core.text import printable
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable

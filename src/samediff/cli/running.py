@@ -26,12 +26,12 @@ from samediff.cli.terminal import (
     parsed_preprocessing,
     parsed_shapes,
     print_table,
-    printable,
     show,
     working,
 )
 from samediff.core.dtypes import STRING, Array, is_float
 from samediff.core.errors import ArgumentError
+from samediff.core.text import printable
 from samediff.core.types import TensorType, type_of
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing

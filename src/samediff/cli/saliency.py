@@ -49,8 +49,11 @@ def saliency(
         typer.Option("--class", metavar="NAME", help="A name or number; by default the likeliest."),
     ] = None,
     smooth: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Average over N noisy copies (SmoothGrad).")
-    ] = 0,
+        int,
+        typer.Option(
+            min=0, metavar="N", help="Noisy copies to average over; 0 for the plain gradient."
+        ),
+    ] = 25,
     scores: Scores = None,
     mean: Mean = None,
     std: Deviation = None,

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from samediff.core.errors import ArgumentError
+from samediff.core.text import printable
 
 
 class Backend(enum.StrEnum):
@@ -69,11 +70,6 @@ Size = Annotated[
 def examples(*commands: str) -> str:
     """The end of a help page. The backspace tells click to keep the lines as they are."""
     return "\b\nExamples:\n" + "\n".join(f"  samediff {command}" for command in commands)
-
-
-def printable(text: object) -> str:
-    """One line, with control characters spelled out: a name in a file must not steer a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def show(text: object = "") -> None:

@@ -53,7 +53,8 @@ class Saliency:
 
         levels = Image.fromarray((255 * _scaled(self.slopes)).astype(np.uint8))
         levels = levels.resize(size, Image.Resampling.BILINEAR)
-        heat = _scaled(np.asarray(levels.filter(ImageFilter.GaussianBlur(_BLUR * min(size)))))
+        heat = np.asarray(levels.filter(ImageFilter.GaussianBlur(_BLUR * min(size))))
+        heat = _scaled(heat - heat.min() if np.ptp(heat) else heat)  # noise leaves a floor
         stops = np.linspace(0, 1, len(_COLOURS))
         colours = np.stack([np.interp(heat, stops, channel) for channel in _COLOURS.T], axis=-1)
 
@@ -100,7 +101,8 @@ def saliency_of(
     classes = recorded_classes(graph) or []
     if len(classes) != len(row):
         classes = list(map(str, range(len(row))))
-    chosen = int(row.argmax()) if wanted is None else _number_of(wanted, classes)
+    best = int(values[logits.name].reshape(copies, -1)[0].argmax())
+    chosen = best if wanted is None else _number_of(wanted, classes)
 
     if not x.is_differentiable:
         convert_data_types(graph, {x: FLOAT32})

@@ -1,0 +1,1 @@
+"""Finds where two models, or two ways of running one, part."""
