@@ -24,6 +24,7 @@ nav:
       - graphs.md
       - custom-ops.md
       - cli.md
+      - onnxruntime.md
       - from-nd4j.md
   - Reference:
       - training.md

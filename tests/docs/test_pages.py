@@ -71,7 +71,7 @@ def samples(tmp_path_factory):
     [
         pytest.param(page, id=page.stem, marks=() if page.parent == ROOT else pytest.mark.slow)
         for page in PAGES
-        if program_of(page) and page.name != "cli.md"
+        if program_of(page)
     ],
 )
 def test_examples_run(page, samples, tmp_path):

@@ -34,8 +34,9 @@ from samediff.core.errors import ArgumentError, UnknownNameError, quoted
 from samediff.core.text import printable
 from samediff.core.types import TensorType
 from samediff.facade.samediff import SameDiff
-from samediff.graph.variable import Node, SDVariable
+from samediff.graph.variable import SDVariable
 from samediff.loading import load
+from samediff.viewing.facts import op_label
 
 _RELATIVE, _NARROW_RELATIVE = 1e-4, 2e-2
 _MOST_NAMES_SHOWN = 4
@@ -169,17 +170,13 @@ def _names(pair: Pair) -> str:
 def _formula(x: SDVariable) -> str:
     if (node := x.producer) is None:
         return x.name
-    return f"{_kind(node)}({', '.join(y.name for y in node.inputs)})"
-
-
-def _kind(node: Node) -> str:
-    name = node.op.properties_for_function().get("name")
-    return name if node.source is not None and isinstance(name, str) else node.op.op_name
+    return f"{op_label(node)}({', '.join(y.name for y in node.inputs)})"
 
 
 def _changed_properties(pair: Pair) -> Iterator[tuple[str, str]]:
-    if pair.a.producer and pair.b.producer and _kind(pair.a.producer) == _kind(pair.b.producer):
-        ours, theirs = (x.op.properties_for_function() for x in (pair.a.producer, pair.b.producer))
+    nodes = [x.producer for x in (pair.a, pair.b) if x.producer]
+    if len(nodes) == 2 and len({(type(node.op), op_label(node)) for node in nodes}) == 1:
+        ours, theirs = (node.op.properties_for_function() for node in nodes)
         for properties in (ours, theirs):
             properties.update(properties.pop("attributes", ()))
         for name in ours | theirs:

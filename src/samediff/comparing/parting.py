@@ -156,15 +156,19 @@ def _look_alikes(
     """Early tensors of one size, unless either is much closer to another."""
     errors: dict[tuple[SDVariable, SDVariable], float] = {}
     views = {}
-    for x, y in itertools.product(_earliest(a, ours), _earliest(b, theirs)):
+    ours, theirs = _earliest(a, ours), _earliest(b, theirs)
+    for x, y in itertools.product(ours, theirs):
         for view in layouts_of(b.values[y], a.values[x]):
             error = _distance(a.values[x], view)
             if error < errors.get((x, y), math.inf):
                 errors[x, y], views[x, y] = error, view
 
     def rank(pair: tuple[SDVariable, SDVariable]) -> tuple[int, float]:
-        first, second = (x.producer and x.producer.op for x in pair)
-        return ours.index(pair[0]), errors[pair] * (1 if first == second else 2)
+        """A's order; then closeness, helped by the same op and the same way from sound tensors."""
+        x, y = pair
+        is_same_op = x.producer and y.producer and x.producer.op == y.producer.op
+        detour = abs(len(a.leading_to(x, ours)) - len(b.leading_to(y, theirs)))
+        return ours.index(x), errors[pair] * (1 if is_same_op else 3) * (1 + detour)
 
     for x, y in sorted(errors, key=rank):
         rivals = (e for pair, e in errors.items() if x in pair or y in pair)
