@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
 from dataclasses import dataclass, field
 
 from samediff.core.errors import ArgumentError, UnknownNameError
 from samediff.formats.files import replacing
+
+# Beyond this an axis overflows. Such a value is left out, as NaN and infinity are.
+_LARGEST_DRAWN = 1e300
 
 
 @dataclass
@@ -51,7 +53,7 @@ class History:
         panels: dict[str, dict[str, list[tuple[float, float]]]] = {}
         for record in self.records:
             for name, value in record.items():
-                if name not in ("epoch", "seconds") and math.isfinite(value):
+                if name not in ("epoch", "seconds") and abs(value) < _LARGEST_DRAWN:
                     measure = name.removeprefix("validation_")
                     side = "training" if measure == name else "validation"
                     curve = panels.setdefault(measure, {}).setdefault(side, [])

@@ -62,7 +62,7 @@ def _panel(title: str, curves: Mapping[str, Curve]) -> Image.Image:
 
 def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
     """Two or more round numbers that span a range."""
-    rough = max(high - low, abs(high) * 1e-3) / 6 or 1
+    rough = max(max(high - low, abs(high) * 1e-3) / 6 or 1, 1e-300)
     unit = 10.0 ** math.floor(math.log10(rough))
     step = max(next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough), least_step)
     first = math.floor(low / step)
