@@ -25,6 +25,7 @@ nav:
       - custom-ops.md
       - cli.md
       - onnxruntime.md
+      - onnxruntime.md
       - from-nd4j.md
   - Reference:
       - training.md
