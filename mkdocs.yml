@@ -8,6 +8,7 @@ validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn
 
 theme:
   name: readthedocs
+  sticky_navigation: false
   highlightjs: false  # it would come from another host; Pygments colours the code instead
 extra_css: [manual.css]
 
@@ -24,7 +25,6 @@ nav:
       - graphs.md
       - custom-ops.md
       - cli.md
-      - onnxruntime.md
       - onnxruntime.md
       - from-nd4j.md
   - Reference:
