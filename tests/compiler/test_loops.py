@@ -93,3 +93,28 @@ def test_a_group_norm_written_as_an_instance_norm(groups):
         return y.reshape(images.sizes) + images
 
     assert_agree(normalised, (2, 3, 5, 8), gradient=True)
+
+
+@pytest.mark.usefixtures("cpu_level")
+@pytest.mark.parametrize("shape", [(35, 1029), (2, 37, 19, 3), (69, 17, 3, 3)])
+def test_one_operand_in_another_layout(shape):
+    def turned(x):
+        return x.reshape(shape[::-1]).permute(range(x.ndim)[::-1])
+
+    assert_agree(lambda x: x + turned(x[::-1] if len(shape) == 2 else x), shape)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_open"),
+    [
+        (lambda x: x.permute(1, 0, 2).reshape(x.dim(1), -1), False),
+        (lambda x: x.permute(1, 0, 2).reshape(x.dim(1), -1).sum(1), False),
+        (lambda x: x.permute(1, 0, 2).reshape(-1, 7)[:, 1:], False),
+        (lambda x: x.graph.nn.softmax(x.permute(1, 0, 2).reshape(x.dim(1), -1)), False),
+        (lambda x: x.permute(1, 0, 2), False),
+        (lambda x: x.permute(1, 0, 2), True),
+    ],
+    ids=["heads", "summed", "regrouped", "softmax", "panels", "open-panels"],
+)
+def test_rows_that_are_put_together_from_runs(function, is_open):
+    assert_agree(function, (37, 5, 21), is_open=is_open)

@@ -26,6 +26,9 @@ from samediff.core.sizes import (
     terms_of,
 )
 
+# An index that is divided by up to this has each remainder computed apart, and is not split.
+LONGEST_PERIOD = 4
+
 
 class Axis(NamedTuple):
     """One loop. The `absorbed` symbols of outer axes stay 0, and `symbol` runs on through them."""
@@ -80,16 +83,20 @@ def coordinates(
     return bindings | (axes[0].at(position) if axes else {})
 
 
+def divisions_in(exprs: Iterable[Expr]) -> Iterator[tuple[Size, ...]]:
+    """The dividend and the divisor of each quotient that an index expression is made of."""
+    sizes = dict.fromkeys(size for expr in walk(exprs) for size in expr.sizes)
+    for atom in (atom for size in sizes for term in terms_of(size) for atom in term):
+        if isinstance(atom, Call) and atom.function == "floordiv":
+            yield atom.arguments
+
+
 def period_along(exprs: Iterable[Expr], symbol: Symbol) -> int:
     """The small number that index expressions divide `symbol` by, or 1 if there is none."""
-    calls = (atom for size in index_expressions(exprs) for term in terms_of(size) for atom in term)
-    divisors = [
-        call.arguments[1]
-        for call in calls
-        if isinstance(call, Call) and call.function == "floordiv" and symbol in call.symbols
-    ]
+    divisors = [b for a, b in divisions_in(exprs) if symbol in symbols_in(a, b)]
     period = math.lcm(*(d if isinstance(d, int) else 0 for d in divisors))
-    return period if 1 <= period <= 4 and estimate(extent(symbol)) >= 4 * period else 1
+    is_short = 1 <= period <= LONGEST_PERIOD
+    return period if is_short and estimate(extent(symbol)) >= 4 * period else 1
 
 
 def estimate_stride(offset: Size, symbol: Symbol) -> float:

@@ -31,15 +31,20 @@ from samediff.compiler.kernels.axes import (
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.operations import cost_of
-from samediff.compiler.kernels.transposing import Tiling
+from samediff.compiler.kernels.splitting import without_divisions
+from samediff.compiler.kernels.transposing import Staging, Tiling
 from samediff.compiler.machine.target import Target
 from samediff.core.dtypes import BOOL, FLOAT32
-from samediff.core.sizes import Size, Symbol, minimum, product, symbols_in
+from samediff.core.sizes import Size, Symbol, coefficient_of, minimum, product, symbols_in
 
 # An item is about this much work: enough to hide finding its indices, and little enough to share.
 _WORK_PER_ITEM = 8192
 # A formula of this much work is a chain too long for the CPU to overlap with the next vector's.
 _LONG_FORMULA = 16
+# A run of up to this many elements ends before the CPU sees that it could fetch ahead.
+_LONGEST_SHORT_RUN = 64
+# How many rows it can fetch ahead in at once.
+_STREAMS = 16
 
 
 def loop_kernel(
@@ -49,7 +54,7 @@ def loop_kernel(
 
     Statements that may meet at one address must run `in_order`, on one thread.
     """
-    k = KernelWriter(target)
+    k, (symbols, statements) = KernelWriter(target), without_divisions(symbols, statements)
     axes = merged(symbols, index_expressions(statements)) or [Axis(Symbol(extent=1), 1)]
     inner = axes[-1]
     reductions = _reductions(statements)
@@ -60,28 +65,33 @@ def loop_kernel(
     may_repeat = not in_order and _may_repeat(statements)
     if may_repeat and not per_row and (tiling := Tiling.of(target, axes, statements)):
         return k.kernel(kind, tiling.write(k), total_work)
+    if not in_order and (staging := Staging.of(target, symbols, statements)):
+        return k.kernel(kind, staging.write(k), total_work)
     widths = _widths(target, inner, statements, per_element, in_order)
     overlaps = may_repeat and widths != [1]
     if overlaps:
         widths = _fewest(widths, inner.extent, target.lanes(FLOAT32))
     split, length = _split(axes, max(estimate(work), 1), widths[0], whole_rows=bool(per_row))
+    across = None
     if in_order:
         split, length = 0, axes[0].extent
-    outer = axes[:split]
+    elif not per_row and (across := _next_in_memory(axes, statements)):
+        split, length = len(axes) - 2, _STREAMS
     pieces = Pieces(axes[split].extent, length, widths[-1] if axes[split] is inner else 1)
+    piece = Axis(Symbol("piece", extent=pieces.count), pieces.count)
+    outer = sorted([*axes[:split], piece], key=lambda axis: axis is across)
     cut = overlapping_vectors if overlaps else vectors
 
     with k.loop(k.begin, k.end) as item, ExitStack() as loops:
-        place, piece = divmod(item, k.size(pieces.count))
-        scope = Scope(k, coordinates(place, outer, [k.size(axis.extent) for axis in outer]))
-        start, stop = pieces.range_of(k, piece)
+        scope = Scope(k, coordinates(item, outer, [k.size(axis.extent) for axis in outer]))
+        start, stop = pieces.range_of(k, scope.bindings[piece.symbol])
         for axis, following in zip(axes[split:], axes[split + 1 :]):
             scope = scope.inside(axis.at(loops.enter_context(k.loop(start, stop))))
             start, stop = k.index(0), k.size(following.extent)
         scope.hoist(statements, [inner.symbol, *inner.absorbed])
         for position, lanes in cut(k, start, stop, inner.extent, widths):
             scope.along(inner, position, lanes).run(statements)
-    items = product(axis.extent for axis in outer) * pieces.count
+    items = product(axis.extent for axis in outer)
     items *= product(minimum(axis.extent, 1) for axis in axes[split + 1 :])
     return k.kernel(kind, items, total_work)
 
@@ -95,6 +105,21 @@ def _may_repeat(statements: Sequence[Expr]) -> bool:
     exprs = list(walk(statements))
     written = {x.buffer.owner for x in exprs if isinstance(x, Store)}
     return written.isdisjoint(x.buffer.owner for x in exprs if type(x) is Load)
+
+
+def _next_in_memory(axes: Sequence[Axis], statements: Sequence[Expr]) -> Axis | None:
+    """Where short runs are read from far apart, as in packing, the outer axis that continues them.
+
+    Items that follow it read a few rows in order, which the CPU can fetch ahead.
+    """
+    load = main_load(statements, [axis.symbol for axis in axes])
+    run = axes[-1].extent
+    if load is None or len(axes) < 3 or not isinstance(run, int) or run > _LONGEST_SHORT_RUN:
+        return None
+    *strides, apart, step = (coefficient_of(load.offset, axis.symbol) for axis in axes)
+    if step != 1 or apart is None or estimate(apart) <= _LONGEST_SHORT_RUN:
+        return None
+    return next((axis for axis, stride in zip(axes, strides) if stride == run), None)
 
 
 def _work(exprs: Sequence[Expr], skipping: Sequence[Expr] = ()) -> Size:

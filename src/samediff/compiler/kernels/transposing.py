@@ -5,30 +5,37 @@ That serves a change of layout, and an innermost axis that is too short for a ve
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from samediff.compiler.buffers import estimate_count
-from samediff.compiler.expressions import Expr, Store
+from samediff.compiler.expressions import Apply, Constant, Expr, Load, Store, walk
 from samediff.compiler.kernels.axes import (
     Axis,
     Pieces,
     coordinates,
     estimate_stride,
+    index_expressions,
     main_load,
+    merged,
     overlapping_vectors,
+    vectors,
 )
 from samediff.compiler.kernels.emission import WIDEST_SHUFFLED_STRIDE, Scope, interleaved
 from samediff.compiler.kernels.kernel import KernelWriter
-from samediff.compiler.kernels.storage import to_memory
+from samediff.compiler.kernels.storage import from_memory, memory_type, to_memory
 from samediff.compiler.machine.target import Target
-from samediff.compiler.machine.values import Value
-from samediff.core.sizes import Size, coefficient_of, product
+from samediff.compiler.machine.values import Pointer, Value
+from samediff.core.dtypes import FLOAT32
+from samediff.core.sizes import Size, Symbol, coefficient_of, product
 
 # An item is a block of about this many elements, so that both its layouts stay in the first cache.
 _BLOCK = 64 * 64
 # A larger square would leave more axes too short for it, and turn no faster.
 _LARGEST_SIDE = 8
+# A staged block lies on the stack, since an update cannot stop halfway to ask for memory.
+_STAGED_ROWS, _STAGED_COLUMNS = 16, 512
 
 
 class Tiling(NamedTuple):
@@ -58,7 +65,11 @@ class Tiling(NamedTuple):
             step = coefficient_of(load.offset, axis.symbol)
             fills_rows = is_narrow and coefficient_of(statement.offset, axis.symbol) == rows
             longest = WIDEST_SHUFFLED_STRIDE if fills_rows else int(is_scattered)
-            if step in range(1, longest + 1) and estimate_count([axis.extent]) >= lanes:
+            if (
+                step in range(-min(longest, 1), longest + 1)
+                and step
+                and estimate_count([axis.extent]) >= lanes
+            ):
                 return cls(statement, [a for a in outer if a is not axis], axis, inner, lanes, rows)
         return None
 
@@ -70,14 +81,9 @@ class Tiling(NamedTuple):
         is_read_shorter = estimate_count([read.extent]) < estimate_count([written.extent])
         down = Pieces(read.extent, 64 if is_read_shorter else length, self.lanes)
         across = Pieces(written.extent, length if is_read_shorter else 64, self.rows)
-        with k.loop(k.begin, k.end) as item:
-            rest, column = divmod(item, k.size(across.count))
-            place, row = divmod(rest, k.size(down.count))
-            scope = Scope(k, coordinates(place, others, [k.size(axis.extent) for axis in others]))
-            tops = overlapping_vectors(k, *down.range_of(k, row), read.extent, [self.lanes])
-            for top, lanes in tops:
-                span = across.range_of(k, column)
-                for left, rows in overlapping_vectors(k, *span, written.extent, [self.rows]):
+        with _block(k, others, down, across) as (scope, column_span, row_span):
+            for top, lanes in overlapping_vectors(k, *column_span, read.extent, [self.lanes]):
+                for left, rows in overlapping_vectors(k, *row_span, written.extent, [self.rows]):
                     self._tile(scope.along(read, top, lanes), left, rows)
         return product(axis.extent for axis in others) * down.count * across.count
 
@@ -100,6 +106,91 @@ class Tiling(NamedTuple):
             for lane, column in enumerate(_transposed(vectors)):
                 place = corner | self.read.at(corner[self.read.symbol] + lane)
                 (memory + k.size(statement.offset, place)).store(column)
+
+
+class Staging(NamedTuple):
+    """Elementwise work with one operand in another layout, as a gradient may be beside its weight.
+
+    Each item turns a block of that operand into the others' layout, and then goes through it.
+    """
+
+    statements: Sequence[Expr]
+    operand: Load
+    others: Sequence[Axis]
+    read: Axis
+    # The axes within `read`: as one, and as the operand needs them.
+    written: Axis
+    parts: Sequence[Axis]
+    lanes: int
+
+    @classmethod
+    def of(
+        cls, target: Target, symbols: Sequence[Symbol], statements: Sequence[Expr]
+    ) -> Staging | None:
+        exprs, lanes = list(walk(statements)), min(target.lanes(FLOAT32), _LARGEST_SIDE)
+        if not symbols or not all(isinstance(x, Apply | Constant | Load) for x in exprs):
+            return None
+        loads = [x for x in exprs if isinstance(x, Load)]
+        strays = [x for x in loads if estimate_stride(x.offset, symbols[-1]) > lanes]
+        if len(strays) != 1 or type(operand := strays[0]) is not Load:
+            return None
+        steps = [coefficient_of(operand.offset, symbol) for symbol in symbols]
+        if 1 not in steps:
+            return None
+        end = steps.index(1) + 1
+        *others, read = merged(symbols[:end], index_expressions(statements))
+        written, *more = merged(symbols[end:], [x.offset for x in loads if x is not operand])
+        is_large = all(isinstance(a.extent, int) and a.extent >= 2 * lanes for a in (read, written))
+        parts = merged(symbols[end:], [operand.offset])
+        staging = cls(statements, operand, others, read, written, parts, lanes)
+        return staging if is_large and not more else None
+
+    def write(self, k: KernelWriter) -> Size:
+        """Write the kernel's body, and return its number of items."""
+        read, written, lanes, dtype = self.read, self.written, self.lanes, self.operand.dtype
+        down, across = (
+            Pieces(read.extent, _STAGED_ROWS, lanes),
+            Pieces(written.extent, _STAGED_COLUMNS, lanes),
+        )
+        # A last piece is a little longer. The spare line also keeps rows out of each other's sets.
+        pitch = _STAGED_COLUMNS + 2 * lanes
+        block = k.array(memory_type(dtype), (_STAGED_ROWS + lanes) * pitch)
+        with _block(k, self.others, down, across) as (scope, (top, bottom), (left, right)):
+
+            def place(row: Value, column: Value) -> Pointer:
+                return block + ((row - top) * pitch + (column - left))
+
+            for column, _ in overlapping_vectors(k, left, right, written.extent, [lanes]):
+                for row, _ in overlapping_vectors(k, top, bottom, read.extent, [lanes]):
+                    for i, vector in enumerate(self._turned(scope, row, column)):
+                        place(row + i, column).store(vector)
+            with k.loop(top, bottom) as row:
+                line = scope.inside(read.at(row))
+                line.hoist(self.statements, [written.symbol, *written.absorbed])
+                for column, width in vectors(k, left, right, written.extent, [lanes]):
+                    inner = line.along(written, column, width)
+                    inner.known[self.operand] = from_memory(place(row, column).load(width), dtype)
+                    inner.run(self.statements)
+        return product(axis.extent for axis in self.others) * down.count * across.count
+
+    def _turned(self, scope: Scope, row: Value, column: Value) -> list[Value]:
+        k, extents = scope.k, [scope.k.size(axis.extent) for axis in self.parts]
+        corner = {**scope.bindings, **self.read.at(row)}
+        places = (corner | coordinates(column + i, self.parts, extents) for i in range(self.lanes))
+        memory, offset = k.pointer(self.operand.buffer), self.operand.offset
+        return _transposed([(memory + k.size(offset, place)).load(self.lanes) for place in places])
+
+
+@contextmanager
+def _block(
+    k: KernelWriter, others: Sequence[Axis], down: Pieces, across: Pieces
+) -> Iterator[tuple[Scope, tuple[Value, Value], tuple[Value, Value]]]:
+    """The loop over a kernel's items: the indices of `others`, and the range of each piece."""
+    with k.loop(k.begin, k.end) as item:
+        rest, column = divmod(item, k.size(across.count))
+        place, row = divmod(rest, k.size(down.count))
+        scope = Scope(k, coordinates(place, others, [k.size(axis.extent) for axis in others]))
+        yield scope, down.range_of(k, row), across.range_of(k, column)
 
 
 def _transposed(vectors: Sequence[Value]) -> list[Value]:
