@@ -10,6 +10,7 @@ import numpy as np
 
 from samediff.backends.allocation import aligned_bytes
 from samediff.backends.feeds import handed_over
+from samediff.backends.paging import Preparing
 from samediff.backends.workspace import Workspace
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.machine import frame as cells
@@ -172,7 +173,7 @@ class Loaded:
         if (sources := versions[len(program.weights) :]) != self._prepared[0]:
             prepared = tuple(aligned_bytes(cast(int, buffer.bytes)) for buffer in program.prepared)
             if program.preparation is not None:
-                workspace = Workspace(program.preparation, *self._setting)
+                workspace = Preparing(program, *self._setting[1:])
                 arrays = _arrays(program.sources)
                 if status := workspace.enter(prepared, arrays):
                     return status
