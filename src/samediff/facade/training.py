@@ -63,26 +63,6 @@ class Training(Running):
         """The counters, updater state and history that carry over from one call to the next."""
         return TrainingState()
 
-    @cached_property
-    def listeners(self) -> list[Listener]:
-        """The listeners of every operation in which they are active, besides a call's own."""
-        return []
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Listeners hold files and terminals, so a copy of the graph has none."""
-        return {key: value for key, value in super().__getstate__().items() if key != "listeners"}
-
-    def output(
-        self, feeds: Feeds | Iterable[Feeds] | None = None, outputs: References | None = None
-    ) -> dict[str, Array]:
-        if not self.listeners or not isinstance(feeds, Mapping | None):
-            return Running.output(self, feeds, outputs)
-        wanted = self._default_outputs() if outputs is None else as_list(outputs)
-        with self._observed("inference") as compute:
-            return compute(feeds or {}, wanted)
-
-    output.__doc__ = Running.output.__doc__
-
     def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
         """Turn the model's weights, or those whose names fit a glob, into variables."""
         weights = find_weights(self, match)
@@ -117,7 +97,8 @@ class Training(Running):
 
     def fit_batch(self, feeds: Feeds) -> float:
         """Take one training step. Returns the loss as it was before the step."""
-        return float(self._stepper(()).take(feeds)[0])
+        with self._lock.held_after_others():
+            return float(self._stepper(()).take(feeds)[0])
 
     def fit(
         self,
@@ -158,6 +139,7 @@ class Training(Running):
             [*self.listeners, *_listed(listeners), *([ProgressBar()] if shows else [])],
             ranks,
             self._observing(),
+            self._lock,
         )
         try:
             return fitting.run(checked_count("epochs", epochs, least=0), resume)
@@ -215,7 +197,12 @@ class Training(Running):
         return super()._default_losses()
 
     def _observing(self) -> Observing:
-        return Observing(super().output, self._next_run_number)
+        return Observing(self._compute, self._next_run_number)
+
+    def _observed_output(self, feeds: Feeds, outputs: References | None) -> dict[str, Array]:
+        wanted = self._default_outputs() if outputs is None else as_list(outputs)
+        with self._observed("inference") as compute:
+            return compute(feeds, wanted)
 
     def _observed(self, operation: Operation, *own: Listener) -> AbstractContextManager[Compute]:
         at = Progress(self, self.training_state, operation)

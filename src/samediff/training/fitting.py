@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from samediff.backends.explaining import Plan
 from samediff.core.errors import ArgumentError, FeedError
+from samediff.core.locks import Lock
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.training.data import Batch, Batches
@@ -50,6 +51,8 @@ class Fitting:
     listeners: list[Listener]
     ranks: Ranks | None
     observing: Observing
+    # Held while the weights and the counters move, so that another thread sees them agree.
+    lock: Lock
 
     def __post_init__(self) -> None:
         self._validating = active_in("validation", self.listeners)
@@ -80,7 +83,8 @@ class Fitting:
             raise ArgumentError(
                 f"the run to resume had {state.order}, but this has {self.batches.description}."
             )
-        self.stepper(self._watched)
+        with self.lock.held():
+            self.stepper(self._watched)
         if not resume:
             state.begin_run()
         state.order = self.batches.description
@@ -117,7 +121,8 @@ class Fitting:
         if not state.position:
             raise FeedError("the data gave no batches.")
         if state.pending:
-            self.stepper(self._watched).flush(self._preview)
+            with self.lock.held_after_others():
+                self.stepper(self._watched).flush(self._preview)
             self._tell("iteration_done")
         record = {name: total / state.position for name, total in state.totals.items()}
         record = {"epoch": state.epoch, **record, **(judge.metrics() if is_whole else {})}
@@ -134,17 +139,18 @@ class Fitting:
         state, at = self.state, self._at
         if not state.pending:
             self._tell("iteration_start")
-        stepper = self.stepper(self._watched)
-        rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
-        self._feeds = judge.feeds_in(batch)
-        if watchers := [each for each in self.listeners if each.watches_ops(at)]:
-            hooks = (relay(hook, watchers, at) for hook in ("pre_op_execution", "op_execution"))
-            stepper.trace(self._feeds, *hooks)
-        results = stepper.take(self._feeds, self._preview)
-        names = ["loss", *stepper.score_names]
-        for name, value in (*zip(names, map(float, results)), ("learning_rate", rate)):
-            state.totals[name] = state.totals.get(name, 0.0) + value
-        state.position += 1
+        with self.lock.held_after_others():
+            stepper = self.stepper(self._watched)
+            rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
+            self._feeds = judge.feeds_in(batch)
+            if watchers := [each for each in self.listeners if each.watches_ops(at)]:
+                hooks = (relay(hook, watchers, at) for hook in ("pre_op_execution", "op_execution"))
+                stepper.trace(self._feeds, *hooks)
+            results = stepper.take(self._feeds, self._preview)
+            names = ["loss", *stepper.score_names]
+            for name, value in (*zip(names, map(float, results)), ("learning_rate", rate)):
+                state.totals[name] = state.totals.get(name, 0.0) + value
+            state.position += 1
         at.loss, at.learning_rate = float(results[0]), rate
         at.values = {x.name: value for x, value in zip(self._watched, results[len(names) :])}
         judge.see(batch, at.values)
