@@ -268,7 +268,8 @@ class Scheduler:
         updates = []
         for node in nodes:
             count = len(node.inputs) // 2
-            kernel = generator.commit(list(zip(node.inputs[:count], node.inputs[count:])), changing)
-            updates.append(Launch(kernel, ["update"], node.inputs[0].name))
+            if (stored := node.inputs[:count]) != (new := node.inputs[count:]):
+                kernel = generator.commit(list(zip(stored, new)), changing)
+                updates.append(Launch(kernel, ["update"], stored[0].name))
         before = [Launch(kernel, ["update"], "") for kernel in generator.kernels]
         return [*before, Conditional(generator.row_major(condition), updates, commits=True)]

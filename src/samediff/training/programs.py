@@ -96,7 +96,9 @@ class Programs:
 
     def accumulation(self) -> Task:
         sums = [(self._slot(w, SUM), g.whole) for w, g in self.gradients.items()]
-        return self._batch_task([{s: s + g * self._share.cast_to(g.dtype)} for s, g in sums])
+        groups = [{s: s + g * self._share.cast_to(g.dtype)} for s, g in sums]
+        # Packed forms are kept of any weight that a task leaves out, and these would not last.
+        return self._batch_task([*groups, *({w: w} for w in self.gradients)])
 
     def application(self) -> Task:
         sums = {w: self._slot(w, SUM) for w in self.gradients}
