@@ -63,6 +63,7 @@ def compare(
         [x for x in a.outputs if x not in partners],
         [y for y in b.outputs if y not in partners.values()],
     )
+    parting: Parting | None
     if differing := [pair for pair in outputs if not pair.gap.agrees]:
         parting = first_parting(left, right, differing, tolerance)
     else:

@@ -45,7 +45,7 @@ class Trace:
                 found.update(dict.fromkeys(node.outputs))
         tensors = list(found | dict.fromkeys(graph.outputs))
         # A run that hands out every tensor fuses no kernels, so the outputs are the plain run's.
-        results = graph.output(feeds, tensors) | outputs
+        results = {**graph.output(feeds, tensors), **outputs}
         self.values: dict[SDVariable, Any] = {x: results[x.name] for x in tensors}
         self.named = {bare(x.name): x for x in tensors}
 
