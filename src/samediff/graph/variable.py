@@ -346,6 +346,8 @@ class SDVariable(HidesPlumbing):
             return self
         return op_named("cast", dtype=dtype)(self, name=name)
 
+    astype = cast_to
+
     def shape_of(self, name: str | None = None) -> SDVariable:
         """The run-time shape, as an int64 vector."""
         return op_named("shape_of")(self, name=name)
@@ -370,6 +372,14 @@ class SDVariable(HidesPlumbing):
     def permute(self, *axes: int | Sequence[int], name: str | None = None) -> SDVariable:
         """Axis i of the result is axis `axes[i]` of this variable."""
         return op_named("permute", axes=_packed(axes))(self, name=name)
+
+    def transpose(self, *axes: int | Sequence[int], name: str | None = None) -> SDVariable:
+        """`permute` or, without axes, `T`."""
+        return self.permute(*axes, name=name) if axes else op_named("transpose")(self, name=name)
+
+    def flatten(self, name: str | None = None) -> SDVariable:
+        """All the elements as one vector."""
+        return self.reshape(-1, name=name)
 
     @property
     def T(self) -> SDVariable:
