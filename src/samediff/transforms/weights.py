@@ -26,9 +26,9 @@ from samediff.ops.elementwise import Elementwise
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import Cast, Where
 from samediff.ops.looping import While
-from samediff.ops.normalization import BatchNorm, TrackingBatchNorm
+from samediff.ops.normalization import BatchNorm, InstanceNorm, TrackingBatchNorm
 from samediff.ops.resizing import Resize
-from samediff.ops.shapes import Identity, Movement, ShapeOf
+from samediff.ops.shapes import Identity, Movement, Reshape, ShapeOf
 from samediff.ops.transcendental import Sqrt
 from samediff.ops.windows import Sliding
 
@@ -139,13 +139,26 @@ class _Uses:
         own = {x: _Value(x.type, False, frozenset([x])) for x in self.arrays}
 
         def read(node: Node) -> list[_Value]:
-            return [own.get(x) or values.get(x) or _Value(x.type) for x in node.inputs]
+            found = [own.get(x) or values.get(x) or _Value(x.type) for x in node.inputs]
+            if self._normalizes_groups(node, found):
+                found[1:] = [_Value(x.type) for x in found[1:]]
+            return found
 
         for node in graph.nodes:
             if node not in graph.gradient_nodes:
                 kinds = [y.type for y in node.outputs]
                 values.update(zip(node.outputs, self._through(node.op, read(node), kinds)))
         return self.weights | (self.subtracted - self.means)
+
+    def _normalizes_groups(self, node: Node, inputs: Sequence[_Value]) -> bool:
+        """A group norm is exported as an instance norm of a reshaped input, by ones and zeros."""
+        if not isinstance(node.op, InstanceNorm) or not _is_reshaped(node.inputs[0]):
+            return False
+        return all(
+            (self.arrays[x] == neutral).all()
+            for value, neutral in zip(inputs[1:], (1, 0))
+            for x in value.made_from
+        )
 
     def _inside(self, body: Subgraph, inputs: Sequence[_Value]) -> list[_Value]:
         return body.replay(
@@ -234,6 +247,16 @@ class _Uses:
         for start in inputs[1 : 1 + op.state_count]:
             self.weights.update(x for x in start.made_from if _varies(self.arrays[x]))
         return state
+
+
+def _is_reshaped(x: SDVariable) -> bool:
+    if x.producer is None or not isinstance(op := x.producer.op, CompositeOp):
+        return x.producer is not None and isinstance(x.producer.op, Reshape)
+    try:
+        steps = op.definition([y.type for y in x.producer.inputs]).steps
+    except SameDiffError:
+        return False
+    return any(isinstance(step.op, Reshape) for step in steps[-1:])
 
 
 def _types(values: Iterable[_Value]) -> list[ValueType]:
