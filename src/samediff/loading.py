@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from samediff.backends.allocation import making_room_for
 from samediff.backends.options import BackendName, Precision
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, SameDiffError
+from samediff.core.limits import unpacking
 from samediff.facade.samediff import SameDiff
 from samediff.formats.nd4j.arrays import is_array_file, read_array
 from samediff.formats.recognition import Format, read_start, recognise
@@ -43,11 +45,12 @@ def load(
     """
     graph = SameDiff(backend=backend, threads=threads, precision=precision, device=device)
     selection = {"outputs": _checked_outputs(outputs), "shapes": _checked_shapes(shapes)}
-    if _is_model_proto(source):
-        _importer(Format.ONNX, signature)(graph, source, **selection)
-        return graph
-    with _opening(source) as path:
-        _importer(recognise(path), signature)(graph, path, **selection)
+    with making_room_for(graph), unpacking():
+        if _is_model_proto(source):
+            _importer(Format.ONNX, signature)(graph, source, **selection)
+        else:
+            with _opening(source) as path:
+                _importer(recognise(path), signature)(graph, path, **selection)
     return graph
 
 

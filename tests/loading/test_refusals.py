@@ -139,7 +139,7 @@ def test_contents_decide_the_format(tmp_path, write, name):
 
 
 def test_a_zip_may_not_unpack_without_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("samediff.formats.zips.ALWAYS_ALLOWED_BYTES", 1000)
+    monkeypatch.setattr("samediff.core.limits.ALWAYS_ALLOWED_BYTES", 1000)
     (tmp_path / "m.samediff").write_bytes(zipped({"samediff.json": " " * 10**6}))
     with pytest.raises(samediff.SameDiffError, match="would unpack to 1,000,000 bytes"):
         samediff.load(tmp_path / "m.samediff")

@@ -98,6 +98,11 @@ def as_array(value: object, dtype: DataType | None = None) -> Array:
     return cast
 
 
+def with_plain_booleans(array: Array) -> Array:
+    """A file may hold any byte for a boolean, and machine code counts on 0 or 1."""
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype == BOOL else array
+
+
 def _changed_integers(array: Array, cast: Array) -> Array | None:
     """Where a cast to or from integers changed a value; None if it cannot have."""
     if is_integer(cast.dtype) or cast.dtype == BOOL:

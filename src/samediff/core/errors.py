@@ -17,7 +17,7 @@ class SameDiffError(Exception):
         self.where = where
 
     def __str__(self) -> str:
-        return f"{self.where}: {self.reason}" if self.where else self.reason
+        return printable(f"{self.where}: {self.reason}" if self.where else self.reason)
 
 
 class ArgumentError(SameDiffError, ValueError):
@@ -77,6 +77,11 @@ class NotKnownYetError(SameDiffError):
 
     Inference, differentiation and lowering catch this and put the work off until then.
     """
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for what a terminal would obey, since names may come from any file."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -13,11 +13,9 @@ import numpy as np
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT32, STRING, Array, DataType, dtype_name
 from samediff.core.errors import DataTypeError, NotKnownYetError, ShapeError
+from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.lists import TensorList, common_sizes
 from samediff.core.sizes import Shape, Size, Symbol, fresh_size, symbols_in
-
-# Enough for the pads of a tensor of the highest rank that NumPy allows.
-MOST_KNOWN_ELEMENTS = 128
 
 
 @dataclass(frozen=True, eq=False)

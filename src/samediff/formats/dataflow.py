@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from samediff.core.errors import FileError, UnsupportedError
+from samediff.core.limits import require_shallow
 
 CONTROL_OPS = frozenset({"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond"})
 _INPUT_COUNTS = {"Switch": 2, "Enter": 1, "Exit": 1, "NextIteration": 1, "LoopCond": 1}
@@ -131,7 +132,8 @@ class Dataflow:
         self._loop_entries: dict[str, tuple[Loop, Port]] = {}
         self._find_loops()
         for name in in_order(self.nodes, self.sources):
-            self.contexts[name] = self._context(self.nodes[name])
+            context = self.contexts[name] = self._context(self.nodes[name])
+            require_shallow(len(context), sum(isinstance(fact, str) for fact in context))
         self._join_conditionals()
 
     def sources(self, name: str) -> list[str]:

@@ -42,6 +42,9 @@ class Bundle(Protocol):
 Value: TypeAlias = SDVariable | Bundle
 Translate: TypeAlias = Callable[[FlowNode, list[Value]], Sequence[Value]]
 
+# More are joined into one, or each node of a long graph would list all the checks before it.
+_MOST_CHECKS = 16
+
 
 def build_frames(
     graph: Graph,
@@ -81,9 +84,11 @@ class _Scope:
 
     assumed: Context
     built: ChainMap[str, _Built]
+    # The checks of all that is built.
+    checked: ChainMap[SDVariable, None] = field(default_factory=ChainMap)
 
     def within(self, *facts: Taken | str) -> _Scope:
-        return _Scope(self.assumed.union(facts), self.built.new_child())
+        return _Scope(self.assumed.union(facts), self.built.new_child(), self.checked.new_child())
 
     def value(self, port: Port) -> Value:
         if port.node not in self.built:
@@ -131,6 +136,9 @@ class _Builder:
                 checks = scope.checks(flow.sources(name))
                 fresh = [y for y in values if isinstance(y, SDVariable)]
                 checks |= {y: None for y in fresh if self.waits > waits or _is_assertion(y)}
+                if len(checks) > _MOST_CHECKS:
+                    checks = {After()(*checks): None}
+                scope.checked.update(checks)
                 if not scope.assumed and node.op != "Switch":
                     values = [
                         self._named(Port(result, slot), value, checks, mark)
@@ -164,10 +172,9 @@ class _Builder:
         """The values with which `scope` ends, each after the checks made for it in there."""
         self.evaluate(scope, ports)
         results = []
-        outside = {check for built in outer.built.values() for check in built.checks}
         for port in ports:
             value = scope.value(port)
-            checks = [check for check in scope.checks([port.node]) if check not in outside]
+            checks = [check for check in scope.checks([port.node]) if check not in outer.checked]
             if checks and isinstance(value, SDVariable):
                 value = After()(value, *checks)
                 self.waits += 1

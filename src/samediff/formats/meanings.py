@@ -7,12 +7,13 @@ defaults. An attribute that it does not name is an error.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from samediff.core.errors import ArgumentError, UnsupportedError
+from samediff.core.errors import ArgumentError, SameDiffError, UnsupportedError
 from samediff.graph.composite import CompositeOp
 
 
@@ -50,6 +51,23 @@ class ForeignOp(CompositeOp):
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    """The last line behind a meaning's own checks, for a node too malformed to be foreseen.
+
+    The error keeps its cause, and the fuzzer counts each one as a check that is missing.
+    """
+    try:
+        yield
+    except SameDiffError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"its inputs and attributes could not be translated ({error!r:.200}). If the tool that "
+            "wrote the file accepts it, this is a fault in samediff."
+        ) from error
 
 
 def require_read(attributes: Iterable[str], known: Collection[str]) -> None:

@@ -9,12 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from samediff.core.errors import FileError
+from samediff.core.limits import count_file, count_unpacked
 
 ZIP_MAGIC = b"PK\x03\x04"
-
-# Weights hardly compress, so no real model comes near this ratio; small files are let off.
-MOST_EXPANSION = 100
-ALWAYS_ALLOWED_BYTES = 2**28
 
 # zipfile reports damage to its headers with whichever error the bad field happens to cause.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
@@ -23,25 +20,20 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, Valu
 class ZipReader:
     """The files in a zip, whose checksums are verified as they are read."""
 
-    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self.names = [name for name in archive.namelist() if not name.endswith("/")]
-        self._allowance = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * size)
+        self._known = set(self.names)
 
     def read(self, name: str, size: int | None = None) -> bytes:
         """A member, or its first `size` bytes."""
-        if name not in self.names:
+        if name not in self._known:
             raise FileError(f"it is damaged: the zip lacks {name!r}.")
         member = self._archive.getinfo(name)
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise FileError(f"{name!r} is compressed with something other than deflate. Unzip it.")
         size = member.file_size if size is None else size
-        self._allowance -= size
-        if self._allowance < 0:
-            raise FileError(
-                f"{name!r} would unpack to {size:,} bytes, over {MOST_EXPANSION} times the zip's "
-                "size. If you trust it, zip it again without compression."
-            )
+        count_unpacked(size, repr(name))
         with _reporting_damage(), self._archive.open(member) as stream:
             return stream.read(size)
 
@@ -51,7 +43,8 @@ def open_zip(path: Path) -> Iterator[ZipReader]:
     with _reporting_damage():
         archive = zipfile.ZipFile(path)
     with archive:
-        yield ZipReader(archive, path.stat().st_size)
+        count_file(path)
+        yield ZipReader(archive)
 
 
 @contextmanager

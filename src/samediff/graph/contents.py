@@ -31,6 +31,8 @@ class Contents(HidesPlumbing):
 
     def __init__(self) -> None:
         self._variables: Names[SDVariable] = Names("variable")
+        # The variables as they were added, whatever they have been named since.
+        self._order: dict[SDVariable, None] = {}
         self._nodes: Names[Node] = Names("node")
         self._position = 0
         self._scope = ""
@@ -81,7 +83,7 @@ class Contents(HidesPlumbing):
 
     @property
     def variables(self) -> list[SDVariable]:
-        return list(self._variables.values())
+        return list(self._order)
 
     @property
     def nodes(self) -> list[Node]:
@@ -97,7 +99,7 @@ class Contents(HidesPlumbing):
     @property
     def inputs(self) -> list[SDVariable]:
         """The placeholders."""
-        return [x for x in self._variables.values() if x.variable_type is VariableType.PLACEHOLDER]
+        return [x for x in self._order if x.variable_type is VariableType.PLACEHOLDER]
 
     @property
     def outputs(self) -> list[SDVariable]:
@@ -184,9 +186,7 @@ class Contents(HidesPlumbing):
 
     def variables_after(self, count: int) -> list[SDVariable]:
         """All but the first `count` variables, latest first."""
-        return list(
-            itertools.islice(reversed(self._variables.values()), self.variable_count - count)
-        )
+        return list(itertools.islice(reversed(self._order), self.variable_count - count))
 
     def remove(self, nodes: Iterable[Node] = (), variables: Iterable[SDVariable] = ()) -> None:
         """Drop nodes with their outputs, and other variables. Nothing that stays may read them."""
@@ -197,11 +197,11 @@ class Contents(HidesPlumbing):
             for x in node.inputs:
                 x.consumers.pop(node, None)
             for y in node.outputs:
-                del self._variables[y.name]
+                del self._variables[y.name], self._order[y]
                 self._losses.pop(y, None)
         for variable in variables:
             self._losses.pop(variable, None)
-            del self._variables[variable.name]
+            del self._variables[variable.name], self._order[variable]
 
     @contextmanager
     def undoing_on_error(self) -> Iterator[None]:

@@ -13,7 +13,8 @@ import numpy as np
 
 from samediff.core.dtypes import Array, is_float
 from samediff.core.errors import DataTypeError, GraphError
-from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType
+from samediff.core.limits import MOST_KNOWN_ELEMENTS
+from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 
 if TYPE_CHECKING:

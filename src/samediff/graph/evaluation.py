@@ -13,7 +13,8 @@ import numpy as np
 
 from samediff.core.dtypes import STRING, DataType
 from samediff.core.errors import OutOfMemoryError, SameDiffError, ShapeError
-from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType, type_of
+from samediff.core.limits import MOST_KNOWN_ELEMENTS
+from samediff.core.types import TensorType, ValueType, type_of
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp

@@ -24,8 +24,9 @@ from samediff.core.errors import (
     GraphError,
     SameDiffError,
 )
+from samediff.core.limits import MOST_KNOWN_ELEMENTS, require_possible
 from samediff.core.sizes import Shape
-from samediff.core.types import MOST_KNOWN_ELEMENTS, TensorType, ValueType
+from samediff.core.types import TensorType, ValueType
 from samediff.graph import editing, pickling
 from samediff.graph.contents import Contents
 from samediff.graph.contents import Reference as Reference
@@ -136,7 +137,11 @@ class Graph(Contents):
     # The steps that passes and importers build with
 
     def add_input(self, kind: ValueType, name: str | None = None) -> SDVariable:
-        return self._add_variable(self._name_for(name, "input"), kind, VariableType.PLACEHOLDER)
+        name = self._name_for(name, "input")
+        if isinstance(kind, TensorType) and kind.shape:
+            with located(f"input {name!r}"):
+                require_possible(kind.shape)
+        return self._add_variable(name, kind, VariableType.PLACEHOLDER)
 
     def add_stored(self, weight: Weight, origin: VariableType, name: str | None) -> SDVariable:
         """A variable or a constant that holds `weight` itself, not a copy."""
@@ -187,6 +192,7 @@ class Graph(Contents):
     ) -> SDVariable:
         self._variables.require_unused(name)
         variable = self._variables[name] = SDVariable(self, name, kind, origin)
+        self._order[variable] = None
         return variable
 
     # Editing. Each edit infers types downstream, then commits or leaves the graph as it was.
@@ -195,7 +201,7 @@ class Graph(Contents):
         variable = self[old]
         if name != variable.name:
             self._variables.require_unused(checked_name(name))
-            self._variables.rename(variable.name, name)
+            self._variables[name] = self._variables.pop(variable.name)
             variable.name = name
             self.version += 1
 
@@ -251,7 +257,7 @@ class Graph(Contents):
         return pickling.rebuilt, (type(self), pickling.skeleton(self)), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k not in ("_variables", "_nodes")}
+        state = {k: v for k, v in vars(self).items() if k not in ("_variables", "_order", "_nodes")}
         return state | {"sources of nodes": [node.source for node in self.nodes]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from samediff.core.checks import collecting_checks
-from samediff.core.dtypes import BOOL, INT32, INT64
+from samediff.core.dtypes import BOOL, INT32, INT64, STRING
 from samediff.core.errors import SameDiffError
+from samediff.core.limits import MOST_FOLDED_CHARACTERS, require_possible
 from samediff.core.sizes import Size, next_serial, symbols_in, terms_of
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.evaluation import evaluate_op, has_ops_inside
@@ -58,6 +59,9 @@ def _is_tiny(outputs: Sequence[ValueType]) -> bool:
 def _inferred(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> Sequence[ValueType]:
     op.check_input_count(len(inputs))
     outputs = op.infer(*inputs)
+    for kind in outputs:
+        if isinstance(kind, TensorType) and kind.shape:
+            require_possible(kind.shape)
     if has_ops_inside(op) or not op.is_pure:
         # What is inside has been through here already, op by op; and a loop might never end.
         return outputs
@@ -77,6 +81,9 @@ def _inferred(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> Sequence[Valu
 
 
 def _folded(op: DynamicCustomOp, inputs: Sequence[TensorType]) -> list[TensorType] | None:
+    texts = (text for kind in inputs if kind.dtype == STRING for text in kind.known.flat)  # type: ignore[union-attr]
+    if sum(map(len, texts)) > MOST_FOLDED_CHARACTERS:
+        return None
     try:
         results = evaluate_op(op, [kind.constant for kind in inputs])
     except SameDiffError:

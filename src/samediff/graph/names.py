@@ -35,12 +35,3 @@ class Names(dict[str, T]):
     def require_unused(self, name: str) -> None:
         if name in self:
             raise GraphError(f"a {self._kind} is already named {name!r}. Choose another name.")
-
-    def rename(self, old: str, new: str) -> None:
-        """Keeps the entry's place, since the order of a graph's inputs is part of its signature."""
-        if next(reversed(self)) == old:
-            self[new] = self.pop(old)
-        else:
-            entries = [(new if name == old else name, thing) for name, thing in self.items()]
-            self.clear()
-            self.update(entries)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from samediff.graph.variable import Node, SDVariable
+from samediff.graph.variable import Node
 
 if TYPE_CHECKING:
     from samediff.graph.graph import Graph
@@ -28,8 +28,7 @@ def skeleton(graph: Graph) -> Skeleton:
 def rebuilt(graph_class: type[Graph], parts: Skeleton) -> Graph:
     graph = graph_class()
     for name, kind, origin, weight in parts[0]:
-        graph._variables[name] = SDVariable(graph, name, kind, origin)
-        graph._variables[name].weight = weight
+        graph._add_variable(name, kind, origin).weight = weight
     for op, inputs, outputs, name in parts[1]:
         xs, ys = (tuple(graph._variables[n] for n in names) for names in (inputs, outputs))
         graph._link(Node(op, xs, ys, name, graph, graph.mark()))

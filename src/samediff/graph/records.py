@@ -12,6 +12,7 @@ import numpy as np
 
 from samediff.core.dtypes import as_dtype, dtype_name
 from samediff.core.errors import ArgumentError, SameDiffError, UnsupportedError
+from samediff.core.limits import require_output_count
 from samediff.graph import registry
 from samediff.graph.subgraph import Step, Subgraph
 
@@ -93,5 +94,5 @@ def _well_formed(subgraph: Subgraph) -> Subgraph:
     for numbers, added in [*reads, (subgraph.outputs, 0)]:
         if not all(isinstance(number, int) and 0 <= number < count for number in numbers):
             raise ValueError(f"a subgraph reads values {list(numbers)} where it has {count}")
-        count += added
+        count += require_output_count(added)
     return subgraph

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from samediff.core.errors import GraphError
 from samediff.core.types import ValueType
 from samediff.graph.evaluation import evaluate_op
 from samediff.graph.graph import Graph, nodes_needed_for
@@ -51,11 +52,15 @@ class Subgraph:
 
     def replay(self, inputs: Sequence[Any], apply: Callable[[Step, list[Any]], Any]) -> list[Any]:
         """Walk the steps, letting `apply` turn each one's inputs into its outputs."""
+        if len(inputs) != self.input_count:
+            raise GraphError(f"its body takes {self.input_count} values, not {len(inputs)}.")
         values = dict(enumerate(inputs))
         count = self.input_count
         for step, dead in zip(self.steps, self._last_reads):
             values.update(enumerate(apply(step, [values[i] for i in step.inputs]), count))
             count += step.output_count
+            if step.output_count and count - 1 not in values:
+                raise GraphError(f"{step.name!r} gives fewer than {step.output_count} outputs.")
             for number in dead:
                 del values[number]
         return [values[number] for number in self.outputs]

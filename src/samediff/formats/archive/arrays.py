@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from samediff.core.dtypes import STRING, Array, DataType, as_dtype, dtype_name
+from samediff.core.dtypes import STRING, Array, DataType, as_dtype, dtype_name, with_plain_booleans
 from samediff.core.errors import FileError
 
 # safetensors works on whole files in memory, so this bounds what saving and loading add to a model.
@@ -44,6 +44,7 @@ class ArrayReader:
     def __init__(self, read_file: Callable[[str], bytes]) -> None:
         self._read_file = read_file
         self._shards: dict[str, dict[str, Array]] = {}
+        self._taken: set[tuple[str, str]] = set()
 
     def array(self, record: dict[str, Any]) -> Array:
         dtype = as_dtype(str(record["dtype"]))
@@ -52,8 +53,11 @@ class ArrayReader:
         stored = self._shard(record["file"])[record["key"]]
         if stored.dtype != _stored_type(dtype):
             raise FileError(f"it is damaged: {record['key']!r} is {stored.dtype}, not {dtype}.")
+        if (place := (record["file"], record["key"])) in self._taken:
+            raise FileError(f"it is damaged: two arrays are both stored as {record['key']!r}.")
+        self._taken.add(place)
         array = stored.reshape(-1).view(dtype).reshape(record["shape"])
-        return np.require(array, requirements=["C", "A", "W"])
+        return np.require(with_plain_booleans(array), requirements=["C", "A", "W"])
 
     def _shard(self, name: str) -> dict[str, Array]:
         if name not in self._shards:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from samediff.core.errors import FileError, UnsupportedError
+from samediff.core.limits import require_shallow
 from samediff.formats.declared import Declared
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
@@ -34,7 +35,7 @@ class ProvenanceWriter:
 
     def op(self, op: DynamicCustomOp, source: object = None) -> dict[str, Any]:
         """An op, its source, and those of the steps of its subgraphs."""
-        return op_to_record(op) | self._sources(op, source)
+        return _shallow(op_to_record(op)) | self._sources(op, source)
 
     def _sources(self, op: DynamicCustomOp, source: object) -> dict[str, Any]:
         self.formats.update(_OP_MODULES.keys() & [_format_of(op)])
@@ -91,7 +92,7 @@ class ProvenanceReader:
 
     def op(self, record: dict[str, Any]) -> tuple[DynamicCustomOp, object]:
         """An op and its source."""
-        return self._with_sources(op_from_record(record), record)
+        return self._with_sources(op_from_record(_shallow(record)), record)
 
     def _with_sources(
         self, op: DynamicCustomOp, record: dict[str, Any]
@@ -141,6 +142,26 @@ class ProvenanceReader:
             case dict():
                 raise ValueError(f"the keys {list(data)} describe no source")
         return data
+
+
+def _shallow(record: dict[str, Any]) -> dict[str, Any]:
+    """An op's record, if its subgraphs are within the limits. No other is written or read."""
+    pending: list[tuple[Any, int, int, bool]] = [(record["properties"], 0, 0, _is_loop(record))]
+    while pending:
+        data, depth, loops, is_loop = pending.pop()
+        if isinstance(data, dict):
+            if "steps" in data and "input_count" in data:
+                require_shallow(depth := depth + 1, loops := loops + is_loop)
+            is_loop = _is_loop(data) if "op_name" in data else is_loop
+            data = list(data.values())
+        if isinstance(data, list):
+            pending += [(x, depth, loops, is_loop) for x in data if isinstance(x, dict | list)]
+    return record
+
+
+def _is_loop(record: dict[str, Any]) -> bool:
+    """Of the ops that hold subgraphs."""
+    return record["op_name"] not in ("if", "onnx_function")
 
 
 def _format_of(value: object) -> str:

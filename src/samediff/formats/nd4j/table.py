@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from samediff.core.dtypes import DataType
 from samediff.core.errors import FileError, UnsupportedError
+from samediff.formats.meanings import translating
 from samediff.formats.nd4j.schema import FlatNode, OpType
 from samediff.formats.tensor_arrays import TensorArray
 from samediff.graph.arguments import LIST_NAMES, ListName
@@ -97,7 +98,8 @@ class Call:
             values = value if isinstance(value, tuple) else [value]
             if any(isinstance(x, TensorArray) != (name in _ARRAY_PARAMETERS) for x in values):
                 raise UnsupportedError("it takes a tensor for a tensor array, or the reverse.")
-        result = translation(self, *inputs)
+        with translating():
+            result = translation(self, *inputs)
         for name in ("i_args", "t_args", "b_args"):
             values = getattr(self.node, name)
             if any(value and (name, slot) not in self._read for slot, value in enumerate(values)):

@@ -33,15 +33,15 @@ def claimed_op(
     op_class: type[DynamicCustomOp],
     node: OnnxOp,
     reads: Sequence[Key],
-    constants: Mapping[Key, Array],
+    constants: Mapping[Key, Array | None],
 ) -> tuple[DynamicCustomOp, list[Key]]:
     """The op for a node, and the `reads` that it takes."""
     graph, keys = Graph.scratch(), {}
     inputs: list[SDVariable | None] = []
     for key in reads:
         name = graph.unused_name(str(key) or "absent")
-        if key in constants:
-            x = graph.add_stored(Weight(constants[key]), VariableType.CONSTANT, name)
+        if (array := constants.get(key)) is not None:
+            x = graph.add_stored(Weight(array), VariableType.CONSTANT, name)
         else:
             x = graph.placeholder(name)
         keys[x] = key

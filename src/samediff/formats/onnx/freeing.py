@@ -77,6 +77,7 @@ class SizeChange:
             (old, new): old for old, new in pairs if isinstance(old, int) and old != new
         }
         self.is_needed = bool(self._changes)
+        self.old_sizes = list(self._changes.values())
 
     def symbolic(self) -> Types:
         """The inputs, with a symbol for each change."""
@@ -112,7 +113,7 @@ class SizeChange:
                 name = "" if position is None else "".join(inner.input[position : position + 1])
                 if (constant := stored.get(keys.get(name, name))) is not None:
                     sizes = constant[1].ravel().tolist()
-                    if any(_may_hold(sizes, old, inner.op_type) for old in self._changes.values()):
+                    if any(_may_hold(sizes, old, inner.op_type) for old in self.old_sizes):
                         raise ShapeError(f"{describe(inner)} inside it has the constant {sizes}.")
 
     def try_out(self, build: Callable[[Types], object]) -> None:

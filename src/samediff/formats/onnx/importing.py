@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -30,12 +32,15 @@ from samediff.formats.onnx.freeing import (
     ignores_change,
     require_no_cut,
 )
+from samediff.formats.onnx.leftovers import leftovers_warning
 from samediff.formats.onnx.nodes import Translator, describe, listed, opsets_of
 from samediff.formats.onnx.reading import dense_array, read_model
 from samediff.formats.onnx.source import (
     Key,
     NodeSource,
     all_tensors,
+    function_key,
+    initializer_names,
     own_tensors,
     subgraphs_of,
 )
@@ -57,8 +62,7 @@ def import_onnx(
     """Fill an empty `graph`. `samediff.load` explains `outputs` and `shapes`."""
     source, arrays = read_model(model)
     proto = source.model.graph
-    names = [x.name for x in (*proto.input, *proto.initializer)]
-    names += [sparse.values.name for sparse in proto.sparse_initializer]
+    names = [x.name for x in proto.input] + initializer_names(proto)
     names += [name for node in proto.node for name in node.output if name]
     for name in set(outputs or ()).difference(names):
         raise UnknownNameError.among("tensor", name, names)
@@ -141,6 +145,8 @@ class _Plan:
             present = [name for name in outputs if name in values]
             for axes in change.doubtful_axes(leading=None in guesses.values()) if guesses else ():
                 require_examples_apart(before, values, undone, axes, present, self.nodes, guesses)
+        if warning := leftovers_warning(self.nodes, self.stored, change.old_sizes):
+            warnings.warn(warning, stacklevel=4)
         return ops
 
 
@@ -149,16 +155,18 @@ def _symbols_of(inputs: Types) -> set[Symbol]:
 
 
 def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:
-    opsets = opsets_of(model.opset_import)
+    # Files from before there were opsets are at the first.
+    opsets = {"": 1} if model.ir_version in (1, 2) else {}
+    opsets |= opsets_of(model.opset_import)
     if opsets.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"the model uses opset {opsets['']}, but the newest that the installed onnx package "
             f"describes is {newest}. Upgrade onnx, or export the model with an older opset."
         )
-    constants: dict[Key, Array] = dict(enumerate(arrays))
+    constants: dict[Key, Array | None] = dict(enumerate(arrays))
     constants.update(zip((name for name, _ in own_tensors(model.graph)), arrays))
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    return Translator(opsets, functions, constants)
+    functions = {function_key(function): function for function in model.functions}
+    return Translator(opsets, functions, ChainMap(constants))
 
 
 def _names_needed_for(outputs: Sequence[str], graph: onnx.GraphProto) -> set[str]:
@@ -182,7 +190,7 @@ def _names_read_by(node: onnx.NodeProto) -> list[str]:
 
 
 def _declared_inputs(proto: onnx.GraphProto, named: Collection[str]) -> dict[str, onnx.TypeProto]:
-    weights = {tensor.name for tensor in proto.initializer}  # older files list them as inputs too
+    weights = set(initializer_names(proto))  # older files list them as inputs too
     inputs = {x.name: x.type for x in proto.input if x.name not in weights}
     for name in named:
         if name not in inputs:

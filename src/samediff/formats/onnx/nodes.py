@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import graphlib
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +16,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
 
 from samediff.core.dtypes import Array, dtype_name
-from samediff.core.errors import FileError, SameDiffError, UnsupportedError, quoted
+from samediff.core.errors import ArgumentError, FileError, SameDiffError, UnsupportedError, quoted
 from samediff.core.types import ListType, TensorType
 from samediff.formats.meanings import require_read
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
@@ -25,15 +25,20 @@ from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.reading import array_of, dense_array
 from samediff.formats.onnx.source import (
+    FunctionKey,
     Key,
     NodeSource,
     constant_tensor,
+    domain_of,
+    function_key,
+    initializer_names,
     own_tensors,
     stored_number,
     subgraphs_of,
 )
 from samediff.formats.onnx.table import Meaning, equivalent, translation
 from samediff.formats.onnx.translations.sources import literal_op
+from samediff.formats.onnx.vetting import require_distinct
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import SDVariable
@@ -56,15 +61,19 @@ class OnnxFunction(OnnxOp):
     def _standard_body(self, inputs: Sequence[SDVariable]) -> Subgraph:
         schema, kinds = self.schema(), [x.type for x in inputs]
         node = self.proto(kinds)
+        _require_arity(schema, node)
         if schema.has_context_dependent_function:  # type: ignore[attr-defined]
             for kind in kinds:
                 if isinstance(kind, TensorType):
                     kind.dims  # noqa: B018  (the body may depend on ranks, so it waits for them)
-            text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                schema.context_dependent_function_opset_versions[-1],  # type: ignore[attr-defined]
-                node.SerializeToString(),
-                [type_to_onnx(kind).SerializeToString() for kind in kinds],
-            )
+            try:
+                text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                    schema.context_dependent_function_opset_versions[-1],  # type: ignore[attr-defined]
+                    node.SerializeToString(),
+                    [type_to_onnx(kind).SerializeToString() for kind in kinds],
+                )
+            except onnx.shape_inference.InferenceError as error:
+                raise ArgumentError(f"its inputs and attributes do not fit: {error}") from None
         else:
             text = schema.get_function_with_opset_version(schema.function_opset_versions[-1])  # type: ignore[attr-defined]
         function = FunctionProto.FromString(text)
@@ -78,12 +87,20 @@ class OnnxFunction(OnnxOp):
         return body
 
 
+def _require_arity(schema: onnx.defs.OpSchema, node: NodeProto) -> None:
+    """The native code that writes a body takes it for granted."""
+    given = {attribute.name for attribute in node.attribute}
+    if absent := [
+        name for name, a in schema.attributes.items() if a.required and name not in given
+    ]:
+        raise FileError(f"it lacks the attributes {quoted(absent)}.")
+    if (count := len(listed(node.input))) < schema.min_input:
+        raise ArgumentError(f"it takes at least {schema.min_input} inputs, not {count}.")
+
+
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    """Of several versions of one domain, the highest holds."""
+    return dict(sorted((domain_of(entry), entry.version) for entry in imports))
 
 
 def listed(names: Iterable[str]) -> list[str]:
@@ -103,9 +120,9 @@ class Translator:
     """Translates nodes in one context: the model's graph, or one call of a function."""
 
     opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str, str], FunctionProto] = field(default_factory=dict)
+    functions: Mapping[FunctionKey, FunctionProto] = field(default_factory=dict)
     # The stored values in sight, from which a claimed op may read its properties.
-    constants: Mapping[Key, Array] = field(default_factory=dict)
+    constants: ChainMap[Key, Array | None] = field(default_factory=ChainMap)
     # The attributes of the call, which a function's nodes may refer to.
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     # The function's inputs that the call left out.
@@ -135,9 +152,12 @@ class Translator:
 
     def _source(self, node: NodeProto) -> NodeSource:
         reads: list[Key] = [*listed("" if x in self.omitted else x for x in node.input)]
-        domain, protos = _domain(node.domain), self._resolved(node.attribute)
-        if domain not in self.opsets:
-            raise FileError(f"the model imports no opset for its domain {node.domain!r}.")
+        domain, protos = domain_of(node), self._resolved(node.attribute)
+        if not 0 < self.opsets.get(domain, 0) < 2**31:
+            raise FileError(
+                f"the model imports no opset for its domain {node.domain!r}. It may be cut short."
+            )
+        require_distinct("attribute", [attribute.name for attribute in protos])
         _require_kinds(protos, _attribute_kinds(node.op_type, self.opsets[domain], domain))
         attributes = {a.name: _value(a) for a in protos if a.type != AttributeProto.GRAPH}
         captured: list[Key] = []
@@ -162,7 +182,7 @@ class Translator:
         op = None if claim and not is_built_in(claim) else _tabled(generic)
         if op is None and claim:
             op, reads = claimed_op(claim, generic, reads, self.constants)
-        if op is None and (function := self.functions.get((domain, node.op_type, node.overload))):
+        if op is None and (function := self.functions.get(function_key(node))):
             body = self.function_body(function, node)
             op = OnnxFunction(**generic.properties_for_function(), body=body)
         op = op or _standard_function(generic)
@@ -191,10 +211,16 @@ class Translator:
             for tensor in graph.initializer
             if tensor.name not in stored
         ]
-        initialized = {tensor.name for tensor in graph.initializer}
+        literals += [
+            helper.make_node("Constant", [], [sparse.values.name], sparse_value=sparse)
+            for sparse in graph.sparse_initializer
+        ]
+        require_distinct("initializer", initializer_names(graph))
+        initialized = set(initializer_names(graph))
         parameters = [x.name for x in graph.input if x.name not in initialized]
-        outer = {key: x for key, x in self.constants.items() if key not in parameters}
-        inner = replace(self, constants=outer | {name: outer[n] for name, n in stored.items()})
+        own: dict[Key, Array | None] = dict.fromkeys(parameters)  # they hide outer names
+        own.update((name, self.constants.get(number)) for name, number in stored.items())
+        inner = replace(self, constants=self.constants.new_child(own))
         sources = inner.translate([*literals, *graph.node])
         return _Body(parameters, sources, [y.name for y in graph.output], stored)
 
@@ -206,9 +232,7 @@ class Translator:
         inner = replace(
             self,
             opsets={**self.opsets, **opsets_of(function.opset_import)},
-            # Without itself, so that a function that calls itself is reported and not followed.
-            functions={key: f for key, f in self.functions.items() if f is not function},
-            constants={},
+            constants=ChainMap(),
             arguments={attribute.name: attribute for attribute in attributes},
             omitted=set(function.input) - given,
         )

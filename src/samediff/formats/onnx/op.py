@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from samediff.core.errors import ArgumentError
+from samediff.core.errors import ArgumentError, UnsupportedError
+from samediff.core.limits import require_output_count
 from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, ValueType
-from samediff.formats.meanings import ForeignOp
+from samediff.formats.meanings import ForeignOp, translating
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.table import Meaning, translation
 from samediff.graph.graph import Graph
@@ -36,6 +37,11 @@ class OnnxOp(ForeignOp):
     output_count: int
     captured_count: int = 0
 
+    def validate(self) -> None:
+        self.require_at_least(0, "captured_count", "opset")
+        self.require_at_least(1, "output_count")
+        require_output_count(self.output_count)
+
     @property
     def meaning(self) -> Meaning | None:
         return translation.find(self.domain, self.name, self.opset)
@@ -46,10 +52,12 @@ class OnnxOp(ForeignOp):
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
         """A node without inputs is given an absent one, so that there is a graph to be found."""
         meaning, given = self.meaning, [None if x.type == ABSENT else x for x in inputs]
-        assert meaning is not None
+        if meaning is None:
+            raise UnsupportedError(f"{self!r:.80} is not supported. Upgrade samediff.")
         if all(x is None for x in given):
             given.clear()
-        result = meaning.function(*given, **self._keywords(meaning, inputs[0].graph, given))
+        with translating():
+            result = meaning.function(*given, **self._keywords(meaning, inputs[0].graph, given))
         outputs = [result] if isinstance(result, SDVariable) else list(result)
         if len(outputs) < self.output_count:
             raise ArgumentError(f"it gives {len(outputs)} outputs, not {self.output_count}.")
@@ -68,7 +76,11 @@ class OnnxOp(ForeignOp):
         )
         bound = meaning.bound(inputs, keywords)
         for name, value in bound.arguments.items():
-            if value is None and meaning.signature.parameters[name].annotation == "SDVariable":
+            given = value if isinstance(value, tuple) else [value]
+            if (
+                any(x is None for x in given)
+                and meaning.signature.parameters[name].annotation == "SDVariable"
+            ):
                 raise ArgumentError(f"its input {name!r} cannot be left out.")
         return keywords
 
@@ -88,6 +100,8 @@ class OnnxOp(ForeignOp):
         ]
 
     def schema(self) -> onnx.defs.OpSchema:
+        if not onnx.defs.has(self.name, self.opset, self.domain):
+            raise UnsupportedError(f"the installed onnx does not know {self!r:.80}. Upgrade onnx.")
         return onnx.defs.get_schema(self.name, self.opset, self.domain)
 
     def proto(self, inputs: Sequence[ValueType]) -> NodeProto:

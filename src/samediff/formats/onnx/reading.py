@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Iterable
@@ -11,11 +12,20 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
 
-from samediff.core.dtypes import Array, as_array
+from samediff.core.dtypes import STRING, Array, as_array, with_plain_booleans
 from samediff.core.errors import FileError
+from samediff.core.limits import count_file, count_unpacked, require_possible
+from samediff.formats.companions import read_companion
 from samediff.formats.onnx.datatypes import dtype_from_onnx
-from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow, subgraphs_of
+from samediff.formats.onnx.source import (
+    ModelSource,
+    all_tensors,
+    initializer_names,
+    make_hollow,
+    subgraphs_of,
+)
 from samediff.formats.onnx.splitting import split_model
+from samediff.formats.onnx.vetting import require_distinct, require_text, require_within_limits
 from samediff.graph.inference import located
 
 
@@ -29,7 +39,10 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
         with located(str(path)):
             raw_data = _parse(model, path)
     if not model.HasField("graph"):
-        raise FileError("it holds no graph, so it is no ONNX model.", str(source)[:200].strip())
+        raise FileError("it holds no graph, so it is cut short or no ONNX model.")
+    require_text(model)
+    require_within_limits(model)
+    require_distinct("initializer", initializer_names(model.graph))
     arrays: list[Array] = []
     external = set()
     for name, tensor in all_tensors(model.graph):
@@ -50,6 +63,7 @@ def _parse(model: ModelProto, path: Path) -> dict[int, bytes]:
     """Fill `model`, but for the `raw_data` of large initializers, which are returned."""
     try:
         with path.open("rb") as file:
+            count_file(path)
             rest, raw_data = split_model(file)
         model.ParseFromString(rest)
     except OSError as error:
@@ -77,11 +91,11 @@ def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None 
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
         if data is None:
-            return as_array(numpy_helper.to_array(tensor))
+            return with_plain_booleans(as_array(numpy_helper.to_array(tensor)))
         dtype = dtype_from_onnx(tensor.data_type)
         is_plain = sys.byteorder == "little" and (dtype.kind != "V" or dtype.itemsize > 1)
-        if is_plain:
-            return np.frombuffer(data, dtype).reshape(tensor.dims)  # no message would hold 2 GB
+        if is_plain:  # no message would hold 2 GB
+            return with_plain_booleans(np.frombuffer(data, dtype).reshape(tensor.dims))
         packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
         return numpy_helper.to_array(packed)
     except (ValueError, TypeError, KeyError) as error:
@@ -100,42 +114,22 @@ def _external_data(tensor: TensorProto, model: Path | None) -> bytes:
             "Pass the model's path instead."
         )
     try:
-        path = _data_file(model, location)
-        offset, size = int(entries.get("offset", 0)), path.stat().st_size
-        length = int(entries.get("length", size - offset))
-        if not 0 <= offset <= offset + length <= size:
-            raise ValueError(f"it has {size} bytes, not {length} from byte {offset}")
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
-    except (OSError, ValueError) as error:
-        raise FileError(
-            f"its data cannot be read from {location!r}: {getattr(error, 'strerror', error)}. "
-            f"Put the complete file beside the model, in {model.absolute().parent}."
-        ) from None
-
-
-def _data_file(model: Path, location: str) -> Path:
-    folder = model.parent.resolve()
-    named = Path(os.path.normpath(folder / location))
-    path = named.resolve()
-    # In a download cache, the model and its data are both links into one folder of blobs.
-    is_near = path.is_relative_to(folder) or path.parent == model.resolve().parent
-    if not (named.is_relative_to(folder) and is_near):
-        raise FileError(
-            f"its data file {location!r} lies outside the model's folder, {folder}, so it is "
-            "refused. Copy the file there."
-        )
-    if path.exists() and not path.is_file():
-        raise ValueError("it is no ordinary file")
-    return path
+        offset, length = int(entries.get("offset", 0)), entries.get("length")
+        size = None if length is None else int(length)
+    except ValueError:
+        raise FileError(f"the place of its data, {entries!r:.200}, is damaged.") from None
+    return read_companion(model, location, offset, size)
 
 
 def dense_array(sparse: SparseTensorProto) -> Array:
     values, indices = array_of(sparse.values), array_of(sparse.indices)
+    require_possible(tuple(sparse.dims))
+    count_unpacked(abs(math.prod(sparse.dims)) * values.itemsize, "a sparse tensor")
     try:
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense = np.full(tuple(sparse.dims), "" if values.dtype == STRING else 0, values.dtype)
         flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        if flat.shape != values.shape or (flat < 0).any():
+            raise ValueError("each value needs one index, from 0")
         dense.flat[flat] = values
     except (ValueError, IndexError, TypeError) as error:
         raise FileError(f"a sparse tensor's indices do not fit its shape: {error}.") from None

@@ -9,18 +9,21 @@ from typing import Any
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import FileError, UnsupportedError
+from samediff.core.limits import count_unpacked
+from samediff.formats.companions import read_companion
 from samediff.formats.tensorflow import protos
 
+_PREFIX = "variables/variables"
 _FOOTER_BYTES = 48
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
 
 class Checkpoint:
-    """The tensors in `<prefix>.index` and `<prefix>.data-*`, each read when it is asked for."""
+    """The tensors in a SavedModel's `variables` folder, each read when it is asked for."""
 
-    def __init__(self, prefix: Path) -> None:
-        self._prefix = prefix
-        self._entries = dict(_table(protos.read_bytes(prefix.with_suffix(".index"))))
+    def __init__(self, model: Path) -> None:
+        self._model = model
+        self._entries = dict(_table(read_companion(model, f"{_PREFIX}.index")))
         self._header = protos.parsed(protos.BundleHeader, self._entries.pop("", b""))
         if self._header.endianness:
             raise UnsupportedError("the checkpoint is big-endian. Save it on another machine.")
@@ -51,17 +54,8 @@ class Checkpoint:
         entry = protos.parsed(protos.BundleEntry, self._entries[key])
         if entry.slices:
             raise UnsupportedError(f"{key!r} is a partitioned variable. Freeze the model first.")
-        shard = self._prefix.with_suffix(
-            f".data-{entry.shard_id:05}-of-{self._header.num_shards:05}"
-        )
-        try:
-            if not 0 <= entry.offset <= entry.offset + entry.size <= shard.stat().st_size:
-                raise _damaged(f"{shard.name} ends before {key!r} does")
-            with shard.open("rb") as file:
-                file.seek(entry.offset)
-                return entry, file.read(entry.size)
-        except OSError as error:
-            raise FileError(f"{shard.name} cannot be read: {error.strerror}.") from None
+        shard = f"{_PREFIX}.data-{entry.shard_id:05}-of-{self._header.num_shards:05}"
+        return entry, read_companion(self._model, shard, entry.offset, entry.size)
 
 
 def _table(data: bytes) -> Iterator[tuple[str, bytes]]:
@@ -78,6 +72,7 @@ def _table(data: bytes) -> Iterator[tuple[str, bytes]]:
 def _block(data: bytes, handle: io.BytesIO) -> bytes:
     """A block is followed by a byte for its compression, and by a checksum of both."""
     start, size = _varint(handle), _varint(handle)
+    count_unpacked(min(size, len(data)), "its index")
     block, stored = data[start : start + size + 1], data[start + size + 1 : start + size + 5]
     if len(stored) < 4 or protos.checksum(block) != int.from_bytes(stored, "little"):
         raise _damaged("its index does not match its checksum")
@@ -93,6 +88,7 @@ def _records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     while stream.tell() < end:
         shared, own, size = (min(_varint(stream), end) for _ in range(3))
         key = key[:shared] + stream.read(own)
+        count_unpacked(len(key), "its index")
         yield key, stream.read(size)
 
 

@@ -7,10 +7,12 @@ itself does before it runs them. Pruning and control flow then have one form to 
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from samediff.core.errors import FileError
+from samediff.core.limits import require_modest_inlining, require_shallow
 from samediff.formats.dataflow import CONTROL_OPS, FlowNode, Port
 from samediff.formats.tensorflow.nodes import output_count, output_names
 from samediff.formats.tensorflow.protos import AttrValue, text_of
@@ -45,12 +47,13 @@ class FlatGraph:
         self._op_defs = {op.name: op for op in op_defs}
         self._op_defs.update({name: f.signature for name, f in self._functions.items()})
         self._inlining: list[str] = []
+        self._written = len(graph_def.node) + sum(len(f.node_def) for f in self._functions.values())
         self._add_block(graph_def.node, "", {}, (), {})
 
     def port(self, name: str) -> Port:
         """The port for a name such as "x" or "x:1", which may belong to no node."""
         node, colon, slot = name.rpartition(":")
-        port = Port(node, int(slot)) if colon and slot.isdecimal() else Port(name)
+        port = Port(node, int(slot)) if colon and _is_slot(slot) else Port(name)
         own = f"{port.node}:{port.slot}"
         return Port(own) if own in self.nodes else port
 
@@ -73,6 +76,7 @@ class FlatGraph:
     ) -> Port:
         if not name or name in self.nodes:
             raise FileError(f"a node is named {name!r}, but each needs a name of its own.")
+        require_modest_inlining(self._written, len(self.nodes))
         self.nodes[name] = FlowNode(name, op, (*inputs,), (*controls,), frame, attributes or {})
         return Port(name)
 
@@ -91,7 +95,7 @@ class FlatGraph:
             if reference in arguments:
                 return arguments[reference]
             name, *rest = reference.split(":")
-            slot = int(rest.pop()) if rest and rest[-1].isdecimal() else 0
+            slot = int(rest.pop()) if rest and _is_slot(rest[-1]) else 0
             op = ops.get(name, "")
             if rest:
                 slot += self._offset(prefix + name, op, rest[0])
@@ -148,6 +152,7 @@ class FlatGraph:
                 return [stop] * (len(signature.output_arg) + 1)
             arguments = {argument.name: x for argument, x in zip(signature.input_arg, inputs)}
             self._inlining.append(reference.name)
+            require_shallow(len(self._inlining))
             port = self._add_block(function.node_def, f"{prefix}/", arguments, gate, reference.attr)
             self._inlining.pop()
             effects = [f"{prefix}/{name}" for name in sorted(function.control_ret.values())]
@@ -177,15 +182,20 @@ class FlatGraph:
         if not bodies:
             raise FileError(f"Case {name!r} has no branches.")
 
-        def from_branch(number: int) -> Body:
+        def among(start: int, stop: int) -> Body:
+            """Halves the range, so that many branches do not nest deeply."""
+            middle = (start + stop) // 2
+
             def build(prefix: str, xs: Sequence[Port], gate: Sequence[str]) -> list[Port]:
-                attributes = {"number": AttrValue(i=number)}
-                is_it = self.add(f"{prefix}/@predicate", "@IsBranch", inputs[:1], gate, attributes)
-                return self._branches(prefix, is_it, xs, [from_branch(number + 1), bodies[number]])
+                span = {"start": AttrValue(i=start), "stop": AttrValue(i=middle)}
+                is_low = self.add(f"{prefix}/@predicate", "@IsBranch", inputs[:1], gate, span)
+                return self._branches(
+                    prefix, is_low, xs, [among(middle, stop), among(start, middle)]
+                )
 
-            return build if number < len(bodies) - 1 else bodies[-1]
+            return build if middle > start else bodies[start]
 
-        return from_branch(0)(name, inputs[1:], gate)
+        return among(0, len(bodies))(name, inputs[1:], gate)
 
     def _branches(
         self, name: str, predicate: Port, inputs: Sequence[Port], bodies: Sequence[Body]
@@ -223,6 +233,10 @@ class FlatGraph:
             self.add(f"{name}/@next{i}", "NextIteration", [result])
         exits = [self.add(f"{name}/@exit{i}", "Exit", [Port(s)]) for i, s in enumerate(switches)]
         return [*exits, exits[0]]
+
+
+def _is_slot(text: str) -> bool:
+    return re.fullmatch("[0-9]{1,9}", text) is not None
 
 
 class _Lookup(dict[str, Any]):

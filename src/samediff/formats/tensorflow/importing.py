@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from samediff.core.errors import (
     UnknownNameError,
     UnsupportedError,
 )
-from samediff.core.types import MOST_KNOWN_ELEMENTS
+from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.formats.dataflow import CONTROL_OPS, Dataflow, FlowNode, Port
 from samediff.formats.declared import Declared
 from samediff.formats.frames import Value, build_frames
@@ -129,6 +130,8 @@ class _Importer:
         flat, own = self.flat, self.graph_def.node
         read = {text.lstrip("^").partition(":")[0] for node in own for text in node.input}
         ends = [node for node in own if node.name not in read]
+        if not self.graph_def.HasField("versions"):
+            _doubt_the_end(own[-1], ends)
         ignored = _SOURCES | _WITHOUT_RESULTS | CONTROL_OPS - {"Merge"}
         names = [node.name for node in ends if node.op not in ignored]
         ports = [port for name in names for port in flat.ports_of(name)]
@@ -196,6 +199,18 @@ class _Importer:
         name = self._name_of(Port(node.name))
         self.sources[node.name] = self.graph.add_stored(Weight(array), VariableType.CONSTANT, name)
         return self.sources[node.name]
+
+
+def _doubt_the_end(last: Any, ends: Sequence[Any]) -> None:
+    """TensorFlow writes `versions` after the nodes, but tools that edit graphs often drop it.
+
+    Without it, a file that is cut between two nodes is a whole GraphDef of less than the model.
+    """
+    doubt = f"the GraphDef ends at {last.name!r} without its version, so it may be cut short"
+    advice = "If it is whole, name its results with outputs=."
+    if last.op in _SOURCES and last in ends and len(ends) > 1:
+        raise FileError(f"{doubt}, and nothing reads that {last.op}. {advice}")
+    warnings.warn(f"{doubt}. {advice}", stacklevel=6)
 
 
 def _attribute(node: FlowNode, name: str) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samediff.core.errors import DataTypeError, NotKnownYetError, UnsupportedError
+from samediff.core.limits import require_output_count
 from samediff.formats.dataflow import FlowNode
 from samediff.formats.frames import Value
 from samediff.formats.meanings import require_read
@@ -36,9 +37,10 @@ def output_count(node: FlowNode) -> int:
     """One for an op that the table does not describe."""
     outputs = MEANINGS[node.op].outputs if node.op in MEANINGS else [""]
     counts = [output.partition("*")[2] for output in outputs]
-    return sum(
-        node.payload[count].i if count in node.payload else len(node.inputs) if count else 1
-        for count in counts
+    return require_output_count(
+        sum(
+            node.payload[n].i if n in node.payload else len(node.inputs) if n else 1 for n in counts
+        )
     )
 
 
@@ -52,6 +54,7 @@ def translate(graph: Graph, node: FlowNode, inputs: list[Value]) -> Sequence[Val
     names = [n for n in node.payload if n in meaning.attribute_names or not _is_hint(node, n)]
     require_read(names, meaning.attribute_names)
     attributes = _values(node, sorted(names))
+    output_count(node)
     try:
         with graph.undoing_on_error():
             return meaning.apply(inputs, attributes)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from samediff.core.dtypes import STRING, Array, DataType, as_dtype
+from samediff.core.dtypes import STRING, Array, DataType, as_dtype, with_plain_booleans
 from samediff.core.errors import FileError, UnsupportedError
-from samediff.core.sizes import LONGEST_AXIS
+from samediff.core.limits import count_file, count_unpacked, require_possible
 
 try:
     import google_crc32c
@@ -78,6 +78,7 @@ BundleEntry = _message(
 
 def read_bytes(path: Path) -> bytes:
     try:
+        count_file(path)
         return path.read_bytes()
     except OSError as error:
         raise FileError(f"{path.name} cannot be read: {error.strerror}.") from None
@@ -150,8 +151,9 @@ def text_of(data: bytes) -> str:
 
 def _full_shape(shape: Any) -> tuple[int, ...]:
     sizes = shape_of_proto(shape)
-    if sizes is None or -1 in sizes or math.prod(filter(None, sizes)) > LONGEST_AXIS:
+    if sizes is None or -1 in sizes:
         raise FileError(f"a stored tensor cannot have the shape {sizes}. The file is damaged.")
+    require_possible(sizes)
     return sizes
 
 
@@ -159,7 +161,7 @@ def array_from_bytes(data: bytes, dtype: DataType, shape: Any) -> Array:
     sizes = _full_shape(shape)
     if dtype == STRING or len(data) != math.prod(sizes) * dtype.itemsize:
         raise FileError(f"{len(data)} bytes are no {dtype}{list(sizes)}. The file is damaged.")
-    return np.frombuffer(data, dtype).reshape(sizes)
+    return with_plain_booleans(np.frombuffer(data, dtype).reshape(sizes))
 
 
 def array_of(tensor: Any) -> Array:
@@ -176,10 +178,8 @@ def array_of(tensor: Any) -> Array:
         values = np.array(listed or [0], np.int64 if field == "int_val" else dtype).astype(dtype)
     if len(listed) > max(math.prod(sizes), 1):
         raise FileError(f"{len(listed)} values do not fit {list(sizes)}. The file is damaged.")
-    try:
-        array = np.full(sizes, values[-1], dtype)
-    except (MemoryError, ValueError):
-        raise FileError(f"a constant of shape {list(sizes)} does not fit in memory.") from None
+    count_unpacked(math.prod(sizes) * dtype.itemsize, f"a constant of shape {list(sizes)}")
+    array = np.full(sizes, values[-1], dtype)
     array.reshape(-1)[: len(values)] = values[: array.size]
     return array
 

@@ -22,10 +22,10 @@ class SavedModel:
     """Of several graphs in the folder, the one that is tagged "serve" is read."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        path = next((folder / name for name in FILE_NAMES if (folder / name).exists()), None)
+        path = next((folder / name for name in FILE_NAMES if (folder / name).is_file()), None)
         if path is None:
             raise FileError(f"the folder holds no {FILE_NAMES[0]}, so it is no SavedModel.")
+        self._path = path
         graphs = protos.parsed(protos.SavedModel, protos.read_bytes(path), True).meta_graphs
         if not graphs:
             raise FileError(f"{path.name} holds no graph. It is truncated or damaged.")
@@ -65,7 +65,7 @@ class SavedModel:
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._folder / "variables" / "variables")
+        return Checkpoint(self._path)
 
     @cached_property
     def _keys(self) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from samediff.core.dtypes import DataType, as_dtype
 from samediff.core.errors import DataTypeError, FileError
-from samediff.formats.meanings import Meaning
+from samediff.formats.meanings import Meaning, translating
 from samediff.formats.tensor_arrays import TensorArray
 from samediff.graph.variable import SDVariable
 
@@ -56,7 +56,8 @@ class OpMeaning(Meaning):
     def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
         for name, value in self.bound(inputs, attributes).arguments.items():
             self._require_kind(name, value)
-        result = self.function(*inputs, **attributes)
+        with translating():
+            result = self.function(*inputs, **attributes)
         results = [result] if isinstance(result, SDVariable | TensorArray) else list(result)
         # One function may serve versions of an op that differ in their last outputs.
         return results[: len(self.outputs)] if len(self.outputs) > 1 else results

@@ -8,7 +8,7 @@ from samediff.core.dtypes import INT64, working_type
 from samediff.core.errors import ArgumentError, UnsupportedError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
-from samediff.formats.onnx.translations.operands import require_unused
+from samediff.formats.onnx.translations.operands import require_rank, require_unused
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import Softmax
@@ -36,6 +36,7 @@ def _joined(x: SDVariable) -> SDVariable:
 
 def _shared_by(x: SDVariable, heads: Dim) -> SDVariable:
     """Keys or values, with each head repeated for the queries that share it."""
+    require_rank("N, heads, length, width", x)
     n, own, *rest = x.sizes
     return x.expand_dims(2).broadcast_to([n, own, heads // own, *rest]).reshape([n, heads, *rest])
 
@@ -227,6 +228,8 @@ def flex_attention(
     softmax_precision: int | None = None,
 ) -> SDVariable:
     def modified(x: SDVariable, body: Subgraph | None) -> SDVariable:
+        if body is not None and len(body.outputs) != 1:
+            raise ArgumentError(f"a modifier must give one value, not {len(body.outputs)}.")
         return x if body is None else body.inline(x.graph, [x, *captured])[0]
 
     dtype, wide = q.dtype, working_type(q.dtype)

@@ -80,7 +80,7 @@ def loop(
     graph: Graph,
 ) -> list[SDVariable]:
     count = len(inputs) - captured_count
-    _require_inputs(body, 2 + len(inputs))
+    _require_results(body, 1 + count)
 
     def goes_on(done: SDVariable, wanted: SDVariable) -> SDVariable:
         return (
@@ -97,9 +97,9 @@ def loop(
     return [*state, *(_stacked(items, steps, inputs) for items in lists)]
 
 
-def _require_inputs(body: Subgraph, count: int) -> None:
-    if body.input_count != count:
-        raise ArgumentError(f"its body takes {body.input_count} values, but it is given {count}.")
+def _require_results(body: Subgraph, least: int) -> None:
+    if len(body.outputs) < least:
+        raise ArgumentError(f"its body must give at least {least} values, not {len(body.outputs)}.")
 
 
 @dataclass(frozen=True)
@@ -151,11 +151,11 @@ def scan(
     scan_output_directions: Ints = (),
     captured_count: int,
 ) -> list[SDVariable]:
-    _require_inputs(body, len(inputs))
     end = len(inputs) - captured_count
     count, captured = end - num_scan_inputs, inputs[end:]
     if not 0 <= count < end:
         raise ArgumentError(f"num_scan_inputs must be 1 to {end}, not {num_scan_inputs}.")
+    _require_results(body, count)
     sequences = list(inputs[count:end])
     for i, axis in enumerate(scan_input_axes[:num_scan_inputs]):
         sequences[i] = MoveAxis(axis, 0)(sequences[i])

@@ -51,13 +51,17 @@ def scatter_nd(*, reduction: str = "none") -> DynamicCustomOp | None:
 
 
 @translation("ScatterElements")
-def mean_at_elements(*inputs: SDVariable, axis: int = 0, reduction: str) -> SDVariable:
-    return _mean(PutAlongAxis(axis, "add"), *inputs)
+def mean_at_elements(
+    x: SDVariable, indices: SDVariable, updates: SDVariable, *, axis: int = 0, reduction: str
+) -> SDVariable:
+    return _mean(PutAlongAxis(axis, "add"), x, indices, updates)
 
 
 @translation("ScatterND")
-def mean_at_points(*inputs: SDVariable, reduction: str) -> SDVariable:
-    return _mean(ScatterNd("add"), *inputs)
+def mean_at_points(
+    x: SDVariable, indices: SDVariable, updates: SDVariable, *, reduction: str
+) -> SDVariable:
+    return _mean(ScatterNd("add"), x, indices, updates)
 
 
 def _mean(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from samediff.core.dtypes import working_type
 from samediff.core.errors import ArgumentError
+from samediff.core.limits import MOST_AXES
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along, axis_of
@@ -72,7 +73,9 @@ def group_normalization_by_group(
 def plain_layer_normalization(
     *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> DynamicCustomOp | None:
-    return LayerNorm(axes=tuple(range(axis, 0)), epsilon=epsilon) if axis < 0 else None
+    return (
+        LayerNorm(axes=tuple(range(axis, 0)), epsilon=epsilon) if -MOST_AXES <= axis < 0 else None
+    )
 
 
 @translation("LayerNormalization")

@@ -14,7 +14,14 @@ T = TypeVar("T")
 
 def integers(x: SDVariable) -> list[int]:
     """The elements of an input that must be known before its op can be decomposed."""
+    Identity().require_integer(x.dtype)
     return [int(item) for item in x.fixed_value.flat]
+
+
+def integer(x: SDVariable) -> int:
+    if len(values := integers(x)) != 1:
+        raise ArgumentError(f"an axis must be one integer, not {values}.")
+    return values[0]
 
 
 def is_given(x: SDVariable | None) -> bool:
@@ -25,6 +32,13 @@ def is_given(x: SDVariable | None) -> bool:
 def axis_of(x: SDVariable, axis: int) -> int:
     """`axis` counted from the front."""
     return Identity().require_axis(axis, x.dims)
+
+
+def require_rank(layout: str, *inputs: SDVariable | None) -> None:
+    """Each input that is given has an axis for each name in `layout`."""
+    for x in inputs:
+        if x is not None:
+            Identity().require_rank(x.dims, layout)
 
 
 def chosen(attribute: str, value: str, choices: Mapping[str, T]) -> T:

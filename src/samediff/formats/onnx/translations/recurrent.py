@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import translation
-from samediff.formats.onnx.translations.operands import chosen
+from samediff.formats.onnx.translations.operands import chosen, require_rank
 from samediff.graph.variable import SDVariable
 from samediff.ops.recurrent import Gru, Lstm, RecurrentLayer, SimpleRnn
 from samediff.ops.slicing import Stack, concat, split_sizes
@@ -53,6 +53,7 @@ def _enter(op_type: str, layer: RecurrentLayer, switch: str | None, setting: str
         layout: int = 0,
         **switches: int,
     ) -> list[SDVariable]:
+        require_rank("directions, size", bias, peepholes)
         op = layer.replace(clip=clip, **{str(setting): value for value in switches.values()})
         directions = _directed(op, direction, activations, activation_alpha, activation_beta)
         x, h0, c0 = (v if v is None or not layout else v.permute(1, 0, 2) for v in (x, h0, c0))  # type: ignore[assignment]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import integers
+from samediff.formats.onnx.translations.operands import integer, integers
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Axes, SDVariable
 from samediff.ops.reductions import AlongAxes, ArgMax, ArgMin, CumProd, CumSum
@@ -71,9 +71,9 @@ def argmin(*, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> D
 
 @translation("CumProd")
 def cumprod(x: SDVariable, axis: SDVariable, *, exclusive: int = 0, reverse: int = 0) -> SDVariable:
-    return CumProd(bool(exclusive), bool(reverse), integers(axis)[0])(x)
+    return CumProd(bool(exclusive), bool(reverse), integer(axis))(x)
 
 
 @translation("CumSum")
 def cumsum(x: SDVariable, axis: SDVariable, *, exclusive: int = 0, reverse: int = 0) -> SDVariable:
-    return CumSum(bool(exclusive), bool(reverse), integers(axis)[0])(x)
+    return CumSum(bool(exclusive), bool(reverse), integer(axis))(x)

@@ -6,7 +6,7 @@ from samediff.core.dtypes import FLOAT64
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
-from samediff.formats.onnx.translations.operands import along, axis_of, integers
+from samediff.formats.onnx.translations.operands import along, axis_of, integer
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.arithmetic import Floor, maximum
 from samediff.ops.creation import iota
@@ -28,7 +28,7 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> SDVariable:
-    which = axis_of(x, -2 if axis is None else integers(axis)[0])
+    which = axis_of(x, -2 if axis is None else integer(axis))
     size: Dim = 2 * (x.dim(which) - 1) if inverse and onesided else x.dim(which)
     size = size if length is None else as_dim(length)
     x = pad_axis(pad_axis(x, -1, 0, 2 - x.dim(-1)), which, 0, size - x.dim(which))

@@ -14,7 +14,7 @@ import numpy as np
 from samediff.core.dtypes import FLOAT64, INT64, Array, DataType
 from samediff.core.sizes import Shape, fresh_size
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import along, chosen
+from samediff.formats.onnx.translations.operands import along, chosen, require_rank
 from samediff.formats.onnx.translations.windows import Ints
 from samediff.graph.arguments import i_arg
 from samediff.graph.op import DynamicCustomOp
@@ -108,6 +108,7 @@ def roi_align(
     """Works on [rois, rows, samples, columns, samples, C]. Boxes have no gradient."""
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
     shift = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+    require_rank("N, C, H, W", x)
     boxes, (n, channels, height, width) = stop_gradient(rois) * spatial_scale - shift, x.sizes
     down, across = (
         _Samples.on(boxes[:, i], boxes[:, i + 2], size, bins, sampling_ratio, not shift)

@@ -87,5 +87,5 @@ def truth(x: SDVariable) -> SDVariable:
 
 
 @translation("@IsBranch", outputs="output:bool")
-def is_branch(index: SDVariable, *, number: int) -> SDVariable:
-    return index.eq(number)
+def is_branch(index: SDVariable, *, start: int, stop: int) -> SDVariable:
+    return (index >= start) & (index < stop)

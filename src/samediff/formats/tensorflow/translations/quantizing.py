@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from samediff.core.errors import ArgumentError
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import axis_of, one_of, with_gradient_of
 from samediff.graph.variable import SDVariable
@@ -22,6 +23,7 @@ def fake_quantize(
     narrow_range: bool = False,
 ) -> SDVariable:
     """Rounds to a grid that is shifted to hold zero. The gradient is that of clipping alone."""
+    one_of("num_bits", num_bits, range(2, 17))
     first, last = float(narrow_range), 2.0**num_bits - 1
     is_void = low.eq(0) & high.eq(0)
     span = stop_gradient(where(is_void, 1, high - low))
@@ -63,6 +65,10 @@ def _enter_symmetric(op_type: str, clips_gradient: bool) -> None:
     ) -> SDVariable:
         """Rounds to the finest grid around zero that holds the range. Axis -1 means no axis."""
         one_of("round_mode", round_mode, ["HALF_TO_EVEN", "HALF_UP"])
+        if not signed_input < num_bits < 62 + signed_input:
+            raise ArgumentError(
+                f"num_bits must be {1 + signed_input} to {61 + signed_input}, not {num_bits}."
+            )
         kept = [] if axis == -1 else [axis_of(x, axis)]
         passing = x
         if kept and (range_given or clips_gradient) and low.ndim:

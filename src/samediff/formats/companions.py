@@ -1,0 +1,47 @@
+"""Reading the files that belong to a model, without leaving its folder."""
+
+import os
+from pathlib import Path
+
+from samediff.core.errors import FileError
+from samediff.core.limits import count_file, count_unpacked
+
+_LFS_POINTER = b"version https://git-lfs."
+
+
+def read_companion(model: Path, name: str, offset: int = 0, size: int | None = None) -> bytes:
+    """`size` bytes, or else all, from `offset` of the file `name` in the folder of `model`."""
+    path = _located(model, name)
+    length = path.stat().st_size
+    size = length - offset if size is None else size
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise FileError(f"its data file {name!r} is a Git LFS pointer. Run: git lfs pull")
+        if not 0 <= offset <= offset + size <= length:
+            raise FileError(
+                f"its data file {name!r} has {length:,} bytes, not {size:,} from byte {offset:,}. "
+                "It is cut short or damaged, so copy or download it again."
+            )
+        count_file(path)
+        count_unpacked(size, "its data")  # any number of tensors may point to the same bytes
+        file.seek(offset)
+        return file.read(size)
+
+
+def _located(model: Path, name: str) -> Path:
+    folder = model.parent.resolve()
+    if "\0" in name:
+        raise FileError(f"{name!r} is no name of a file. The model is damaged.")
+    named = Path(os.path.normpath(folder / name))
+    path = Path(os.path.realpath(named))
+    # In a download cache, the model and its data are both links into one folder of blobs.
+    is_near = path.is_relative_to(folder) or path.parent == model.resolve().parent
+    if not (named.is_relative_to(folder) and is_near):
+        raise FileError(
+            f"its data file {name!r} lies outside the model's folder, {folder}, so it is refused. "
+            "Copy the file there."
+        )
+    if not os.path.isfile(path):
+        fault = "no ordinary file" if os.path.exists(path) else "missing"
+        raise FileError(f"its data file {name!r} is {fault}. Put the file in {folder}.")
+    return path
