@@ -20,8 +20,11 @@ from samediff.core.sizes import (
 
 # The number of threads of a run, for memory of which each thread needs its own.
 THREADS = Symbol("threads")
+# Which slab a pipeline is at, along each axis. All use the same, so that they can share kernels.
+SLAB_NUMBERS = tuple(Symbol("slab") for _ in range(6))
 # A size that is known only at run time is guessed to be this, in choices that affect only speed.
 _TYPICAL_SIZE = 64
+_GUESSES = {THREADS: 2} | dict.fromkeys(SLAB_NUMBERS, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +76,7 @@ def estimate(size: Size) -> int:
     """A guess at a size, for choices that affect only speed."""
     if isinstance(size, int):
         return size
-    guess = Substitution({s: 2 if s is THREADS else _TYPICAL_SIZE for s in symbols_in(size)})(size)
+    guess = Substitution({s: _GUESSES.get(s, _TYPICAL_SIZE) for s in symbols_in(size)})(size)
     assert isinstance(guess, int)
     return guess
 

@@ -48,7 +48,12 @@ def loop_index(shape: Sequence[Size]) -> Index:
 
 
 def loop_symbols(index: Sequence[Size]) -> list[Symbol]:
-    return [symbol for coordinate in index for symbol in symbols_in(coordinate)]
+    return [
+        symbol
+        for coordinate in index
+        for symbol in symbols_in(coordinate)
+        if symbol.extent is not None
+    ]
 
 
 class Elements:
@@ -61,8 +66,6 @@ class Elements:
     ) -> None:
         self._buffers, self._supplied = buffers, supplied or {}
         self._built: dict[tuple[SDVariable, Index], Expr] = {}
-        # The index at which each supplied value was last asked for.
-        self.asked: dict[SDVariable, Index] = {}
 
     def at(self, x: SDVariable, index: Sequence[Size]) -> Expr:
         key = (x, tuple(index))
@@ -75,7 +78,6 @@ class Elements:
         if constant is not None and constant.size == 1:
             return Constant(x.dtype, constant.item())
         if x in self._supplied:
-            self.asked[x] = index
             return self._supplied[x]
         if (buffer := self._buffers.get(x)) is not None:
             return Load(x.dtype, buffer, buffer.offset(index))
@@ -251,4 +253,14 @@ def through_views(index: Index, views: Sequence[Node]) -> Index:
             index = tuple(index[axis] for axis in view.op.axes)
         else:
             index = reshaped(index, view.inputs[0].dims, view.outputs[0].dims)
+    return index
+
+
+def before_views(index: Index, views: Sequence[Node]) -> Index:
+    """The inverse of `through_views`."""
+    for view in views:
+        if isinstance(view.op, Permute):
+            index = tuple(index[axis] for axis in inverse_permutation(view.op.axes))
+        else:
+            index = reshaped(index, view.outputs[0].dims, view.inputs[0].dims)
     return index

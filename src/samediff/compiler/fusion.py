@@ -15,6 +15,7 @@ from samediff.compiler.lowered_ops import Anchor, Commit, PatchPanels, Sizes, St
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops import sources
+from samediff.ops.arithmetic import Subtract
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.padding import PadConstant
@@ -75,6 +76,9 @@ class Group:
     row_reductions: int = 0
     members: list[Node] = field(default_factory=list)
 
+    def in_order(self, root: Node) -> list[Node]:
+        return [*reversed(self.members), root]
+
 
 def fuse(
     nodes: Sequence[Node], on_host: Container[Node], pace: Callable[[Node], int]
@@ -112,7 +116,7 @@ def _can_join(
         return False
     if isinstance(op, VIEWS):
         return all(_has_room_for(node, use) for use in uses if isinstance(use, Use))
-    if 1 < len(uses) <= _MOST_REPEATS and _is_cheaper_to_repeat(node):
+    if 1 < len(uses) <= _MOST_REPEATS and (_is_centring(node) or _is_cheaper_to_repeat(node)):
         return all(_can_join(node, {use}, groups, pace) for use in uses)
     (use, *others), y = uses, node.outputs[0]
     if others or not isinstance(use, Use) or use.frequency == "repeatedly":
@@ -144,6 +148,15 @@ def _can_join(
         and is_one_to_one
         and not (group.has_reductions or group.row_reductions)
     )
+
+
+def _is_centring(node: Node) -> bool:
+    """Whether it takes something like a mean from a tensor that is in memory for that mean."""
+    if not isinstance(node.op, Subtract):
+        return False
+    x, mean = node.inputs
+    is_reduced = any(isinstance(reader.op, Reduce) for reader in x.consumers)
+    return is_reduced and mean.shape != x.shape == node.outputs[0].shape
 
 
 def _is_cheaper_to_repeat(node: Node | None) -> bool:

@@ -11,7 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from samediff.compiler.buffers import Buffer, estimate_count, flat_index
-from samediff.compiler.elements import Elements, Index, loop_index, loop_symbols, through_views
+from samediff.compiler.elements import (
+    Elements,
+    Index,
+    before_views,
+    loop_index,
+    loop_symbols,
+    through_views,
+)
 from samediff.compiler.expressions import (
     Accumulated,
     Apply,
@@ -25,6 +32,7 @@ from samediff.compiler.expressions import (
     walk,
 )
 from samediff.compiler.fusion import Group
+from samediff.compiler.keeping import Keeping, worth_keeping
 from samediff.compiler.kernels.axes import in_memory_order, main_load, period_along
 from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
 from samediff.compiler.kernels.depthwise import DepthwiseConvolution, depthwise_kernel
@@ -45,8 +53,9 @@ from samediff.compiler.lowered_ops import (
 )
 from samediff.compiler.machine.target import Target
 from samediff.compiler.reuse import KernelMemo
+from samediff.compiler.slabs import WHOLE, Slab
 from samediff.core.dtypes import BOOL
-from samediff.core.sizes import Size, coefficient_of, product, symbols_in
+from samediff.core.sizes import Size, as_symbol, coefficient_of, product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
 from samediff.ops.gathering import Scatter
@@ -56,11 +65,21 @@ _SCATTER_OPS = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "min
 
 
 class Generator:
-    """Collects `kernels`. It reads the values that have `buffers`, and computes all others."""
+    """Collects `kernels`. It reads the values that have `buffers`, and computes all others.
+
+    Given a `slab`, it computes only that part of a result. Unless it `stores` the result, it
+    makes room only for that part.
+    """
 
     def __init__(
-        self, target: Target, buffers: Mapping[SDVariable, Buffer], once: KernelMemo
+        self,
+        target: Target,
+        buffers: Mapping[SDVariable, Buffer],
+        once: KernelMemo,
+        slab: Slab = WHOLE,
+        stores: bool = True,
     ) -> None:
+        self._slab, self._room = slab, WHOLE if stores else slab
         self.target, self.buffers, self._once = target, buffers, once
         self.kernels: list[Kernel] = []
 
@@ -73,13 +92,16 @@ class Generator:
             return self._patch_panels(node.op, node.inputs[0], node.outputs[0])
         if isinstance(node.op, Scatter):
             return self._scattered(node.op, *node.inputs)
-        y, index = node.outputs[0], loop_index(node.outputs[0].dims)
+        y, index = node.outputs[0], self._slab.index(node.outputs[0].dims)
         elements = Elements(self.buffers)
         value = elements.computed(node, index)
         if not isinstance(node.op, Result) and (whole := _whole_buffer(value, y, index)):
             return whole
         is_fixed = isinstance(node.op, RowMajor) or group.row_reductions > 0
         buffer = _buffer_for(y, index, None if is_fixed else _leading_offset(value, index))
+        buffer = self._room.holding(buffer)
+        if (costly := worth_keeping(y, group)) is not None:
+            elements = Keeping(self.buffers, costly, buffer, index)
         self._fill(buffer, index, functools.partial(elements.computed, node))
         return buffer
 
@@ -145,7 +167,8 @@ class Generator:
         value = value_at(index)
         axis = next((axis for axis in reversed(buffer.order) if buffer.shape[axis] != 1), None)
         symbols = [] if axis is None else loop_symbols([index[axis]])
-        if axis is None or not symbols or (period := period_along([value], symbols[0])) == 1:
+        is_plain = axis is not None and as_symbol(index[axis]) in symbols
+        if axis is None or not is_plain or (period := period_along([value], symbols[0])) == 1:
             return add(index, [value], index)
 
         def at(position: Size) -> Index:
@@ -198,20 +221,17 @@ class Generator:
 
     def _anchored(self, node: Node, anchor: Node, views: Sequence[Node]) -> Buffer:
         y, product_ = node.outputs[0], anchor.outputs[0]
-        index = loop_index(product_.dims)
+        index = self._slab.index(product_.dims)
         result = Accumulated(product_.dtype, index)
         elements = Elements(self.buffers, {product_: result})
 
         def value_at(place: Index) -> Expr:
             return elements.at(y, place) if node is anchor else elements.computed(node, place)
 
-        value_at(probe := loop_index(y.dims))
-        order = (
-            None
-            if isinstance(node.op, RowMajor)
-            else flat_index(elements.asked[product_], product_.dims)
-        )
-        buffer, place = _buffer_for(y, probe, order), through_views(index, views)
+        probe, place = loop_index(y.dims), through_views(index, views)
+        order = flat_index(before_views(probe, views), product_.dims)
+        buffer = _buffer_for(y, probe, None if isinstance(node.op, RowMajor) else order)
+        buffer = self._room.holding(buffer)
         statement = Store(y.dtype, buffer, buffer.offset(place), (value_at(place),))
         generate = {
             Winograd: self._winograd,
@@ -251,19 +271,18 @@ class Generator:
         return buffer
 
     def _contraction(self, anchor: Node, epilogue: Epilogue) -> Kernel:
-        op, (a, packed), index = (
-            cast(TiledContract, anchor.op),
-            anchor.inputs,
-            epilogue.result.index,
-        )
+        op, (a, packed) = cast(TiledContract, anchor.op), anchor.inputs
+        index = epilogue.result.index
         terms = loop_index(a.dims[a.ndim - op.summed_axes :])
         left = Elements(self.buffers).at(a, index[:-1] + terms)
         if not can_read_in_place(left, loop_symbols(terms)):
-            copy = self.row_major(a)
-            left = Load(a.dtype, copy, flat_index(index[:-1] + terms, a.dims))
+            copy = self._slab.holding(Buffer.row_major(a.dtype, a.dims))
+            self._fill(copy, self._slab.index(a.dims), self._reader(a))
+            left = Load(a.dtype, copy, copy.offset(index[:-1] + terms))
         batch, rows = loop_symbols(index[: op.batch_axes]), loop_symbols(index[op.batch_axes : -1])
         (column,) = loop_symbols(index[-1:])
-        operands = cast(Load, left), self.row_major(packed)
+        corner = index[: op.batch_axes] + (0,) * (packed.ndim - op.batch_axes)
+        operands = cast(Load, left), cast(Load, Elements(self.buffers).at(packed, corner))
         c = Contraction(op.tile, batch, rows, loop_symbols(terms), column, *operands, epilogue)
         return self._once(shallow_kernel if is_shallow(c) else contraction_kernel, c)
 
@@ -285,10 +304,7 @@ def _buffer_for(y: SDVariable, index: Index, offset: Size | None) -> Buffer:
     """A buffer whose axes are in the order in which `offset` steps along those of `index`."""
     if offset is None:
         return Buffer.row_major(y.dtype, y.dims)
-    axes = {
-        symbol: axis for axis, coordinate in enumerate(index) for symbol in symbols_in(coordinate)
-    }
-    order = iter(in_memory_order(list(axes), offset))
-    return Buffer(
-        y.dtype, y.dims, tuple(axes[next(order)] if i != 0 else a for a, i in enumerate(index))
-    )
+    axes = {symbol: axis for axis, i in enumerate(index) for symbol in loop_symbols([i])}
+    moving = (axes[symbol] for symbol in in_memory_order(list(axes), offset))
+    order = (next(moving) if axis in axes.values() else axis for axis in range(len(index)))
+    return Buffer(y.dtype, y.dims, tuple(order))

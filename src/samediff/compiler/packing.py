@@ -13,11 +13,11 @@ from samediff.compiler.lowered_ops import RowMajor, Stored, TiledContract
 from samediff.compiler.machine.target import Target
 from samediff.core.dtypes import INT32, working_type
 from samediff.core.sizes import product
-from samediff.graph.variable import Dim, SDVariable
+from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.contraction import Contract
 from samediff.ops.dims import as_dims, dim_product, smaller
 from samediff.ops.padding import PadConstant, pad_axis
-from samediff.ops.shapes import move_axis
+from samediff.ops.shapes import Permute, Reshape, move_axis
 from samediff.ops.slicing import narrow
 from samediff.ops.windows import Unfold
 from samediff.transforms.ranges import value_range
@@ -41,7 +41,7 @@ def lower_contraction(
         a, b, tile = _paired(a, a.ndim - 1), _paired(b, shared - 1), replace(tile, is_paired=True)
     tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)
     packed = RowMajor()(move_axis(in_panels(b, shared, tile.columns), -2, op.batch_axes))
-    return tiled(_without_overhang(a), packed).reshape(shape)
+    return tiled(_without_overhang(_with_even_terms(a)), packed).reshape(shape)
 
 
 def in_panels(b: SDVariable, leading_axes: int, width: int) -> SDVariable:
@@ -73,6 +73,16 @@ def _as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
     left = a.reshape([*a.sizes, *[1] * (b.ndim - shared)])
     right = b.reshape([*b.sizes[:batch], *[1] * rows, *b.sizes[batch:]])
     return (left * right).sum(range(batch + rows, a.ndim))
+
+
+def _with_even_terms(a: SDVariable) -> SDVariable:
+    """Axes that were merged out of order need a copy. Asked for here, it joins their producer."""
+    match a.producer:
+        case Node(op=Permute() as permute, inputs=[x]):
+            return permute(_with_even_terms(x))
+        case Node(op=Reshape(), inputs=[SDVariable(producer=Node(op=Permute())) as x, _]):
+            return a if set(a.dims) <= {1, *x.dims} else RowMajor()(a)
+    return a
 
 
 def _without_overhang(a: SDVariable) -> SDVariable:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Collection, Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import cast
 
 from samediff.compiler.buffers import THREADS, Buffer
 from samediff.compiler.fusion import Group, fuse
 from samediff.compiler.generation import Generator
 from samediff.compiler.jobs import Timeline, jobs_in
+from samediff.compiler.kernels.kernel import Kernel
+from samediff.compiler.kernels.pipeline import pipeline_kernel
 from samediff.compiler.lowered_ops import Branch, Commit, Loop, ReadSizes, Region, Regional, Result
 from samediff.compiler.machine.target import Target
+from samediff.compiler.pipelines import Pipeline, find_pipelines
 from samediff.compiler.placement import (
     is_list_step,
     needed_nodes,
@@ -22,6 +27,7 @@ from samediff.compiler.placement import (
 from samediff.compiler.postponing import postponed
 from samediff.compiler.recomputing import cheaply_recomputed, recomputed_in_segments
 from samediff.compiler.reuse import KernelMemo
+from samediff.compiler.slabs import OutsideSlabError
 from samediff.compiler.steps import (
     Boxed,
     Check,
@@ -108,9 +114,16 @@ class Scheduler:
         check(Pace.PER_LOOP, steady)
         check(Pace.ALWAYS, self._bound)
         commits = [node for node in nodes if isinstance(node.op, Commit)]
-        for node in nodes:
+        groups = {node: groups[node] for node in nodes if node in groups}
+        pipelines = find_pipelines(
+            groups, lambda node: node not in on_host and self._pace(node) is Pace.ALWAYS
+        )
+        for node in groups:
             is_literal = isinstance(node.op, Literal) and node not in on_host
-            if node in groups and not is_literal and not isinstance(node.op, Commit):
+            if (pipeline := pipelines.get(node)) is not None:
+                if node is pipeline.ends[-1]:
+                    steps[Pace.ALWAYS] += self._pipeline(pipeline, groups)
+            elif not is_literal and not isinstance(node.op, Commit):
                 known = len(self._bound)
                 steps[self._pace(node)] += self._steps_for(node, groups[node], node in on_host)
                 if len(self._bound) > known:
@@ -186,10 +199,24 @@ class Scheduler:
             steps = self._loop(node, node.op)
         else:
             self.places[node.outputs[0]] = generator.result_of(node, group)
-        members, origin = [*reversed(group.members), node], str((group.anchor or node).source)
-        ops, sources = [m.op.op_name for m in members], [str(m.source) for m in members]
-        kernels = enumerate(generator.kernels)
-        return [*(Launch(kernel, ops, origin, sources, i > 0) for i, kernel in kernels), *steps]
+        members, kernels = group.in_order(node), enumerate(generator.kernels)
+        return [*(_launch(x, members, group.anchor or node, i > 0) for i, x in kernels), *steps]
+
+    def _pipeline(self, pipeline: Pipeline, groups: Mapping[Node, Group]) -> list[Step]:
+        """One launch or, if no way to cut the values holds, the stages' own."""
+        stages = [node for node in pipeline.stages if node.outputs[0] not in self.places]
+        for slab in pipeline.slabs(groups):
+            buffers, kernels = ChainMap({}, cast(dict[SDVariable, Buffer], self.places)), []
+            with contextlib.suppress(OutsideSlabError):
+                for node in stages:
+                    stores = node in pipeline.ends
+                    generator = Generator(self.target, buffers, self._memo, slab, stores)
+                    buffers[node.outputs[0]] = generator.result_of(node, groups[node])
+                    kernels += generator.kernels
+                self.places.update((y, buffers[y]) for end in pipeline.ends for y in end.outputs)
+                members = [member for node in stages for member in groups[node].in_order(node)]
+                return [_launch(pipeline_kernel(self.target, slab, kernels), members, stages[0])]
+        return [step for node in stages for step in self._steps_for(node, groups[node], False)]
 
     def _place_outputs(self, node: Node) -> tuple[list[Place], list[Symbol]]:
         """New places, and the symbols that they bring, which count as known from now on."""
@@ -273,3 +300,8 @@ class Scheduler:
                 updates.append(Launch(kernel, ["update"], stored[0].name))
         before = [Launch(kernel, ["update"], "") for kernel in generator.kernels]
         return [*before, Conditional(generator.row_major(condition), updates, commits=True)]
+
+
+def _launch(kernel: Kernel, nodes: Sequence[Node], main: Node, continues: bool = False) -> Launch:
+    ops, sources = [node.op.op_name for node in nodes], [str(node.source) for node in nodes]
+    return Launch(kernel, ops, str(main.source), sources, continues)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from samediff.compiler.buffers import Buffer, estimate, evenly_shared
+from samediff.compiler.buffers import estimate, evenly_shared
 from samediff.compiler.expressions import Expr, Load, extent
 from samediff.compiler.kernels.axes import Axis, coordinates, index_expressions, merged
 from samediff.compiler.kernels.emission import Scope
@@ -55,8 +55,8 @@ class Contraction:
     summed: Sequence[Symbol]
     column: Symbol
     a: Load
-    # Row-major [batch, panel, summed, tile.columns].
-    b: Buffer
+    # The first element of a row-major [panel, summed, tile.columns].
+    b: Load
     epilogue: Epilogue
 
     @cached_property
@@ -174,7 +174,7 @@ class _Writer:
             else:
                 row_block, column_block = divmod(block, size(self.column_blocks))
             scope = Scope(k, self._coordinates(entry, batch))
-            panels = k.pointer(c.b) + entry * size(c.panels * c.depth * c.tile.columns)
+            panels = k.pointer(c.b.buffer) + size(c.b.offset, scope.bindings)
             self._block(scope, panels, row_block, column_block * self.block_panels)
         return k.kernel("contraction", c.entries * blocks, c.work, c.multiply_adds)
 

@@ -14,7 +14,7 @@ from samediff.compiler.machine.indices import size_value
 from samediff.compiler.machine.target import Target
 from samediff.compiler.machine.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64, DataType
-from samediff.core.sizes import Atom, Size, Symbol, symbols_in
+from samediff.core.sizes import Atom, Size, Symbol, ceildiv, symbols_in
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class KernelWriter(KernelBuilder):
     def pointer(self, buffer: Buffer) -> Pointer:
         return self._within(buffer, 0, buffer.owner.bytes)
 
-    def scratch(self, dtype: DataType, count: int) -> Pointer:
+    def scratch(self, dtype: DataType, count: Size) -> Pointer:
         """Room that this thread has to itself. It starts on a cache line."""
-        buffer = Buffer.row_major(dtype, (THREADS.size, stride := -(-count // 64) * 64))
-        return self._within(buffer, self.thread * stride, count * dtype.itemsize)
+        buffer = Buffer.row_major(dtype, (THREADS.size, stride := ceildiv(count, 64) * 64))
+        return self._within(buffer, self.thread * self.size(stride), count * dtype.itemsize)
 
     def array(self, dtype: DataType, count: int) -> Pointer:
         memory, room = super().array(dtype, count), count * dtype.itemsize
@@ -75,7 +75,10 @@ class KernelWriter(KernelBuilder):
 
     def fail(self, status: int = FAILED) -> None:
         """End the run once this kernel is done."""
-        self._frame[STATUS] = status
+        self.report(STATUS, status)
+
+    def report(self, cell: int, value: Value | int) -> None:
+        self._frame[cell] = value
 
     def kernel(self, kind: str, items: Size, work: Size, multiply_adds: Size = 0) -> Kernel:
         for memory in self._bounded.values():

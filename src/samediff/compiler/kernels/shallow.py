@@ -105,7 +105,7 @@ class _Writer:
             else:
                 block, group = divmod(rest, size(self.groups))
             scope = Scope(k, coordinates(entry, batch, [size(axis.extent) for axis in batch]))
-            self.b = k.pointer(c.b) + entry * size(c.panels * c.depth * c.tile.columns)
+            self.b = k.pointer(c.b.buffer) + size(c.b.offset, scope.bindings)
             first, end = (n * size(self.tiles) // size(self.blocks) for n in (block, block + 1))
             with k.loop(first, end) as tile:
                 self._across_group(scope, tile, tile - first, group * self.group)
