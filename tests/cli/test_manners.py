@@ -58,6 +58,16 @@ def test_a_bad_target_is_refused_before_anything_is_read(command, words, samedif
     assert len(list(tmp_path.iterdir())) == 5
 
 
+def test_the_data_file_of_a_renamed_model_is_kept(samediff, tmp_path):
+    graph = sd.SameDiff()
+    graph.outputs = [graph.placeholder("x", (999,)) + graph.constant("w", np.ones(999, "float32"))]
+    graph.save("m.onnx", external_data=True)
+    (tmp_path / "m.onnx").rename("old.onnx")
+    assert "would be lost" in samediff("convert", "old.onnx", "m.onnx", status=1).err
+    for _ in range(2):  # the second time, new.onnx.data is there, and is no input
+        samediff("convert", "old.onnx", "new.onnx")
+
+
 @pytest.mark.parametrize(
     ("command", "status"),
     [

@@ -61,7 +61,7 @@ def bench(
         if kernels:
             show(f"\n{plan}")
         if trace is not None:
-            plan.save_trace(trace)
+            plan.save_trace(trace.expanduser())
             note(f"Wrote {trace}")
 
 

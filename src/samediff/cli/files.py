@@ -35,10 +35,18 @@ def require_target(
         raise ArgumentError(f"use a file name that ends in {' or '.join(suffixes)}.", str(path))
     if not target.parent.is_dir():
         raise FileError(f"it cannot be written. Create the folder {path.parent} first.", str(path))
+    sources = [source.expanduser() for source in sources]
+    data = Path(f"{path.expanduser()}.data")
+    if data.exists() and any(_keeps_weights_in(data, source) for source in sources):
+        raise FileError(
+            f"its data file {data} holds the weights of the input, which would be lost. "
+            "Choose another name.",
+            str(path),
+        )
     if target.exists():
         if not target.is_file():
             raise FileError("it is a folder or a device. Name a file.", str(path))
-        if any(x.exists() and target.samefile(x) for x in map(Path.expanduser, sources)):
+        if any(x.exists() and target.samefile(x) for x in sources):
             raise FileError(
                 "it is an input of this command, and would be lost. Choose another name.", str(path)
             )
@@ -50,6 +58,22 @@ def require_target(
         raise FileError(
             f"it cannot be written: {error.strerror}. Choose another folder.", str(path)
         ) from None
+
+
+def _keeps_weights_in(data: Path, model: Path) -> bool:
+    """An ONNX file that was renamed still reads the data file of its old name."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from samediff.formats.onnx.source import all_tensors
+
+    try:
+        graph = onnx.load(model, "protobuf", load_external_data=False).graph
+    except (OSError, DecodeError):  # it is in another format, or loading will say what is wrong
+        return False
+    entries = (entry for _, tensor in all_tensors(graph) for entry in tensor.external_data)
+    files = {model.parent / entry.value for entry in entries if entry.key == "location"}
+    return any(os.path.realpath(file) == os.path.realpath(data) for file in files)
 
 
 def feeds_from(

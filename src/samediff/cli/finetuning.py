@@ -107,7 +107,9 @@ def finetune(
     """Tune a classifier to the classes in a data set."""
     ranks = launched_ranks()  # first, so that the others notice if this one fails
     require_target(out, (".onnx", ".samediff"), [model, data])
-    require_target(checkpoint := out.with_suffix(".checkpoint.samediff"), (), [model, data])
+    require_target(
+        checkpoint := out.expanduser().with_suffix(".checkpoint.samediff"), (), [model, data]
+    )
     require_target(curves, (".png",), [model, data])
     if head_only and lora:
         raise ArgumentError("--head-only leaves nothing for --lora to tune. Choose one.")
@@ -177,7 +179,7 @@ def finetune(
     graph.save(out, keep_signature=not (is_freed or shapes))
     note(f"Wrote {out}")
     if curves:
-        history.save_picture(curves)
+        history.save_picture(curves.expanduser())
     with working("Evaluating"):
         after = judged(logits, judged_on, examples.classes, batch_size).metrics()
     print(

@@ -104,7 +104,7 @@ def _save(path: Path, results: Mapping[str, Any]) -> None:
         elif value is not None:
             arrays[name] = _portable(value)
     _require_room(path, len(arrays))
-    with replacing(path) as file:
+    with replacing(path.expanduser()) as file:
         if path.suffix.lower() == ".npy":
             np.save(file, arrays.popitem()[1])
             return

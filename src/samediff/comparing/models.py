@@ -103,12 +103,13 @@ def _first_not_finite(trace: Trace) -> SDVariable | None:
 
 
 def _differing_weights(pair: Pair, a: Trace, b: Trace, tolerance: Tolerance) -> list[Pair]:
-    ours, theirs = (
-        sources_of([z for z in x.producer.inputs if z not in trace.values] if x.producer else [])
-        for x, trace in ((pair.a, a), (pair.b, b))
-    )
-    if len(ours) != len(theirs):
+    """Only of equal ops: others may lay the same weights out differently."""
+    first, second = pair.a.producer, pair.b.producer
+    if first is None or second is None or first.op != second.op:
         return []
+    ours, theirs = (
+        sources_of([x for x in node.inputs if x not in trace.values])
+        for node, trace in ((first, a), (second, b))
+    )
     pairs = (Pair(x, y, gap_between(x.value, y.value, tolerance)) for x, y in zip(ours, theirs))
-    # Formats lay kernels out differently, so between other shapes nothing can be said.
-    return [p for p in pairs if p.gap.count]
+    return [p for p in pairs if not p.gap.agrees] if len(ours) == len(theirs) else []
