@@ -27,7 +27,7 @@ from samediff.backends.executable import prepare
 from samediff.backends.options import Options
 from samediff.compiler.machine import runtime
 from samediff.core.dtypes import is_float
-from samediff.core.errors import GradientError, UnsupportedError
+from samediff.core.errors import GradientError, ShapeError, UnsupportedError
 from samediff.graph import subgraph
 from samediff.graph.evaluation import evaluate_op
 from samediff.graph.graph import nodes_needed_for
@@ -39,6 +39,8 @@ ULPS = {2: 4, 4: 400, 8: 4000}
 ROUNDING = ("contraction", "reductions", "transcendental", "windows", "arithmetic", "gathering")
 EXACT = ("abs", "floor", "round", "neg", "maximum", "minimum", "reduce_max", "reduce_min")
 EXACT += ("gather", "unfold", "floordiv")
+# Their terms may cancel, and if they come to zero its sign is open.
+SUMS = ("contract", "reduce_sum", "fold")
 
 
 class Trial:
@@ -71,10 +73,11 @@ class Trial:
             self.feeds.append(case.feeds() | {first.name: odd})
 
     def __str__(self):
-        nodes = nodes_needed_for([*self.outputs, *self.updates.values()])
+        nodes = nodes_needed_for(self.case.outputs)
         lines = [
             f"level {self.level}, {self.threads} threads, checks {self.checks}, "
-            f"{len(self.updates)} updates, saved as {self.suffix or 'nothing'}",
+            f"{len(self.outputs) - len(self.case.outputs)} gradients, {len(self.updates)} updates, "
+            f"saved as {self.suffix or 'nothing'}",
             *(f"{x.name}: {x.type}" for x in Task(tuple(self.outputs)).sources),
             *(
                 f"{', '.join(f'{y.name}: {y.type}' for y in node.outputs)} = "
@@ -128,7 +131,14 @@ class Trial:
             self.counts["runs on feeds that do not fit"] += 1
             return
         self.counts["runs"] += 1
-        found = _run(compiled, feeds)
+        try:
+            found = _run(compiled, feeds)
+        except ShapeError:
+            # ONNX's explicit pads cannot say that "same" windows fit an empty image.
+            if self.suffix == ".onnx" and any(0 in shape for shape in shapes.values()):
+                self.counts["runs on empty feeds that ONNX refuses"] += 1
+                return
+            raise
         names = [y.name for y in (*self.outputs, *self.updates)]
         noisy = None
         for number, (name, a, b) in enumerate(zip(names, found, expected, strict=True)):
@@ -138,7 +148,7 @@ class Trial:
                 spread = max(_distance(run[number], b).max() for run in noisy)
                 wrong &= _distance(a, b) > 4 * spread
                 assert not wrong.any(), (
-                    f"{name} on {shapes} differs in {wrong.sum()} of {wrong.size} elements, first at "
+                    f"{name} on {shapes} differs in {wrong.sum()} of {wrong.size}, first at "
                     f"{np.argwhere(wrong)[0]}: {a[wrong][0]!r} should be {b[wrong][0]!r}"
                 )
         self.counts["runs that rounding alone changes as much"] += noisy is not None
@@ -166,12 +176,15 @@ def _run_with_noise(reference, feeds, seed):
             return outputs
         y = outputs[0].astype(float)
         size = np.abs(y)
-        if op.op_name in ("contract", "reduce_sum", "fold"):  # its terms may cancel
+        if op.op_name in SUMS:
             size = np.abs(
                 evaluate_op(op, [np.abs(x) if is_float(x.dtype) else x for x in inputs])[0]
             )
         noise = ml_dtypes.finfo(outputs[0].dtype).eps * size * rng.uniform(-2, 2, y.shape)
-        return [np.where(np.isfinite(noise), y + noise, y).astype(outputs[0].dtype)]
+        y = np.where(np.isfinite(noise), y + noise, y)
+        if op.op_name in SUMS:
+            y = np.where(y == 0, np.copysign(0, noise), y)
+        return [y.astype(outputs[0].dtype)]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(subgraph, "evaluate_op", evaluate)

@@ -41,7 +41,6 @@ from samediff.core.sizes import (
     Symbol,
     bounds,
     calls_within,
-    symbols_in,
     terms_of,
 )
 
@@ -165,8 +164,8 @@ class DriverWriter:
 
     def _check(self, margin: Size) -> None:
         self.fail_when(self.size(margin) < 0)
-        if bounds(margin)[0] < -(2**63) and any(symbol.signed for symbol in symbols_in(margin)):
-            # Sizes from data may be so large that their product wraps around to one that fits.
+        if bounds(margin)[0] < -(2**63):
+            # Sizes may be so large that their product wraps around to one that fits.
             terms = (
                 self._rough_product([factor, *(atom.size for atom in atoms)])
                 for atoms, factor in terms_of(margin).items()

@@ -34,9 +34,11 @@ def write_list_step(d: DriverWriter, step: ListStep) -> None:
             d.assign({result: _extended(d, d.k.index(0), x, x.shape[0], x.shape[1:])})
         case Pop(), [Linked(items), *like], [Linked(rest), element]:
             _pop(d, d.size(items.size), bool(like), rest, element, step.binds)
-        case StackList(), [Linked(items), *_], [Buffer() as y]:
+        case StackList(), [Linked(items), *element_shape], [Buffer() as y]:
             handle, count = d.size(items.size), as_symbol(y.shape[0])
             assert count is not None
+            if not element_shape:
+                d.fail_when(handle.eq(0))
             d.assign({count: linked.length_of(handle)})
             _bind_shape(d, handle, y.shape[1:], step.binds)
             d.reserve(y)

@@ -81,7 +81,12 @@ class Call(Atom):
             return "?"
         if self.function == "floordiv":
             return "({} // {})".format(*map(_bracketed, self.arguments))
-        return f"{self.function}({', '.join(map(str, self.arguments))})"
+        texts = dict.fromkeys(map(str, self.arguments))
+        return (
+            f"{self.function}({', '.join(texts)})"
+            if len(texts) > 1
+            else _bracketed(self.arguments[0])
+        )
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -141,7 +146,7 @@ class SizeExpr:
     def __mul__(self, other: Size) -> Size:
         counts = len(self.terms), len(terms_of(other))
         if min(counts) > 1 and math.prod(counts) > _MOST_TERMS:
-            return _call("max", (self, self)) * _call("max", (other, other))
+            return as_one_atom(self) * as_one_atom(other)
         terms: dict[Monomial, int] = {}
         for right, factor in terms_of(other).items():
             for left, coefficient in self.terms.items():
@@ -292,6 +297,11 @@ def minimum(a: Size, b: Size) -> Size:
 def maximum(a: Size, b: Size) -> Size:
     smaller = minimum(a, b)
     return b if smaller == a else a if smaller == b else _call("max", _in_order([a, b]))
+
+
+def as_one_atom(size: Size) -> SizeExpr:
+    """The same number, in a form that the algebra does not look into."""
+    return _interned("max", (size, size)).size
 
 
 def broadcast(*sizes: Size) -> Size:

@@ -172,7 +172,9 @@ def minimum(a: Operand, b: Operand) -> SDVariable:
 
 def _power(a: Array, b: Array) -> Array:
     if not is_integer(a.dtype):
-        return np.asarray(np.power(a, b))
+        # NumPy may take a square root here, which unlike `pow` minds the sign of 0 and infinity.
+        is_signless = (b == 0.5) & ((a == 0) | (a == -np.inf))
+        return np.asarray(np.power(np.where(is_signless, abs(a), a), b))
     below_zero = np.where(abs(a) == 1, np.power(a, b & 1), 0)
     return np.where(b < 0, below_zero, np.power(a, np.maximum(b, 0)))
 

@@ -20,6 +20,8 @@ from samediff.ops.slicing import Concat, Slice
 from samediff.ops.transcendental import sqrt
 from samediff.transforms.rewriting import Replacement, rewrite
 
+_CONCAT_GROUP = 16
+
 
 def uniform_value(x: SDVariable) -> float | None:
     """The number that every element of `x` is, if that is known."""
@@ -78,6 +80,14 @@ def drop_whole_slice(
 @rewrite(Concat)
 def drop_lone_concat(op: Concat, x: SDVariable, *others: SDVariable) -> Replacement:
     return None if others else x
+
+
+@rewrite(Concat)
+def split_long_concat(op: Concat, *inputs: SDVariable) -> Replacement:
+    """Each place in a concat has a kernel, which the same place in another of its shape shares."""
+    if len(inputs) <= 2 * _CONCAT_GROUP:
+        return None
+    return op(*(op(*inputs[i : i + _CONCAT_GROUP]) for i in range(0, len(inputs), _CONCAT_GROUP)))
 
 
 @rewrite(Reduce)
@@ -170,6 +180,7 @@ SIMPLIFICATIONS = (
     merge_permutes,
     drop_whole_slice,
     drop_lone_concat,
+    split_long_concat,
     drop_trivial_reduction,
     drop_neutral_operand,
     scatter_onto_addend,

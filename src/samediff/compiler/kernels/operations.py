@@ -9,7 +9,16 @@ from samediff.compiler.kernels import elementary
 from samediff.compiler.kernels.storage import from_memory, memory_type, rounded, to_memory
 from samediff.compiler.machine.indices import floor_divide
 from samediff.compiler.machine.values import Value
-from samediff.core.dtypes import BOOL, FLOAT32, DataType, is_float, working_type
+from samediff.core.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DataType,
+    is_float,
+    working_type,
+)
 from samediff.ops import arithmetic, logic, transcendental
 from samediff.ops.elementwise import Elementwise
 
@@ -58,6 +67,12 @@ def _absolute(x: Value) -> Value:
 
 def _rounding(intrinsic: str) -> Callable[[Value], Value]:
     return lambda x: x.intrinsic(intrinsic) if x.dtype.kind == "f" else x
+
+
+def _rounded_to_odd(x: Value) -> Value:
+    """A float64 cut to a float32's digits, in such a way that it rounds to the same float16."""
+    bits, dropped = x.bits_as(INT64), 2**29 - 1
+    return ((bits | ((bits & dropped) + dropped)) & ~dropped).bits_as(FLOAT64)
 
 
 def _fits_shift(count: Value) -> Value:
@@ -118,7 +133,8 @@ def apply(op: Elementwise, operands: Sequence[Value], source: DataType, result: 
     if isinstance(op, logic.Bitcast):
         return from_memory(to_memory(x, source).bits_as(memory_type(result)), result)
     if isinstance(op, logic.Cast):
-        value = x.convert(working_type(result))
+        is_halved = (source, result) == (FLOAT64, FLOAT16)
+        value = (_rounded_to_odd(x) if is_halved else x).convert(working_type(result))
     elif type(op) in _OPERATIONS:
         value = _OPERATIONS[type(op)](*operands)
     elif op.c_function in _ELEMENTARY and x.dtype == FLOAT32:

@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from samediff.compiler.machine.builder import KernelBuilder
 from samediff.compiler.machine.values import Value
-from samediff.core.sizes import Atom, Call, Size, Symbol, is_nonnegative, terms_of
+from samediff.core.sizes import (
+    Atom,
+    Call,
+    Monomial,
+    Size,
+    Symbol,
+    as_one_atom,
+    from_terms,
+    is_nonnegative,
+    terms_of,
+)
+
+_LONGEST_SUM = 12
 
 
 def floor_divide(a: Value, b: Value) -> Value:
@@ -47,11 +60,27 @@ def size_value(
             return functools.reduce(lambda a, b: a.eq(1).select(b, a), others, first)
         return first.min(others[0]) if atom.function == "min" else first.max(others[0])
 
+    def condensed(terms: Mapping[Monomial, int]) -> Mapping[Monomial, int]:
+        """Long sums come from outside if they can, since LLVM takes minutes over them."""
+        if len(terms) <= _LONGEST_SUM:
+            return terms
+        strides: dict[Monomial, dict[Monomial, int]] = defaultdict(dict)
+        for monomial, coefficient in terms.items():
+            inner = tuple(atom for atom in monomial if not atom.symbols.isdisjoint(bindings))
+            strides[inner][tuple(atom for atom in monomial if atom not in inner)] = coefficient
+        found = {}
+        for inner, stride in strides.items():
+            atom = as_one_atom(from_terms(stride)).atom if len(stride) > _LONGEST_SUM else None
+            is_at_hand = atom is not None and outside(atom) is not None
+            for outer, coefficient in ({(atom,): 1} if atom and is_at_hand else stride).items():
+                found[inner + outer] = coefficient
+        return found
+
     def of_size(size: Size) -> Value:
         # Outer values first, so that each partial result is computed outside the inner loops.
         # A constant comes last, where it can be part of the instruction that uses the address.
         terms = []
-        for monomial, coefficient in terms_of(size).items():
+        for monomial, coefficient in condensed(terms_of(size)).items():
             factors = sorted(map(of_atom, monomial), key=lambda value: value.depth)
             terms.append(functools.reduce(lambda a, b: b * a, factors, k.index(coefficient)))
         terms.sort(key=lambda value: (value.number is not None, value.depth))

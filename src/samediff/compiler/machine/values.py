@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 POINTER: DataType = np.dtype("V8")
 BYTE: DataType = np.dtype(np.uint8)
+_INT16: DataType = np.dtype(np.int16)
 Number: TypeAlias = "Value | float"
 
 # Index arithmetic on constants is done here, so that a generator can tell what is fixed.
@@ -225,6 +226,16 @@ class Value:
         if self.dtype.kind == "f":
             return self.intrinsic("fmuladd", factor, addend)
         return self * factor + addend
+
+    def pair_products(self, other: Value) -> Value:
+        """Reads each int32 as two int16, and sums their products: one instruction on x86."""
+        lanes = 2 * max(self.lanes, other.lanes)
+        a, b = (
+            self.k.pure(f"bitcast {x} to {type_text(_INT16, lanes)}", _INT16, lanes, x)
+            for x in self.matched(other)
+        )
+        products = a.convert(INT32) * b.convert(INT32)
+        return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
 
     def any(self) -> Value:
         if self.lanes == 1:

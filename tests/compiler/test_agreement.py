@@ -1,0 +1,54 @@
+"""Cases on which the back ends once differed. Most were found by the random graphs."""
+
+import numpy as np
+import pytest
+
+import samediff
+from samediff.compiler.machine.linking import compiled_count
+from samediff.core.errors import ShapeError
+from samediff.ops.lists import StackList, UnstackList
+
+INF = np.float32("inf")
+# Just beyond halfway between two float16, by less than a float32 can hold.
+PAST_HALFWAY = np.array([1 + 2**-11 + 2**-40, -1 - 3 * 2**-11 + 2**-40, 2**-25 + 2**-60])
+
+CASES = {
+    "float64-to-float16": (
+        lambda g, x: x.cast_to("float16"),
+        [PAST_HALFWAY],
+        np.float16([1 + 2**-10, -1 - 2**-10, 2**-24]),
+    ),
+    "square-root-as-a-power": (
+        lambda g, x: 1 / x**0.5,
+        [np.float32([-INF, -0.0, 4])],
+        np.float32([0, INF, 0.5]),
+    ),
+}
+
+
+def evaluated(build, arrays, backend):
+    graph = samediff.SameDiff(backend=backend)
+    inputs = [graph.placeholder(f"x{i}", [None] * x.ndim, x.dtype) for i, x in enumerate(arrays)]
+    return build(graph, *inputs).eval(dict(zip(inputs, arrays)))
+
+
+@pytest.mark.parametrize(("build", "arrays", "expected"), CASES.values(), ids=CASES)
+def test_value(build, arrays, expected, backend):
+    np.testing.assert_array_equal(evaluated(build, arrays, backend), expected, strict=True)
+
+
+def test_an_empty_list_cannot_be_stacked_without_a_shape(backend):
+    graph = samediff.SameDiff(backend=backend)
+    y = StackList()(UnstackList()(graph.placeholder("x", (None, 3))))
+    with pytest.raises(ShapeError, match="found none"):
+        y.eval({"x": np.ones((0, 3))})
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (None, None)])
+def test_a_long_concat_shares_its_kernels(shape):
+    graph, arrays = samediff.SameDiff(), np.arange(900, dtype="f4").reshape(150, 2, 3)
+    feeds = {graph.placeholder(f"x{i}", shape): array for i, array in enumerate(arrays)}
+    before = compiled_count()
+    found = graph.concat(list(feeds), axis=1).eval(feeds)
+    np.testing.assert_array_equal(found, np.concatenate(arrays, axis=1))
+    assert compiled_count() - before < 50
