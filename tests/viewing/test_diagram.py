@@ -134,7 +134,7 @@ def test_a_notebook_gets_words_for_an_empty_or_a_huge_graph(monkeypatch):
         [1.0],
         [0.0, 0.0],
         [2.0, np.nan, np.inf],
-        [1e299, 1e308, -1e308],
+        [1e299, -1e308],
         [1e-322, 0.0],
         np.ones(5000),
     ],

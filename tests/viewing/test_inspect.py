@@ -22,7 +22,7 @@ ONE_NODE = [
     ("MatMul", [3], [(3,)], {}, 3),
     ("MatMul", [0, 3], [(3, 7)], {}, 0),
     ("MatMul", ["n", 3], [(3, 7)], {}, "21*n"),
-    ("MatMul", [None, 3], [(3, 7)], {}, None),
+    ("MatMul", [None, 3], [(3, 7)], {}, "21*x.shape[0]"),
     ("MatMul", None, [(3, 7)], {}, None),
     ("Gemm", [3, 2], [(7, 3), (7,)], {"transA": 1, "transB": 1}, 2 * 3 * 7),
     ("Einsum", [2, 3, 5], [(2, 5, 7)], {"equation": "bij,bjk->bik"}, 2 * 3 * 5 * 7),
@@ -54,7 +54,7 @@ def test_a_formula_agrees_with_the_count_at_fixed_sizes(command):
 
 
 def test_a_loop_counts_for_each_step_and_a_conditional_as_its_dearer_branch():
-    assert report(looping())["multiply_adds"] == "32*steps"
+    assert report(looping())["multiply_adds"] == "32*loop_steps"
 
 
 def test_sizes_that_depend_on_data_give_a_lower_bound(command):

@@ -5,13 +5,14 @@ Biases, activations and normalisation are left out, and Winograd's savings are n
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from samediff.core.errors import SameDiffError
 from samediff.core.sizes import Size, Symbol, maximum, product, symbols_in
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph
 from samediff.graph.inference import infer_types
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step, Subgraph
@@ -24,7 +25,7 @@ from samediff.ops.recurrent import RecurrentLayer
 from samediff.viewing.sizes import PlainSizes
 
 # How often a loop goes round, where no shape says so.
-STEPS = Symbol("steps").size
+STEPS = Symbol("loop_steps").size
 
 
 class Count(NamedTuple):
@@ -42,8 +43,8 @@ class Count(NamedTuple):
 class MultiplyAdds:
     """Calling it counts one node. A conditional counts as its dearer branch."""
 
-    def __init__(self, sizes: PlainSizes) -> None:
-        self._sizes = sizes
+    def __init__(self, graph: Graph, feeds: Mapping[str, Any] | None = None) -> None:
+        self._sizes = PlainSizes(graph, feeds, names_all=True)
         self._counts: dict[object, Count] = {}
 
     def __call__(self, node: Node) -> Count:

@@ -53,7 +53,7 @@ class Diagram:
         self.nodes: dict[str, Entry] = {}
         self.weights = set(trainable_weights(graph))
         self._named_sizes, self._fed_sizes = PlainSizes(graph), PlainSizes(graph, feeds)
-        self._multiply_adds = MultiplyAdds(self._fed_sizes)
+        self._multiply_adds = MultiplyAdds(graph, feeds)
         self.multiply_adds = Count.sum(map(self._multiply_adds, graph.nodes))
         self._numbers: dict[SDVariable, int] = {}
         self._letters: dict[tuple[Graph, int], str] = {}

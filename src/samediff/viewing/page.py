@@ -15,6 +15,7 @@ from samediff.backends.explaining import Plan
 from samediff.core.text import printable
 from samediff.graph.graph import Graph
 from samediff.viewing.diagram import Diagram, count_entry
+from samediff.viewing.facts import element_count
 from samediff.viewing.timing import node_times
 
 _SCRIPTS = "dagre/dagre.min.js", "model.js", "layout.js", "drawing.js", "panel.js", "main.js"
@@ -31,10 +32,12 @@ class Run(NamedTuple):
 
 def page(graph: Graph, title: str, run: Run | None = None, remark: str = "") -> str:
     diagram = Diagram(graph, run.feeds if run else None)
+    stored = (x for x in graph.variables if x.weight is not None)
     facts = {
         "title": printable(title),
         "remark": printable(remark),
         "nodeCount": sum(1 for node in graph.nodes if node.inputs),
+        "constants": sum(element_count(x) for x in stored if x not in diagram.weights),
         "multiplyAdds": count_entry(diagram.multiply_adds),
         "metadata": [[printable(k), printable(text[:300])] for k, text in graph.metadata.items()],
         "seconds": run.plan.seconds if run else None,

@@ -16,7 +16,7 @@ from samediff.viewing.sizes import PlainSizes, readable
 
 def report(graph: Graph) -> dict[str, Any]:
     sizes = PlainSizes(graph)
-    multiply_adds = MultiplyAdds(sizes)
+    multiply_adds = MultiplyAdds(graph)
     counts = {node: multiply_adds(node) for node in graph.nodes if node.inputs}
     labels = {node: op_label(node) for node in counts}
     weights = trainable_weights(graph)

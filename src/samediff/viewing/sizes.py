@@ -26,10 +26,12 @@ _LONGEST_FORMULA = 120
 class PlainSizes(Substitution):
     """Takes the inputs' sizes that share a name to be equal, which inference may not.
 
-    With `feeds`, they are those of the feeds.
+    With `feeds`, they are those of the feeds. If `names_all`, one without a name is `x.shape[0]`.
     """
 
-    def __init__(self, graph: Graph, feeds: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, graph: Graph, feeds: Mapping[str, Any] | None = None, names_all: bool = False
+    ) -> None:
         named: dict[str, Size] = {}
         values: dict[Symbol, Size] = {}
         for x in graph.inputs:
@@ -39,6 +41,8 @@ class PlainSizes(Substitution):
                     values[symbol] = fed[axis]
                 elif symbol and symbol.name != "?":
                     values[symbol] = named.setdefault(symbol.name, symbol.size)
+                elif symbol and names_all:
+                    values[symbol] = Symbol(f"{x.name}.shape[{axis}]").size
         super().__init__(values)
 
     def type(self, kind: ValueType) -> ValueType:

@@ -18,7 +18,9 @@ function shape(parent, tag, attributes, text) {
 
 function drawInside(parent, box) {
   for (const child of box.children) {
-    const group = shape(parent, "g", { transform: `translate(${child.corner.x} ${child.corner.y})` });
+    const group = shape(parent, "g", {
+      transform: `translate(${child.corner.x} ${child.corner.y})`,
+    });
     const { width, height } = child.layout;
     if (child.isOpen) shape(group, "rect", { class: "frame", width, height, rx: 8 });
     // Wires pass beneath a header, but Tab should reach it before what it holds.
@@ -49,7 +51,9 @@ function drawFace(group, box) {
   }
   const place = box.kind === "end" ? { x: width / 2, "text-anchor": "middle" } : { x: 13 };
   shape(face, "text", { class: "op", y: 18.5, ...place }, caption.title);
-  caption.lines.forEach((line, i) => shape(face, "text", { class: "small", x: 13, y: 34 + 15 * i }, line));
+  caption.lines.forEach((line, i) =>
+    shape(face, "text", { class: "small", x: 13, y: 34 + 15 * i }, line),
+  );
   if (!caption.time) return;
   shape(face, "text", { class: "time", x: width - 10, y: 18 }, caption.time);
   if (box.isOpen) return;
@@ -92,6 +96,9 @@ function highlight(selected, matches) {
   for (const element of drawing.querySelectorAll(".wire, .arrow")) {
     const { to, tensors } = element.route;
     const isOnItsWay = (tensor) => tensor.writer === selected || !to || outer.has(to);
-    element.classList.toggle("lit", tensors.some((x) => touched.has(x) && isOnItsWay(x)));
+    element.classList.toggle(
+      "lit",
+      tensors.some((x) => touched.has(x) && isOnItsWay(x)),
+    );
   }
 }

@@ -3,6 +3,7 @@
 
 const HEADER = 28;
 const PADDING = 16;
+const BEND = 24;
 const FONTS = { op: "600 13px system-ui, sans-serif", small: "11px system-ui, sans-serif" };
 const ruler = document.createElement("canvas").getContext("2d");
 
@@ -56,8 +57,12 @@ function layOutInside(box, leastWidth) {
   });
   dagre.layout(graph);
 
-  const width = Math.max(graph.graph().width + 2 * PADDING, leastWidth);
-  const left = (width - graph.graph().width) / 2;
+  // The width that dagre gives leaves out the wires that have no label.
+  const xs = routes.flatMap((route) => route.edge.points.map((point) => point.x));
+  const first = xs.reduce((a, b) => Math.min(a, b), 0);
+  const last = xs.reduce((a, b) => Math.max(a, b), graph.graph().width);
+  const width = Math.max(last - first + 2 * PADDING, leastWidth);
+  const left = (width - last - first) / 2;
   const top = (box === root ? 0 : HEADER) + (graph.hasNode("above") ? 0 : PADDING);
   const height = top + graph.graph().height + (graph.hasNode("below") ? 0 : PADDING);
   const moved = ({ x, y }) => ({ x: x + left, y: y + top });
@@ -79,13 +84,36 @@ function layOutInside(box, leastWidth) {
       if (!to && !exits.has(tensor)) exits.set(tensor, points.at(-1).x);
     }
   }
-  for (const { from, to, tensors: [tensor], points } of routes) {
-    const start = from ? portOf(from, "exits", tensor, points[0]) : { x: entries.get(tensor), y: 0 };
-    const end = to ? portOf(to, "entries", tensor, points.at(-1)) : { x: exits.get(tensor), y: height };
-    points.unshift(start, ...(from ? [] : [{ x: start.x, y: top }]));
-    points.push(end);
+  for (const route of routes) {
+    const {
+      from,
+      to,
+      tensors: [tensor],
+      points,
+    } = route;
+    const start = from
+      ? portOf(from, "exits", tensor, points[0])
+      : { x: entries.get(tensor), y: 0 };
+    const end = to
+      ? portOf(to, "entries", tensor, points.at(-1))
+      : { x: exits.get(tensor), y: height };
+    const below = from ? start : { x: start.x, y: top };
+    route.points = [start, ...bentBetweenRows([below, ...points, end])];
   }
   return { width, height, entries, exits, routes };
+}
+
+/** Every other point lies between two rows. A wire turns near those, and not across a tall box. */
+function bentBetweenRows(points) {
+  return points.flatMap((point, i) => {
+    if (i % 2 === 0) return [point];
+    const [before, after] = [points[i - 1], points[i + 1]];
+    return [
+      ...(point.y - before.y > 2 * BEND ? [{ x: before.x, y: point.y - BEND }] : []),
+      point,
+      ...(after?.y - point.y > 2 * BEND ? [{ x: after.x, y: point.y + BEND }] : []),
+    ];
+  });
 }
 
 /** The wires to draw. Those between the same two closed boxes are drawn as one. */

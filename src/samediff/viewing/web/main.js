@@ -31,7 +31,10 @@ function zoomTo(zoom, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
   scale();
   const after = drawing.getBoundingClientRect();
   const growth = after.width / before.width;
-  canvas.scrollBy(after.left + (x - before.left) * growth - x, after.top + (y - before.top) * growth - y);
+  canvas.scrollBy(
+    after.left + (x - before.left) * growth - x,
+    after.top + (y - before.top) * growth - y,
+  );
 }
 
 function fit(leastZoom = 0) {
@@ -48,7 +51,10 @@ function showStart() {
 /** Scrolls the canvas alone: `scrollIntoView` would move a notebook around it too. */
 function centre(box) {
   const { left, top, width, height } = faceOf(box).getBoundingClientRect();
-  canvas.scrollBy(left + (width - canvas.clientWidth) / 2, top + (height - canvas.clientHeight) / 2);
+  canvas.scrollBy(
+    left + (width - canvas.clientWidth) / 2,
+    top + (height - canvas.clientHeight) / 2,
+  );
 }
 
 function select(box) {
@@ -92,7 +98,10 @@ function activate(face) {
     redraw();
     // Its top stays under the pointer.
     const after = faceOf(box).getBoundingClientRect();
-    canvas.scrollBy((after.left + after.right - before.left - before.right) / 2, after.top - before.top);
+    canvas.scrollBy(
+      (after.left + after.right - before.left - before.right) / 2,
+      after.top - before.top,
+    );
     faceOf(box).focus({ preventScroll: true });
   }
   select(box);
@@ -111,12 +120,16 @@ canvas.addEventListener("click", (event) => {
   if (face) activate(face);
   else select(undefined);
 });
-canvas.addEventListener("wheel", (event) => {
-  if (!event.ctrlKey && !event.metaKey) return;
-  event.preventDefault();
-  const step = Math.max(-30, Math.min(event.deltaY, 30));
-  zoomTo(view.zoom * Math.exp(-step / 150), event.clientX, event.clientY);
-}, { passive: false });
+canvas.addEventListener(
+  "wheel",
+  (event) => {
+    if (!event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    const step = Math.max(-30, Math.min(event.deltaY, 30));
+    zoomTo(view.zoom * Math.exp(-step / 150), event.clientX, event.clientY);
+  },
+  { passive: false },
+);
 
 searchBox.addEventListener("input", () => search(searchBox.value));
 document.addEventListener("keydown", (event) => {

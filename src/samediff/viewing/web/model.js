@@ -80,7 +80,9 @@ function amount(number) {
 }
 
 function duration(seconds) {
-  return seconds < 1e-3 ? `${compact.format(seconds * 1e6)} µs` : `${compact.format(seconds * 1e3)} ms`;
+  return seconds < 1e-3
+    ? `${compact.format(seconds * 1e6)} µs`
+    : `${compact.format(seconds * 1e3)} ms`;
 }
 
 function share(seconds) {
@@ -91,10 +93,21 @@ function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
+const sizeNames = new Set(tensors.flatMap((tensor) => tensor.sizes ?? []));
+const byFirstWord = Map.groupBy(sizeNames, (size) => size.split("_")[0]);
+
+/** "batch" for "batch_size", if no other size begins so. */
+function shortSize(size) {
+  const word = size.split("_")[0];
+  const names = byFirstWord.get(word).filter((other) => /^\w+$/.test(other));
+  if (word && names.length === 1 && names[0] === size) return word;
+  return size.length > 16 ? "?" : size;
+}
+
 /** A shape for a wire, where a long formula has no room. The panel gives it in full. */
 function shapeText(tensor) {
   if (!tensor.sizes) return clipped(tensor.type, 30);
-  return clipped(tensor.sizes.map((size) => (size.length > 16 ? "?" : size)).join("×"), 44);
+  return clipped(tensor.sizes.map(shortSize).join("×"), 44);
 }
 
 function clipped(text, length, keepsEnd = false) {

@@ -4,7 +4,10 @@ const panel = document.getElementById("panel");
 const MOST_ROWS = 100;
 
 function element(tag, text, className) {
-  return Object.assign(document.createElement(tag), { textContent: text, className: className ?? "" });
+  return Object.assign(document.createElement(tag), {
+    textContent: text,
+    className: className ?? "",
+  });
 }
 
 /** Two texts side by side or, if `isStacked`, one above the other. With `action`, a button. */
@@ -38,7 +41,10 @@ function tensorRow(tensor, target) {
 
 function countText({ total, isPartial }) {
   if (isPartial && !total) return "depend on sizes";
-  return (isPartial ? "at least " : "") + (typeof total === "number" ? amount(total) : total.replaceAll("*", " × "));
+  return (
+    (isPartial ? "at least " : "") +
+    (typeof total === "number" ? amount(total) : total.replaceAll("*", " × "))
+  );
 }
 
 function timeRow(name, seconds, action) {
@@ -57,7 +63,12 @@ function slowestRows(within) {
 }
 
 function opRows() {
-  const groups = [...Map.groupBy(boxes.filter((box) => box.kind === "node"), (box) => box.op)];
+  const groups = [
+    ...Map.groupBy(
+      boxes.filter((box) => box.kind === "node"),
+      (box) => box.op,
+    ),
+  ];
   const seconds = (nodes) => nodes.reduce((sum, box) => sum + (box.seconds ?? 0), 0);
   groups.sort(([, a], [, b]) => seconds(b) - seconds(a) || b.length - a.length);
   return section("Ops", groups, ([op, nodes]) => {
@@ -74,6 +85,7 @@ function overview() {
     ...figureRows({
       Nodes: diagram.nodeCount.toLocaleString("en"),
       Parameters: amount(root.total.parameters),
+      "Other stored numbers": diagram.constants && amount(diagram.constants),
       "Multiply-adds": countText(diagram.multiplyAdds),
       "One run": diagram.seconds && duration(diagram.seconds),
     }),
@@ -88,10 +100,15 @@ function overview() {
 /** Says how far a node's time is a measurement. */
 function timeRemark(box) {
   if (!diagram.seconds || box.kind !== "node") return "";
-  if (pathTo(box).slice(0, -1).some((outer) => outer.kind === "node")) {
+  if (
+    pathTo(box)
+      .slice(0, -1)
+      .some((outer) => outer.kind === "node")
+  ) {
     return "Its time is counted with the loop, conditional or function that holds it.";
   }
-  if (!box.kernels) return "It has no kernel: it is a view, is worked out before the run, or is not needed.";
+  if (!box.kernels)
+    return "It has no kernel: it is a view, is worked out before the run, or is not needed.";
   if (!box.fusedWith.length) return `Measured by itself (${box.kernels.join(", ")}).`;
   return (
     "It shares a kernel, whose time cannot be measured in parts. A product is given all of " +
@@ -106,11 +123,15 @@ function details(box) {
     row("← Whole model", "", () => select(undefined)),
     element("h1", heading(box)),
     element("p", box.name ?? ""),
-    ...(box.owner ? [element("p", "It only prepares sizes or constants, so it is not drawn.")] : []),
+    ...(box.owner
+      ? [element("p", "It only prepares sizes or constants, so it is not drawn.")]
+      : []),
     ...figureRows({
       Nodes: box.children.length && nodes.toLocaleString("en"),
       Parameters: parameters && parameters.toLocaleString("en"),
-      "Multiply-adds": box.multiplyAdds ? countText(box.multiplyAdds) : multiplyAdds && amount(multiplyAdds),
+      "Multiply-adds": box.multiplyAdds
+        ? countText(box.multiplyAdds)
+        : multiplyAdds && amount(multiplyAdds),
     }),
     ...(seconds ? [timeRow("Time", seconds)] : []),
     element("p", timeRemark(box)),
