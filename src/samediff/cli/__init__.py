@@ -84,7 +84,7 @@ def _samediff(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Run, inspect, convert and fine-tune ONNX, TensorFlow and ND4J models."""
+    """Run, inspect, compare, convert and fine-tune ONNX, TensorFlow and ND4J models."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -45,7 +45,7 @@ _MOST_NAMES_SHOWN = 4
 def diff(
     first: Annotated[Path, typer.Argument(metavar="A", help="A model, in any format.")],
     second: Annotated[
-        Path | None, typer.Argument(metavar="[B]", help="Another one; by default, A again.")
+        Path | None, typer.Argument(metavar="B", help="Another one; by default, A again.")
     ] = None,
     inputs: Inputs = None,
     outputs: Outputs = None,
@@ -70,7 +70,7 @@ def diff(
     atol: Annotated[float, typer.Option(min=0, help="The absolute tolerance.")] = 1e-8,
     threads: Threads = None,
 ) -> int:
-    """Find the first tensor where two models, or two ways of running one, part.
+    """Find the first tensor where two models or back ends part.
 
     Inputs that are not given are made up. The exit status is 0 if the outputs agree, 1 if they
     differ, and 2 after an error.
