@@ -30,7 +30,8 @@ from samediff.core.dtypes import is_float
 from samediff.core.errors import GradientError, ShapeError, UnsupportedError
 from samediff.graph import subgraph
 from samediff.graph.evaluation import evaluate_op
-from samediff.graph.graph import nodes_needed_for
+from samediff.graph.graph import sources_of
+from samediff.graph.subgraph import Subgraph
 from samediff.graph.task import Task
 
 # In units of the last place of the largest element. Winograd's transforms need most of it.
@@ -73,17 +74,13 @@ class Trial:
             self.feeds.append(case.feeds() | {first.name: odd})
 
     def __str__(self):
-        nodes = nodes_needed_for(self.case.outputs)
+        sources = sources_of(self.case.outputs)
         lines = [
             f"level {self.level}, {self.threads} threads, checks {self.checks}, "
             f"{len(self.outputs) - len(self.case.outputs)} gradients, {len(self.updates)} updates, "
             f"saved as {self.suffix or 'nothing'}",
-            *(f"{x.name}: {x.type}" for x in Task(tuple(self.outputs)).sources),
-            *(
-                f"{', '.join(f'{y.name}: {y.type}' for y in node.outputs)} = "
-                f"{node.op!r:.200}({', '.join(x.name for x in node.inputs)})"
-                for node in nodes
-            ),
+            *(f"v{i} = {x.name}: {x.type}" for i, x in enumerate(sources)),
+            *_listing(Subgraph.between(sources, self.case.outputs)),
         ]
         return "\n".join(lines)
 
@@ -100,7 +97,7 @@ class Trial:
             if self.threads == 3 and not updates and self.case.chance(0.3):
                 alone = prepare(compiled.task, Options(threads=1))
                 for a, b in zip(*(_run(run, self.feeds[0]) for run in (alone, compiled))):
-                    np.testing.assert_array_equal(a, b, "the number of threads shows")
+                    assert not _distance(a, b).any(), "the number of threads shows"
 
     def _reloaded(self):
         if not self.suffix:
@@ -119,30 +116,30 @@ class Trial:
 
     def _compare(self, reference, compiled, feeds):
         shapes = {x.name: feeds[x.name].shape for x in reference.task.inputs}
-        try:
-            expected = _run(reference, feeds)
-        except samediff.SameDiffError:
+        # In this order, an output that is left unwritten cannot find the right values in memory.
+        found, expected = _attempt(compiled, feeds), _attempt(reference, feeds)
+        if isinstance(expected, Exception):
             if feeds is self.feeds[0]:
-                raise
-            # Compiled code does not compute, and so need not refuse, what no result depends on.
-            with contextlib.suppress(samediff.SameDiffError):
-                _run(compiled, feeds)
-                self.counts["runs that only the reference refuses"] += 1
+                raise expected
             self.counts["runs on feeds that do not fit"] += 1
+            # Compiled code does not compute, and so need not refuse, what no result depends on.
+            self.counts["runs that only the reference refuses"] += isinstance(found, list)
+            return
+        if isinstance(found, Exception):
+            # ONNX's explicit pads cannot say that "same" windows fit an empty image.
+            is_empty = any(0 in shape for shape in shapes.values())
+            if not (self.suffix == ".onnx" and is_empty and isinstance(found, ShapeError)):
+                raise found
+            self.counts["runs on empty feeds that ONNX refuses"] += 1
             return
         self.counts["runs"] += 1
-        try:
-            found = _run(compiled, feeds)
-        except ShapeError:
-            # ONNX's explicit pads cannot say that "same" windows fit an empty image.
-            if self.suffix == ".onnx" and any(0 in shape for shape in shapes.values()):
-                self.counts["runs on empty feeds that ONNX refuses"] += 1
-                return
-            raise
         names = [y.name for y in (*self.outputs, *self.updates)]
         noisy = None
         for number, (name, a, b) in enumerate(zip(names, found, expected, strict=True)):
-            assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{name} on {shapes}"
+            if a.shape != b.shape and a.size == b.size == 0 and "Literal(-1," in str(self):
+                self.counts["empty results of a reshape, whose -1 could be any size"] += 1
+                continue
+            assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{name} is {a.shape} on {shapes}"
             if (wrong := _distance(a, b) > _slack(b)).any():
                 noisy = noisy or [_run_with_noise(reference, feeds, seed) for seed in range(6)]
                 spread = max(_distance(run[number], b).max() for run in noisy)
@@ -154,6 +151,19 @@ class Trial:
         self.counts["runs that rounding alone changes as much"] += noisy is not None
 
 
+def _listing(body, indent=""):
+    names = [f"v{i}" for i in range(body.input_count)]
+    for step in body.steps:
+        if not step.inputs:
+            names.append(f"{step.op!r:.60}")
+            continue
+        yield f"{indent}v{len(names)} = {step.op!r}({', '.join(names[i] for i in step.inputs)})"
+        for inner in getattr(step.op, "subgraphs", {}).values():
+            yield from _listing(inner, indent + "  ")
+        names += [f"v{len(names) + i}" for i in range(step.output_count)]
+    yield f"{indent}return {', '.join(names[i] for i in body.outputs)}"
+
+
 def _run(executable, feeds):
     """The outputs and the updated weights, which then get their old values back."""
     task = executable.task
@@ -163,6 +173,13 @@ def _run(executable, feeds):
         outputs.append(w.weight.array.copy())
         w.weight.array, w.weight.version = array, w.weight.version + 1
     return outputs
+
+
+def _attempt(executable, feeds):
+    try:
+        return _run(executable, feeds)
+    except samediff.SameDiffError as error:
+        return error
 
 
 def _run_with_noise(reference, feeds, seed):

@@ -75,7 +75,7 @@ class Driver:
         first_slot = self.first_array + len(self.buffer_cells)
         self.buffer_cells.update((buffer, first_slot + 2 * slot) for buffer, slot in slots.items())
         self.temporaries = set(slots)
-        self.unwritten = {*slots, *itertools.chain(*self.arenas.values())}
+        self.unwritten = {*slots, *itertools.chain(*self.arenas.values())} - set(self.arenas)
         self.first_symbol = first_slot + 2 * (max(slots.values(), default=-1) + 1)
         self.symbol_cells = dict(zip(given, itertools.count(self.first_symbol)))
 
