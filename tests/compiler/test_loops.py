@@ -21,7 +21,7 @@ def assert_agree(function, shape, *, is_open=False, dtype="float32", gradient=Fa
         feeds = {"x": (3 * rng.standard_normal(sizes)).astype(dtype)}
         found, expected = (graph.output(feeds).values() for graph in graphs.values())
         for a, b in zip(found, expected, strict=True):
-            np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-6 * np.abs(b).max(), strict=True)
+            np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-6 * np.abs(b).max(initial=0), strict=True)
 
 
 WINDOWS = {
@@ -54,6 +54,7 @@ def test_windows_and_their_gradients(op, shape, is_open):
         ((2, 3, 1371), (0, 2, 1), "float32", False),
         ((7, 2, 19), (1, 2, 0), "float32", False),
         ((5, 3, 19), (2, 1, 0), "float32", False),
+        ((0, 3, 19), (2, 1, 0), "float32", False),
         ((9, 2, 600), (2, 1, 0), "float64", False),
         ((13, 21), (1, 0), "float16", False),
         ((13, 21), (1, 0), "int8", True),

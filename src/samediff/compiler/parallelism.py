@@ -47,7 +47,7 @@ def reduce_in_blocks(op: Reduce, x: SDVariable) -> Replacement:
         or estimate_count(x.dims) > terms * _MOST_COLUMNS
     ):
         return None
-    block = []
+    block: list[int] = []
     while estimate_count([x.dims[axis] for axis in block]) < _BLOCK_ROWS[0]:
         block.append(axes.pop())
     if axes:

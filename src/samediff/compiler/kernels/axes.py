@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from samediff.compiler.buffers import estimate, estimate_count
@@ -184,7 +184,8 @@ def overlapping_vectors(
         yield position if is_even else position.min(stop - last), last
 
 
-class Pieces(NamedTuple):
+@dataclass(frozen=True)
+class Pieces:
     """An axis cut into items of `length`. The last takes in a rest that is shorter than `least`."""
 
     size: Size

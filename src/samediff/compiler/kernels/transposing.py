@@ -30,8 +30,8 @@ from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import FLOAT32
 from samediff.core.sizes import Size, Symbol, coefficient_of, product
 
-# An item is a block of about this many elements, so that both its layouts stay in the first cache.
-_BLOCK = 64 * 64
+# An item is as large as a square of this side, so that both its layouts stay in the first cache.
+_BLOCK_SIDE = 64
 # A larger square would leave more axes too short for it, and turn no faster.
 _LARGEST_SIDE = 8
 # A staged block lies on the stack, since an update cannot stop halfway to ask for memory.
@@ -55,32 +55,29 @@ class Tiling(NamedTuple):
         if more or not isinstance(statement, Store) or len(statement.values) > 1:
             return None
         load = main_load(statement.values, [axis.symbol for axis in axes])
-        if load is None or coefficient_of(statement.offset, inner.symbol) != 1:
+        is_empty = any(axis.extent == 0 for axis in axes)
+        if is_empty or load is None or coefficient_of(statement.offset, inner.symbol) != 1:
             return None
         lanes = min(target.lanes(statement.dtype), _LARGEST_SIDE)
-        is_narrow = isinstance(inner.extent, int) and 0 < inner.extent < lanes
+        is_narrow = isinstance(inner.extent, int) and inner.extent < lanes
         is_scattered = estimate_stride(load.offset, inner.symbol) > WIDEST_SHUFFLED_STRIDE
         rows = inner.extent if is_narrow and isinstance(inner.extent, int) else lanes
         for axis in reversed(outer):
             step = coefficient_of(load.offset, axis.symbol)
             fills_rows = is_narrow and coefficient_of(statement.offset, axis.symbol) == rows
             longest = WIDEST_SHUFFLED_STRIDE if fills_rows else int(is_scattered)
-            if (
-                step in range(-min(longest, 1), longest + 1)
-                and step
-                and estimate_count([axis.extent]) >= lanes
-            ):
+            is_read_in_order = step != 0 and step in range(-1, longest + 1) and longest > 0
+            if is_read_in_order and estimate_count([axis.extent]) >= lanes:
                 return cls(statement, [a for a in outer if a is not axis], axis, inner, lanes, rows)
         return None
 
     def write(self, k: KernelWriter) -> Size:
         """Write the kernel's body, and return its number of items."""
         read, written, others = self.read, self.written, self.others
-        short = min(estimate_count([read.extent]), estimate_count([written.extent]), 64)
-        length = _BLOCK // short // self.lanes * self.lanes
-        is_read_shorter = estimate_count([read.extent]) < estimate_count([written.extent])
-        down = Pieces(read.extent, 64 if is_read_shorter else length, self.lanes)
-        across = Pieces(written.extent, length if is_read_shorter else 64, self.rows)
+        height, width = estimate_count([read.extent]), estimate_count([written.extent])
+        long = _BLOCK_SIDE**2 // min(height, width, _BLOCK_SIDE) // self.lanes * self.lanes
+        down = Pieces(read.extent, _BLOCK_SIDE if height < width else long, self.lanes)
+        across = Pieces(written.extent, long if height < width else _BLOCK_SIDE, self.rows)
         with _block(k, others, down, across) as (scope, column_span, row_span):
             for top, lanes in overlapping_vectors(k, *column_span, read.extent, [self.lanes]):
                 for left, rows in overlapping_vectors(k, *row_span, written.extent, [self.rows]):
@@ -98,8 +95,8 @@ class Tiling(NamedTuple):
         vectors = [(tile + row * lanes).load(lanes) for row in range(rows)]
         corner = {**scope.bindings, **self.written.at(left)}
         if lanes == 1:
-            for row, value in enumerate(vectors):
-                memory[k.size(statement.offset + row, corner)] = value
+            for step, element in enumerate(vectors):
+                memory[k.size(statement.offset + step, corner)] = element
         elif coefficient_of(statement.offset, self.read.symbol) == rows < lanes:
             (memory + k.size(statement.offset, corner)).store(interleaved(vectors))
         else:
