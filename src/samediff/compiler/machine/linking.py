@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import re
 from typing import Any
@@ -24,6 +25,8 @@ _IMPLIED = ["memcpy", "memmove", "memset"] + [
 ]
 
 _addresses: dict[Function, int] = {}
+# ORC never takes a name twice, even one whose library was lost to Ctrl-C.
+_library_numbers = itertools.count()
 
 
 def address_of(function: Function) -> int:
@@ -34,9 +37,9 @@ def address_of(function: Function) -> int:
             symbols = {name: address_of(callee) for name, callee in function.callees}
             for name in (*re.findall(r"^declare .*@(\w+)\(", function.text, re.M), *_IMPLIED):
                 library.import_symbol(name, symbols.get(name) or _c_function(name))
-            tracker = library.export_symbol(ENTRY).link(_linker(), f"f{len(_addresses)}")
-            _addresses[function] = tracker[ENTRY]
+            tracker = library.export_symbol(ENTRY).link(_linker(), f"f{next(_library_numbers)}")
             tracker.detach()  # a worker thread may still be in the code while Python shuts down
+            _addresses[function] = tracker[ENTRY]
         return _addresses[function]
 
 
