@@ -70,19 +70,20 @@ class Loaded:
         workspace: Workspace | None,
     ) -> int:
         """A run that changes no weight. Beside a thread that trains, it goes between two steps."""
-        updates, versions, stored = self._arrays
-        lock = self._lock
+        lock, (updates, versions, stored) = self._lock, self._arrays
         if updates == lock.updates:
             if versions != [*map(_version, self._watched)]:
+                del stored
                 with lock.held():
                     if failure := self._refresh():
                         return failure
-                    updates, versions, stored = self._arrays
+                    updates, _, stored = self._arrays
             allocated = outputs[:]
             status = self._run(values, sizes, outputs, run_number, workspace, stored)
             if updates == lock.updates:
                 return status
             outputs[:] = allocated
+        del stored
         with lock.held():
             return self._refresh() or self._run(
                 values, sizes, outputs, run_number, workspace, self._arrays[2]
@@ -171,6 +172,8 @@ class Loaded:
                 weight.version += 1
         versions = list(map(_version, self._watched))
         if (sources := versions[len(program.weights) :]) != self._prepared[0]:
+            # The old forms go first, unless a run still has them, so that the new take their room.
+            self._arrays, self._prepared = (self._lock.updates, [-1], ()), (None, ())
             prepared = tuple(aligned_bytes(cast(int, buffer.bytes)) for buffer in program.prepared)
             if program.preparation is not None:
                 workspace = Preparing(program, *self._setting[1:])

@@ -1,0 +1,93 @@
+"""A save that is cut short leaves the previous file whole."""
+
+import os
+import signal
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from service.support import W, batch, check, dense_layer, finish, posix_only, start
+
+import samediff
+from samediff.formats.files import replacing
+
+pytestmark = posix_only
+
+
+def save_with_little_room(path, options, room, is_fatal):
+    """Past `room` bytes a write fails as on a full disk, or the system kills the process."""
+    import resource
+
+    graph = dense_layer()
+    graph["w"].value = -W[:, :10]
+    graph.metadata["notes"] = "." * 3000  # the model is larger than its data, and is buffered
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL if is_fatal else signal.SIG_IGN)
+    graph.save(Path(path).parent.with_name(Path(path).name))  # Python writes files as it imports
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+    with pytest.raises(samediff.SameDiffError, match="cannot be written: File too large"):
+        graph.save(path, **options)
+
+
+@pytest.mark.parametrize("is_fatal", [False, True], ids=["full", "killed"])
+@pytest.mark.parametrize(
+    ("name", "options", "room"),
+    [
+        ("m.samediff", {}, 1000),
+        ("m.onnx", {"external_data": True}, 2000),
+        pytest.param("m.onnx", {"external_data": True}, 1000, marks=pytest.mark.slow),
+        pytest.param("m.onnx", {}, 1000, marks=pytest.mark.slow),
+    ],
+)
+def test_the_previous_file_stays_whole(name, options, room, is_fatal, tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    dense_layer().save(folder / name, **options)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+
+    process = start(save_with_little_room, folder / name, options, room, is_fatal)
+    finish(process, -signal.SIGXFSZ if is_fatal else 0)
+
+    assert {path: path.read_bytes() for path in before} == before
+    check(samediff.load(folder / name), batch(3))
+    assert (set(folder.iterdir()) != set(before)) == is_fatal
+    for path in folder.iterdir():
+        os.utime(path, (time.time() - 4000,) * 2)
+    dense_layer().save(folder / name, **options)
+    assert set(folder.iterdir()) == set(before)
+
+
+def test_a_save_leaves_the_draft_of_another_alone(tmp_path):
+    with replacing(tmp_path / "slow") as file:
+        file.write(b"slow")
+        dense_layer().save(tmp_path / "quick.samediff")
+    assert (tmp_path / "slow").read_bytes() == b"slow"
+
+
+def test_a_private_file_is_private_while_it_is_replaced(tmp_path):
+    (tmp_path / "secret").touch(0o600)
+    with replacing(tmp_path / "secret"):
+        assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o600] * 2
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe.onnx")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    dense_layer().save(pipe)
+    with open(reader, "rb") as file:
+        assert W.tobytes() in file.read()
+    assert pipe.is_fifo()
+
+
+def test_saves_to_one_path_at_once_leave_one_of_them(tmp_path):
+    def save(number):
+        graph = dense_layer()
+        graph["w"].value = np.full_like(W, number)
+        graph.save(tmp_path / "m.samediff")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, range(12)))
+    assert np.ptp(samediff.load(tmp_path / "m.samediff")["w"].value) == 0
+    assert os.listdir(tmp_path) == ["m.samediff"]
