@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import cast
 
+from samediff.compiler.borrowing import with_borrowing
 from samediff.compiler.buffers import THREADS, Buffer
 from samediff.compiler.fusion import Group, fuse
 from samediff.compiler.generation import Generator
@@ -82,7 +83,7 @@ class Scheduler:
         steps += self._block(region)[1]
         if recompute or self._changing:
             steps = self._with_lower_peak(steps, region, recompute)
-        return inputs, steps
+        return inputs, with_borrowing(steps, [self.places[y] for y in region.results])
 
     def _with_lower_peak(self, steps: list[Step], region: Region, recompute: bool) -> list[Step]:
         ends = (self.places[x] for x in (*region.parameters, *region.results))

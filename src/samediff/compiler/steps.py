@@ -84,8 +84,12 @@ class HostStep(OpStep):
     """It runs through its NumPy reference."""
 
 
+@dataclass(eq=False)
 class ListStep(OpStep):
     """The driver does it itself."""
+
+    # Whether its list points into its tensor, which then has to last while the list is read.
+    borrows: bool = False
 
     @property
     def lent(self) -> Sequence[Buffer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,11 +17,12 @@ from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.reverse import add_gradients, backpropagate, or_zeros, varying_with
 from samediff.graph.subgraph import Step, Subgraph, Trace, trace
 from samediff.graph.variable import Node, SDVariable
+from samediff.ops.arithmetic import Add
 from samediff.ops.branching import ControlFlow
 from samediff.ops.contraction import MatMul
 from samediff.ops.lists import Pop, Push, empty_list_for
 from samediff.ops.loop_draws import draws, first_number, inline_with_number
-from samediff.ops.shapes import Identity, shape_of, zeros_like
+from samediff.ops.shapes import Identity, Reshape, shape_of, zeros_like
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,11 @@ class While(ControlFlow):
         self, inputs: Sequence[SDVariable], on_product: Callable[[SDVariable], SDVariable]
     ) -> list[SDVariable]:
         """Add one step to the graph. Each matrix product in it passes through `on_product`."""
+        are_products = iter(_products_in(self.body))
 
         def apply(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
             ys = inputs[0].graph.add_node(step.op, xs, source=step.source).outputs
-            return [on_product(ys[0])] if isinstance(step.op, MatMul) else ys
+            return [on_product(ys[0])] if next(are_products) else ys
 
         return self.body.replay(inputs, apply)
 
@@ -162,6 +165,28 @@ class Recall(CompositeOp):
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         return [grad]
+
+
+def _products_in(body: Subgraph) -> list[bool]:
+    """Which steps give a matrix product.
+
+    Where one is only added to the sequence's next item, the sum stands for it, and then the
+    backward pass needs no sequence. Any other addend might broadcast it to a far larger sum.
+    """
+    makers = [at for at, step in enumerate(body.steps) for _ in range(step.output_count)]
+    readers = Counter([*body.outputs, *(number for step in body.steps for number in step.inputs)])
+
+    def made_by(kind: type, number: int) -> Step | None:
+        step = body.steps[makers[number - body.input_count]] if number >= body.input_count else None
+        return step if step and isinstance(step.op, kind) else None
+
+    found = [isinstance(step.op, MatMul) for step in body.steps]
+    for at, step in enumerate(body.steps):
+        if isinstance(step.op, Add) and (view := made_by(Reshape, step.inputs[0])):
+            term = step.inputs[1]
+            if made_by(Pop, view.inputs[0]) and made_by(MatMul, term) and readers[term] == 1:
+                found[makers[term - body.input_count]], found[at] = False, True
+    return found
 
 
 def _shaped_like(grad: SDVariable, x: SDVariable) -> SDVariable:
