@@ -124,6 +124,8 @@ class Diagram:
                 if owner := min(readers, key=lambda reader: reader.position, default=None):
                     owners[node] = owner
                     self.boxes[numbers[node]]["owner"] = numbers[owner]
+                elif inputs:  # nothing needs it, but a search should still find it
+                    self.boxes[numbers[node]]["owner"] = inputs[0]
                 else:
                     owners[node] = node
                     drawn.append(node)
@@ -161,12 +163,11 @@ class Diagram:
                 self._data.update(writes)
             elif not self._learned.isdisjoint(reads):
                 self._learned.update(writes)
-        name = getattr(getattr(node.source, "proto", None), "name", None)
         is_own = node.graph is self._graph
         number = self._box(
             "node",
             op=printable(label),
-            name=printable(node.name if is_own or not name else str(name)),
+            name=printable(_given_name(node)),
             reads=reads,
             writes=writes,
             properties={printable(key): _shortened(text) for key, text in _properties(node)},
@@ -241,6 +242,14 @@ def count_entry(count: Count) -> Entry:
     """A number, or a formula, which the page does not add up."""
     total = readable(count.total)
     return {"total": total or 0, "isPartial": count.is_partial or total is None}
+
+
+def _given_name(node: Node) -> str:
+    """ONNX names a node. Other formats, and `rename`, name its result."""
+    given = (
+        [node.source.proto.name, *node.source.proto.output] if hasattr(node.source, "proto") else []
+    )
+    return next(filter(None, [*given, *(y.name for y in node.outputs)]), node.name)
 
 
 def _is_absence(node: Node) -> bool:

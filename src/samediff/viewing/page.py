@@ -36,7 +36,6 @@ def page(graph: Graph, title: str, run: Run | None = None, remark: str = "") -> 
     facts = {
         "title": printable(title),
         "remark": printable(remark),
-        "nodeCount": sum(1 for node in graph.nodes if node.inputs),
         "constants": sum(element_count(x) for x in stored if x not in diagram.weights),
         "multiplyAdds": count_entry(diagram.multiply_adds),
         "metadata": [[printable(k), printable(text[:300])] for k, text in graph.metadata.items()],

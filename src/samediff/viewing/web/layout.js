@@ -52,8 +52,10 @@ function layOutInside(box, leastWidth) {
   routes.forEach((route, i) => {
     const ends = [`${route.from?.id ?? "above"}`, `${route.to?.id ?? "below"}`];
     for (const end of ends) if (!graph.hasNode(end)) graph.setNode(end, { width: 1, height: 1 });
-    const size = route.label ? { width: textWidth(route.label, "small"), height: 12 } : {};
-    graph.setEdge(...ends, (route.edge = { ...size, labelpos: "r", labeloffset: 6 }), `${i}`);
+    route.edge = route.label
+      ? { width: textWidth(route.label, "small"), height: 12, labelpos: "r", labeloffset: 6 }
+      : { labelpos: "c" };
+    graph.setEdge(...ends, route.edge, `${i}`);
   });
   dagre.layout(graph);
 
@@ -63,8 +65,8 @@ function layOutInside(box, leastWidth) {
   const last = xs.reduce((a, b) => Math.max(a, b), graph.graph().width);
   const width = Math.max(last - first + 2 * PADDING, leastWidth);
   const left = (width - last - first) / 2;
-  const top = (box === root ? 0 : HEADER) + (graph.hasNode("above") ? 0 : PADDING);
-  const height = top + graph.graph().height + (graph.hasNode("below") ? 0 : PADDING);
+  const top = (box === root ? 0 : HEADER) + PADDING;
+  const height = top + graph.graph().height + PADDING;
   const moved = ({ x, y }) => ({ x: x + left, y: y + top });
   for (const child of box.children) {
     const { x, y } = moved(graph.node(`${child.id}`));
@@ -97,7 +99,9 @@ function layOutInside(box, leastWidth) {
     const end = to
       ? portOf(to, "entries", tensor, points.at(-1))
       : { x: exits.get(tensor), y: height };
-    const below = from ? start : { x: start.x, y: top };
+    const below = from ? start : { x: start.x, y: top - PADDING / 2 };
+    // Dagre aims a short wire at the middle of a box, which would be a detour to a port.
+    if (points.length === 1 && !route.label) points[0].x = end.x;
     route.points = [start, ...bentBetweenRows([below, ...points, end])];
   }
   return { width, height, entries, exits, routes };

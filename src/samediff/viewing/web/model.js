@@ -25,13 +25,17 @@ function pathTo(box) {
   return path;
 }
 
+function isOp(box) {
+  return box.kind === "node" && box.op !== "literal";
+}
+
 // A loop or a conditional has a count of its own, which already includes its body.
 for (const box of boxes) {
   let isWithinNode = false;
   for (const at of [...(box.owner ? [box] : []), ...pathTo(box).reverse()]) {
     if (at === box.owner) continue;
     isWithinNode ||= at !== box && at.kind === "node";
-    at.total.nodes += box.kind === "node";
+    at.total.nodes += isOp(box);
     at.total.parameters += box.parameters ?? 0;
     at.total.seconds += box.seconds ?? 0;
     if (box.multiplyAdds && !isWithinNode) {

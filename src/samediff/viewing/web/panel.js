@@ -63,12 +63,7 @@ function slowestRows(within) {
 }
 
 function opRows() {
-  const groups = [
-    ...Map.groupBy(
-      boxes.filter((box) => box.kind === "node"),
-      (box) => box.op,
-    ),
-  ];
+  const groups = [...Map.groupBy(boxes.filter(isOp), (box) => box.op)];
   const seconds = (nodes) => nodes.reduce((sum, box) => sum + (box.seconds ?? 0), 0);
   groups.sort(([, a], [, b]) => seconds(b) - seconds(a) || b.length - a.length);
   return section("Ops", groups, ([op, nodes]) => {
@@ -83,7 +78,7 @@ function overview() {
     element("h1", diagram.title),
     element("p", diagram.remark),
     ...figureRows({
-      Nodes: diagram.nodeCount.toLocaleString("en"),
+      Nodes: root.total.nodes.toLocaleString("en"),
       Parameters: amount(root.total.parameters),
       "Other stored numbers": diagram.constants && amount(diagram.constants),
       "Multiply-adds": countText(diagram.multiplyAdds),
