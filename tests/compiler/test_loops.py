@@ -21,7 +21,9 @@ def assert_agree(function, shape, *, is_open=False, dtype="float32", gradient=Fa
         feeds = {"x": (3 * rng.standard_normal(sizes)).astype(dtype)}
         found, expected = (graph.output(feeds).values() for graph in graphs.values())
         for a, b in zip(found, expected, strict=True):
-            np.testing.assert_allclose(a, b, rtol=3e-5, atol=3e-6 * np.abs(b).max(initial=0), strict=True)
+            np.testing.assert_allclose(
+                a, b, rtol=3e-5, atol=3e-6 * np.abs(b).max(initial=0), strict=True
+            )
 
 
 WINDOWS = {

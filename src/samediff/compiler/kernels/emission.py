@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -335,15 +334,6 @@ def _load_spaced(first: Pointer, stride: int, lanes: int) -> Value:
     if stride <= 0:
         lowest = (first + stride * (lanes - 1)).load(lanes if stride else 1)
         return lowest.shuffle(range(lanes)[::-1]) if stride else lowest
-    if stride > 2 and math.gcd(stride, lanes - 1) == 1:
-        # Vectors that overlap by one lane hold the elements in different lanes, and so blend.
-        starts = range(0, stride * (lanes - 1), lanes - 1)
-        mixed = first.load(lanes)
-        for start in starts[1:]:
-            picks = [lane + lanes * ((start + lane) % stride == 0) for lane in range(lanes)]
-            mixed = mixed.shuffle(picks, (first + start).load(lanes))
-        held = {start + lane: lane for start in starts for lane in range(lanes)}
-        return mixed.shuffle([held[lane * stride] for lane in range(lanes)])
     span = stride * (lanes - 1) + 1
     half = lanes * -(-stride // 2)
     low, high = first.load(half), (first + (span - half)).load(half)
