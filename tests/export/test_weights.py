@@ -175,3 +175,18 @@ def test_training_names_each_obstacle_once():
     graph.convert_to_constants(["d"])
     with pytest.raises(samediff.SameDiffError, match=r"(?i)'a' \(stopped by floor 'whole'"):
         graph.fit_batch(feeds)
+
+
+def test_the_fillers_of_an_exported_group_norm_are_no_weights():
+    model = parser.parse_model("""
+    <ir_version: 8, opset_import: ["" : 17]> g (float[n, 2, 3] x) => (float[n, 2, 3] y)
+    <float[2] one = {1, 1}, float[2] zero = {0, 0},
+     int64[3] pairs = {0, 2, -1}, float[2, 1] gain = {1, 1}, float[2] own = {1, 1}> {
+        grouped = Reshape (x, pairs)
+        normed = InstanceNormalization (grouped, one, zero)
+        sizes = Shape (x)
+        back = Reshape (normed, sizes)
+        scaled = Mul (back, gain)
+        y = InstanceNormalization (scaled, own, own)
+    }""")
+    assert [x.name for x in find_weights(samediff.load(model))] == ["gain", "own"]

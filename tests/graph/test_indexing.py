@@ -92,3 +92,19 @@ def test_a_fed_mask_must_fit(backend):
     y = graph.placeholder("x", [None])[graph.placeholder("mask", [None], "bool")]
     with pytest.raises(SameDiffError, match=r"mask \[2\] must fit \[3\]"):
         y.eval({"x": [1, 2, 3], "mask": [True, False]})
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda x: x.astype("int32"),
+        lambda x: x.transpose(),
+        lambda x: x.transpose(1, -1, 0),
+        lambda x: x.transpose((2, 0, 1)),
+        lambda x: x.flatten(),
+        lambda x: x[:0].flatten(),
+    ],
+)
+def test_methods_that_numpy_has(method):
+    y = method(SameDiff(backend="reference").placeholder("x", ("n", 4, 5), X.dtype))
+    np.testing.assert_array_equal(y.eval({"x": X}), method(X), strict=True)

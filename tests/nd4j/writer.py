@@ -47,21 +47,23 @@ def array_file(array, name, order="c", old=False):
     return buffer(info, "INT" if old else "LONG", "c") + buffer(array, name, order)
 
 
-def _write(builder, value):
+def write_value(builder, value):
     """A dictionary of slots is a table, and a NumPy scalar is a field that is stored in place."""
     if isinstance(value, str):
         return builder.CreateString(value)
     if isinstance(value, np.ndarray):
         return builder.CreateNumpyVector(value)
     if isinstance(value, list):
-        offsets = [_write(builder, item) for item in value]
+        offsets = [write_value(builder, item) for item in value]
         builder.StartVector(4, len(offsets), 4)
         for offset in reversed(offsets):
             builder.PrependUOffsetTRelative(offset)
         return builder.EndVector()
     inline = {slot: field for slot, field in value.items() if isinstance(field, np.integer)}
-    offsets = {k: _write(builder, v) for k, v in value.items() if v is not None and k not in inline}
-    builder.StartObject(max(value) + 1)
+    offsets = {
+        k: write_value(builder, v) for k, v in value.items() if v is not None and k not in inline
+    }
+    builder.StartObject(max(value, default=0) + 1)
     for slot, offset in offsets.items():
         builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
     for slot, field in inline.items():
@@ -123,6 +125,6 @@ class GraphFile:
             ],
         }
         builder = flatbuffers.Builder()
-        builder.Finish(_write(builder, root))
+        builder.Finish(write_value(builder, root))
         path.write_bytes(builder.Output())
         return path

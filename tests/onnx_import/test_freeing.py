@@ -136,3 +136,19 @@ def test_saving_gives_the_nodes_and_signature_of_the_file(batch, outputs, tmp_pa
     graph.save(path, keep_signature=False)
     feeds = {"x": normal(2, 5, 12)}
     assert_same(run_onnxruntime(onnx.load(path), feeds), list(graph.output(feeds).values()))
+
+
+@pytest.mark.parametrize(
+    ("body", "constant", "message"),
+    [
+        ("total = ReduceSum (x) y = Div (total, k)", np.float32(6), "Div 'y' has 6"),
+        ("total = ReduceSum (x) y = Mul (total, k)", np.float32(1 / 6), "Mul 'y' has 0.166667"),
+        ("y = Gather <axis = 2> (x, k)", np.int64(5), "Gather 'y' has 5"),
+        ("y = AveragePool <kernel_shape = [6]> (x)", np.int64(0), "AveragePool 'y' has 6"),
+        ("y = Mul (x, k)", np.float32(7), None),
+    ],
+)
+def test_constants_that_may_come_from_a_changed_size_are_named(recwarn, body, constant, message):
+    model = parsed(f"(float[1, 2, 6] x) => (y) {{ {body} }}", k=constant)
+    samediff.load(model, shapes={"x": (1, 2, "length")})
+    assert [message in str(warning.message) for warning in recwarn] == [True] * bool(message)

@@ -87,12 +87,12 @@ def _field(number, data):
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 
-def _write_table(path, records):
+def write_table(path, records, change=bytes):
     data = bytearray()
 
     def block(pairs):
         body = b"".join(b"\0" + _varint(len(k)) + _varint(len(v)) + k + v for k, v in pairs)
-        body += struct.pack("<II", 0, 1)
+        body = change(body + struct.pack("<II", 0, 1))
         handle = _varint(len(data)) + _varint(len(body))
         data.extend(body + b"\0" + struct.pack("<I", masked_crc32c(body + b"\0")))
         return handle
@@ -136,5 +136,5 @@ def write_saved_model(folder, nodes, variables, trainable, signatures):
     (folder / "variables").mkdir(parents=True)
     (folder / "saved_model.pb").write_bytes(b"\x08\x01" + _field(2, meta.SerializeToString()))
     (folder / "variables/variables.data-00000-of-00001").write_bytes(shard)
-    _write_table(folder / "variables/variables.index", records)
+    write_table(folder / "variables/variables.index", records)
     return folder

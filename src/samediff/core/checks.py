@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from samediff.core.errors import ShapeError, printable
+from samediff.core.errors import ShapeError
 from samediff.core.sizes import Shape, Size, bounds, broadcast, is_nonnegative
 
 _pending: ContextVar[list[Size] | None] = ContextVar("pending checks", default=None)
@@ -66,5 +66,6 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def shape_text(shape: Sequence[object] | None) -> str:
     """A shape as messages show it."""
-    sizes = ["..."] if shape is None else ["?" if size is None else str(size) for size in shape]
-    return printable(f"[{', '.join(sizes)}]")
+    return (
+        "[...]" if shape is None else f"[{', '.join('?' if s is None else str(s) for s in shape)}]"
+    )

@@ -1,12 +1,12 @@
 """Reading the files that belong to a model, without leaving its folder."""
 
 import os
+import re
 from pathlib import Path
 
 from samediff.core.errors import FileError
 from samediff.core.limits import count_file, count_unpacked
-
-_LFS_POINTER = b"version https://git-lfs."
+from samediff.formats.recognition import STAND_INS
 
 
 def read_companion(model: Path, name: str, offset: int = 0, size: int | None = None) -> bytes:
@@ -15,8 +15,11 @@ def read_companion(model: Path, name: str, offset: int = 0, size: int | None = N
     length = path.stat().st_size
     size = length - offset if size is None else size
     with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise FileError(f"its data file {name!r} is a Git LFS pointer. Run: git lfs pull")
+        start = file.read(64)
+        for pattern, reason in STAND_INS.items():
+            # Weights may begin with any few bytes, but do not go on as text.
+            if re.match(pattern, start) and re.fullmatch(rb"(\xef\xbb\xbf)?[\s -~]+", start):
+                raise FileError(f"its data file {name!r} cannot be used: {reason}")
         if not 0 <= offset <= offset + size <= length:
             raise FileError(
                 f"its data file {name!r} has {length:,} bytes, not {size:,} from byte {offset:,}. "

@@ -56,8 +56,8 @@ _SHARDED_ND4J = (
     "it is in ND4J's later, sharded format. In Java, convert it with graph.asFlatFile(file)."
 )
 
-# Patterns for the first bytes of a file.
-_SIGNATURES = {
+# Patterns for the first bytes of a file: what a download leaves in the place of any, and others.
+STAND_INS = {
     rb"version https://(git-lfs|hawser)\.": (
         "it is a Git LFS pointer, not the model itself. Fetch the model with: git lfs pull"
     ),
@@ -65,6 +65,8 @@ _SIGNATURES = {
         "it is an HTML or XML page, not a model: a download saved the page that links to the "
         "model, or an error. Download the raw file."
     ),
+}
+_SIGNATURES = STAND_INS | {
     rb"\x89HDF\r\n": _KERAS.replace("Keras model", "Keras model in HDF5 form"),
     rb"....TFL3": _TFLITE,
     rb"....ORTM": "it is in ONNX Runtime's own format. Load the .onnx file that it was made from.",

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from samediff.core.dtypes import Array, DataTypeLike, as_array, as_dtype
-from samediff.core.errors import GraphError, ShapeError
+from samediff.core.errors import GraphError, ShapeError, printable
 from samediff.core.sizes import LONGEST_AXIS, Shape, Size, SizeExpr, fresh_size
 
 ShapeLike: TypeAlias = Sequence[int | str | SizeExpr | None] | None
@@ -27,7 +27,7 @@ def _size(size: object, symbols: dict[str, SizeExpr]) -> Size:
     if isinstance(size, SizeExpr):
         return size
     if isinstance(size, str):
-        return symbols.setdefault(size, fresh_size(size))
+        return symbols.setdefault(size, fresh_size(printable(size)))
     if isinstance(size, int | np.integer) and 0 <= size <= LONGEST_AXIS:
         return int(size)
     if size is None or (isinstance(size, int | np.integer) and size == -1):

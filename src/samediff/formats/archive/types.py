@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from samediff.core.dtypes import as_dtype, dtype_name
+from samediff.core.errors import printable
 from samediff.core.sizes import Size, SizeExpr, as_symbol, fresh_size
 from samediff.core.types import ListType, OptionalType, TensorType, ValueType
 from samediff.graph.graph import Graph
@@ -51,6 +52,6 @@ class TypeReader:
 
     def _size(self, record: Any) -> Size:
         if isinstance(record, dict):
-            return self._symbols.setdefault(record["symbol"], fresh_size(str(record["name"])))
+            return self._symbols.setdefault(record["symbol"], fresh_size(printable(record["name"])))
         (size,) = self._graph.declared_shape([record]) or ()
         return size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import TypeProto, helper
 
 from samediff.core.dtypes import DataType, as_dtype
-from samediff.core.errors import FileError, UnsupportedError
+from samediff.core.errors import FileError, UnsupportedError, printable
 from samediff.core.sizes import fresh_size
 from samediff.core.types import ListType, OptionalType, TensorType, ValueType
 
@@ -29,7 +29,7 @@ def type_from_onnx(proto: TypeProto) -> ValueType:
             shape = tuple(
                 size.dim_value
                 if size.HasField("dim_value") and size.dim_value >= 0
-                else fresh_size(size.dim_param or "?")
+                else fresh_size(printable(size.dim_param) or "?")
                 for size in tensor.shape.dim
             )
             known = tensor.HasField("shape")

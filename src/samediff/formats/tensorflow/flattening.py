@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from samediff.core.errors import FileError
+from samediff.core.errors import FileError, quoted
 from samediff.core.limits import require_modest_inlining, require_shallow
 from samediff.formats.dataflow import CONTROL_OPS, FlowNode, Port
 from samediff.formats.tensorflow.nodes import output_count, output_names
@@ -97,6 +97,8 @@ class FlatGraph:
             name, *rest = reference.split(":")
             slot = int(rest.pop()) if rest and _is_slot(rest[-1]) else 0
             op = ops.get(name, "")
+            if len(rest) > bool(prefix):
+                raise FileError(f"{reference!r:.60} is no name of a node's output. It is damaged.")
             if rest:
                 slot += self._offset(prefix + name, op, rest[0])
             is_nested = op in _NESTING or op in self._functions
@@ -132,7 +134,11 @@ class FlatGraph:
             names = [argument.name for argument in self._op_defs[op].output_arg]
         if names is None:
             self.guessed.add(node)
-        return names.index(output) if names and output in names else 0
+        if names is None or len(names) <= 1:
+            return 0
+        if output not in names:
+            raise FileError(f"{op} {node!r} has no output {output!r}, only {quoted(names)}.")
+        return names.index(output)
 
     # Each of these gives the results, then one more port that follows all side effects.
 

@@ -1,0 +1,144 @@
+"""Files that parse but break their format's rules. Many of these a fuzzer found."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from onnx_import.models import normal, parsed, single_node
+from tf import graphs as tf
+
+import samediff
+from samediff import SameDiffError
+
+X = normal(2, 3)
+CUBE, IMAGES = normal(1, 2, 3), normal(1, 2, 3, 3)
+NODES = [
+    ("LayerNormalization", [X, X[0]], {"axis": -(2**40)}, "has no axis"),
+    ("RoiAlign", [CUBE, normal(1, 4), np.int64([0])], {}, "needs rank 4"),
+    ("ScatterND", [X], {"reduction": "mean"}, "do not fit"),
+    ("RNN", [CUBE, normal(1, 3, 3), normal(1, 3, 3), normal(1)], {}, "needs rank 2"),
+    ("Unsqueeze", [X, np.float32([np.nan])], {}, "needs integers"),
+    ("CumSum", [X, np.int64([])], {}, "one integer"),
+    ("MeanVarianceNormalization", [], {}, "at least 1 inputs"),
+]
+
+
+@pytest.mark.parametrize(("op_type", "inputs", "attributes", "message"), NODES)
+def test_a_malformed_onnx_node(op_type, inputs, attributes, message):
+    with pytest.raises(SameDiffError, match=f"{op_type}.*{message}"):
+        samediff.load(single_node(op_type, inputs, attributes)[0])
+
+
+FUNCTION = '<domain: "local", opset_import: ["": 17, "local": 1]> F (a) => (b) { b = %s (a) }'
+BRANCH = "then_branch = t (float p) => (r) { r = Neg (p) }, else_branch = e () => (x) { }"
+GRAPHS = [
+    ("{ y = Loop (, c) <body = b (int64 i, bool on) => () { }> }", "at least 1 values, not 0"),
+    (f"{{ y = If (c) <{BRANCH}> }}", "body takes 2 values, not 1"),
+    ("{ y = Softmax <axis = 0, axis = 1> (x) }", "attribute 'axis' is given twice"),
+    ("<float w = {1}, float w = {2}> { y = Mul (x, w) }", "initializer 'w' is given twice"),
+    ("{ y = local.F (x) }" + FUNCTION % "Neg" + FUNCTION % "Abs", "function .* given twice"),
+    ("{ y = local.F (x) }" + FUNCTION % "local.F", "'F' calls itself"),
+]
+
+
+@pytest.mark.parametrize(("body", "message"), GRAPHS)
+def test_a_malformed_onnx_graph(body, message):
+    with pytest.raises(SameDiffError, match=message):
+        samediff.load(parsed(f"(float[2, 3] x, bool c) => (y) {body}"))
+
+
+@pytest.mark.parametrize("word", [b"Softmax", b"axis", b"batch", b"result", b"local"])
+def test_text_that_is_not_utf8(word):
+    data = parsed("(float[batch] x) => (result) { result = Softmax <axis = 0> (x) }")
+    damaged = data.SerializeToString().replace(word, b"\xff" + word[1:])
+    with pytest.raises(SameDiffError, match="not UTF-8"):
+        samediff.load(onnx.load_from_string(damaged))
+
+
+def test_an_onnx_file_cut_anywhere_before_its_last_opset_is_refused(tmp_path):
+    data = single_node("Mul", [X, X], {})[0].SerializeToString()
+    for end in range(data.index(b"com.microsoft") - 4):
+        (tmp_path / "cut.onnx").write_bytes(data[:end])
+        with pytest.raises(SameDiffError, match=r"empty|cut short"):
+            samediff.load(tmp_path / "cut.onnx")
+
+
+def test_the_highest_of_two_opsets_holds():
+    """Softmax took the last axis alone from opset 13, and before that all but the first."""
+    model, _ = single_node("Softmax", [CUBE], {}, opset=13)
+    model.opset_import.append(helper.make_opsetid("ai.onnx", 11))
+    y = samediff.load(model, backend="reference").output({"x0": CUBE})["y0"]
+    np.testing.assert_allclose(y.sum(-1), [[1, 1]], 1e-6)
+
+
+def with_sparse(graph, values, indices):
+    parts = numpy_helper.from_array(values, "w"), numpy_helper.from_array(np.int64(indices))
+    graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [3]))
+
+
+@pytest.mark.parametrize("indices", [[-1], [0, 1], [3]])
+def test_sparse_indices_must_fit(indices):
+    model = parsed("() => (y) { y = Identity (w) }")
+    with_sparse(model.graph, np.float32([5]), indices)
+    with pytest.raises(SameDiffError, match="indices do not fit"):
+        samediff.load(model)
+
+
+def test_sparse_text_is_empty_elsewhere_and_may_be_listed_as_an_input():
+    model = parsed("(string[3] w) => (y) { y = Identity (w) }")
+    with_sparse(model.graph, np.array(["a"], object), [1])
+    assert samediff.load(model, backend="reference").output()["y"].tolist() == ["", "a", ""]
+
+
+def test_a_branch_may_have_a_sparse_initializer():
+    branches = "then_branch = t () => (r) { r = Neg (w) }, else_branch = e () => (x) { }"
+    model = parsed(f"(float[3] x, bool c) => (y) {{ y = If (c) <{branches}> }}")
+    with_sparse(model.graph.node[0].attribute[0].g, np.float32([5]), [1])
+    y = samediff.load(model, backend="reference").output({"x": X[0], "c": True})["y"]
+    assert y.tolist() == [0, -5, 0]
+
+
+@pytest.mark.parametrize("count", [300, 5000])
+def test_any_byte_but_zero_is_true(tmp_path, backend, count):
+    mask = np.full(count, 2, np.uint8).view(bool)
+    onnx.save(parsed("() => (y) { y = Cast <to = 6> (m) }", m=mask), tmp_path / "m.onnx")
+    assert samediff.load(tmp_path / "m.onnx", backend=backend).output()["y"].sum() == count
+
+
+TENSORFLOW = [
+    (tf.node("y", "Relu", "x:" + "9" * 5000), "no name of a node"),
+    (tf.node("y", "FakeQuantWithMinMaxArgs", "x", num_bits=2**31), "num_bits"),
+    (tf.node("y", "QuantizeAndDequantizeV2", "x", "x", "x", num_bits=2**31), "num_bits"),
+]
+
+
+@pytest.mark.parametrize(("node", "message"), TENSORFLOW, ids=range(len(TENSORFLOW)))
+def test_a_malformed_tensorflow_node(tmp_path, node, message):
+    with pytest.raises(SameDiffError, match=message):
+        tf.load(tmp_path, [tf.placeholder("x", []), node])
+
+
+def test_a_function_may_not_read_an_output_that_an_op_lacks(tmp_path):
+    body = [tf.const("k", 1), tf.node("top", "TopKV2", "a", "k:output:0")]
+    nodes = [tf.placeholder("x", [2]), tf.node("y", "f", "x")]
+    with pytest.raises(SameDiffError, match="no output 'places', only 'values', 'indices'"):
+        tf.load(tmp_path, nodes, [tf.function("f", "a", body, ["top:places:0"])])
+
+
+def test_a_graph_def_cut_between_nodes_does_not_pass_in_silence(tmp_path):
+    nodes = [tf.placeholder("x", [2]), tf.node("h", "Neg", "x"), tf.const("w", 2.0)]
+    whole = tf.graph_def([*nodes, tf.node("y", "Mul", "h", "w")]).SerializeToString()
+
+    def cut_after(count):
+        path = tmp_path / "graph.pb"
+        path.write_bytes(whole[: tf.graph_pb2.GraphDef(node=nodes[:count]).ByteSize()])
+        return path
+
+    with pytest.raises(SameDiffError, match="may be cut short, and nothing reads that Const"):
+        samediff.load(cut_after(3))
+    with pytest.warns(UserWarning, match="ends at 'h'.*may be cut short"):
+        samediff.load(cut_after(2))
+    assert samediff.load(cut_after(3), outputs=["h"]).output({"x": [1, 2]})["h"].tolist() == [
+        -1,
+        -2,
+    ]
