@@ -50,5 +50,6 @@ nav:
   - About:
       - architecture.md
       - performance.md
+      - safety.md
       - limits.md
       - contributing.md
