@@ -118,6 +118,14 @@ def test_layouts_of_inputs_and_inner_tensors_may_differ(samediff):
         assert re.findall(r"part at '(\w+)'", printed.out) == ["s"] * status
 
 
+def test_a_wrong_shape_is_named_although_its_values_are_right(samediff):
+    text = "(float[12] x) => (y) {rows = Reshape(x, to) e = Exp(rows) y = ReduceMax<axes=[1]>(e)}"
+    write_model("a.onnx", text, 17, to=[3, 4])
+    write_model("b.onnx", text, 17, to=[4, 3])
+    printed = samediff("diff", "a.onnx", "b.onnx", *QUICK, status=1).out
+    assert "part at 'rows'" in printed and "float32[3, 4] against float32[4, 3]" in printed
+
+
 def test_a_mask_does_not_hide_a_difference(samediff):
     text = "(float[2, 4] x) => (float[2, 4] y) {s = Mul(x, k) m = Add(s, mask) y = Softmax(m)}"
     for path, k in (("a.onnx", 1), ("b.onnx", 1.1)):

@@ -132,16 +132,22 @@ def first_parting(a: Trace, b: Trace, outputs: Sequence[Pair], tolerance: Tolera
 def differing_namesakes(
     a: Trace, b: Trace, tolerance: Tolerance, among: set[SDVariable] | None = None
 ) -> Iterator[Pair]:
-    """The pairs of one name that differ; with `among`, only those that have a member there."""
+    """The pairs of one name that differ. With `among`, others count only if they part in shape."""
     for x in a.values:
-        y = b.namesake(x)
-        if y is None or (among is not None and x not in among and y not in among):
+        if x.producer is None or (y := b.namesake(x)) is None:
             continue
+        ours, theirs = a.values[x], b.values[y]
         # Exporters number their tensors, so one node more or less gives a name another meaning.
-        is_renamed = [a.namesake(z) for z in b.parents(y)] != a.parents(x)
-        if is_renamed and _size(a.values[x]) != _size(b.values[y]):
+        is_same_step = [(z, _shape(a.values[z])) for z in a.parents(x)] == [
+            (a.namesake(z), _shape(b.values[z])) for z in b.parents(y)
+        ]
+        is_suspect = among is None or x in among or y in among
+        if is_same_step and (is_suspect or _shape(ours) != _shape(theirs)):
+            gap = gap_between(ours, theirs, tolerance)
+        elif is_suspect and math.prod(_shape(ours)) == math.prod(_shape(theirs)):
+            gap = closest_gap(ours, theirs, tolerance)
+        else:
             continue
-        gap = (closest_gap if is_renamed else gap_between)(a.values[x], b.values[y], tolerance)
         if not gap.agrees:
             yield Pair(x, y, gap)
 
@@ -210,5 +216,5 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype != STRING and value.size > 0
 
 
-def _size(value: Any) -> int | None:
-    return value.size if isinstance(value, np.ndarray) else None
+def _shape(value: Any) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else ()
