@@ -20,6 +20,7 @@ nav:
   - Home: index.md
   - Guides:
       - getting-started.md
+      - viewing.md
       - fine-tuning.md
       - editing.md
       - graphs.md
