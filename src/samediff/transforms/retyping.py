@@ -10,7 +10,7 @@ import numpy as np
 
 from samediff.core.dtypes import DataType, as_array, is_float
 from samediff.core.errors import GraphError
-from samediff.core.types import TensorType
+from samediff.core.types import ABSENT, TensorType
 from samediff.graph import editing
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
@@ -79,7 +79,7 @@ def _follow(node: Node, before: Mapping[SDVariable, DataType], kept: set[SDVaria
 
 
 def _of(dtype: DataType, variables: list[SDVariable]) -> list[SDVariable]:
-    return [x for x in dict.fromkeys(variables) if x.dtype == dtype]
+    return [x for x in dict.fromkeys(variables) if x.dtype == dtype and x.type != ABSENT]
 
 
 def _with_converted(value: Any, changes: Mapping[DataType, DataType], inside: bool) -> Any:
