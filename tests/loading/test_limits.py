@@ -120,6 +120,14 @@ def test_at_the_limit_everything_works(tmp_path, backend, build, depth, sign):
     np.testing.assert_equal(graph.calculate_gradients({x: X}, [x], loss=y)[x.name], [sign, sign])
 
 
+def test_sizes_that_depend_on_data_do_not_double_the_work_of_each_call():
+    model = calls(DEEPEST_NESTING)
+    for function in model.functions:
+        function.input[0] = "all"
+        function.node.insert(0, helper.make_node("Unique", ["all"], ["a"]))
+    np.testing.assert_equal(samediff.load(model, backend="reference")["y"].eval({"x": X}), [-2, 1])
+
+
 def test_an_archive_is_neither_written_nor_read_past_the_limit(tmp_path, monkeypatch):
     (graph := samediff.load(loops(3))).save(path := tmp_path / "loops.samediff")
     monkeypatch.setattr("samediff.core.limits.DEEPEST_LOOPS", 2)

@@ -32,9 +32,10 @@ def saved_model(tmp_path):
     return write_saved_model(tmp_path / "model", LAYER, {"w": W, "b": B}, ["w"], SIGNATURES)
 
 
-def test_text_form(tmp_path, backend):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_text_form(tmp_path, backend, encoding):
     path = tmp_path / "graph.pbtxt"
-    path.write_text(text_format.MessageToString(graph_def(FROZEN)))
+    path.write_text(text_format.MessageToString(graph_def(FROZEN)), encoding, newline="\r\n")
     graph = samediff.load(path, backend=backend)
     assert [y.name for y in graph.outputs] == ["sum"]
     assert_allclose(graph.output({"input:0": X}, ["product:0"])["product:0"], X @ W)
@@ -113,6 +114,7 @@ def test_a_damaged_checkpoint_never_gives_other_weights(saved_model, name):
         samediff.load(saved_model)
 
 
+@pytest.mark.filterwarnings("ignore:.*may be cut short")
 def test_a_damaged_graph_raises_only_our_errors(tmp_path):
     data, path = graph_def(FROZEN).SerializeToString(), tmp_path / "graph.pb"
     for at in range(len(data)):

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+# Comparing two names takes time in the product of their lengths.
+_LONGEST_COMPARED = 200
+
 
 class SameDiffError(Exception):
     """Base of every error raised on purpose.
@@ -41,7 +44,7 @@ class UnknownNameError(SameDiffError, LookupError):
         names = list(known)
         if len(names) <= 8:
             advice = f"The choices are {quoted(names)}." if names else "There are none."
-        elif close := difflib.get_close_matches(str(name), names):
+        elif close := difflib.get_close_matches(str(name)[:_LONGEST_COMPARED], names):
             advice = f"The closest are {quoted(close)}."
         else:
             advice = f"The first of {len(names)} are {quoted(names[:5])}."

@@ -132,10 +132,12 @@ class _Builder:
                 is_located = error.where.startswith("node ")
                 error.where = error.where if is_located else f"node {name!r} ({node.op})"
                 raise
+            earlier = scope.checks(flow.sources(name))
             for result, values in results.items():
-                checks = scope.checks(flow.sources(name))
                 fresh = [y for y in values if isinstance(y, SDVariable)]
-                checks |= {y: None for y in fresh if self.waits > waits or _is_assertion(y)}
+                checks = earlier | {
+                    y: None for y in fresh if self.waits > waits or _is_assertion(y)
+                }
                 if len(checks) > _MOST_CHECKS:
                     checks = {After()(*checks): None}
                 scope.checked.update(checks)

@@ -75,11 +75,13 @@ class CompositeOp(DynamicCustomOp):
         return any(step.inputs and step.op.is_exec_special for step in steps)
 
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
+        start = next_serial()
         try:
             serial, (_, kinds, _) = _remembered(self, inputs)
         except NotKnownYetError:
             return self.infer_unexpanded(*inputs)
-        if any(symbol.serial > serial for kind in kinds for symbol in kind.symbols):
+        is_reused = serial < start
+        if is_reused and any(symbol.serial > serial for kind in kinds for symbol in kind.symbols):
             # Sizes that depend on data differ from node to node, so each needs symbols of its own.
             return _expanded(self, inputs).types
         return kinds

@@ -93,7 +93,7 @@ def parsed(message_class: Any, data: bytes, may_be_text: bool = False) -> Any:
     # The binary form can be valid UTF-8 too, but its field tags are control characters.
     if may_be_text and not re.search(rb"[\0-\x08\x0e-\x1f]", data):
         try:
-            return text_format.Parse(data.decode(), message_class())
+            return text_format.Parse(data.decode("utf-8-sig"), message_class())
         except UnicodeDecodeError:
             pass
         except (text_format.ParseError, RecursionError) as error:
