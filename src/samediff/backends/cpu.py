@@ -96,6 +96,7 @@ class CompiledExecutable:
 
     @functools.cached_property
     def _without_winograd(self) -> CompiledExecutable:
+        self._require_unedited()
         return CompiledExecutable(self.task, self._options, self._lock, allows_winograd=False)
 
     def _call_for(self, values: Sequence[Any], run_number: int) -> Call:
