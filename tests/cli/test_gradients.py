@@ -104,6 +104,7 @@ SEEDS = RNG.standard_normal((3, 5), np.float32)
 SLOPE = 1 - np.tanh(X @ W) ** 2
 SHARES = np.exp(X @ W) / np.exp(X @ W).sum(axis=1, keepdims=True)
 BEST = np.eye(5)[SHARES.argmax(axis=1)]
+BEST_SLOPES = (SHARES.max(axis=1, keepdims=True) * (BEST - SHARES)) @ W.T
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ BEST = np.eye(5)[SHARES.argmax(axis=1)]
         ("Tanh", ["--cotangents"], {"x": (SLOPE * SEEDS) @ W.T}),
         ("Tanh", ["--wrt", "w*", "--wrt", "h"], {"w": X.T @ SLOPE, "h": SLOPE}),
         ("ReduceL1", [], {"x": np.sign(X @ W) @ W.T}),
-        ("Softmax", [], {"x": (SHARES.max(axis=1, keepdims=True) * (BEST - SHARES)) @ W.T}),
+        ("Softmax", [], {"x": BEST_SLOPES}),
         ("LogSoftmax", [], {"x": (BEST - SHARES) @ W.T}),
         ("ArgMax", ["--loss", "h"], {"x": np.ones((3, 5)) @ W.T}),
     ],
@@ -131,6 +132,14 @@ def test_onnxruntime_computes_the_gradients(last, options, expected, opset, same
     np.testing.assert_allclose(y, onnxruntime.InferenceSession("m.onnx").run(None, {"x": X})[0])
     for actual, wanted in zip(found, expected.values()):
         np.testing.assert_allclose(actual, wanted, atol=1e-5)
+
+
+def test_a_softmax_that_is_spelled_out_is_recognised(samediff):
+    body = "h = MatMul(x, w) e = Exp(h) s = ReduceSum<axes=[1]>(e) p = Div(e, s) y = Identity(p)"
+    write_model("m.onnx", f"(float[n, 4] x) => (float[n, 5] y) {{{body}}}", 11, w=W)
+    samediff("convert", "m.onnx", "g.onnx", "--gradients")
+    (found,) = onnxruntime.InferenceSession("g.onnx").run(["x-grad"], {"x": X})
+    np.testing.assert_allclose(found, BEST_SLOPES, atol=1e-5)
 
 
 def test_without_a_float_input_the_gradients_are_the_weights(samediff):

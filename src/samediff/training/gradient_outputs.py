@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from samediff.core.errors import ArgumentError, GradientError, UnknownNameError, quoted
@@ -11,6 +11,8 @@ from samediff.core.types import TensorType
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import LogSoftmax, Softmax
+from samediff.ops.arithmetic import Divide
+from samediff.ops.reductions import ReduceSum
 from samediff.training.classifiers.head import class_count, logits_behind
 from samediff.training.layers import op_within
 from samediff.transforms.weights import find_weights
@@ -87,6 +89,8 @@ def _term(y: SDVariable) -> tuple[SDVariable, str]:
 
 def _class_axes(y: SDVariable) -> Sequence[int]:
     """The axes along which a final softmax made `y`, if there is one."""
+    if class_count(y) and any(map(_is_divided_by_its_sum, _chain_behind(y))):
+        return range(1, y.ndim)
     logits = logits_behind(y)
     if logits is y or not y.shape or not logits.shape:
         return ()
@@ -95,3 +99,22 @@ def _class_axes(y: SDVariable) -> Sequence[int]:
     found = (op_within(node, Softmax | LogSoftmax) for node in logits.consumers)
     softmax = next(op for op in found if isinstance(op, Softmax | LogSoftmax))
     return [softmax.axis] if y.shape == logits.shape else ()
+
+
+def _is_divided_by_its_sum(y: SDVariable) -> bool:
+    """As in a softmax that an exporter spelled out."""
+    node = y.producer
+    if node is None or len(node.inputs) != 2 or not op_within(node, Divide):
+        return False
+    parts, whole = node.inputs
+    steps = [*_chain_behind(whole)]
+    return parts in steps and any(
+        x.producer and op_within(x.producer, ReduceSum) for x in steps[: steps.index(parts)]
+    )
+
+
+def _chain_behind(x: SDVariable) -> Iterator[SDVariable]:
+    """`x`, and what it was made from, as far back as each step reads one float."""
+    yield x
+    while x.producer and len(floats := _floats(x.producer.inputs)) == 1:
+        yield (x := floats[0])
