@@ -25,6 +25,8 @@ if case == "during":
     regression().fit(failing())
 elif case == "before":
     regression().fit(list(failing()))
+elif case == "exit first" and rank == 1:
+    sys.exit("the disk of rank 1 is gone")
 elif case == "exit":
     (graph := regression()).fit(examples())
     if rank == 1:

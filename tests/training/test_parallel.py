@@ -36,7 +36,7 @@ def test_two_ranks_reach_the_weights_of_one_process(tmp_path):
         assert len(list((tmp_path / "two" / name).iterdir())) == 2  # one writer, two epochs
 
 
-@pytest.mark.parametrize("case", ["before", "during", "exit"])
+@pytest.mark.parametrize("case", ["before", "during", "exit", "exit first"])
 def test_a_failing_rank_ends_the_job_with_its_error(case, tmp_path):
     result = job(tmp_path, case, MPIEXEC, "-n", "2")
     assert result.returncode != 0

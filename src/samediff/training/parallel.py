@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -93,20 +93,37 @@ def launched_ranks() -> Ranks | None:
     return ranks
 
 
+def _end_the_job() -> None:
+    if not launched_ranks.cache_info().currsize:
+        # Of a rank that has not yet joined, mpiexec overlooks an exit status but not a signal.
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        signal.raise_signal(signal.SIGTERM)
+    elif ranks := launched_ranks():
+        ranks.abort_at_exit()
+
+
+class _Exit(SystemExit):
+    """No hook sees SystemExit, and `atexit` is not told the status. So this one tells."""
+
+    def __del__(self) -> None:
+        was_never_caught = sys._getframe().f_back is None
+        has_joined = launched_ranks.cache_info().currsize
+        if was_never_caught and self.code not in (None, 0) and not has_joined:
+            atexit.register(_end_the_job)  # by when its message has been printed
+
+
 def _end_the_job_on_errors() -> None:
     report = sys.excepthook
 
     def report_and_abort(*error: Any) -> None:
         report(*error)
-        if not launched_ranks.cache_info().currsize:
-            # Of a rank that has not yet joined, mpiexec overlooks an exit status but not a signal.
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
-            signal.raise_signal(signal.SIGTERM)
-        elif ranks := launched_ranks():
-            ranks.abort_at_exit()
+        _end_the_job()
 
-    sys.excepthook = report_and_abort
+    def leave(status: Any = None, /) -> NoReturn:
+        raise _Exit(status)
+
+    sys.excepthook, sys.exit = report_and_abort, leave
 
 
 if _is_launched():  # on import, since a rank may fail while it is still reading its data
