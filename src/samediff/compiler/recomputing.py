@@ -18,7 +18,7 @@ from samediff.compiler.steps import Launch, all_steps
 # Unless it is asked for, recomputing starts at this peak, and must save this many times as large a
 # share of the memory as it adds to the time.
 _LEAST_PEAK = 2**26
-_LEAST_RETURN = 8
+_LEAST_RETURN = 5
 _SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 
 
