@@ -30,6 +30,8 @@ def cheaply_recomputed(timeline: Timeline) -> Timeline:
 
     def pays(buffer: Buffer) -> bool:
         job = timeline.writer(buffer)
+        if any(launch.kernel.multiply_adds != 0 for launch in job.launches):
+            return False  # at guessed sizes, a product may look as if it were nothing
         held = sum(timeline.bytes[b] for b in job.reads if timeline.last_use(b) < passes.turn)
         return (timeline.bytes[buffer] - held) * total > _LEAST_RETURN * _cost(job) * peak
 

@@ -24,7 +24,7 @@ class TrainingConfig(WithSchedules):
     batch_statistics: batch norms use each batch's statistics, and move their stored ones towards
         those by `statistics_momentum`. Otherwise the stored ones are used, and stay as they are.
     recompute: most activations are computed again in the backward pass, and not stored. The numbers
-        are the same, and a step takes less memory and about a third more time.
+        are the same, and a step takes less memory and up to one more forward pass.
     data_parallel: under mpiexec, the ranks share each batch.
     feature_mapping, label_mapping: the placeholders that the items of a tuple batch are fed to.
     """
