@@ -144,7 +144,11 @@ class Loaded:
         return status
 
     def _run_with_python(
-        self, workspace: Workspace, values: Sequence[Any], outputs: list[Any], stored: object
+        self,
+        workspace: Workspace,
+        values: Sequence[Any],
+        outputs: list[Any],
+        stored: tuple[Array, ...],
     ) -> int:
         program = self.program
         workspace.boxes.update((box, weight.array) for box, weight in program.boxed_weights.items())
