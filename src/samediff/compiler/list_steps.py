@@ -29,9 +29,9 @@ def write_list_step(d: DriverWriter, step: ListStep) -> None:
                 {result: d.call(linked.extend, d.size(items.size), d.size(element.size), 0, 1, 0)}
             )
         case Push(), [Linked(items), Buffer() as x], [Linked(result)]:
-            d.assign({result: _extended(d, d.size(items.size), x, 1, x.shape)})
+            d.assign({result: _extended(d, d.size(items.size), x, 1, x.shape, step.borrows)})
         case UnstackList(), [Buffer() as x], [Linked(result)]:
-            d.assign({result: _extended(d, d.k.index(0), x, x.shape[0], x.shape[1:])})
+            d.assign({result: _extended(d, d.k.index(0), x, x.shape[0], x.shape[1:], step.borrows)})
         case Pop(), [Linked(items), *like], [Linked(rest), element]:
             _pop(d, d.size(items.size), bool(like), rest, element, step.binds)
         case StackList(), [Linked(items), *element_shape], [Buffer() as y]:
@@ -55,9 +55,9 @@ def _pass_shape(d: DriverWriter, shape: Sequence[Size]) -> int:
 
 
 def _extended(
-    d: DriverWriter, items: Value, x: Buffer, count: Size, shape: Sequence[Size]
+    d: DriverWriter, items: Value, x: Buffer, count: Size, shape: Sequence[Size], borrows: bool
 ) -> Value:
-    content = d.call(linked.keep, d.address(x), d.size(x.bytes))
+    content = d.address(x) if borrows else d.call(linked.keep, d.address(x), d.size(x.bytes))
     size = d.size(product(shape) * x.dtype.itemsize)
     return d.call(linked.extend, items, content, _pass_shape(d, shape), d.size(count), size)
 
