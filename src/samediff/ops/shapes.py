@@ -207,8 +207,9 @@ def inverse_permutation(axes: Sequence[int]) -> list[int]:
 
 
 def move_axis(x: SDVariable, source: int, destination: int) -> SDVariable:
+    source, destination = (Identity().require_axis(axis, x.dims) for axis in (source, destination))
     order = list(range(x.ndim))
-    order.insert(destination % x.ndim, order.pop(source))
+    order.insert(destination, order.pop(source))
     return x if order == sorted(order) else x.permute(order)
 
 

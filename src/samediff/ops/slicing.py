@@ -75,9 +75,10 @@ class Slice(Movement):
 def narrow(x: SDVariable, axis: int, start: Dim, count: Dim) -> SDVariable:
     """`count` elements of one axis from `start`, all of which must exist."""
     starts: list[Dim] = [0] * x.ndim
-    counts = list(x.sizes)
+    op, counts = Slice((1,) * x.ndim), list(x.sizes)
+    axis = op.require_axis(axis, x.dims)
     starts[axis], counts[axis] = start, count
-    return Slice((1,) * x.ndim)(x, starts, counts)
+    return op(x, starts, counts)
 
 
 def slice_axes(
