@@ -63,6 +63,7 @@ class Trial:
                 if not self.suffix and rng.random() < 0.3:
                     self.updates = {w: w - g for w, g in gradients.items() if w.weight}
         self.feeds = [case.feeds()]
+        self.recomputes = self.outputs != case.outputs and seed % 3 == 0
         if case.is_open:
             self.feeds += [case.other_feeds(), case.other_feeds()]
         first = case.values[0]
@@ -89,7 +90,9 @@ class Trial:
             patch.setenv("SAMEDIFF_CHECK", str(int(self.checks)))
             use_level(self.level, patch)
             updates = tuple({w: new} for w, new in self.updates.items())
-            task = Task(tuple(self.outputs), updates, training=bool(updates))
+            task = Task(
+                tuple(self.outputs), updates, training=bool(updates), recompute=self.recomputes
+            )
             reference = prepare(task, Options("reference"))
             compiled = prepare(self._reloaded() or task, Options(threads=self.threads))
             for feeds in self.feeds:

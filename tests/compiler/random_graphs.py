@@ -1,5 +1,7 @@
 """Seeded random graphs, with feeds for them at several sizes."""
 
+import itertools
+
 import numpy as np
 from compiler.random_moves import MOVES, SIZES
 
@@ -34,6 +36,7 @@ class RandomGraph:
         self.graph = samediff.SameDiff(backend="reference")
         # What each value is on the first feeds, which tells the moves their actual shapes.
         self.arrays, self.recipes = {}, {}
+        self.numbers = itertools.count()
         self.is_open = self.chance(0.5)
         self.move_count = self.pick([1, 2, 2, 2, 3, 3, 3, 4, 4, self.MOST_MOVES])
         self.values = [self.source(self.first_shape(), np.dtype(self.pick(TYPES)), is_fed=True)]
@@ -82,7 +85,7 @@ class RandomGraph:
         """A placeholder or a stored value. `draw(rng, shape, *limits)` gives its elements."""
         draw = draw or (_normal if is_float(np.dtype(dtype)) else _whole)
         array = np.asarray(draw(self.rng, list(map(int, shape)), *limits)).astype(dtype)
-        name = f"x{len(self.graph.variables)}"
+        name = f"x{next(self.numbers)}"
         if is_fed or any(isinstance(n, Open) for n in [*shape, *limits]) or self.chance(0.4):
             x = self.graph.placeholder(name, list(map(self.declared, shape)), dtype)
             self.recipes[x] = shape, draw, limits

@@ -7,6 +7,7 @@ import samediff
 from samediff.compiler.machine.linking import compiled_count
 from samediff.core.errors import ShapeError
 from samediff.ops.lists import StackList, UnstackList
+from samediff.ops.padding import PadConstant
 
 INF = np.float32("inf")
 # Just beyond halfway between two float16, by less than a float32 can hold.
@@ -22,6 +23,11 @@ CASES = {
         lambda g, x: 1 / x**0.5,
         [np.float32([-INF, -0.0, 4])],
         np.float32([0, INF, 0.5]),
+    ),
+    "pads-with-either-zero": (
+        lambda g, x: 1 / g.concat([PadConstant(fill)(x, [1], [0]) for fill in (0.0, -0.0)]),
+        [np.float32([2])],
+        np.float32([INF, 0.5, -INF, 0.5]),
     ),
 }
 

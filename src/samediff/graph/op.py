@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, overload
@@ -90,6 +91,8 @@ class DynamicCustomOp(Requirements, HidesPlumbing):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if cls.__eq__ in (DynamicCustomOp.__eq__, _equal):
+            setattr(cls, "__eq__", _equal)  # noqa: B010  (which `dataclass` then leaves alone)
         if (method := vars(cls).get("calculate_output_data_types")) is not None:
             setattr(cls, "calculate_output_data_types", _counting_inputs(method))  # noqa: B010
         if "op_name" not in vars(cls):
@@ -364,6 +367,28 @@ class DynamicCustomOp(Requirements, HidesPlumbing):
         zeros_like = registry.op_named("zeros_like")
         filled = (zeros_like(y) if grad is None else grad for y, grad in zip(node.outputs, grads))
         return self.do_diff(node, *filled)
+
+
+def _equal(a: DynamicCustomOp, b: object) -> bool:
+    """As dataclasses compare, except that 0.0 is not -0.0: a division could tell them apart."""
+    kind: type = type(a)
+    if type(b) is not kind:
+        return False
+    mine, theirs = (tuple(getattr(op, name) for name in _compared(kind)) for op in (a, b))
+    return mine == theirs and _signs(mine) == _signs(theirs)
+
+
+@functools.cache
+def _compared(op_class: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(op_class) if field.compare]
+
+
+def _signs(values: tuple[Any, ...]) -> list[Any]:
+    return [
+        _signs(x) if type(x) is tuple else math.copysign(1, x)
+        for x in values
+        if type(x) in (tuple, float)
+    ]
 
 
 def _counting_inputs(method: Callable[..., Sequence[Any]]) -> Callable[..., list[DataType]]:
