@@ -5,8 +5,10 @@ import pytest
 
 import samediff
 from samediff.ops import Im2col, LocalResponseNormalization, Upsampling3d
+from samediff.ops.gathering import Gather
 from samediff.ops.normalization import InstanceNorm
 from samediff.ops.pooling import AveragePool, MaxPool, NormPool
+from samediff.ops.reductions import CumProd, CumSum
 
 
 def assert_agree(function, shape, *, is_open=False, dtype="float32", gradient=False):
@@ -121,3 +123,24 @@ def test_one_operand_in_another_layout(shape):
 )
 def test_rows_that_are_put_together_from_runs(function, is_open):
     assert_agree(function, (37, 5, 21), is_open=is_open)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype", "is_open"),
+    [
+        (CumSum(axis=0), (37, 1, 1013), "float32", False),
+        (CumSum(True, True, axis=1), (5, 7, 19), "float32", True),
+        (CumSum(True, axis=-1), (701, 37), "int64", False),
+        (CumSum(reverse=True, axis=1), (37, 1), "int8", False),
+        (CumProd(True, axis=2), (3, 11, 9), "float64", False),
+        (CumSum(axis=1), (3, 500), "float16", False),
+    ],
+)
+def test_running_totals(op, shape, dtype, is_open, cpu_level):
+    assert_agree(lambda x: op(x + x), shape, is_open=is_open, dtype=dtype)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_gradient_of_a_gather_from_another_layout(axis, cpu_level):
+    indices = np.random.default_rng(0).integers(-5, 5, 43)
+    assert_agree(lambda x: Gather(axis)(x.permute(2, 0, 1), indices), (37, 29, 19), gradient=True)

@@ -19,7 +19,7 @@ from samediff.ops.arithmetic import Subtract
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.padding import PadConstant
-from samediff.ops.reductions import Reduce
+from samediff.ops.reductions import Cumulative, Reduce
 from samediff.ops.shapes import BroadcastTo, Permute, Reshape
 from samediff.ops.slicing import Concat, Slice
 from samediff.ops.windows import Fold, Unfold
@@ -36,7 +36,7 @@ VIEWS = (
     sources.Literal,
 )
 # The ops whose kernels come from the loop generator, and so can compute their inputs on the way.
-LOOPED = (*VIEWS, Elementwise, Reduce, Fold, Gather, Scatter, Concat, Stored, Commit)
+LOOPED = (*VIEWS, Elementwise, Reduce, Cumulative, Fold, Gather, Scatter, Concat, Stored, Commit)
 
 # Bounds on one kernel, which keep its code small and Python's recursion shallow.
 _MOST_OPS = 96

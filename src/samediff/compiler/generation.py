@@ -59,9 +59,10 @@ from samediff.core.sizes import Size, as_symbol, coefficient_of, product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
 from samediff.ops.gathering import Scatter
+from samediff.ops.reductions import Cumulative
 from samediff.ops.slicing import Concat
 
-_SCATTER_OPS = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "minimum": Minimum()}
+_COMBINING = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "minimum": Minimum()}
 
 
 class Generator:
@@ -92,6 +93,8 @@ class Generator:
             return self._patch_panels(node.op, node.inputs[0], node.outputs[0])
         if isinstance(node.op, Scatter):
             return self._scattered(node.op, *node.inputs)
+        if isinstance(node.op, Cumulative):
+            return self._accumulated(node.op, node.inputs[0])
         y, index = node.outputs[0], self._slab.index(node.outputs[0].dims)
         elements = Elements(self.buffers)
         value = elements.computed(node, index)
@@ -200,7 +203,10 @@ class Generator:
     def _scattered(
         self, op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable
     ) -> Buffer:
-        buffer = Buffer.row_major(x.dtype, x.dims)
+        buffer, index = Buffer.row_major(x.dtype, x.dims), loop_index(updates.dims)
+        if updates.ndim == x.ndim:
+            leading = _leading_offset(self._reader(updates)(index), index)
+            buffer = _buffer_for(x, index, leading)
         self._fill(buffer, loop_index(x.dims), self._reader(x))
         self.scatter_into(buffer, op, x, indices, updates)
         return buffer
@@ -213,11 +219,34 @@ class Generator:
         symbol, size, given, place = elements.through_indices(op, x, indices, index)
         offset, value = buffer.offset(place), elements.at(updates, index)
         if op.mode != "update":
-            value = Apply(x.dtype, _SCATTER_OPS[op.mode], (Load(x.dtype, buffer, offset), value))
+            value = Apply(x.dtype, _COMBINING[op.mode], (Load(x.dtype, buffer, offset), value))
         statement = Indexed(x.dtype, symbol, given, size, Store(x.dtype, buffer, offset, (value,)))
-        self.kernels.append(
-            self._once(loop_kernel, self.target, loop_symbols(index), [statement], in_order=True)
+        symbols = loop_symbols([index[a] for a in buffer.order] if len(index) == x.ndim else index)
+        in_order = [s for s in symbols if s not in symbols_in(offset)]
+        self.kernels.append(self._once(loop_kernel, self.target, symbols, [statement], in_order))
+
+    def _accumulated(self, op: Cumulative, x: SDVariable) -> Buffer:
+        """Each total is the one before it, read back from the result, and one more element."""
+        axis, index, element = op.axis % x.ndim, loop_index(x.dims), self._reader(x)
+        buffer = _buffer_for(x, index, _leading_offset(element(index), index))
+        here, before = (
+            (*index[:axis], x.dims[axis] - 1 - i if op.reverse else i, *index[axis + 1 :])
+            for i in (index[axis], index[axis] - 1)
         )
+        first = Constant(x.dtype, op.function.identity) if op.exclusive else element(here)
+        operands = (
+            Load(x.dtype, buffer, buffer.offset(before)),
+            element(before) if op.exclusive else first,
+        )
+        later = Apply(x.dtype, _COMBINING[op.function.__name__], operands)
+        total = Guarded(x.dtype, (index[axis] - 1,), later, first)
+        store = Store(x.dtype, buffer, buffer.offset(here), (total,))
+        symbols, in_order = (
+            loop_symbols([index[a] for a in buffer.order]),
+            loop_symbols([index[axis]]),
+        )
+        self.kernels.append(self._once(loop_kernel, self.target, symbols, [store], in_order))
+        return buffer
 
     def _anchored(self, node: Node, anchor: Node, views: Sequence[Node]) -> Buffer:
         y, product_ = node.outputs[0], anchor.outputs[0]

@@ -21,6 +21,7 @@ from samediff.compiler.slabs import Slab
 from samediff.core.sizes import Shape, Size, product
 from samediff.graph.variable import Node
 from samediff.ops.gathering import Scatter
+from samediff.ops.reductions import Cumulative
 from samediff.ops.slicing import Concat
 
 # Fewer slabs than this would leave threads idle.
@@ -28,7 +29,7 @@ _LEAST_SLABS = 8
 # How many times longer than the sum both sides of the product must be.
 _LEAST_GROWTH = 1.5
 # These do not loop over their results.
-_UNCUT = (Scatter, Concat, Commit)
+_UNCUT = (Scatter, Concat, Cumulative, Commit)
 
 
 @dataclass(eq=False)

@@ -10,12 +10,14 @@ from samediff.compiler.kernels.operations import has_machine_code
 from samediff.compiler.kernels.storage import is_native
 from samediff.compiler.lowered_ops import Commit, Lowered, Region, Regional, Result
 from samediff.compiler.steps import Boxed, Linked, Place
+from samediff.core.dtypes import working_type
 from samediff.core.sizes import Symbol
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.variable import Node
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.gathering import Scatter
 from samediff.ops.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList
+from samediff.ops.reductions import Cumulative
 
 
 def place_for(kind: ValueType) -> Place:
@@ -45,6 +47,8 @@ def needs_host(node: Node) -> bool:
         return True
     if isinstance(node.op, Elementwise):
         return not has_machine_code(node.op, node.inputs[0].dtype)
+    if isinstance(node.op, Cumulative) and working_type(dtype := node.inputs[0].dtype) != dtype:
+        return True  # its kernel would round each total before adding to it
     # A user's subclass of a primitive may mean something else.
     is_ours = type(node.op).__module__.startswith("samediff.")
     return not (is_list_step(node) or (is_ours and isinstance(node.op, (*LOOPED, Lowered))))

@@ -10,7 +10,6 @@ from samediff.compiler.expressions import (
     Apply,
     Expr,
     Guarded,
-    Indexed,
     Load,
     Reduction,
     Store,
@@ -48,13 +47,18 @@ _STREAMS = 16
 
 
 def loop_kernel(
-    target: Target, symbols: Sequence[Symbol], statements: Sequence[Expr], in_order: bool = False
+    target: Target,
+    symbols: Sequence[Symbol],
+    statements: Sequence[Expr],
+    in_order: Sequence[Symbol] = (),
 ) -> Kernel:
     """Runs `statements` for every value of `symbols`, which go from the outermost to the innermost.
 
-    Statements that may meet at one address must run `in_order`, on one thread.
+    Along some, statements may meet at one address. Those loops run `in_order`, on one thread.
     """
-    k, (symbols, statements) = KernelWriter(target), without_divisions(symbols, statements)
+    k = KernelWriter(target)
+    if not in_order:
+        symbols, statements = without_divisions(symbols, statements)
     axes = merged(symbols, index_expressions(statements)) or [Axis(Symbol(extent=1), 1)]
     inner = axes[-1]
     reductions = _reductions(statements)
@@ -67,15 +71,16 @@ def loop_kernel(
         return k.kernel(kind, tiling.write(k), total_work)
     if not in_order and (staging := Staging.of(target, symbols, statements)):
         return k.kernel(kind, staging.write(k), total_work)
-    widths = _widths(target, inner, statements, per_element, in_order)
+    ordered = [axis for axis in axes if {axis.symbol, *axis.absorbed}.intersection(in_order)]
+    widths = [1] if inner in ordered else _widths(target, inner, statements, per_element)
     overlaps = may_repeat and widths != [1]
     if overlaps:
         widths = _fewest(widths, inner.extent, target.lanes(FLOAT32))
     split, length = _split(axes, max(estimate(work), 1), widths[0], whole_rows=bool(per_row))
     across = None
-    if in_order:
-        split, length = 0, axes[0].extent
-    elif not per_row and (across := _next_in_memory(axes, statements)):
+    if ordered and axes.index(ordered[0]) <= split:
+        split, length = axes.index(ordered[0]), ordered[0].extent
+    elif not (in_order or per_row) and (across := _next_in_memory(axes, statements)):
         split, length = len(axes) - 2, _STREAMS
     pieces = Pieces(axes[split].extent, length, widths[-1] if axes[split] is inner else 1)
     piece = Axis(Symbol("piece", extent=pieces.count), pieces.count)
@@ -139,18 +144,10 @@ def _work(exprs: Sequence[Expr], skipping: Sequence[Expr] = ()) -> Size:
 
 
 def _widths(
-    target: Target,
-    inner: Axis,
-    statements: Sequence[Expr],
-    reductions: Sequence[Reduction],
-    in_order: bool,
+    target: Target, inner: Axis, statements: Sequence[Expr], reductions: Sequence[Reduction]
 ) -> list[int]:
     """The vector widths for the innermost loop; just 1 if the reductions should have the lanes."""
     native = target.lanes(FLOAT32)
-    if in_order and any(
-        inner.symbol in x.index.symbols for x in walk(statements) if isinstance(x, Indexed)
-    ):
-        return [1]
     for reduction in reductions:
         load = main_load([reduction.body], [inner.symbol, *reduction.axes])
         if load and estimate_stride(load.offset, inner.symbol) != 1:
