@@ -8,12 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
 from samediff.compiler.machine.builder import Function, KernelBuilder, Variable
 from samediff.compiler.machine.target import Target
-from samediff.compiler.machine.values import BYTE, POINTER, Pointer, Value, type_text
-from samediff.core.dtypes import INT32, INT64, DataType
+from samediff.compiler.machine.values import BYTE, POINTER, Pointer, Value
+from samediff.core.dtypes import INT64, DataType
 from samediff.core.sizes import Size
 
 # Each row takes a general register for its address; x86-64 has none left for a ninth.
@@ -21,13 +19,6 @@ _MOST_ROWS = 8
 UNROLL = 4
 CACHE_LINE = 64
 
-_INT16 = np.dtype(np.int16)
-# x86's instruction that multiplies int16 lanes and adds neighbours, by the width of a vector.
-_PAIR_PRODUCTS = {
-    16: "llvm.x86.sse2.pmadd.wd",
-    32: "llvm.x86.avx2.pmadd.wd",
-    64: "llvm.x86.avx512.pmaddw.d.512",
-}
 
 
 @dataclass(frozen=True)
@@ -54,13 +45,7 @@ class Tile:
         return -(-columns // self.columns) * max(self.vectors, 1.2) * (1 + loads / 4)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
-        if not self.is_paired:
-            return a.multiply_add(b, total)
-        halves = [
-            x.k.pure(f"bitcast {x} to {type_text(_INT16, 2 * x.lanes)}", _INT16, 2 * x.lanes, x)
-            for x in a.matched(b)
-        ]
-        return total + a.k.call(_PAIR_PRODUCTS[self.target.vector_bytes], halves, INT32, self.lanes)
+        return total + a.pair_products(b) if self.is_paired else a.multiply_add(b, total)
 
     @property
     def lanes(self) -> int:
