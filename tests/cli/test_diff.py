@@ -173,7 +173,8 @@ def test_one_model_runs_on_both_back_ends(samediff):
 
 
 def test_float64_shows_where_digits_are_lost(samediff):
-    text = "(float[4] x) => (float[4] y) {up = Add(x, k) down = Sub(up, k) y = Sin(down)}"
+    text = "(float[4] x) => (float[4] y) {up = Add(x, k) down = Sub(up, k) "
+    text += "y = Clip(down, , k)}"  # with an input left out
     write_model("a.onnx", text, k=np.float32(1e7))
     printed = samediff("diff", "a.onnx", "--precision", "float64,float32", *QUICK, status=1).out
     assert "part at 'down'" in printed
