@@ -55,7 +55,7 @@ from samediff.compiler.machine.target import Target
 from samediff.compiler.reuse import KernelMemo
 from samediff.compiler.slabs import WHOLE, Slab
 from samediff.core.dtypes import BOOL
-from samediff.core.sizes import Size, as_symbol, coefficient_of, product
+from samediff.core.sizes import Size, as_symbol, coefficient_of, product, symbols_in
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
 from samediff.ops.gathering import Scatter
