@@ -30,7 +30,7 @@ class Preparing(Workspace):
         super().__init__(program.preparation, program.target, threads, training)
         read = set(program.weights.values())
         _page_out(w for w in dict.fromkeys(program.sources.values()) if w not in read)
-        bases = (weight.array.base for weight in program.sources.values())
+        bases: Iterable[object] = (weight.array.base for weight in program.sources.values())
         self._files = {base for base in bases if isinstance(base, _Paged)}
         self.frame[cells.IS_TRACING] = bool(self._files)  # for a request after each kernel
 
