@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from samediff.compiler.buffers import Buffer, estimate_count
 from samediff.compiler.machine.values import BYTE
 from samediff.compiler.steps import Move, Repeat, Step, all_steps
-from samediff.core.sizes import Shape, Size, Symbol, product, symbols_in
+from samediff.core.sizes import Shape, Size, Symbol, maximum, product, symbols_in, terms_of
 
 _ALIGNMENT = 64
 _LEAST_ARENA_BYTES = 2**16
@@ -38,13 +38,13 @@ def plan_memory(
     """Room for each buffer that is not `external`. The `given` symbols are known on entry."""
     lifetimes = {b: span for b, span in _lifetimes(steps).items() if b not in external}
     swapped = {b for step in all_steps(steps) if isinstance(step, Move) for b in step.buffers}
-    families: dict[Size, list[Buffer]] = defaultdict(list)
+    families: dict[Hashable, list[Buffer]] = defaultdict(list)
     for buffer in lifetimes:
         factor, unit = _factored(buffer)
         is_large = factor * estimate_count(unit) >= _LEAST_ARENA_BYTES
         pads_little = factor % _ALIGNMENT == 0 or factor > 16 * _ALIGNMENT
         if is_large and pads_little and buffer not in swapped and symbols_in(*unit) <= set(given):
-            families[product(unit)].append(buffer)
+            families[frozenset(Counter(unit).items())].append(buffer)
     arenas = dict(_arena(members[:_MOST_IN_ARENA], lifetimes) for members in families.values())
     for member in itertools.chain(*arenas.values()):
         del lifetimes[member]
@@ -56,9 +56,22 @@ def estimate_bytes(buffer: Buffer) -> int:
 
 
 def _factored(buffer: Buffer) -> tuple[int, Shape]:
-    """Its bytes as a number, and the open sizes that this is multiplied by."""
-    fixed = math.prod(size for size in buffer.shape if isinstance(size, int))
-    return fixed * buffer.dtype.itemsize, tuple(s for s in buffer.shape if not isinstance(s, int))
+    """Room for it as a number of bytes, and the open sizes that this is multiplied by."""
+    parts = list(map(_as_multiple, buffer.shape))
+    factor = math.prod(factor for factor, _ in parts) * buffer.dtype.itemsize
+    return factor, tuple(size for _, unit in parts for size in unit)
+
+
+def _as_multiple(size: Size) -> tuple[int, Shape]:
+    """A factor and a unit. 64 * batch + 1 counts as 65 * batch, so as to join that family."""
+    if isinstance(size, int):
+        return size, ()
+    terms = dict(terms_of(size))
+    extra = terms.pop((), 0)
+    (atoms, factor), *others = terms.items()
+    if others or not 0 <= 4 * extra <= factor:
+        return 1, (size,)
+    return factor + extra, tuple(atom.size for atom in atoms)
 
 
 def _arena(members: Sequence[Buffer], lifetimes: Lifetimes) -> tuple[Buffer, dict[Buffer, Size]]:
@@ -74,6 +87,8 @@ def _arena(members: Sequence[Buffer], lifetimes: Lifetimes) -> tuple[Buffer, dic
             start = max(start, starts[other] + sizes[other])
         starts[member] = start
     total, unit = max(starts[b] + sizes[b] for b in members), _factored(members[0])[1]
+    if any(_factored(b)[0] * product(unit) != b.bytes for b in members):
+        unit = tuple(maximum(size, 1) for size in unit)  # what was rounded up needs room at 0 too
     return Buffer.row_major(BYTE, (total, *unit)), {b: starts[b] * product(unit) for b in members}
 
 

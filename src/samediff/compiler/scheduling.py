@@ -88,7 +88,8 @@ class Scheduler:
     def _with_lower_peak(self, steps: list[Step], region: Region, recompute: bool) -> list[Step]:
         ends = (self.places[x] for x in (*region.parameters, *region.results))
         prepared = (buffer.owner for step in self.preparation for buffer in step.buffers)
-        timeline = Timeline(jobs_in(steps, {*ends, *self.weights, *prepared}))
+        external: set[Place] = {*ends, *self.weights, *prepared}
+        timeline = Timeline(jobs_in(steps, external))
         timeline = (recomputed_in_segments if recompute else cheaply_recomputed)(timeline)
         return [step for job in postponed(timeline).jobs for step in job.steps]
 
