@@ -77,7 +77,7 @@ TOO_MUCH = {
     "tf-doubling-calls": (lambda: tensorflow_calls(30, "f{}"), "calls of its functions"),
     "deep-calls": (lambda: calls(2000), "nest more than 32"),
     "tf-deep-calls": (lambda: tensorflow_calls(2000), "nest more than 32"),
-    "deep-loops": (lambda: loops(DEEPEST_LOOPS + 1), "loops nest more than 5"),
+    "deep-loops": (lambda: loops(DEEPEST_LOOPS + 1), "loops nest more than 4"),
     "declared-rank": (lambda: repeated("{y} = Neg ({x})", 1, f"float{[1] * 65}"), "65 axes"),
     "doubling-rank": (lambda: repeated("{y} = Gather ({x}, {x})", 60, "int64[1, 1]"), "65 axes"),
     "doubling-size": (lambda: repeated("{y} = Concat <axis = 0> ({x}, {x})", 99), "for an axis"),

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from samediff.core.text import printable_lines
+
 # Comparing two names takes time in the product of their lengths.
 _LONGEST_COMPARED = 200
 
@@ -20,7 +22,7 @@ class SameDiffError(Exception):
         self.where = where
 
     def __str__(self) -> str:
-        return printable(f"{self.where}: {self.reason}" if self.where else self.reason)
+        return printable_lines(f"{self.where}: {self.reason}" if self.where else self.reason)
 
 
 class ArgumentError(SameDiffError, ValueError):
@@ -80,11 +82,6 @@ class NotKnownYetError(SameDiffError):
 
     Inference, differentiation and lowering catch this and put the work off until then.
     """
-
-
-def printable(text: str) -> str:
-    """`text` with escapes for what a terminal would obey, since names may come from any file."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def quoted(names: Iterable[str]) -> str:

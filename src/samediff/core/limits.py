@@ -27,7 +27,7 @@ MOST_FOLDED_CHARACTERS = 4096
 # Of branches, loops and calls in a file. Passes recurse once for each level.
 DEEPEST_NESTING = 32
 # Inference goes through a loop's body several times, and through an inner one as often each time.
-DEEPEST_LOOPS = 5
+DEEPEST_LOOPS = 4
 
 # Weights hardly compress and functions are called once a layer, so no real model grows this many
 # times over as it is unpacked. Small files are let off.

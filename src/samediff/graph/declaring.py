@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from samediff.core.dtypes import Array, DataTypeLike, as_array, as_dtype
-from samediff.core.errors import GraphError, ShapeError, printable
+from samediff.core.errors import GraphError, ShapeError
 from samediff.core.sizes import LONGEST_AXIS, Shape, Size, SizeExpr, fresh_size
+from samediff.core.text import printable
 
 ShapeLike: TypeAlias = Sequence[int | str | SizeExpr | None] | None
 

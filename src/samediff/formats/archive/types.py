@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from samediff.core.dtypes import as_dtype, dtype_name
-from samediff.core.errors import printable
 from samediff.core.sizes import Size, SizeExpr, as_symbol, fresh_size
+from samediff.core.text import printable
 from samediff.core.types import ListType, OptionalType, TensorType, ValueType
 from samediff.graph.graph import Graph
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from onnx import TypeProto, helper
 
 from samediff.core.dtypes import DataType, as_dtype
-from samediff.core.errors import FileError, UnsupportedError, printable
+from samediff.core.errors import FileError, UnsupportedError
 from samediff.core.sizes import fresh_size
+from samediff.core.text import printable
 from samediff.core.types import ListType, OptionalType, TensorType, ValueType
 
 

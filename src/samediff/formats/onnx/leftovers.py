@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from samediff.core.dtypes import STRING, Array
-from samediff.core.errors import printable
+from samediff.core.text import printable
 from samediff.formats.onnx.nodes import describe
 from samediff.formats.onnx.source import Key, NodeSource
 
