@@ -82,17 +82,22 @@ def main():
     parser.add_argument("question", choices=["ranks", "batch"], help="ranks needs samediff[mpi]")
     parser.add_argument("network", nargs="?", default="resnet", choices=names)
     parser.add_argument("--batch", type=int, default=16, help="the smaller of the two sizes")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each row")
     options, expected = parser.parse_args(), {}
-    print_row(["Batch", "Ranks", "Threads", "Recompute", "ms", "Examples a second", "MB a rank"])
-    print_row(["---:"] * 7)
+    if min(options.batch, options.rounds) < 1:
+        parser.error("--batch and --rounds must be 1 or more.")
+    found = {run: [] for run in runs_for(options.question, options.batch)}
     with tempfile.TemporaryDirectory() as folder:
         apart(export, options.network, path := str(Path(folder, "model.onnx")))
-        for run in runs_for(options.question, options.batch):
+        for run in list(found) * options.rounds:
             seconds, kilobytes, losses = measure(options.network, path, run)
             if not np.allclose(losses, expected.setdefault(run.batch, losses), rtol=1e-3):
                 sys.exit(f"{run} has the losses {losses}, not {expected[run.batch]}.")
-            figures = f"{seconds * 1e3:.0f}", f"{run.batch / seconds:.1f}"
-            print_row([*map(str, run), *figures, f"{int(kilobytes) >> 10}" if kilobytes else ""])
+            found[run].append((seconds, f"{int(kilobytes) >> 10}" if kilobytes else ""))
+    print_row(["Batch", "Ranks", "Threads", "Recompute", "ms", "Examples a second", "MB a rank"])
+    print_row(["---:"] * 7)
+    for run, (seconds, megabytes) in zip(found, map(min, found.values())):
+        print_row([*map(str, run), f"{seconds * 1e3:.0f}", f"{run.batch / seconds:.1f}", megabytes])
 
 
 if __name__ == "__main__":

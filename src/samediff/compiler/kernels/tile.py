@@ -20,7 +20,6 @@ UNROLL = 4
 CACHE_LINE = 64
 
 
-
 @dataclass(frozen=True)
 class Tile:
     """A block of results that stays in registers: `rows` by `vectors` of `lanes`."""
