@@ -40,16 +40,16 @@ from samediff.compiler.kernels.epilogue import Epilogue
 from samediff.compiler.kernels.images import Images
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.loops import loop_kernel
-from samediff.compiler.kernels.patches import panels_kernel
 from samediff.compiler.kernels.shallow import is_shallow, shallow_kernel
 from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_kernel
+from samediff.compiler.kernels.winograd_gradient import WinogradGradient, winograd_gradient_kernel
 from samediff.compiler.lowered_ops import (
     Depthwise,
-    PatchPanels,
     Result,
     RowMajor,
     TiledContract,
     Winograd,
+    WinogradSums,
 )
 from samediff.compiler.machine.target import Target
 from samediff.compiler.reuse import KernelMemo
@@ -89,8 +89,8 @@ class Generator:
             return self._anchored(node, group.anchor, group.views)
         if isinstance(node.op, Concat):
             return self._concatenated(node.op, node.inputs, node.outputs[0])
-        if isinstance(node.op, PatchPanels):
-            return self._patch_panels(node.op, node.inputs[0], node.outputs[0])
+        if isinstance(node.op, WinogradSums):
+            return self._winograd_sums(node.op, node)
         if isinstance(node.op, Scatter):
             return self._scattered(node.op, *node.inputs)
         if isinstance(node.op, Cumulative):
@@ -292,12 +292,12 @@ class Generator:
             DepthwiseConvolution(self.target, op.windows, op.before, op.counts, *operands),
         )
 
-    def _patch_panels(self, op: PatchPanels, x: SDVariable, y: SDVariable) -> Buffer:
-        images, buffer = self._images(x), Buffer.row_major(y.dtype, y.dims)
-        self.kernels.append(
-            self._once(panels_kernel, op.tile, op.patches, op.stage, images, buffer)
-        )
-        return buffer
+    def _winograd_sums(self, op: WinogradSums, node: Node) -> Buffer:
+        images, gradients = map(self._images, node.inputs)
+        sums = Buffer.row_major(node.outputs[0].dtype, node.outputs[0].dims)
+        c = WinogradGradient(op.tile, op.patches, images, gradients, sums)
+        self.kernels.append(self._once(winograd_gradient_kernel, c))
+        return sums
 
     def _contraction(self, anchor: Node, epilogue: Epilogue) -> Kernel:
         op, (a, packed) = cast(TiledContract, anchor.op), anchor.inputs

@@ -9,7 +9,6 @@ import numpy as np
 
 from samediff.compiler.kernels.patches import Patches
 from samediff.compiler.kernels.tile import Tile
-from samediff.compiler.kernels.toom_cook import Stage
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv
 from samediff.core.types import TensorType, ValueType
@@ -122,20 +121,22 @@ class Depthwise(Anchor):
 
 
 @dataclass(frozen=True)
-class PatchPanels(Lowered):
-    """The transformed patches of images, as [group, point, panel, patch, tile.columns].
+class WinogradSums(Lowered):
+    """From images and the gradient of their `Winograd`, the gradient of its weights in parts.
 
-    A patch of zeros makes their number odd, so that the points do not share a cache set.
+    The result is [group, part, *kernel, channel, column], with whole panels of columns.
     """
 
     tile: Tile
     patches: Patches
-    stage: Stage
+    parts: Size
 
-    def infer(self, images: TensorType) -> Sequence[ValueType]:
-        count, width = self.patches.count // 2 * 2 + 1, self.tile.columns
-        shape = images.dims[0], self.patches.points, ceildiv(images.dims[-1], width), count, width
-        return [TensorType(images.dtype, shape)]
+    def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
+        kernel, width = (f.taps for f in self.patches.filterings), self.tile.columns
+        columns = ceildiv(grad.dims[-1], width) * width
+        return [
+            TensorType(grad.dtype, (grad.dims[0], self.parts, *kernel, images.dims[-1], columns))
+        ]
 
 
 @dataclass(frozen=True, eq=False)

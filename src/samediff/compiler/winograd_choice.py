@@ -13,7 +13,8 @@ from samediff.compiler.convolutions import convolution_in
 from samediff.compiler.kernels.patches import Patches
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.kernels.toom_cook import Filtering
-from samediff.compiler.lowered_ops import PatchPanels, RowMajor, TiledContract, Winograd
+from samediff.compiler.kernels.winograd_gradient import part_count
+from samediff.compiler.lowered_ops import RowMajor, Winograd, WinogradSums
 from samediff.compiler.machine.target import Target
 from samediff.compiler.packing import in_panels
 from samediff.core.dtypes import FLOAT32, Array
@@ -21,6 +22,7 @@ from samediff.graph.variable import SDVariable
 from samediff.ops.contraction import Contract
 from samediff.ops.shapes import move_axis
 from samediff.ops.slicing import narrow
+from samediff.ops.windows import Unfold
 
 # Costs, in the time of one multiply-add of a tile: to transform one channel at one point along
 # one axis, to move one number to or from main memory, and to make one transformed weight.
@@ -37,7 +39,7 @@ def lower_to_winograd(
     if a.dtype != FLOAT32 or (found := convolution_in(op, a, b)) is None:
         return None
     x, unfold, offsets, sizes, is_forward = found
-    if set(unfold.strides + unfold.dilations) != {1}:
+    if set(unfold.strides) != {1}:
         return None
     rank = len(unfold.axes)
     channels, columns = x.fixed_dim(-1), b.fixed_dim(-1)
@@ -45,37 +47,34 @@ def lower_to_winograd(
         return None
 
     def cost_per_point(patches: int) -> float:
-        transforms = (
-            patches
-            * (channels + columns)
-            * (rank * _TRANSFORM_COST + 2 * _MEMORY_COST * (not is_forward))
-        )
-        per_weight = math.hypot(patches, _MEMORY_COST) + _WEIGHT_COST * (training or not is_forward)
-        return per_weight + transforms / (channels * columns)
+        transforms = patches * (channels + columns) * rank * _TRANSFORM_COST / (channels * columns)
+        if is_forward:
+            return math.hypot(patches, _MEMORY_COST) + _WEIGHT_COST * training + transforms
+        return patches + _TRANSFORM_COST + transforms
 
     # Open sizes are taken to be a few images of moderate size.
     batch = x.dims[1] if isinstance(x.dims[1], int) else 4
     guessed = [size if isinstance(size, int) else max(estimate(size), 28) for size in sizes]
-    if (filterings := _cheapest(unfold.kernel, batch, guessed, cost_per_point)) is None:
+    filterings = _cheapest(unfold, batch, guessed, cost_per_point)
+    if filterings is None:
         return None
-    tile, patches = (
-        Tile.for_columns(target, FLOAT32, columns),
-        Patches(filterings, x.dims[1], sizes, offsets),
-    )
+    tile = Tile.for_columns(target, FLOAT32, columns)
+    patches = Patches(filterings, x.dims[1], sizes, offsets, unfold.dilations)
     return (_convolved if is_forward else _weight_gradient)(tile, patches, x, b)
 
 
 def _cheapest(
-    kernel: Sequence[int], batch: int, counts: Sequence[int], cost_per_point: Callable[[int], float]
+    windows: Unfold, batch: int, counts: Sequence[int], cost_per_point: Callable[[int], float]
 ) -> tuple[Filtering, ...] | None:
     """The filterings that beat the direct way by most, if any does. Costs are for one weight."""
+    kernel = windows.kernel
     best, least = None, 0.9 * math.prod(kernel) * max(batch * math.prod(counts), _MEMORY_COST)
     for most_products in (4, 6):
         filterings = [f for taps in kernel if (f := Filtering.longest(taps, most_products))]
         points = math.prod(filtering.products for filtering in filterings)
         if len(filterings) == len(kernel) and 1 < points <= _MOST_POINTS:
-            patches = batch * math.prod(-(-n // f.outputs) for n, f in zip(counts, filterings))
-            if (cost := points * cost_per_point(patches)) < least:
+            patches = Patches(tuple(filterings), batch, tuple(counts), (), windows.dilations)
+            if (cost := points * cost_per_point(estimate(patches.count))) < least:
                 best, least = tuple(filterings), cost
     return best
 
@@ -99,12 +98,6 @@ def _convolved(tile: Tile, patches: Patches, images: SDVariable, weights: SDVari
 def _weight_gradient(
     tile: Tile, patches: Patches, images: SDVariable, grad: SDVariable
 ) -> SDVariable:
-    """The adjoint of `_convolved` in its weights: at each point, a sum over all patches."""
-    inputs = move_axis(PatchPanels(tile, patches, "inputs")(images), -1, -2)
-    inputs = inputs.reshape([*inputs.sizes[:2], inputs.dim(2) * tile.columns, inputs.dim(-1)])
-    product = TiledContract(tile, 2, 1, grad.dims[-1])
-    by_point = product(
-        narrow(inputs, 2, 0, images.dim(-1)), PatchPanels(tile, patches, "gradients")(grad)
-    )
-    by_tap = Contract()(np.moveaxis(_filter_matrix(patches), 0, -1), move_axis(by_point, 1, 0))
-    return move_axis(by_tap, len(patches.filterings), 0)
+    columns = grad.fixed_dim(-1)
+    sums = WinogradSums(tile, patches, part_count(patches, images.fixed_dim(-1), columns))
+    return narrow(sums(images, grad), -1, 0, columns).sum(1)

@@ -19,7 +19,15 @@ from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.epilogue import Epilogue, prefetch
 from samediff.compiler.kernels.gathering import Gatherer
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.tile import CACHE_LINE, Rows, Terms, Tile, multiply_tile, tile_rows
+from samediff.compiler.kernels.tile import (
+    CACHE_LINE,
+    Panel,
+    Rows,
+    Terms,
+    Tile,
+    multiply_tile,
+    tile_rows,
+)
 from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import (
@@ -207,7 +215,8 @@ class _Writer:
                 is_last = turn.eq(size(self.segment_chunks + self.pieces - 2))
                 with k.when(is_last):
                     self._prefetch_results(scope, first_row + part.top, part.height, panel)
-                multiply_tile(c.tile, part, terms, row_offsets, b, next_b, sums, adds=turn)
+                weights = Panel(b, next_b, panel, extent(c.column))
+                multiply_tile(c.tile, part, terms, row_offsets, weights, sums, adds=turn)
                 with k.when(is_last):
                     self._finish(scope, sums, first_row + part.top, part.height, panel)
 

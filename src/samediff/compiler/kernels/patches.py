@@ -12,17 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from samediff.compiler.buffers import Buffer
-from samediff.compiler.kernels.axes import vectors
 from samediff.compiler.kernels.images import Images
-from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.tile import Tile
+from samediff.compiler.kernels.kernel import KernelWriter
+from samediff.compiler.kernels.tile import CACHE_LINE, Tile
 from samediff.compiler.kernels.toom_cook import Filtering, Stage
 from samediff.compiler.machine.frame import NOT_FINITE
 from samediff.compiler.machine.values import POINTER, Pointer, Value
 from samediff.core.sizes import Shape, Size, ceildiv, product
-
-_PATCHES_PER_ITEM = 8
 
 
 @dataclass(frozen=True)
@@ -33,10 +29,13 @@ class Patches:
     batch: Size
     counts: Shape
     before: Shape
+    # Outputs this far apart read the same inputs, so each remainder has patches of its own.
+    dilations: tuple[int, ...]
 
     @property
     def grid(self) -> list[Size]:
-        return [ceildiv(count, f.outputs) for count, f in zip(self.counts, self.filterings)]
+        axes = zip(self.counts, self.filterings, self.dilations)
+        return [ceildiv(count, f.outputs * step) * step for count, f, step in axes]
 
     @property
     def count(self) -> Size:
@@ -59,10 +58,10 @@ class PatchWriter:
 
     def corner(self, patch: Value) -> list[Value]:
         """The batch entry of a patch, and its first output's position."""
-        corner = []
-        for count, filtering in zip(self._patches.grid[::-1], self._patches.filterings[::-1]):
+        corner, p = [], self._patches
+        for count, filtering, step in list(zip(p.grid, p.filterings, p.dilations))[::-1]:
             patch, place = divmod(patch, self.k.size(count))
-            corner.append(place * filtering.outputs)
+            corner.append(place // step * (filtering.outputs * step) + place % step)
         return [patch, *corner[::-1]]
 
     @contextmanager
@@ -79,10 +78,9 @@ class PatchWriter:
         lanes: int,
         read: Callable[[Value, int], Value],
         write: Callable[[Value, int], Pointer],
-        watches: bool,
     ) -> None:
-        """Along one axis after another. If it `watches`, a NaN or an infinity ends the run."""
-        k, filterings = self.k, self._patches.filterings
+        """Along one axis after another. A NaN or an infinity on the way back ends the run."""
+        k, filterings, watches = self.k, self._patches.filterings, stage in ("outputs", "filters")
 
         def staged(start: Value, step: int) -> Pointer:
             return self.stage + start * lanes + step * lanes
@@ -111,17 +109,19 @@ class PatchWriter:
         patch: Value,
         target: Callable[[Value], Pointer],
         point_stride: Value,
-        watches: bool = False,
+        span: tuple[Value, Value] | None = None,
     ) -> None:
-        """One patch, with zeros beyond the images. `target` locates a channel's first point."""
+        """One patch, with zeros beyond the images. `target` locates a channel's first point.
+
+        A `span` limits it to the channels of some panels.
+        """
         k, tile = self.k, self._tile
         entry, *corner = self.corner(patch)
         before = self._patches.before if stage == "inputs" else [0] * len(corner)
-        with self.positions([f.inputs_of(stage) for f in self._patches.filterings]) as (
-            steps,
-            point,
-        ):
-            place = [entry, *(at - k.size(b) + step for at, b, step in zip(corner, before, steps))]
+        extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
+        with self.positions(extents) as (steps, point):
+            axes = zip(corner, before, steps, self._patches.dilations)
+            place = [entry, *(at - k.size(b) + step * apart for at, b, step, apart in axes)]
             self._addresses[point] = self._images.address([group, *place], self._zeros)
 
         def transform(channel: Value, lanes: int) -> None:
@@ -131,36 +131,22 @@ class PatchWriter:
             def write(start: Value, step: int) -> Pointer:
                 return target(channel) + start * point_stride + point_stride * step
 
-            self.transform(stage, lanes, read, write, watches)
+            self.transform(stage, lanes, read, write)
 
-        channels = self._images.channels
-        widths = [2 * tile.lanes] * (tile.vectors % 2 == 0) + [tile.lanes]
-        whole = channels - channels % tile.lanes
-        for channel, lanes in vectors(k, k.index(0), k.index(whole), whole, widths):
-            transform(channel, lanes)
-        if whole < channels:
-            transform(k.index(whole), channels - whole)
+        channels, done = self._images.channels, 0
+        start, stop = span or (k.index(0), k.index(channels))
+        # Wide vectors first. What is left at the end is one vector, of whatever width.
+        for lanes in [2 * tile.lanes] * (tile.vectors % 2 == 0) + [tile.lanes]:
+            first, done = done, channels - channels % lanes
+            if first < done:
+                with k.loop(start.max(first), stop.min(done), lanes) as channel:
+                    transform(channel, lanes)
+        if done < channels:
+            with k.when(stop > done):
+                transform(k.index(done), channels - done)
 
 
-def panels_kernel(
-    tile: Tile, patches: Patches, stage: Stage, images: Images, result: Buffer
-) -> Kernel:
-    """Transforms all patches into row-major [group, point, panel, patch, tile.columns]."""
-    k = KernelWriter(tile.target)
-    writer, (groups, points, panels, count, width) = (
-        PatchWriter(k, tile, patches, images),
-        result.shape,
-    )
-    blocks, point_stride = ceildiv(count, _PATCHES_PER_ITEM), k.size(panels * count * width)
-    with k.loop(k.begin, k.end) as item:
-        group, block = divmod(item, k.size(blocks))
-        first = block * _PATCHES_PER_ITEM
-        with k.loop(first, (first + _PATCHES_PER_ITEM).min(k.size(count))) as patch:
-            start = k.pointer(result) + group * k.size(points) * point_stride + patch * tile.columns
-
-            def target(channel: Value) -> Pointer:
-                panel, column = divmod(channel, tile.columns)
-                return start + panel * k.size(count * width) + column
-
-            writer.transform_images(stage, group, patch, target, point_stride, watches=True)
-    return k.kernel("winograd", groups * blocks, product(result.shape) * 8)
+def spaced_out(count: int) -> int:
+    """Room for so many float32 in an odd number of cache lines, so that points share no set."""
+    line = CACHE_LINE // 4
+    return (-(-count // line) | 1) * line

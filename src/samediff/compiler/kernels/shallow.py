@@ -17,7 +17,15 @@ from samediff.compiler.kernels.contraction import Contraction
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.epilogue import prefetch
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.tile import CACHE_LINE, UNROLL, Rows, Sums, Terms, multiply_tile
+from samediff.compiler.kernels.tile import (
+    CACHE_LINE,
+    UNROLL,
+    Panel,
+    Rows,
+    Sums,
+    Terms,
+    multiply_tile,
+)
 from samediff.compiler.machine.values import BYTE, Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import Size, Substitution, ceildiv, product
@@ -214,7 +222,8 @@ class _Writer:
         with k.loop(rows) as row:
             self.row_offsets[row] = k.size(c.row_start, self._down(scope, row).bindings)
         b, part = self.b + panel * k.size(c.depth * c.tile.columns), Rows(*[k.index(0)] * 2, rows)
-        multiply_tile(c.tile, part, self.terms, self.row_offsets, b, b, self.sums)
+        weights = Panel(b, b, panel, extent(c.column))
+        multiply_tile(c.tile, part, self.terms, self.row_offsets, weights, self.sums)
         self._finish(scope, panel, rows)
 
     def _finish(self, scope: Scope, panel: Value, rows: Value) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,6 +87,15 @@ class Terms(NamedTuple):
         return "adjacent" if self.stride.number == 1 else "strided"
 
 
+class Panel(NamedTuple):
+    """A packed [terms, tile.columns] part of the right operand, which has `columns` in all."""
+
+    start: Pointer
+    following: Pointer
+    number: Value
+    columns: Size
+
+
 class Rows(NamedTuple):
     """The rows of one tile."""
 
@@ -109,26 +119,31 @@ def multiply_tile(
     rows: Rows,
     terms: Terms,
     row_offsets: Pointer,
-    b: Pointer,
-    next_b: Pointer,
+    panel: Panel,
     sums: Pointer,
     adds: Value | int = 0,
 ) -> None:
-    """sums[rows, columns] = (or, if it `adds`, +=) a b, where b is a packed [terms, columns].
+    """sums[rows, columns] = (or, if it `adds`, +=) the terms times the panel.
 
     Weights come from main memory, so each of the first tiles fetches a share of the next panel.
     """
     a, segment_offsets, segments, length, stride = terms
     shares = max(UNROLL * tile.columns * tile.dtype.itemsize // CACHE_LINE, 1)
     lines = segments * length // UNROLL
-    ahead = next_b.of(BYTE) + rows.number.min(shares - 1) * (lines * CACHE_LINE)
-    places = a, b, sums, row_offsets + rows.top, segment_offsets, ahead
+    ahead = panel.following.of(BYTE) + rows.number.min(shares - 1) * (lines * CACHE_LINE)
+    places = a, panel.start, sums, row_offsets + rows.top, segment_offsets, ahead
     counts = rows.height, segments, length, stride, a.k.index(adds)
-    a.k.call(_tile_product(tile, terms.spacing), [*places, *counts])
+    function = a.k.address_of(_tile_product(tile, terms.spacing, tile.vectors))
+    if isinstance(panel.columns, int):
+        last, rest = divmod(panel.columns - 1, tile.columns)
+        if (vectors := rest // tile.lanes + 1) < tile.vectors:
+            narrow = a.k.address_of(_tile_product(tile, terms.spacing, vectors))
+            function = panel.number.eq(last).select(narrow, function)
+    a.k.call(function, [*places, *counts])
 
 
 @functools.cache
-def _tile_product(tile: Tile, spacing: Spacing) -> Function:
+def _tile_product(tile: Tile, spacing: Spacing, vectors: int) -> Function:
     """One function serves every layer, which keeps their own code small."""
     k = KernelBuilder(tile.target, *[POINTER] * 6, *[INT64] * 5)
     a, b, c = (Pointer(address, tile.dtype) for address in k.parameters[:3])
@@ -157,7 +172,7 @@ def _tile_product(tile: Tile, spacing: Spacing) -> Function:
     for height in range(tile.rows, 0, -1):
         with k.when(row_count.eq(height)):
             rows = [a + row_offsets[r] for r in range(height)]
-            sums = Sums(k, tile, height, tile.vectors)
+            sums = Sums(k, tile, height, vectors)
             with k.when(adds.ne(0)):
                 sums.load(c)
             if spacing == "listed":
@@ -168,6 +183,8 @@ def _tile_product(tile: Tile, spacing: Spacing) -> Function:
                     offset = functools.partial(_evenly_spaced, start, step)
                     run(length, offset, b + segment * length * tile.columns)
             sums.store(c)
+            for r, j in itertools.product(range(height), range(vectors, tile.vectors)):
+                (c + (r * tile.columns + j * tile.lanes)).store(sums.zeros)
             k.leave()
     return k.finish()
 
@@ -180,9 +197,9 @@ class Sums:
     """The registers of a tile, or of its first `vectors` in each row."""
 
     def __init__(self, k: KernelBuilder, tile: Tile, height: int, vectors: int) -> None:
-        self._tile, zeros = tile, k.constant(0, tile.dtype).splat(tile.lanes)
+        self._tile, self.zeros = tile, k.constant(0, tile.dtype).splat(tile.lanes)
         self._columns = range(0, vectors * tile.lanes, tile.lanes)
-        self.totals = [[k.variable(zeros) for _ in self._columns] for _ in range(height)]
+        self.totals = [[k.variable(self.zeros) for _ in self._columns] for _ in range(height)]
 
     def add(self, a: Sequence[Pointer], b: Pointer) -> None:
         """One term: an element of the left operand for each row, times a row of the panel."""

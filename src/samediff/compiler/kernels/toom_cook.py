@@ -17,8 +17,9 @@ import numpy as np
 from samediff.compiler.machine.values import Value
 from samediff.core.dtypes import Array
 
-# What is transformed: inputs and output gradients go to the points, and outputs come from there.
-Stage: TypeAlias = Literal["inputs", "outputs", "gradients"]
+# What is transformed: inputs and output gradients go to the points. Outputs, and the gradients of
+# filters, come from there.
+Stage: TypeAlias = Literal["inputs", "outputs", "gradients", "filters"]
 
 # The positive points, by the number of products. 0.625 and 1.5 are exact in binary, and lose
 # fewer digits than the usual 1 and 2.
@@ -60,6 +61,9 @@ class Filtering:
     def apply(self, stage: Stage, line: Sequence[Value]) -> list[Value]:
         if self.taps == 1:
             return list(line)
+        if stage == "filters":
+            rows = (zip(weights.tolist(), line) for weights in self.filter_matrix().T)
+            return [_combination([term for term in row if term[0]]) for row in rows]
         forms = {"inputs": self._spread, "outputs": self._collect, "gradients": self._evaluate}
         return forms[stage](line)
 

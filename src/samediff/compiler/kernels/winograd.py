@@ -13,8 +13,8 @@ from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.epilogue import Epilogue
 from samediff.compiler.kernels.images import Images, bindings_of
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
-from samediff.compiler.kernels.patches import Patches, PatchWriter
-from samediff.compiler.kernels.tile import CACHE_LINE, Terms, Tile, multiply_tile, tile_rows
+from samediff.compiler.kernels.patches import Patches, PatchWriter, spaced_out
+from samediff.compiler.kernels.tile import Panel, Terms, Tile, multiply_tile, tile_rows
 from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import ceildiv, floordiv, maximum, minimum
@@ -59,11 +59,9 @@ class _Writer:
         self.shares = minimum(maximum(floordiv(threads, self.blocks * self.groups), 1), self.panels)
         self.panels_at_once = min(max(_COLUMNS_AT_ONCE // tile.columns, 1), self.panels)
 
-        # An odd number of cache lines from point to point keeps them from sharing a cache set.
-        line = CACHE_LINE // tile.dtype.itemsize
-        self.input_stride = (-(-self.block_patches * self.channels // line) | 1) * line
+        self.input_stride = spaced_out(self.block_patches * self.channels)
         self.panel_stride = self.block_patches * tile.columns
-        self.product_stride = (-(-self.panels_at_once * self.panel_stride // line) | 1) * line
+        self.product_stride = spaced_out(self.panels_at_once * self.panel_stride)
 
     def write(self) -> Kernel:
         c, k, size = self.c, self.k, self.k.size
@@ -107,8 +105,9 @@ class _Writer:
             next_b = b + (j + 1 < panels).select(panel_size, point_size - j * panel_size)
             sums = self.products + point * self.product_stride + j * self.panel_stride
             terms = Terms(a, self.no_offset, one, k.index(self.channels), one)
+            panel = Panel(b, next_b, first_panel + j, self.c.columns)
             multiply_tile(
-                tile, part, terms, self.row_offsets, b, next_b, sums + part.top * tile.columns
+                tile, part, terms, self.row_offsets, panel, sums + part.top * tile.columns
             )
 
     def _finish(self, group: Value, patch: Value, panel: Value, products: Pointer) -> None:
@@ -120,11 +119,15 @@ class _Writer:
         def output(start: Value, step: int = 0) -> Pointer:
             return self.patches.stage + start * width + step * width
 
-        self.patches.transform("outputs", width, read, output, watches=True)
+        self.patches.transform("outputs", width, read, output)
         entry, *corner = self.patches.corner(patch)
-        axes = zip(c.patches.counts, corner, c.patches.filterings)
-        extents = [(k.size(count) - at).min(filtering.outputs) for count, at, filtering in axes]
+        axes = zip(c.patches.counts, corner, c.patches.filterings, c.patches.dilations)
+        extents = [
+            ((k.size(count + step - 1) - at).max(0) // step).min(filtering.outputs)
+            for count, at, filtering, step in axes
+        ]
         with self.patches.positions(extents) as (steps, point):
-            place = [group, entry, *map(Value.__add__, corner, steps)]
+            strides = map(Value.__mul__, steps, c.patches.dilations)
+            place = [group, entry, *map(Value.__add__, corner, strides)]
             scope = Scope(k, bindings_of(c.epilogue.result.index[:-1], place))
             c.epilogue.finish_row(scope, c.tile, output(point), panel)
