@@ -16,11 +16,11 @@ from samediff.compiler.kernels.patches import Patches, PatchWriter, spaced_out
 from samediff.compiler.kernels.tile import Panel, Terms, Tile, multiply_tile, tile_rows
 from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
-from samediff.core.sizes import Size, floordiv, maximum, minimum
+from samediff.core.sizes import Size, ceildiv, floordiv, maximum, minimum
 
-# A block should stay in a second-level cache. But each is transformed back, so it cannot be small.
-_BLOCK_BYTES = 512 * 1024
-_LEAST_PATCHES, _MOST_PATCHES = 32, 64
+# Each block is transformed back, so a long one is quicker even if it overflows the second cache.
+_BLOCK_BYTES = 4 * 2**20
+_LEAST_PATCHES, _MOST_PATCHES = 64, 128
 # The images' channels lie in bands of this many, so that a tile's terms are close together.
 _BAND = 64
 # Threads sum separate parts of the patches. Their number depends only on sizes, as the order of a
@@ -31,8 +31,9 @@ _MOST_PARTS, _MOST_PARTIAL_SUMS = 16, 2**21
 def part_count(patches: Patches, channels: int, columns: int) -> Size:
     weights = math.prod(f.taps for f in patches.filterings) * channels * columns
     most = min(max(_MOST_PARTIAL_SUMS // weights, 1), _MOST_PARTS)
-    doubles = floordiv(patches.count, 2 * _block_length(patches, channels, columns))
-    return minimum(maximum(2 * doubles, 1), 2 ** (most.bit_length() - 1))
+    blocks = ceildiv(patches.count, _block_length(patches, channels, columns))
+    # One, or an even number that leaves each part a few blocks of nearly full length.
+    return minimum(maximum(2 * floordiv(blocks + 2, 4), 1), 2 ** (most.bit_length() - 1))
 
 
 def _block_length(patches: Patches, channels: int, columns: int) -> int:
