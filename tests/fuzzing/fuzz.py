@@ -81,11 +81,12 @@ def main():
     resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
     signal.signal(signal.SIGPROF, give_up)
     end = time.process_time() + options.seconds
-    for number in itertools.takewhile(
-        lambda _: time.process_time() < end, itertools.count(options.first)
-    ):
+    for number in itertools.count(options.first):
+        if time.process_time() > end:
+            break
         signal.setitimer(signal.ITIMER_PROF, SECONDS_PER_FILE)
         found, details = outcome(target, path, number)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         counts[found] += 1
         if details and counts[found] == 1:
             kept = path.rename(options.folder / f"{number}.{options.reader}")

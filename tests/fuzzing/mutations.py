@@ -116,12 +116,9 @@ class TreeMutator(Mutator):
         elif luck < 0.5 or value is None or isinstance(value, dict):
             holder[key] = copy.deepcopy(other)
         elif isinstance(value, list):
-            if spare := value or other:
-                change_list(
-                    value,
-                    random,
-                    lambda: random.choice([*spare] if isinstance(spare, list) else [spare]),
-                )
+            spare = [*value, *(other if isinstance(other, list) else [])]
+            if spare:
+                change_list(value, random, lambda: random.choice(spare))
         elif isinstance(value, np.ndarray | np.integer):
             numbers = np.ravel(value).tolist()
             if np.ndim(value) and (not numbers or luck < 0.7):

@@ -1,4 +1,4 @@
-"""The first few hundred files that `fuzz.py` makes for each reader."""
+"""The first files that `fuzz.py` makes for each reader."""
 
 from collections import Counter
 

@@ -1,8 +1,11 @@
 """Files that parse but break their format's rules. Many of these a fuzzer found."""
 
+import zipfile
+
 import numpy as np
 import onnx
 import pytest
+from nd4j.writer import GraphFile
 from onnx import helper, numpy_helper
 from onnx_import.models import normal, parsed, single_node
 from tf import graphs as tf
@@ -142,3 +145,37 @@ def test_a_graph_def_cut_between_nodes_does_not_pass_in_silence(tmp_path):
         -1,
         -2,
     ]
+
+
+def test_nd4j_weights_without_the_axes_that_their_format_moves(tmp_path):
+    file = GraphFile()
+    file.placeholder("x", IMAGES.shape)
+    file.stored("w", np.float32(1))
+    file.node("conv2d", "x w", "y", i=[1, 1, 1, 1, 0, 0, 1, 1, 0, 0, 2])
+    with pytest.raises(SameDiffError, match="has no axis"):
+        samediff.load(file.save(tmp_path / "m.fb"))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "old", "new", "message"),
+    [
+        ("Flatten", '"output_count": 1', '"output_count": 4294967296', "4,294,967,296 outputs"),
+        ("Flatten", '"domain": ""', '"domain": "other"', "not supported"),
+        ("MeanVarianceNormalization", '"domain": ""', '"domain": "other"', "does not know"),
+    ],
+)
+def test_an_archive_with_a_changed_onnx_node(tmp_path, op_type, old, new, message):
+    samediff.load(single_node(op_type, [IMAGES], {})[0]).save(path := tmp_path / "m.samediff")
+    with zipfile.ZipFile(path) as archive:
+        index = archive.read("samediff.json").decode()
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("samediff.json", index.replace(old, new))
+    with pytest.raises(SameDiffError, match=message):
+        samediff.load(path)
+
+
+def test_an_unforeseen_fault_keeps_its_node_and_its_cause(monkeypatch):
+    monkeypatch.setattr("samediff.formats.onnx.translations.shapes.dim_product", lambda _: 1 // 0)
+    with pytest.raises(SameDiffError, match=r"Flatten 'y0'.*could not be translated") as caught:
+        samediff.load(single_node("Flatten", [normal(7, 11, 13)], {})[0])
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
