@@ -159,6 +159,14 @@ class Scope:
             return None
         return coefficient_of(offset, self.lane)
 
+    def gathers(self, offset: Size) -> bool:
+        """Whether a load from there has to go lane by lane."""
+        stride, lanes = self._stride(offset), self.lanes_of(symbols_in(offset))
+        if not isinstance(stride, int):
+            return lanes > 1 and stride is None
+        widest = min(WIDEST_SHUFFLED_STRIDE, lanes // 2)
+        return lanes > 1 and stride != 1 and (self.mask is not None or not -1 <= stride <= widest)
+
     def _load(self, memory: Pointer, offset: Size) -> Value:
         k, lanes = self.k, self.lanes_of(symbols_in(offset))
         if lanes == 1:
@@ -170,11 +178,7 @@ class Scope:
         step = k.size(stride, self.bindings)
         if stride == 1:
             return first.load(lanes, self.mask)
-        if (
-            isinstance(stride, int)
-            and self.mask is None
-            and -1 <= stride <= min(WIDEST_SHUFFLED_STRIDE, lanes // 2)
-        ):
+        if isinstance(stride, int) and not self.gathers(offset):
             return _load_spaced(first, stride, lanes)
         if isinstance(stride, int):
             return (first + step * k.lane_numbers(lanes)).load(lanes, self.mask)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, cast
 
-from samediff.compiler.expressions import Apply, Expr, Reduction, extent, walk
+from samediff.compiler.expressions import Apply, Expr, Load, Reduction, extent, walk
 from samediff.compiler.kernels import operations
 from samediff.compiler.kernels.axes import (
     Axis,
@@ -82,7 +82,8 @@ class _Writer:
 
     def in_each_lane(self, lanes: int) -> Value:
         """A result for each lane. A small window is written out tap by tap."""
-        total, size = self.k.variable(self.identity.splat(lanes)), len([*walk([self.expr.body])])
+        total = self.k.variable(self.identity.splat(lanes))
+        size = sum(map(self._code_size, walk([self.expr.body])))
         is_small = isinstance(self.count, int) and self.count * size <= _MOST_UNROLLED
         for start in self.scope.regions(self.expr):
             if is_small and start.region is not Region.SELDOM:
@@ -92,6 +93,13 @@ class _Writer:
                 with self._loops(start, self.axes) as scope:
                     self._add(scope, total)
         return total.value
+
+    def _code_size(self, expr: Expr) -> int:
+        """LLVM takes long over a load that goes lane by lane, and over windows within windows."""
+        if isinstance(expr, Reduction):
+            return _MOST_UNROLLED
+        is_gather = isinstance(expr, Load) and self.scope.gathers(expr.offset)
+        return 2 * self.scope.lanes if is_gather else 1
 
     @contextmanager
     def _loops(self, scope: Scope, axes: Sequence[Axis]) -> Iterator[Scope]:
