@@ -15,7 +15,7 @@ from samediff.compiler.lowered_ops import Anchor, Commit, Sizes, Stored, Winogra
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops import sources
-from samediff.ops.arithmetic import Subtract
+from samediff.ops.arithmetic import Multiply, Subtract
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.padding import PadConstant
@@ -116,7 +116,9 @@ def _can_join(
         return False
     if isinstance(op, VIEWS):
         return all(_has_room_for(node, use) for use in uses if isinstance(use, Use))
-    if 1 < len(uses) <= _MOST_REPEATS and (_is_centring(node) or _is_cheaper_to_repeat(node)):
+    if len(uses) > 1 and (
+        _is_standardising(node) or (len(uses) <= _MOST_REPEATS and _is_cheaper_to_repeat(node))
+    ):
         return all(_can_join(node, {use}, groups, pace) for use in uses)
     (use, *others), y = uses, node.outputs[0]
     if others or not isinstance(use, Use) or use.frequency == "repeatedly":
@@ -150,13 +152,16 @@ def _can_join(
     )
 
 
-def _is_centring(node: Node) -> bool:
-    """Whether it takes something like a mean from a tensor that is in memory for that mean."""
-    if not isinstance(node.op, Subtract):
+def _is_standardising(node: Node | None, steps: int = 2) -> bool:
+    """Whether it shifts, and perhaps then scales, a tensor that is in memory for its statistics."""
+    if node is None or not steps or not isinstance(node.op, Subtract | Multiply):
         return False
-    x, mean = node.inputs
-    is_reduced = any(isinstance(reader.op, Reduce) for reader in x.consumers)
-    return is_reduced and mean.shape != x.shape == node.outputs[0].shape
+    x, statistic = node.inputs
+    if x.shape != node.outputs[0].shape or statistic.shape == x.shape:
+        return False
+    if isinstance(node.op, Multiply):
+        return _is_standardising(x.producer, steps - 1)
+    return any(isinstance(reader.op, Reduce) for reader in x.consumers)
 
 
 def _is_cheaper_to_repeat(node: Node | None) -> bool:

@@ -9,7 +9,8 @@ from samediff.core.checks import may_be_equal, may_stretch, shape_text
 from samediff.core.dtypes import DataType
 from samediff.core.errors import ShapeError
 from samediff.graph.arguments import b_arg, i_arg, t_arg
-from samediff.graph.variable import SDVariable
+from samediff.graph.op import Gradients
+from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import build_if
 from samediff.ops.dense import along_axes
 from samediff.ops.dims import as_number, dim_product, larger
@@ -44,8 +45,7 @@ class Normalization(FloatLayer):
         return 1 / Sqrt()(variance + self.epsilon)
 
     def standardized(self, x: SDVariable, axes: Sequence[int]) -> SDVariable:
-        centred = x - x.mean(axes, keepdims=True)
-        return centred * self.inverse_deviation((centred * centred).mean(axes, keepdims=True))
+        return _Standardized(epsilon=self.epsilon, axes=tuple(axes))(x)
 
 
 def _rescaled(
@@ -80,6 +80,20 @@ class LayerNorm(Normalization):
             return _rescaled(y, [self.require_axis(1, x.dims)], gain, bias)
         y = y if gain is None else y * _broadcasting("the gain", gain, x)
         return y if bias is None else y + _broadcasting("the bias", bias, x)
+
+
+class _Standardized(LayerNorm):
+    """One without gain or bias, whose gradient takes fewer passes than that of its parts would."""
+
+    def decompose(self, x: SDVariable) -> SDVariable:  # type: ignore[override]
+        mean, variance = moments(x, self.axes)
+        return (x - mean) * self.inverse_deviation(variance)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        # The result ignores a shift and a stretch, so those directions leave the gradient.
+        (x,), (y,) = node.inputs, node.outputs
+        shift, stretch = (z.mean(self.axes, keepdims=True) for z in (grad, grad * y))
+        return [(grad - shift - y * stretch) * self.inverse_deviation(moments(x, self.axes)[1])]
 
 
 @dataclass(frozen=True, kw_only=True)
