@@ -10,7 +10,7 @@ from functools import cached_property
 
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.memory import estimate_bytes
-from samediff.compiler.steps import Launch, Step, all_steps
+from samediff.compiler.steps import Launch, Place, Step, all_steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Job:
         return Job(steps, *([others.get(b, b) for b in some] for some in (self.reads, self.writes)))
 
 
-def jobs_in(steps: Iterable[Step], external: Container[Buffer]) -> list[Job]:
+def jobs_in(steps: Iterable[Step], external: Container[Place]) -> list[Job]:
     """Whichever job is the first to touch a temporary writes it."""
     runs: list[list[Step]] = []
     for step in steps:
