@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, cast
 
-from samediff.compiler.kernels.depthwise import MOST_ROW_TAPS, MOST_TAPS
-from samediff.compiler.lowered_ops import Depthwise, RowMajor
+from samediff.compiler.kernels.strips import MOST_ROW_TAPS, MOST_TAPS, Strips
+from samediff.compiler.lowered_ops import Depthwise, DepthwiseSums, RowMajor
 from samediff.compiler.machine.target import Target
 from samediff.core.dtypes import FLOAT32, FLOAT64
-from samediff.core.sizes import Shape
+from samediff.core.sizes import Shape, ceildiv, minimum
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.contraction import Contract
 from samediff.ops.shapes import Permute, move_axis
 from samediff.ops.windows import Unfold
+
+_STRIPS_PER_PART, _MOST_PARTS = 16, 32
 
 
 class Convolved(NamedTuple):
@@ -61,14 +63,25 @@ def lower_depthwise(
     if a.dtype not in (FLOAT32, FLOAT64) or (found := convolution_in(op, a, b)) is None:
         return None
     x, windows, before, counts, is_forward = found
+    groups, multiplier = x.fixed_dim(0), b.fixed_dim(-1)
     if not (
-        is_forward
-        and x.dims[-1] == b.dims[-1] == 1
-        and x.fixed_dim(0) >= target.lanes(x.dtype)
+        x.dims[-1] == 1
+        and multiplier < target.lanes(x.dtype) <= groups
         and windows.kernel[-1] <= MOST_ROW_TAPS
         and 1 < math.prod(windows.kernel) <= MOST_TAPS
     ):
         return None
-    images = x.permute([x.ndim - 1, *range(1, x.ndim - 1), 0])
-    weights = RowMajor()(move_axis(b.reshape(b.sizes[:-2]), 0, -1))
-    return move_axis(Depthwise(windows, before, counts)(images, weights), -1, 0).expand_dims(-1)
+
+    def by_channel(y: SDVariable) -> SDVariable:
+        """[group, ..., multiplier] as [..., channel]. An image's one channel is repeated."""
+        y = move_axis(y.broadcast_to([*y.sizes[:-1], multiplier]), 0, -2)
+        return y.reshape([*y.sizes[:-2], groups * multiplier])
+
+    strips, images = Strips(windows, x.dims[1], before, counts), by_channel(x).expand_dims(0)
+    if is_forward:
+        y = Depthwise(strips)(images, RowMajor()(by_channel(b.squeeze([-2]))))
+    else:
+        parts = minimum(ceildiv(strips.count, _STRIPS_PER_PART), _MOST_PARTS)
+        sums = DepthwiseSums(parts, strips)(images, by_channel(b).expand_dims(0))
+        y = sums.sum(0).expand_dims(-2)
+    return move_axis(y.reshape([*y.sizes[:-1], groups, multiplier]), -2, 0)

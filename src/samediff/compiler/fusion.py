@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from samediff.compiler.lowered_ops import Anchor, Commit, Sizes, Stored, WinogradSums
+from samediff.compiler.lowered_ops import Anchor, Commit, PartialSums, Sizes, Stored
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops import sources
@@ -102,7 +102,7 @@ def fuse(
             found = {Use(node)}
         for position, x in enumerate(node.inputs):
             if node in on_host or not isinstance(node.op, LOOPED):
-                uses[x].add("strided" if isinstance(node.op, Anchor | WinogradSums) else "dense")
+                uses[x].add("strided" if isinstance(node.op, Anchor | PartialSums) else "dense")
             elif position not in node.op.size_inputs:
                 uses[x].update(_passed(node, position, use) for use in found)
     return groups

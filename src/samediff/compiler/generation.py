@@ -35,7 +35,11 @@ from samediff.compiler.fusion import Group
 from samediff.compiler.keeping import Keeping, worth_keeping
 from samediff.compiler.kernels.axes import in_memory_order, main_load, period_along
 from samediff.compiler.kernels.contraction import Contraction, can_read_in_place, contraction_kernel
-from samediff.compiler.kernels.depthwise import DepthwiseConvolution, depthwise_kernel
+from samediff.compiler.kernels.depthwise import (
+    DepthwiseConvolution,
+    depthwise_gradient_kernel,
+    depthwise_kernel,
+)
 from samediff.compiler.kernels.epilogue import Epilogue
 from samediff.compiler.kernels.images import Images
 from samediff.compiler.kernels.kernel import Kernel
@@ -45,6 +49,8 @@ from samediff.compiler.kernels.winograd import WinogradConvolution, winograd_ker
 from samediff.compiler.kernels.winograd_gradient import WinogradGradient, winograd_gradient_kernel
 from samediff.compiler.lowered_ops import (
     Depthwise,
+    DepthwiseSums,
+    PartialSums,
     Result,
     RowMajor,
     TiledContract,
@@ -89,8 +95,8 @@ class Generator:
             return self._anchored(node, group.anchor, group.views)
         if isinstance(node.op, Concat):
             return self._concatenated(node.op, node.inputs, node.outputs[0])
-        if isinstance(node.op, WinogradSums):
-            return self._winograd_sums(node.op, node)
+        if isinstance(node.op, PartialSums):
+            return self._partial_sums(node)
         if isinstance(node.op, Scatter):
             return self._scattered(node.op, *node.inputs)
         if isinstance(node.op, Cumulative):
@@ -289,14 +295,21 @@ class Generator:
         operands = self._images(x), self.row_major(weights), epilogue
         return self._once(
             depthwise_kernel,
-            DepthwiseConvolution(self.target, op.windows, op.before, op.counts, *operands),
+            DepthwiseConvolution(self.target, op.strips, *operands),
         )
 
-    def _winograd_sums(self, op: WinogradSums, node: Node) -> Buffer:
+    def _partial_sums(self, node: Node) -> Buffer:
+        op, (y,) = node.op, node.outputs
         images, gradients = map(self._images, node.inputs)
-        sums = Buffer.row_major(node.outputs[0].dtype, node.outputs[0].dims)
-        c = WinogradGradient(op.tile, op.patches, images, gradients, sums)
-        self.kernels.append(self._once(winograd_gradient_kernel, c))
+        operands = images, gradients, (sums := Buffer.row_major(y.dtype, y.dims))
+        if isinstance(op, WinogradSums):
+            c = WinogradGradient(op.tile, op.patches, *operands)
+            self.kernels.append(self._once(winograd_gradient_kernel, c))
+        else:
+            strips = cast(DepthwiseSums, op).strips
+            self.kernels.append(
+                self._once(depthwise_gradient_kernel, self.target, strips, *operands)
+            )
         return sums
 
     def _contraction(self, anchor: Node, epilogue: Epilogue) -> Kernel:

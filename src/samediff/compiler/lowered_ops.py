@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from samediff.compiler.kernels.patches import Patches
+from samediff.compiler.kernels.strips import Strips
 from samediff.compiler.kernels.tile import Tile
 from samediff.core.dtypes import DataType
-from samediff.core.sizes import Shape, Size, Symbol, ceildiv
+from samediff.core.sizes import Size, Symbol, ceildiv
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.windows import Sliding
 
 
 @dataclass(frozen=True)
@@ -112,24 +112,35 @@ class Winograd(Anchor):
 class Depthwise(Anchor):
     """Convolves [1, batch, *sizes, channel] images with [*kernel, channel] weights."""
 
-    windows: Sliding
-    before: Shape
-    counts: Shape
+    strips: Strips
 
     def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
-        return [TensorType(images.dtype, (images.dims[1], *self.counts, images.dims[-1]))]
+        return [TensorType(images.dtype, (images.dims[1], *self.strips.counts, images.dims[-1]))]
 
 
 @dataclass(frozen=True)
-class WinogradSums(Lowered):
-    """From images and the gradient of their `Winograd`, the gradient of its weights in parts.
+class PartialSums(Lowered):
+    """From images and the gradient of their convolution, that of its weights in `parts` to add."""
 
-    The result is [group, part, *kernel, channel, column], with whole panels of columns.
-    """
+    parts: Size
+
+
+@dataclass(frozen=True)
+class DepthwiseSums(PartialSums):
+    """[part, *kernel, channel]."""
+
+    strips: Strips
+
+    def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
+        return [TensorType(grad.dtype, (self.parts, *self.strips.windows.kernel, grad.dims[-1]))]
+
+
+@dataclass(frozen=True)
+class WinogradSums(PartialSums):
+    """[group, part, *kernel, channel, column], with whole panels of columns."""
 
     tile: Tile
     patches: Patches
-    parts: Size
 
     def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
         kernel, width = (f.taps for f in self.patches.filterings), self.tile.columns

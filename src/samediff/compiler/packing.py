@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import cast
 
-from samediff.compiler.buffers import estimate
-from samediff.compiler.convolutions import windows_in
+from samediff.compiler.buffers import estimate, estimate_count
+from samediff.compiler.convolutions import convolution_in, windows_in
 from samediff.compiler.kernels.storage import is_native
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.lowered_ops import RowMajor, Stored, TiledContract
@@ -22,6 +22,10 @@ from samediff.ops.slicing import narrow
 from samediff.ops.windows import Unfold
 from samediff.transforms.ranges import value_range
 
+# A batch of this many products is work enough for the threads.
+_LEAST_ENTRIES = 4
+_SHORTEST_PART, _MOST_PARTS = 512, 16
+
 
 def lower_contraction(
     target: Target, op: Contract, a: SDVariable, b: SDVariable
@@ -36,12 +40,47 @@ def lower_contraction(
     columns = product(b.dims[shared:])
     if columns == 1 or product(b.dims[op.batch_axes : shared]) == 1:
         return _as_reduction(op, a, b)
+    is_transposed = _is_transposed(op, a, b)
+    a = _without_overhang(_with_even_terms(a))
+    if is_transposed and (total := _in_parts(op, a, b)) is not None:
+        return total
     tile = Tile.for_columns(target, a.dtype, columns)
     if target.is_x86 and op.summed_axes == 1 and all(map(_fits_int16, (a, b))):
         a, b, tile = _paired(a, a.ndim - 1), _paired(b, shared - 1), replace(tile, is_paired=True)
     tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)
     packed = RowMajor()(move_axis(in_panels(b, shared, tile.columns), -2, op.batch_axes))
-    return tiled(_without_overhang(_with_even_terms(a)), packed).reshape(shape)
+    return tiled(a, packed).reshape(shape)
+
+
+def _is_transposed(op: Contract, a: SDVariable, b: SDVariable) -> bool:
+    """Whether it looks like the gradient of some weights."""
+    if (found := convolution_in(op, a, b)) is not None:
+        return not found.is_forward
+    return a.producer is not None and isinstance(a.producer.op, Permute)
+
+
+def _in_parts(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable | None:
+    """A sum that is long beside its result is cut up, so that each thread reads its own samples."""
+    batch, first = op.batch_axes, a.ndim - op.summed_axes
+    axis = next((axis for axis in range(first, a.ndim) if a.dims[axis] != 1), first)
+    rows, columns = estimate_count(a.dims[batch:first]), b.dims[batch + op.summed_axes :]
+    most = estimate_count(a.dims[first:]) // max(rows, estimate_count(columns), _SHORTEST_PART)
+    if estimate_count(a.dims[:batch]) >= _LEAST_ENTRIES:
+        return None
+    if isinstance(size := a.dims[axis], int):
+        divisors = [n for n in range(2, min(most, _MOST_PARTS) + 1) if size % n == 0]
+        sizes: list[Dim] = [divisors[-1], size // divisors[-1]] if divisors else []
+    else:
+        sizes = [a.dim(axis), 1] if estimate(size) <= most else []
+    if not sizes:
+        return None
+
+    def cut(x: SDVariable, axis: int) -> SDVariable:
+        x = x.reshape([*x.sizes[:axis], *sizes, *x.sizes[axis + 1 :]])
+        return move_axis(x, axis, batch)
+
+    each = op.replace(batch_axes=batch + 1)(cut(a, axis), cut(b, axis - first + batch))
+    return each.sum(batch)
 
 
 def in_panels(b: SDVariable, leading_axes: int, width: int) -> SDVariable:
@@ -81,7 +120,8 @@ def _with_even_terms(a: SDVariable) -> SDVariable:
         case Node(op=Permute() as permute, inputs=[x]):
             return permute(_with_even_terms(x))
         case Node(op=Reshape(), inputs=[SDVariable(producer=Node(op=Permute())) as x, _]):
-            return a if set(a.dims) <= {1, *x.dims} else RowMajor()(a)
+            merges = a.ndim - a.dims.count(1) < x.ndim - x.dims.count(1)
+            return RowMajor()(a) if merges else a
     return a
 
 

@@ -99,5 +99,5 @@ def _weight_gradient(
     tile: Tile, patches: Patches, images: SDVariable, grad: SDVariable
 ) -> SDVariable:
     columns = grad.fixed_dim(-1)
-    sums = WinogradSums(tile, patches, part_count(patches, images.fixed_dim(-1), columns))
+    sums = WinogradSums(part_count(patches, images.fixed_dim(-1), columns), tile, patches)
     return narrow(sums(images, grad), -1, 0, columns).sum(1)

@@ -30,12 +30,16 @@ class Images(NamedTuple):
             pixel[channel] = 0
         return pixel
 
-    def address(self, pixel: Sequence[Value], zeros: Pointer) -> Value:
+    def pixel(self, k: KernelWriter, place: Sequence[Value]) -> Pointer:
         """Where the channels at [group, batch, *position] begin."""
+        offset = k.size(self.element.offset, bindings_of(self.place, [*place, k.index(0)]))
+        return k.pointer(self.element.buffer) + offset
+
+    def address(self, pixel: Sequence[Value], zeros: Pointer) -> Value:
+        """That of a pixel, or of `zeros` if it is outside."""
         k = cast(KernelWriter, zeros.k)
         margins = (at | (k.size(size - 1) - at) for at, size in zip(pixel[1:], self.shape[1:]))
-        offset = k.size(self.element.offset, bindings_of(self.place, [*pixel, k.index(0)]))
-        inside = (k.pointer(self.element.buffer) + offset).address
+        inside = self.pixel(k, pixel).address
         return (functools.reduce(Value.__or__, margins) < 0).select(zeros.address, inside)
 
 
