@@ -10,6 +10,7 @@ from samediff.compiler.expressions import (
     Apply,
     Expr,
     Guarded,
+    Indexed,
     Load,
     Reduction,
     Store,
@@ -72,7 +73,11 @@ def loop_kernel(
     if not in_order and (staging := Staging.of(target, symbols, statements)):
         return k.kernel(kind, staging.write(k), total_work)
     ordered = [axis for axis in axes if {axis.symbol, *axis.absorbed}.intersection(in_order)]
-    widths = [1] if inner in ordered else _widths(target, inner, statements, per_element)
+    # A store cannot be masked, so its lanes must share one checked index.
+    scatters = any(isinstance(x, Indexed) and inner.symbol in x.index.symbols for x in statements)
+    widths = (
+        [1] if inner in ordered or scatters else _widths(target, inner, statements, per_element)
+    )
     overlaps = may_repeat and widths != [1]
     if overlaps:
         widths = _fewest(widths, inner.extent, target.lanes(FLOAT32))
