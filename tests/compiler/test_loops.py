@@ -144,3 +144,14 @@ def test_running_totals(op, shape, dtype, is_open, cpu_level):
 def test_the_gradient_of_a_gather_from_another_layout(axis, cpu_level):
     indices = np.random.default_rng(0).integers(-5, 5, 43)
     assert_agree(lambda x: Gather(axis)(x.permute(2, 0, 1), indices), (37, 29, 19), gradient=True)
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("count", [None, 3])
+def test_the_gradient_of_a_pick_from_each_row(count, is_open):
+    def picked(x):
+        best = x.argmax(1)
+        indices = best if count is None else best.expand_dims(1).broadcast_to([x.dim(0), count])
+        return Gather(1, batch_axes=1)(x, indices)
+
+    assert_agree(picked, (37, 10), is_open=is_open, gradient=True)

@@ -40,6 +40,8 @@ _COMBINE: dict[type, Callable[[Value, Value], Value]] = {
 _LONGEST_FLOAT32_SUM = 4096
 # A window is written out tap by tap if that takes no more expressions than this.
 _MOST_UNROLLED = 256
+# Along a longer axis a loop is as quick, and takes far less time to compile.
+_LONGEST_UNROLLED = 11
 
 
 def reduced(scope: Scope, expr: Reduction) -> Value:
@@ -84,7 +86,8 @@ class _Writer:
         """A result for each lane. A small window is written out tap by tap."""
         total = self.k.variable(self.identity.splat(lanes))
         size = sum(map(self._code_size, walk([self.expr.body])))
-        is_small = isinstance(self.count, int) and self.count * size <= _MOST_UNROLLED
+        is_short = all(axis.extent in range(_LONGEST_UNROLLED + 1) for axis in self.axes)
+        is_small = is_short and cast(int, self.count) * size <= _MOST_UNROLLED
         for start in self.scope.regions(self.expr):
             if is_small and start.region is not Region.SELDOM:
                 for tap in itertools.product(*(range(cast(int, a.extent)) for a in self.axes)):
