@@ -58,3 +58,13 @@ def test_a_long_concat_shares_its_kernels(shape):
     found = graph.concat(list(feeds), axis=1).eval(feeds)
     np.testing.assert_array_equal(found, np.concatenate(arrays, axis=1))
     assert compiled_count() - before < 50
+
+
+@pytest.mark.parametrize("fed", ["sizes", "vectors"])
+def test_a_view_whose_count_of_elements_wraps_around_is_refused(fed, backend):
+    def first_few(g, x, sizes):
+        spread = x[0].broadcast_to(sizes[:4].reshape(4) if fed == "sizes" else [x.dim(0)] * 4)
+        return spread.reshape(-1)[:3]
+
+    with pytest.raises(samediff.SameDiffError):
+        evaluated(first_few, [np.ones(2**16, "f4"), np.full(4, 2**16)], backend)

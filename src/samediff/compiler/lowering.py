@@ -21,9 +21,11 @@ from samediff.compiler.machine.target import Target
 from samediff.compiler.packing import lower_contraction
 from samediff.compiler.parallelism import reduce_in_blocks, share_out_reduction
 from samediff.compiler.winograd_choice import lower_to_winograd
+from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import INT64
 from samediff.core.errors import IndexRangeError, ShapeError
-from samediff.core.sizes import Symbol, next_serial
+from samediff.core.limits import MOST_ELEMENTS
+from samediff.core.sizes import Shape, Symbol, next_serial, product
 from samediff.core.types import TensorType, ValueType, either, forget_symbols_after
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
@@ -76,6 +78,7 @@ class Lowering(RewritingGraph):
             ]
         )
         self.checks = []
+        self._counted: set[Shape] = set()
         self._settings, self._taped, self._origin = settings, taped, origin
 
     def add_node(
@@ -89,7 +92,15 @@ class Lowering(RewritingGraph):
         for y in outputs:
             assert y.producer is not None
             y.producer.source = self._origin
+            if isinstance(y.type, TensorType) and y.shape and y.dims not in self._counted:
+                self._check_count(y.dims)
         return outputs
+
+    def _check_count(self, shape: Shape) -> None:
+        """A view has no memory to run out of, but the count of its elements must not wrap."""
+        self._counted.add(shape)
+        with collecting_checks(self.checks):
+            may_be_nonnegative(MOST_ELEMENTS - product(shape))
 
     def result(self, variable: SDVariable) -> SDVariable:
         """A copy of its own, which is never shared with an equal one."""
