@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from compiler.random_moves import MOVES, SIZES
+from compiler.random_moves import MOVES, SIZES, attend, convolve
 
 import samediff
 from samediff.core.dtypes import BFLOAT16, is_float
@@ -12,7 +12,7 @@ from samediff.graph.evaluation import Run, running
 from samediff.graph.graph import sources_of
 from samediff.graph.subgraph import Subgraph
 
-MOST_ELEMENTS = 30_000
+MOST_ELEMENTS = 70_000
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "int32", "uint32", "int64", "uint64"]
 TYPES = [*["float32"] * 24, *["float64"] * 5, "float16", "float16", BFLOAT16, *INTEGERS]
 
@@ -39,11 +39,15 @@ class RandomGraph:
         self.numbers = itertools.count()
         self.is_open = self.chance(0.5)
         self.move_count = self.pick([1, 2, 2, 2, 3, 3, 3, 4, 4, self.MOST_MOVES])
-        self.values = [self.source(self.first_shape(), np.dtype(self.pick(TYPES)), is_fed=True)]
+        # Chance alone would seldom bring these moves the shapes that their own generators want.
+        layer = self.pick([convolve] * 4 + [attend] + [None] * 15)
+        dtype = np.dtype(self.pick(TYPES[:29] if layer and self.chance(0.8) else TYPES))
+        self.values = [self.source(self.first_shape(layer), dtype, is_fed=True)]
+        turn = self.pick([0, 0, 1]) % self.move_count
         for number in range(self.move_count):
             self.rng = np.random.default_rng([seed, 1 + number])
             if number not in skipped:
-                any(self.grow() for _ in range(20))
+                self.grow(layer if number == turn else None)
         self.rng = np.random.default_rng([seed, 100])
         extra = [self.pick(self.values)] * self.chance(0.3)
         self.outputs = list(dict.fromkeys([self.values[-1], *extra]))
@@ -62,8 +66,11 @@ class RandomGraph:
         size = 0 if self.chance(0.015) else self.pick(choices)
         return Open(size) if self.is_open and self.chance(0.5) else size
 
-    def first_shape(self):
-        if self.chance(0.25):  # images with enough channels to fill a tile
+    def first_shape(self, layer):
+        if layer is attend:
+            batch = [self.size([2, 3]), self.pick([4, 5])] if self.chance(0.6) else [self.size([9])]
+            return [*batch, self.size([13, 16, 17, 37]), self.pick([2, 4, 5, 8])]
+        if layer is convolve or self.chance(0.05):
             rank = self.pick([1, 2, 2, 2, 3])
             sides = [self.size(SIZES[2 : 13 - 2 * rank]) for _ in range(rank)]
             shape = [self.size([1, 2, 3]), *sides]
@@ -104,10 +111,13 @@ class RandomGraph:
         symbol = as_symbol(size.x.dims[size.axis]) if size.x.shape else None
         return symbol.name if symbol and symbol.name.startswith("n") and self.chance(0.8) else None
 
-    def grow(self):
-        """Try one move. It may not suit the value, as a float's op does not suit an integer."""
+    def grow(self, wanted):
+        """A move may not suit the value, as a float's op does not suit an integer."""
+        moves = [move for move in MOVES if move[0] is wanted] or MOVES
+        any(self.attempt(*self.pick(moves if tries < 3 else MOVES)) for tries in range(20))
+
+    def attempt(self, move, least_rank):
         x = self.values[-1] if self.chance(0.8) else self.pick(self.values)
-        move, least_rank = self.pick(MOVES)
         if self.arrays[x].ndim < least_rank:
             return False
         try:

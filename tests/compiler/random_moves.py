@@ -17,7 +17,11 @@ MOVES = []
 
 
 def move(weight, least_rank=0):
-    return lambda function: MOVES.extend([(function, least_rank)] * weight)
+    def register(function):
+        MOVES.extend([(function, least_rank)] * weight)
+        return function
+
+    return register
 
 
 def _ops_in(*modules):
@@ -235,7 +239,7 @@ def einsum(g, x, shape):
 @move(3, least_rank=2)
 def attend(g, x, shape):
     *batch, queries, width = shape
-    length = g.size([*SIZES, 70])
+    length = g.size(SIZES if g.chance(0.3) else [13, 16, 17, 37, 70])
     keys, values = (g.source([*batch, length, n], x.dtype) for n in (width, g.size()))
     if g.chance(0.3):
         keys, values, length = x, x, queries
@@ -244,7 +248,8 @@ def attend(g, x, shape):
         return g.graph.nn.attention(x, keys, values, mask, causal=g.chance(0.3))
     scores = g.graph.mmul(x, keys, transpose_b=True) * 0.25
     scores = scores + g.source([length], x.dtype) if g.chance(0.5) else scores
-    return g.graph.nn.softmax(scores) @ values
+    shares = g.graph.nn.softmax(scores)
+    return (g.graph.nn.dropout(shares, 0.3, training=True, seed=1) if g.chance(0.2) else shares) @ values
 
 
 @move(4, least_rank=1)
@@ -260,11 +265,14 @@ def gather(g, x, shape):
 
 @move(2, least_rank=1)
 def pick_elements(g, x, shape):
-    axis, kind = g.axis(shape), g.rng.integers(5)
+    axis, kind = g.axis(shape), g.rng.integers(6)
     if kind == 0:
         return x[_flags(g, shape[:1])]
     if kind == 1:
         return g.graph.unsorted_segment_sum(x, _indices(g, shape[:1], 3, signed=False), 3)
+    if kind == 5:
+        labels = _indices(g, shape[:-1], shape[-1], signed=False)
+        return g.graph.loss.sparse_softmax_cross_entropy(x, labels)
     if kind == 2:
         return g.graph.one_hot(g.graph.argmax(x, axis), 5, dtype=x.dtype)
     indices = _indices(g, _with(shape, axis, g.size(SIZES[:8])), shape[axis])
@@ -288,11 +296,11 @@ def _windows(g, shape):
     }
 
 
-@move(16, least_rank=3)
+@move(8, least_rank=3)
 def convolve(g, x, shape):
     kernel, properties = _windows(g, shape)
     channels = int(shape[-1 if properties["channels_last"] else 1])
-    groups = g.pick([n for n in (1, 1, 1, 2, max(channels, 1)) if channels % n == 0])
+    groups = g.pick([n for n in (1, 1, 1, 2, channels or 1, channels or 1) if channels % n == 0])
     filters = g.pick([1, 3, 8, 9, 16, 17, 24, 32, 40]) if groups <= 2 else g.pick([1, 1, 1, 2])
     terms = channels // groups * math.prod(kernel)
     if len(shape) > 5 or math.prod(shape) * filters * math.prod(kernel) > 2e7:
@@ -336,7 +344,7 @@ def _inner(g, x, shape):
     seed, (function, least_rank) = g.rng.integers(2**32), g.pick(MOVES)
 
     def body(h):
-        if len(shape) < least_rank or function in (branch, loop):
+        if len(shape) < least_rank:
             return h + x
         g.rng, g.arrays[h] = np.random.default_rng(seed), g.arrays[x]
         values, g.values = g.values, [h]
