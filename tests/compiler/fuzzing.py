@@ -25,6 +25,7 @@ from compiler.random_graphs import RandomGraph
 import samediff
 from samediff.backends.executable import prepare
 from samediff.backends.options import Options
+from samediff.compiler import winograd_choice
 from samediff.compiler.machine import runtime
 from samediff.core.dtypes import is_float
 from samediff.core.errors import GradientError, ShapeError, UnsupportedError
@@ -64,6 +65,7 @@ class Trial:
                     self.updates = {w: w - g for w, g in gradients.items() if w.weight}
         self.feeds = [case.feeds()]
         self.recomputes = self.outputs != case.outputs and seed % 3 == 0
+        self.favours_winograd = seed % 4 != 0
         if case.is_open:
             self.feeds += [case.other_feeds(), case.other_feeds()]
         first = case.values[0]
@@ -89,6 +91,10 @@ class Trial:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("SAMEDIFF_CHECK", str(int(self.checks)))
             use_level(self.level, patch)
+            if self.favours_winograd:  # which would seldom pay on images this small
+                for cost in ("_TRANSFORM_COST", "_WEIGHT_COST"):
+                    patch.setattr(winograd_choice, cost, 0)
+                patch.setattr(winograd_choice, "_MEMORY_COST", 1)
             updates = tuple({w: new} for w, new in self.updates.items())
             task = Task(
                 tuple(self.outputs), updates, training=bool(updates), recompute=self.recomputes

@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from compiler.random_moves import MOVES, SIZES, attend, convolve
+from compiler.random_moves import MOVES, SIZES, attend, convolve, convolve_for_winograd
 
 import samediff
 from samediff.core.dtypes import BFLOAT16, is_float
@@ -40,8 +40,8 @@ class RandomGraph:
         self.is_open = self.chance(0.5)
         self.move_count = self.pick([1, 2, 2, 2, 3, 3, 3, 4, 4, self.MOST_MOVES])
         # Chance alone would seldom bring these moves the shapes that their own generators want.
-        layer = self.pick([convolve] * 4 + [attend] + [None] * 15)
-        dtype = np.dtype(self.pick(TYPES[:29] if layer and self.chance(0.8) else TYPES))
+        layer = self.pick([convolve] * 3 + [convolve_for_winograd, attend] + [None] * 16)
+        dtype = np.dtype("float32" if layer and self.chance(0.7) else self.pick(TYPES))
         self.values = [self.source(self.first_shape(layer), dtype, is_fed=True)]
         turn = self.pick([0, 0, 1]) % self.move_count
         for number in range(self.move_count):
@@ -70,11 +70,12 @@ class RandomGraph:
         if layer is attend:
             batch = [self.size([2, 3]), self.pick([4, 5])] if self.chance(0.6) else [self.size([9])]
             return [*batch, self.size([13, 16, 17, 37]), self.pick([2, 4, 5, 8])]
-        if layer is convolve or self.chance(0.05):
+        if layer or self.chance(0.05):
             rank = self.pick([1, 2, 2, 2, 3])
+            channels = [16, 17, 24, 32, 37] + [3, 8] * (layer is not convolve_for_winograd)
             sides = [self.size(SIZES[2 : 13 - 2 * rank]) for _ in range(rank)]
             shape = [self.size([1, 2, 3]), *sides]
-            shape.insert(self.pick([1, len(shape)]), self.pick([3, 8, 16, 17, 24, 32, 37]))
+            shape.insert(self.pick([1, len(shape)]), self.pick(channels))
             return shape
         shape = [self.size() for _ in range(self.pick([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5]))]
         if shape and self.chance(0.1):  # long enough to be taken in chunks

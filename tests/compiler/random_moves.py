@@ -249,7 +249,9 @@ def attend(g, x, shape):
     scores = g.graph.mmul(x, keys, transpose_b=True) * 0.25
     scores = scores + g.source([length], x.dtype) if g.chance(0.5) else scores
     shares = g.graph.nn.softmax(scores)
-    return (g.graph.nn.dropout(shares, 0.3, training=True, seed=1) if g.chance(0.2) else shares) @ values
+    if g.chance(0.2):
+        shares = g.graph.nn.dropout(shares, 0.3, training=True, seed=1)
+    return shares @ values
 
 
 @move(4, least_rank=1)
@@ -301,7 +303,9 @@ def convolve(g, x, shape):
     kernel, properties = _windows(g, shape)
     channels = int(shape[-1 if properties["channels_last"] else 1])
     groups = g.pick([n for n in (1, 1, 1, 2, channels or 1, channels or 1) if channels % n == 0])
-    filters = g.pick([1, 3, 8, 9, 16, 17, 24, 32, 40]) if groups <= 2 else g.pick([1, 1, 1, 2])
+    filters = (
+        g.pick([1, 3, 8, 9, 16, 16, 17, 19, 24, 32, 40]) if groups <= 2 else g.pick([1, 1, 1, 2])
+    )
     terms = channels // groups * math.prod(kernel)
     if len(shape) > 5 or math.prod(shape) * filters * math.prod(kernel) > 2e7:
         return None
@@ -312,6 +316,25 @@ def convolve(g, x, shape):
     bias = [g.source([filters * groups], x.dtype)] * g.chance(0.5)
     y = op_named("convolution", **properties, groups=groups)(x, w, *bias)
     return g.graph.nn.relu(y) if g.chance(0.2) else y
+
+
+@move(1, least_rank=3)
+def convolve_for_winograd(g, x, shape):
+    rank, channels_last = len(shape) - 2, shape[-1] > shape[1]
+    channels, filters = int(shape[-1 if channels_last else 1]), g.pick([16, 17, 24, 35])
+    kernel = [g.pick([3, 3, 3, 1, 2] + [4, 5] * (rank < 3)) for _ in range(rank)]
+    if rank > 3 or math.prod(shape) * filters * math.prod(kernel) > 2e7:
+        return None
+    groups = 2 if channels == 32 and g.chance(0.5) else 1
+    op = op_named(
+        "convolution",
+        dilations=[g.pick([1, 1, 1, 1, 2]) for _ in kernel],
+        groups=groups,
+        channels_last=channels_last,
+        **g.pick([{"padding": "same"}, {"pads": g.rng.integers(3, size=2 * rank).tolist()}]),
+    )
+    shape = [filters * groups, channels // groups, *kernel]
+    return op(x, _weights(g, x, shape, math.prod(shape[1:])))
 
 
 @move(6, least_rank=3)
