@@ -7,7 +7,7 @@ import pytest
 
 import samediff
 from samediff.compiler.lowering import Settings, lower
-from samediff.compiler.machine.linking import assembly_of
+from samediff.compiler.machine.objects import assembly_of
 from samediff.compiler.machine.target import Target
 from samediff.compiler.program import build_program
 from samediff.graph.task import Task

@@ -11,7 +11,7 @@ from onnx_import.models import parsed
 from tf import graphs as tf
 
 import samediff
-from samediff.compiler.machine import linking
+from samediff.compiler.machine import objects
 
 W = np.arange(600, dtype=np.float32)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 2400\n"
@@ -133,9 +133,9 @@ def strangely_named(op_type="Tanh"):
 
 
 def test_names_reach_neither_machine_code_nor_the_cache(tmp_path, monkeypatch):
-    functions, compile_one = [], linking._object_code
+    functions, compile_one = [], objects._compiled
     monkeypatch.setenv("SAMEDIFF_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(linking, "_object_code", lambda f: functions.append(f) or compile_one(f))
+    monkeypatch.setattr(objects, "_compiled", lambda f: functions.append(f) or compile_one(f))
     x = np.ones((2, 37), np.float32)
     (y,) = samediff.load(strangely_named()).output({f"{STRANGE}x": x}).values()
     np.testing.assert_allclose(y, np.tanh(x), 1e-6)

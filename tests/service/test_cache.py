@@ -6,7 +6,7 @@ import stat
 import pytest
 from service.support import batch, check, dense_layer, finish, posix_only, start
 
-from samediff.compiler.machine import cache, linking
+from samediff.compiler.machine import cache, objects
 
 KEY = f"{1:064x}"
 
@@ -20,8 +20,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def run_and_count_compilations():
-    modules, parse = [], linking._module
-    linking._module = lambda function: modules.append(function) or parse(function)
+    modules, parse = [], objects._module
+    objects._module = lambda function, *rest: modules.append(function) or parse(function, *rest)
     check(dense_layer(), batch(900))
     print(len(modules))
 

@@ -42,7 +42,7 @@ class Workspace:
         serve = weakref.WeakMethod(self._serve)  # no cycle, so that memory goes with its graph
         self._callback = lambda: serve()()  # type: ignore[misc]
         self.frame[cells.CALLBACK] = id(self._callback)
-        self.frame[cells.DRIVER] = address_of(driver.function)
+        self.frame[cells.DRIVER] = address_of(driver.function, threads)
         self.frame[cells.FIRST_ARRAY] = driver.first_array
         self.frame[cells.POOL_ADDRESS] = POOL.address
         self.frame[cells.THREAD_COUNT] = threads

@@ -1,0 +1,107 @@
+"""Turns functions of LLVM IR into object code: on several threads, and through the disk cache."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite.binding import ffi
+
+from samediff.compiler.machine import cache
+from samediff.compiler.machine.builder import Function
+
+# Each takes some megabytes, and parsing stays on one at a time.
+_MOST_THREADS = 6
+
+
+def object_codes(functions: Sequence[Function], threads: int) -> list[bytes]:
+    codes = {function: cache.read(_key(function)) for function in functions}
+    pending = sorted((f for f in functions if codes[f] is None), key=lambda f: len(f.text))
+    for function in pending:
+        _llvm_target(function.target.triple)  # LLVM sets these up only on one thread
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while function := pending.pop():
+                codes[function] = _compiled(function)
+
+    # Not an executor, which takes no more work once the main thread has ended.
+    count = min(threads, len(pending), _MOST_THREADS) - 1
+    helpers = [threading.Thread(target=work) for _ in range(count)]
+    for helper in helpers:
+        helper.start()
+    try:
+        work()
+    finally:
+        pending.clear()
+        for helper in helpers:
+            helper.join()
+    return [codes[function] or _compiled(function) for function in functions]
+
+
+def assembly_of(function: Function) -> str:
+    machine = _machine(function)
+    return str(machine.emit_assembly(_module(function, machine)))
+
+
+def _key(function: Function) -> str:
+    identity = (llvmlite.__version__, function.target, function.optimise, function.text)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _compiled(function: Function) -> bytes:
+    """What `machine.emit_object` does, without the lock that llvmlite takes around every call.
+
+    That lock guards the global context. This module and this machine belong to one thread.
+    """
+    machine, emit = _machine(function), ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+    with ffi.OutputString() as error:
+        if not (buffer := emit(machine, _module(function, machine), True, error)):
+            raise RuntimeError(str(error))
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    cache.write(_key(function), code)
+    return code
+
+
+def _module(function: Function, machine: Any) -> Any:
+    # LLVM's global context never frees what a module leaves in it.
+    module = llvm.parse_assembly(function.text, llvm.create_context())
+    module.triple, module.data_layout = function.target.triple, str(machine.target_data)
+    module.verify()
+    if function.optimise:
+        with (
+            llvm.create_pipeline_tuning_options(speed_level=1) as options,
+            llvm.create_pass_builder(machine, options) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, builder)
+    return module
+
+
+def _machine(function: Function) -> Any:
+    # Level 2 takes a fifth longer, and its code is no quicker.
+    target, level = function.target, int(function.optimise)
+    return _llvm_target(target.triple).create_target_machine(
+        target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True
+    )
+
+
+@functools.cache
+def _llvm_target(triple: str) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if triple != llvm.get_process_triple():  # the others take memory even if never used
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple)
