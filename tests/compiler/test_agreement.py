@@ -6,6 +6,7 @@ import pytest
 import samediff
 from samediff.compiler.machine.linking import compiled_count
 from samediff.core.errors import ShapeError
+from samediff.ops.gathering import Scatter
 from samediff.ops.lists import StackList, UnstackList
 from samediff.ops.padding import PadConstant
 
@@ -23,6 +24,11 @@ CASES = {
         lambda g, x: 1 / x**0.5,
         [np.float32([-INF, -0.0, 4])],
         np.float32([0, INF, 0.5]),
+    ),
+    "scatter-of-one-element-a-row": (
+        lambda g, x: Scatter(1, 1, "multiply")(x.reshape([5, 2]), np.int32([0, 1, 1, 0, 1]), x[:5]),
+        [np.arange(10, dtype="f4")],
+        np.float32([[0, 1], [2, 3], [4, 10], [18, 7], [8, 36]]),
     ),
     "pads-with-either-zero": (
         lambda g, x: 1 / g.concat([PadConstant(fill)(x, [1], [0]) for fill in (0.0, -0.0)]),

@@ -23,6 +23,11 @@ def run(build, x=X):
     return build(graph.placeholder("x", (None, *x.shape[1:]))).rename("y").eval({"x": x})
 
 
+def run_long_product():
+    """A short sum would go to another generator."""
+    return run(lambda x: x @ np.ones((512, 40), "f4"), np.ones((8, 512), "f4"))
+
+
 ACCESSES = [
     pytest.param("_load", lambda x: x + 1, X + 1, id="load"),
     pytest.param("_store", lambda x: x + 1, X + 1, id="store"),
@@ -52,7 +57,7 @@ def test_too_little_room_of_a_kernels_own_is_caught(memory, name, monkeypatch):
     right = getattr(KernelWriter, memory)
     monkeypatch.setattr(KernelWriter, memory, lambda k, dtype, count: right(k, dtype, 2))
     with pytest.raises(AssertionError, match=f"the contraction kernel .*{name}"):
-        run(lambda x: x @ np.ones((8, 40), np.float32), X.reshape(8, 8))
+        run_long_product()
 
 
 def test_bounds_follow_an_address_into_another_function(monkeypatch):
@@ -62,21 +67,16 @@ def test_bounds_follow_an_address_into_another_function(monkeypatch):
         right(tile, rows, terms._replace(a=terms.a + 1), *rest, **options)
 
     monkeypatch.setattr(contraction, "multiply_tile", wrong)
-    with pytest.raises(AssertionError, match="touches 4 bytes at byte 256 of its argument"):
-        run(lambda x: x @ np.ones((8, 40), np.float32), X.reshape(8, 8))
+    with pytest.raises(AssertionError, match="touches 4 bytes at byte 16384 of its argument"):
+        run_long_product()
 
 
-@pytest.mark.parametrize("rows", [2, 1024], ids=["slot", "arena"])
-def test_memory_that_was_never_written_reads_as_nan(rows, monkeypatch):
-    monkeypatch.setattr(contraction, "finish_row", skipping(contraction.finish_row))
-    weights = np.ones((8, 64), np.float32)
-    found = run(lambda x: (x @ weights).sum(), np.ones((rows, 8), np.float32))
-    assert np.isnan(found)
+@pytest.mark.parametrize("columns", [8, 1024], ids=["slot", "arena"])
+def test_memory_that_was_never_written_reads_as_nan(columns, monkeypatch):
+    right = KernelWriter.kernel
 
+    def idle(k, kind, items, *rest):
+        return right(k, kind, 0 if kind == "contraction" else items, *rest)
 
-def skipping(write):
-    def skipped(scope, *rest):
-        with scope.k.when(scope.k.begin < 0):
-            write(scope, *rest)
-
-    return skipped
+    monkeypatch.setattr(KernelWriter, "kernel", idle)
+    assert np.isnan(run(lambda x: (x @ np.ones((8, columns), "f4")).sum(), X.reshape(8, 8)))
