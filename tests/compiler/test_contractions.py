@@ -1,7 +1,9 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
+import scipy.special
 
 import samediff
 from samediff.ops.convolution import Convolution
@@ -48,6 +50,12 @@ CONVOLUTIONS = [
     pytest.param((1, 200, 9, 9), (17, 200, 3, 3), 2, 1, 1, "contraction", id="several-chunks"),
     pytest.param((2, 12, 30), (18, 4, 3), 1, 3, 2, "contraction", id="grouped-dilated-1d"),
     pytest.param((2, 43, 9, 10), (43, 1, 3, 3), 2, 1, 1, "depthwise", id="depthwise"),
+    pytest.param((3, 19, 7, 21), (38, 1, 3, 9), 1, 2, 4, "depthwise", id="depthwise-multiplied"),
+    pytest.param((2, 17, 301), (17, 1, 31), 3, 1, 15, "depthwise", id="depthwise-1d"),
+    pytest.param((1, 16, 4, 5, 6), (16, 1, 3, 3, 3), 1, 1, 1, "depthwise", id="depthwise-3d"),
+    pytest.param((6, 1, 29, 30), (20, 1, 5, 5), 1, 1, 0, "contraction", id="long-sum-in-parts"),
+    pytest.param((2, 70, 31, 29), (67, 70, 3, 3), 1, 3, 3, "winograd", id="winograd-dilated"),
+    pytest.param((9, 70, 29, 30), (50, 70, 3, 3), 1, 1, 1, "winograd", id="winograd-in-parts"),
     pytest.param((2, 50, 22, 27), (44, 50, 3, 3), 1, 1, 1, "winograd", id="winograd"),
     pytest.param((1, 96, 21, 18), (80, 48, 5, 5), 1, 1, 1, "winograd", id="winograd-grouped-5x5"),
     pytest.param((5, 140, 15, 16), (104, 140, 3, 3), 1, 1, 1, "winograd", id="winograd-gradient"),
@@ -57,7 +65,10 @@ CONVOLUTIONS = [
 
 
 @pytest.mark.parametrize(("shape", "filters", "stride", "dilation", "pad", "kind"), CONVOLUTIONS)
-def test_convolution_and_its_gradients(shape, filters, stride, dilation, pad, kind, cpu_level):
+def test_convolution_and_its_gradients(
+    shape, filters, stride, dilation, pad, kind, cpu_level, monkeypatch
+):
+    monkeypatch.setenv("SAMEDIFF_CHECK", str(int(math.prod(shape) < 30_000)))
     rank = len(shape) - 2
     geometry = [stride] * rank, [dilation] * rank, [pad] * rank + [max(pad - 1, 0)] * rank
     groups = shape[1] // filters[1]
@@ -102,3 +113,33 @@ def test_the_thread_count_changes_no_bit():
         results.append(graph.calculate_gradients({"x": x}, ["x", "w"], loss=(y * y).mean()))
     for result in results[1:]:
         np.testing.assert_equal(result, results[0])
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("columns", [5, 20, 50, 96])
+def test_a_short_sum_with_any_number_of_rows(activation, columns, cpu_level, monkeypatch):
+    monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+    w, bias = (rng.standard_normal(shape, dtype=np.float32) for shape in ((27, columns), columns))
+    graph = samediff.SameDiff(threads=2)
+    x, skip = graph.placeholder("x", ("rows", 27)), graph.placeholder("skip", ("rows", columns))
+    y = getattr(graph.nn, activation)(x @ w + bias + skip)
+    for rows in (0, 1, 5, 6, 7, 200):
+        a, b = (rng.standard_normal((rows, n), dtype=np.float32) for n in (27, columns))
+        z = a.astype(np.float64) @ w + bias + b
+        expected = z * (z > 0 if activation == "relu" else scipy.special.ndtr(z))
+        assert_close(y.eval({"x": a, "skip": b}), expected)
+
+
+@pytest.mark.parametrize("open_sizes", [False, True])
+def test_a_nan_reaches_only_the_depthwise_taps_that_read_it(open_sizes):
+    x, dy = np.ones((1, 16, 5, 13), np.float32), np.ones((1, 16, 3, 11), np.float32)
+    x[0, 3, 2, 12] = np.nan
+    graph = samediff.SameDiff()
+    images = graph.placeholder("x", (None, 16, None, None) if open_sizes else x.shape)
+    y = Convolution(groups=16)(images, graph.var("w", np.ones((16, 1, 3, 3), np.float32)))
+
+    found = graph.calculate_gradients({"x": x}, ["w"], cotangents={y: dy})["w"]
+
+    expected = np.full((16, 1, 3, 3), 33.0)
+    expected[3, 0, :, 2] = np.nan
+    np.testing.assert_array_equal(found, expected)

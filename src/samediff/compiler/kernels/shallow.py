@@ -26,7 +26,7 @@ from samediff.compiler.kernels.tile import (
     Terms,
     multiply_tile,
 )
-from samediff.compiler.machine.values import BYTE, Pointer, Value
+from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import Size, Substitution, ceildiv, product
 
@@ -96,6 +96,7 @@ class _Writer:
         most = 4 * _TILES_PER_BLOCK if self.streams_weights else _TILES_PER_BLOCK
         self.blocks = evenly_shared(ceildiv(self.tiles, min(max(tiles // _LEAST_ITEMS, 1), most)))
         self.epilogues = [c.epilogue.shifted(self.line.symbol, r) for r in range(self.height)]
+        self.streams = [x for each in self.epilogues for x in each.streams(c.rows, c.column)]
 
     def write(self) -> Kernel:
         c, k, size = self.c, self.k, self.k.size
@@ -143,9 +144,7 @@ class _Writer:
     def _tile(self, scope: Scope, panel: Value, columns: int, turn: Value) -> None:
         c, k, tile = self.c, self.k, self.c.tile
         left, b = panel * tile.columns, self.b + panel * k.size(c.depth * tile.columns)
-        for epilogue in self.epilogues:
-            streams = epilogue.streams(c.rows, c.column)
-            prefetch(scope.inside({c.column: left}), streams, columns)
+        prefetch(scope.inside({c.column: left}), self.streams, columns)
         sums = Sums(k, tile, self.height, -(-columns // tile.lanes))
         a = k.pointer(c.a.buffer) + k.size(c.row_start, scope.bindings)
         row = self.line.symbol
@@ -153,10 +152,12 @@ class _Writer:
             k.size(Substitution({row: row.size + r})(c.row_start) - c.row_start, scope.bindings)
             for r in range(self.height)
         ]
-        for offset, step, weights in self._terms(b, turn):
-            # What is fixed comes last, where it can be part of the instruction.
-            places = (sorted([step, down], key=lambda x: x.number is not None) for down in below)
-            sums.add([a + offset + first + last for first, last in places], weights)
+        for offset, steps, weights in self._terms(b, turn):
+            start, width = a + offset, tile.columns
+            sums.add(
+                ([_moved(start, k.size(step), down) for down in below], weights + i * width)
+                for i, step in enumerate(steps)
+            )
         if not c.epilogue.is_short:
             sums.store(self.sums)
             return self._finish(scope, panel, k.index(self.height))
@@ -168,22 +169,21 @@ class _Writer:
                 epilogue.run(vector, total.value.shuffle(range(vector.lanes)))
         return None
 
-    def _terms(self, b: Pointer, turn: Value) -> Iterator[tuple[Value, Value, Pointer]]:
-        """Loops over the sum. Gives a term's offset in two parts, and its row of the panel."""
+    def _terms(self, b: Pointer, turn: Value) -> Iterator[tuple[Value, list[Size], Pointer]]:
+        """Loops over the sum. Gives a few terms: an offset, steps from it, and their weights."""
         c, k, width = self.c, self.k, self.c.tile.columns
         looped, unrolled = c.term_axes(), list[Axis]()
         while looped and _count([looped[-1], *unrolled]) <= _MOST_UNROLLED_TERMS:
             unrolled.insert(0, looped.pop())
         # Weights come from main memory, so each of the first tiles fetches a share of the next.
         line = CACHE_LINE // c.tile.dtype.itemsize
-        ahead = k.size(c.depth * (self.group * width)) + turn % (UNROLL * width // line) * line
+        shares = max(UNROLL * width // line, 1)
+        ahead = k.size(c.depth * (self.group * width)) + turn % shares * line
 
-        def body(offset: Value, term: Value, steps: Sequence[Size]) -> Iterator[_Term]:
+        def weights(term: Value) -> Pointer:
             if self.streams_weights:
-                (b + ahead + term * width).of(BYTE).prefetch()
-            for i, step in enumerate(steps):
-                k.forget_loads()  # windows overlap
-                yield offset, k.size(step), b + term * width + i * width
+                (b + ahead + term * width).prefetch()
+            return b + term * width
 
         with ExitStack() as loops:
             offset = term = k.index(0)
@@ -192,17 +192,17 @@ class _Writer:
                 offset += position * k.size(c.stride_along(axis))
                 term = term * k.size(axis.extent) + position
             if unrolled:
-                steps = [_multiples(c.stride_along(x), _count([x])) for x in unrolled]
-                term *= _count(unrolled)
-                yield from body(offset, term, list(map(sum, itertools.product(*steps))))
+                steps = (_multiples(c.stride_along(axis), _count([axis])) for axis in unrolled)
+                every: list[Size] = list(map(sum, itertools.product(*steps)))
+                yield offset, every, weights(term * _count(unrolled))
                 return
             length, stride = looped[-1].extent, c.stride_along(looped[-1])
             even = length // UNROLL * UNROLL
             for start, stop, count in ((0, even, UNROLL), (even, length, 1)):
                 if start != stop:
                     with k.loop(k.size(start), k.size(stop), count) as i:
-                        place = offset + i * k.size(stride), term * k.size(length) + i
-                        yield from body(*place, _multiples(stride, count))
+                        row = weights(term * k.size(length) + i)
+                        yield offset + i * k.size(stride), _multiples(stride, count), row
 
     def _list_terms(self) -> None:
         """The tables through which the shared tile reads the left operand."""
@@ -236,7 +236,9 @@ class _Writer:
         return scope.inside({self.line.symbol: scope.bindings[self.line.symbol] + rows})
 
 
-_Term = tuple[Value, Value, Pointer]
+def _moved(start: Pointer, first: Value, second: Value) -> Pointer:
+    """What is fixed comes last, where it can be part of the instruction."""
+    return start + first + second if first.number is None else start + second + first
 
 
 def _count(axes: Sequence[Axis]) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -151,9 +151,11 @@ def _tile_product(tile: Tile, spacing: Spacing, vectors: int) -> Function:
     ahead, row_count, segments, length, stride, adds = k.parameters[5:]
 
     def run(count: Value, offset: Callable[[Value, int], Value], panel: Pointer) -> None:
-        def add(i: Value, j: int = 0) -> None:
-            place = offset(i, j)
-            sums.add([row + place for row in rows], panel + i * tile.columns + j * tile.columns)
+        def add(i: Value, count: int = 1) -> None:
+            places = (
+                (offset(i, j), panel + i * tile.columns + j * tile.columns) for j in range(count)
+            )
+            sums.add(([row + place for row in rows], b_row) for place, b_row in places)
 
         with k.loop(0, count & -UNROLL, UNROLL) as i:
             line = Pointer(fetched.value, BYTE)
@@ -163,8 +165,7 @@ def _tile_product(tile: Tile, spacing: Spacing, vectors: int) -> Function:
                 with k.loop(i, i + UNROLL) as term:
                     add(term)
             else:
-                for j in range(UNROLL):
-                    add(i, j)
+                add(i, UNROLL)
         with k.loop(count & -UNROLL, count) as i:
             add(i)
 
@@ -201,13 +202,17 @@ class Sums:
         self._columns = range(0, vectors * tile.lanes, tile.lanes)
         self.totals = [[k.variable(self.zeros) for _ in self._columns] for _ in range(height)]
 
-    def add(self, a: Sequence[Pointer], b: Pointer) -> None:
-        """One term: an element of the left operand for each row, times a row of the panel."""
-        b_row = [(b + j).load(self._tile.lanes) for j in self._columns]
-        for place, totals in zip(a, self.totals):
-            element = place.load()
-            for vector, total in zip(b_row, totals):
-                total.value = self._tile.multiply_add(vector, element, total.value)
+    def add(self, terms: Iterable[tuple[Sequence[Pointer], Pointer]]) -> None:
+        """Each term is an element of the left operand for each row, and a row of the panel."""
+        tile, sums = self._tile, [[total.value for total in row] for row in self.totals]
+        for a, b in terms:
+            b.k.forget_loads()  # the terms of overlapping windows read the same elements
+            b_row = [(b + j).load(tile.lanes) for j in self._columns]
+            for place, row in zip(a, sums):
+                element = place.load().splat(tile.lanes)
+                row[:] = (tile.multiply_add(x, element, total) for x, total in zip(b_row, row))
+        for total, value in zip(itertools.chain(*self.totals), itertools.chain(*sums)):
+            total.value = value
 
     def load(self, c: Pointer) -> None:
         for place, total in self._places(c):

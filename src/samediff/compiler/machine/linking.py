@@ -33,7 +33,8 @@ def address_of(function: Function, threads: int = 1) -> int:
         for each, code in zip(missing, object_codes(missing, threads)):
             library = llvm.JITLibraryBuilder().add_object_img(code)
             symbols = {name: _addresses[callee] for name, callee in each.callees}
-            for name in (*re.findall(r"^declare .*@(\w+)\(", each.text, re.M), *_IMPLIED):
+            declarations = each.text.partition("define ")[0]
+            for name in (*re.findall(r"^declare .*@(\w+)\(", declarations, re.M), *_IMPLIED):
                 library.import_symbol(name, symbols.get(name) or _c_function(name))
             tracker = library.export_symbol(ENTRY).link(_linker(), f"f{next(_library_numbers)}")
             tracker.detach()  # a worker thread may still be in the code while Python shuts down
