@@ -42,6 +42,8 @@ def size_value(
     outside: Callable[[Atom], Value | None],
 ) -> Value:
     """Evaluate `size`. `outside` may supply an atom in which no bound symbol occurs."""
+    if isinstance(size, int):
+        return k.index(size)
 
     @functools.cache
     def of_atom(atom: Atom) -> Value:
