@@ -138,6 +138,9 @@ def test_ctrl_c_stops_one_long_kernel():
     y = graph.math.tanh(x[:, None] * x).sum(1)
     y.eval({x: [1]})
     assert_ctrl_c_stops(lambda: y.eval({x: np.ones(2_000_000)}))
+    total = graph.math.tanh(x[:, None] * x).sum()
+    total.eval({x: [1]})
+    assert_ctrl_c_stops(lambda: total.eval({x: np.ones(2_000_000)}))
     fed = np.linspace(0, 1, 30_001, dtype="f4")  # enough for several slices
     expected = np.tanh(fed[::100, None] * fed).sum(1)
     found = y.eval({x: fed})

@@ -22,7 +22,10 @@ def share_out_reduction(op: Reduce, x: SDVariable) -> Replacement:
     axes = op.require_axes(op.axes, x.dims)
     sizes = [estimate_count([size]) for size in x.dims]
     is_total = all(size == 1 for axis, size in enumerate(x.dims) if axis not in axes)
-    if not is_total or x.dtype.itemsize < 4 or estimate_count(x.dims) < _LEAST_ELEMENTS:
+    # Open sizes multiply far beyond any guess, and Ctrl-C too gets through only between results.
+    open_sizes = sum(not isinstance(size, int) for size in x.dims)
+    is_long = open_sizes > 1 or estimate_count(x.dims) >= _LEAST_ELEMENTS
+    if not is_total or not is_long or x.dtype.itemsize < 4:
         return None
     kept = next((axis for axis, size in enumerate(sizes) if size >= _LEAST_PARTS), None)
     if kept is None or estimate_count(x.dims) < _LEAST_PARTS * sizes[kept]:
