@@ -46,7 +46,7 @@ class Onnx(Target):
 
     def write(self, path, random):
         model = random.choice(self.mutators).changed(random.choice(self.seeds), random)
-        path.write_bytes(sometimes_damaged(model.SerializeToString(), random))
+        path.write_bytes(sometimes_damaged(model.SerializeToString(deterministic=True), random))
 
 
 class GraphDef(Target):
@@ -62,7 +62,11 @@ class GraphDef(Target):
     def write(self, path, random):
         graph = self.mutator.changed(random.choice(self.seeds), random)
         is_text = random.random() < 0.03
-        data = text_format.MessageToString(graph).encode() if is_text else graph.SerializeToString()
+        data = (
+            text_format.MessageToString(graph).encode()
+            if is_text
+            else graph.SerializeToString(deterministic=True)
+        )
         path.write_bytes(sometimes_damaged(data, random))
 
 
@@ -96,8 +100,11 @@ class Checkpoint(Target):
             entries[key] = self.entries.changed(entries[key], random)
         elif part == "shard" and key:
             entries[key] = self.moved(entries[key], next(path.glob("*/*.data-*")), random)
-        (path / "saved_model.pb").write_bytes(model.SerializeToString())
-        records = {key.encode(): entry.SerializeToString() for key, entry in entries.items()}
+        (path / "saved_model.pb").write_bytes(model.SerializeToString(deterministic=True))
+        records = {
+            key.encode(): entry.SerializeToString(deterministic=True)
+            for key, entry in entries.items()
+        }
         chance = (part == "block") / len(records)
         index = path / "variables/variables.index"
         write_table(index, records, lambda block: sometimes_damaged(block, random, chance))

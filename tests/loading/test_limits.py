@@ -150,6 +150,12 @@ def test_an_archive_cannot_multiply_an_array(tmp_path):
         samediff.load(path)
 
 
+def test_a_rank_that_only_a_run_can_know_is_limited_too(backend):
+    model = parsed("(float[1] x, int64[n] sizes) => (y) { y = Expand (x, sizes) }")
+    with pytest.raises(samediff.SameDiffError, match=r"64"):
+        samediff.load(model, backend=backend).output({"x": [1], "sizes": [1] * 65})
+
+
 def test_text_that_doubles_is_not_computed_on_loading():
     text = np.array(["ab"], object)
     model = repeated("{y} = StringConcat ({x}, {x})", 60, "string[1]", x0=text)

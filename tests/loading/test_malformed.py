@@ -22,13 +22,14 @@ NODES = [
     ("RNN", [CUBE, normal(1, 3, 3), normal(1, 3, 3), normal(1)], {}, "needs rank 2"),
     ("Unsqueeze", [X, np.float32([np.nan])], {}, "needs integers"),
     ("CumSum", [X, np.int64([])], {}, "one integer"),
+    ("com.microsoft.QuickGelu", [X], {"alpha": "big"}, "'alpha' cannot be 'big'"),
     ("MeanVarianceNormalization", [], {}, "at least 1 inputs"),
 ]
 
 
 @pytest.mark.parametrize(("op_type", "inputs", "attributes", "message"), NODES)
 def test_a_malformed_onnx_node(op_type, inputs, attributes, message):
-    with pytest.raises(SameDiffError, match=f"{op_type}.*{message}"):
+    with pytest.raises(SameDiffError, match=f"{op_type.split('.')[-1]}.*{message}"):
         samediff.load(single_node(op_type, inputs, attributes)[0])
 
 
@@ -162,6 +163,9 @@ def test_nd4j_weights_without_the_axes_that_their_format_moves(tmp_path):
         ("Flatten", '"output_count": 1', '"output_count": 4294967296', "4,294,967,296 outputs"),
         ("Flatten", '"domain": ""', '"domain": "other"', "not supported"),
         ("MeanVarianceNormalization", '"domain": ""', '"domain": "other"', "does not know"),
+        ("MeanVarianceNormalization", '"body": null', '"body": [1]', "must be Subgraph"),
+        ("Flatten", '"stored": []', '"stored": [null]', "do not line up"),
+        ("Flatten", '"stored": []', '"stored": ["x0"]', "a source holds 'x0'"),
     ],
 )
 def test_an_archive_with_a_changed_onnx_node(tmp_path, op_type, old, new, message):

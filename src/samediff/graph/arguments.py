@@ -28,6 +28,7 @@ import numpy as np
 from samediff.core.dtypes import as_dtype
 from samediff.core.errors import ArgumentError
 from samediff.graph import records
+from samediff.graph.subgraph import Subgraph
 
 ListName: TypeAlias = Literal["i_args", "t_args", "b_args", "d_args"]
 LIST_NAMES: tuple[ListName, ...] = typing.get_args(ListName)
@@ -121,7 +122,7 @@ class _Tuple(Codec):
 
 
 @dataclasses.dataclass
-class _Text(Codec):
+class _Instance(Codec):
     kind: type
 
     def check(self, value: Any) -> Any:
@@ -129,6 +130,8 @@ class _Text(Codec):
             raise TypeError(f"it must be {self.kind.__name__}")
         return value
 
+
+class _Text(_Instance):
     def write(self, value: Any, last: bool) -> list[Any]:
         return _Tuple(Codec()).write(value.encode() if self.kind is str else value, last)
 
@@ -137,7 +140,7 @@ class _Text(Codec):
         return data.decode() if self.kind is str else data
 
 
-class _Nested(Codec):
+class _Nested(_Instance):
     def write(self, value: Any, last: bool) -> list[Any]:
         return _Text(str).write(json.dumps(records.op_to_record(value)), last)
 
@@ -184,7 +187,9 @@ def _codec(annotation: Any) -> Codec:
         return _Tuple(_codec(members[0]))
     if origin in (types.UnionType, typing.Union) and members[1:] == (types.NoneType,):
         return _Optional(_codec(members[0]))
-    return _Nested() if hasattr(annotation, "from_dict") else Codec()
+    if annotation is Subgraph:
+        return _Instance(Subgraph)
+    return _Nested(annotation) if hasattr(annotation, "from_dict") else Codec()
 
 
 class Property(NamedTuple):

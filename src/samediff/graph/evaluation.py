@@ -13,7 +13,7 @@ import numpy as np
 
 from samediff.core.dtypes import STRING, DataType
 from samediff.core.errors import OutOfMemoryError, SameDiffError, ShapeError
-from samediff.core.limits import MOST_KNOWN_ELEMENTS
+from samediff.core.limits import MOST_AXES, MOST_KNOWN_ELEMENTS
 from samediff.core.types import TensorType, ValueType, type_of
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ def _reference(op: DynamicCustomOp, inputs: Sequence[Any]) -> Any:
         with np.errstate(all="ignore"):
             return op.reference(*inputs)
     except (MemoryError, ValueError) as error:
+        if "maximum supported dimension" in str(error):
+            raise ShapeError(f"its result would pass the limit of {MOST_AXES} axes.") from None
         # For a size that it cannot even count, NumPy raises a plain ValueError.
         is_size = isinstance(error, MemoryError) or re.search("is too (big|large)", str(error))
         if isinstance(error, SameDiffError) or not is_size:

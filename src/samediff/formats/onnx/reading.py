@@ -56,7 +56,7 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
             _read_attributes(nodes, path)
     # A message never gives back the memory of a field that was cleared; its copy does not have it.
     skeleton = ModelProto.FromString(model.SerializeToString())
-    return ModelSource(skeleton, external=frozenset(external)), arrays
+    return ModelSource(skeleton, [None] * len(arrays), frozenset(external)), arrays
 
 
 def _parse(model: ModelProto, path: Path) -> dict[int, bytes]:

@@ -6,9 +6,9 @@ The file is kept as a skeleton: every initializer and tensor-valued `Constant`, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
 
@@ -44,6 +44,10 @@ class NodeSource:
     op: DynamicCustomOp
     reads: tuple[Key, ...]
 
+    def __post_init__(self) -> None:
+        _require_kind(NodeProto, [self.proto])
+        _require_kind(Key, self.reads)
+
 
 @dataclass(eq=False)
 class ModelSource:
@@ -58,6 +62,21 @@ class ModelSource:
     external: frozenset[int] = frozenset()
     # The variable that each name in the top-level graph became.
     variables: dict[str, SDVariable] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _require_kind(ModelProto, [self.model])
+        _require_kind(SDVariable | None, [*self.stored, *self.variables.values()])
+        _require_kind(int, self.external)
+        numbers = [stored_number(tensor) for _, tensor in all_tensors(self.model.graph)]
+        if numbers != list(range(len(self.stored))):
+            raise ValueError("the stored values do not line up with the model's tensors")
+
+
+def _require_kind(kind: Any, values: Iterable[object]) -> None:
+    """A source may come from a damaged archive, and would otherwise fail only on export."""
+    for value in values:
+        if not isinstance(value, kind):
+            raise TypeError(f"a source holds {value!r:.40} in the place of {kind}")
 
 
 def make_hollow(tensor: TensorProto, number: int) -> None:

@@ -11,11 +11,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from samediff.core.errors import FileError
 from samediff.formats import meanings
+from samediff.graph.subgraph import Subgraph
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
+
+# What an attribute must be, by its annotation. Not every node has a schema to be checked against.
+_KINDS: dict[str, Any] = {
+    "int": int,
+    "float": int | float,
+    "str": str,
+    "Ints": tuple,
+    "Subgraph": Subgraph,
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,10 @@ class Meaning(meanings.Meaning):
 
     def keywords(self, attributes: Mapping[str, Any], **context: Any) -> dict[str, Any]:
         """The attributes, and as much of the context as the function asks for."""
+        for name in attributes.keys() & self.signature.parameters.keys():
+            annotation = str(self.signature.parameters[name].annotation).removesuffix(" | None")
+            if not isinstance(attributes[name], _KINDS.get(annotation, object)):
+                raise FileError(f"its attribute {name!r} cannot be {attributes[name]!r:.60}.")
         asked = {key: value for key, value in context.items() if key in self.signature.parameters}
         return {**attributes, **asked}
 

@@ -39,6 +39,8 @@ def verbatim(node: Node, source_opset: int, opset: int, has_source_sizes: bool) 
         return None
     if source.reads[: len(names := listed(source.proto.input))] != tuple(names):
         return None  # the op took some of the inputs in as properties
+    if len(node.outputs) > len(source.proto.output):
+        return None  # a damaged archive gave it another node's source
     if any(isinstance(key, int) and x.weight is None for key, x in zip(source.reads, node.inputs)):
         return None  # a weight inside a subgraph has given way to a computed value
     if not _keeps_its_meaning(source.proto, source_opset, opset):
