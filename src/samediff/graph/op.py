@@ -372,9 +372,10 @@ class DynamicCustomOp(Requirements, HidesPlumbing):
 def _equal(a: DynamicCustomOp, b: object) -> bool:
     """As dataclasses compare, except that 0.0 is not -0.0: a division could tell them apart."""
     kind: type = type(a)
+    names = _compared(kind)
     if type(b) is not kind:
         return False
-    mine, theirs = (tuple(getattr(op, name) for name in _compared(kind)) for op in (a, b))
+    mine, theirs = (tuple(getattr(op, name) for name in names) for op in (a, b))
     return mine == theirs and _signs(mine) == _signs(theirs)
 
 
