@@ -56,6 +56,7 @@ CONVOLUTIONS = [
     pytest.param((6, 1, 29, 30), (20, 1, 5, 5), 1, 1, 0, "contraction", id="long-sum-in-parts"),
     pytest.param((2, 70, 31, 29), (67, 70, 3, 3), 1, 3, 3, "winograd", id="winograd-dilated"),
     pytest.param((9, 70, 29, 30), (50, 70, 3, 3), 1, 1, 1, "winograd", id="winograd-in-parts"),
+    pytest.param((2, 40, 23, 26), (41, 40, 7, 4), 1, 1, 3, "winograd", id="winograd-long-filter"),
     pytest.param((2, 50, 22, 27), (44, 50, 3, 3), 1, 1, 1, "winograd", id="winograd"),
     pytest.param((1, 96, 21, 18), (80, 48, 5, 5), 1, 1, 1, "winograd", id="winograd-grouped-5x5"),
     pytest.param((5, 140, 15, 16), (104, 140, 3, 3), 1, 1, 1, "winograd", id="winograd-gradient"),

@@ -44,7 +44,9 @@ def lower_contraction(
     a = _without_overhang(_with_even_terms(a))
     if is_transposed and (total := _in_parts(op, a, b)) is not None:
         return total
-    tile = Tile.for_columns(target, a.dtype, columns)
+    tile = Tile.for_columns(
+        target, a.dtype, columns, product(a.dims[op.batch_axes : a.ndim - op.summed_axes])
+    )
     if target.is_x86 and op.summed_axes == 1 and all(map(_fits_int16, (a, b))):
         a, b, tile = _paired(a, a.ndim - 1), _paired(b, shared - 1), replace(tile, is_paired=True)
     tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)

@@ -69,7 +69,7 @@ def _cheapest(
     """The filterings that beat the direct way by most, if any does. Costs are for one weight."""
     kernel = windows.kernel
     best, least = None, 0.9 * math.prod(kernel) * max(batch * math.prod(counts), _MEMORY_COST)
-    for most_products in (4, 6):
+    for most_products in (4, 6, 8):
         filterings = [f for taps in kernel if (f := Filtering.longest(taps, most_products))]
         points = math.prod(filtering.products for filtering in filterings)
         if len(filterings) == len(kernel) and 1 < points <= _MOST_POINTS:

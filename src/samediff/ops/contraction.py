@@ -15,6 +15,7 @@ from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.variable import Node, SDVariable
+from samediff.ops.shapes import Permute
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,16 @@ class Contract(DynamicCustomOp):
         a, b = node.inputs
         batch, shared = self.batch_axes, self.batch_axes + self.summed_axes
         rows, columns = a.ndim - shared, b.ndim - shared
-        return [
-            Contract(batch, columns)(grad, _swap_groups(b, batch, shared)),
-            Contract(batch, rows)(_swap_groups(a, batch, batch + rows), grad),
-        ]
+        of_a = Contract(batch, columns)(grad, _swap_groups(b, batch, shared))
+        if (
+            b.producer is not None
+            and b.producer.op == Permute((1, 0))
+            and a.ndim == grad.ndim == 2
+            and not batch
+        ):
+            # Computed the other way round, it lies in memory as the weights that it will update.
+            return [of_a, Contract()(grad.permute([1, 0]), a).permute([1, 0])]
+        return [of_a, Contract(batch, rows)(_swap_groups(a, batch, batch + rows), grad)]
 
 
 def _swap_groups(x: SDVariable, start: int, middle: int) -> SDVariable:

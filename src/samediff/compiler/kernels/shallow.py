@@ -30,7 +30,9 @@ from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import Size, Substitution, ceildiv, product
 
-_MOST_TERMS = 384
+_MOST_TERMS = 512
+# More terms that lie far apart are worth gathering, if many panels read them.
+_MOST_SPREAD_TERMS = 128
 # Two units with a latency of four need this many independent sums.
 _LEAST_SUMS = 8
 # What a tile costs beyond its terms, in vector multiply-adds: written out here, and shared.
@@ -49,7 +51,7 @@ def is_shallow(c: Contraction) -> bool:
         return False
     if not isinstance(c.depth, int) and (segments or c.stride_along(run) != 1):
         return False
-    if c.is_spread(run) and estimate(c.panels) > 4:
+    if c.is_spread(run) and estimate(c.panels) > 4 and estimate(c.depth) > _MOST_SPREAD_TERMS:
         return False
     length = max(estimate(_row_axes(c)[-1].extent), 1)
     shared = length * (estimate(c.depth) * c.tile.vectors + _SHARED_OVERHEAD / c.tile.rows)
@@ -75,7 +77,7 @@ def _line_cost(c: Contraction, length: int, height: int) -> int:
 def _height(c: Contraction, length: Size) -> int:
     if not isinstance(length, int):
         return c.tile.rows
-    return min(range(c.tile.rows, 1, -1), key=lambda height: _line_cost(c, length, height))
+    return min(range(c.tile.rows, 0, -1), key=lambda height: _line_cost(c, length, height))
 
 
 class _Writer:

@@ -32,10 +32,12 @@ class Tile:
     is_paired: bool = False
 
     @classmethod
-    def for_columns(cls, target: Target, dtype: DataType, columns: Size) -> Tile:
+    def for_columns(cls, target: Target, dtype: DataType, columns: Size, rows: Size = 4) -> Tile:
         """Of the tiles that the registers can hold, the quickest over this many columns."""
         if not isinstance(columns, int):
             return cls(target, dtype, 2)
+        if rows in (1, 2):  # only a wide tile has sums enough to fill the pipeline
+            return cls(target, dtype, min(max(-(-columns // target.lanes(dtype)), 1), 4))
         tiles = [cls(target, dtype, vectors) for vectors in (4, 2, 3, 1)]
         return min((tile for tile in tiles if tile.rows >= 4), key=lambda t: t._time(columns))
 

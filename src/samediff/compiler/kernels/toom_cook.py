@@ -21,9 +21,11 @@ from samediff.core.dtypes import Array
 # filters, come from there.
 Stage: TypeAlias = Literal["inputs", "outputs", "gradients", "filters"]
 
-# The positive points, by the number of products. 0.625 and 1.5 are exact in binary, and lose
-# fewer digits than the usual 1 and 2.
-_POINTS = {4: (1.0,), 6: (0.625, 1.5)}
+# The positive points, by the number of products. Of those that are exact in binary, these lose the
+# fewest digits.
+_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+# Eight products lose a bit more along each axis than six, which only a long filter repays.
+_LONG_FILTER = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Filtering:
         """The form with the most outputs, if there is one. A single tap needs no transform."""
         if taps == 1:
             return cls(1, 1)
+        most_products = most_products if taps >= _LONG_FILTER else min(most_products, 6)
         return cls(most_products + 1 - taps, taps) if taps < most_products else None
 
     @property

@@ -15,7 +15,7 @@ from samediff.compiler.machine.values import BYTE, POINTER, Pointer, Value
 from samediff.core.dtypes import INT32, INT64
 
 # Less work than this takes a few microseconds, about what handing it to a thread costs.
-_WORK_PER_THREAD = 40_000
+_WORK_PER_THREAD = 24_000
 # A long kernel is run in slices of this much work for each thread: some tens of milliseconds.
 _WORK_PER_SLICE = 2**30
 # Work is only a guess at time, so the clock has the last word. Each launch counts as some.
