@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from samediff.compiler.buffers import Buffer
 from samediff.compiler.elements import Elements, Index
@@ -10,37 +11,51 @@ from samediff.compiler.expressions import Expr, Load, Store
 from samediff.compiler.fusion import Group
 from samediff.compiler.kernels.operations import cost_of
 from samediff.core.dtypes import working_type
-from samediff.core.sizes import Size
-from samediff.graph.variable import SDVariable
+from samediff.core.sizes import Size, as_symbol
+from samediff.graph.variable import Node, SDVariable
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.reductions import Reduce
 
 
-def worth_keeping(y: SDVariable, group: Group) -> SDVariable | None:
-    """A term of a reduction along the rows of `y` that can wait in the memory of `y`."""
+class Kept(NamedTuple):
+    """A `term` of a reduction along the rows of `result`, which can wait in the result's memory."""
+
+    term: SDVariable
+    result: SDVariable
+
+
+def worth_keeping(y: SDVariable, group: Group) -> Kept | None:
     for node in group.members if group.row_reductions else ():
         if isinstance(node.op, Reduce) and (term := node.inputs[0]).producer in group.members:
             op = term.producer.op if term.producer else None
             is_costly = isinstance(op, Elementwise) and cost_of(op) > 1
             fits = term.type == y.type and y.dtype == working_type(y.dtype)
             if is_costly and fits and len(term.consumers) > 1:
-                return term
+                return Kept(term, y)
     return None
 
 
 class Keeping(Elements):
-    """The reduction stores each `term` in `buffer`. The kernel's own `index` finds it there."""
+    """The reduction stores each term in `buffer`. The kernel's own `index` finds it there."""
 
     def __init__(
-        self, buffers: Mapping[SDVariable, Buffer], term: SDVariable, buffer: Buffer, index: Index
+        self, buffers: Mapping[SDVariable, Buffer], kept: Kept, buffer: Buffer, index: Index
     ) -> None:
         super().__init__(buffers)
-        self._term, self._buffer, self._index = term, buffer, index
+        self._kept, self._buffer, self._index = kept, buffer, index
+        self._plain = Elements(buffers)
+
+    def computed(self, node: Node, index: Index) -> Expr:
+        if node.outputs[0] is self._kept.result and index != self._index:
+            # This kernel does only part of each row, and must leave the other results alone.
+            return self._plain.computed(node, index)
+        return super().computed(node, index)
 
     def at(self, x: SDVariable, index: Sequence[Size]) -> Expr:
-        if x is not self._term:
+        is_own_row = x is self._kept.term and tuple(index[:-1]) == self._index[:-1]
+        if not is_own_row or as_symbol(index[-1]) is None:
             return super().at(x, index)
         place = x.dtype, self._buffer, self._buffer.offset(index)
-        return (
-            Load(*place) if tuple(index) == self._index else Store(*place, (super().at(x, index),))
-        )
+        if index[-1] == self._index[-1]:
+            return Load(*place)
+        return Store(*place, (super().at(x, index),))
