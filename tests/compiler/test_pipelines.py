@@ -71,3 +71,19 @@ def test_weights_that_are_asked_for_are_stored():
     found = graph.output(feeds, ["weights", y])
 
     np.testing.assert_allclose(found["weights"], powers / powers.sum(-1, keepdims=True), rtol=1e-4)
+
+
+def test_products_with_unequal_batch_axes_may_meet(monkeypatch):
+    monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+    shapes = {"q": (2, 8, 144, 4), "k": (2, 8, 4, 144), "v": (2, 8, 144, 4)}
+    shapes |= {"a": (2, 8, 2), "b": (2, 2, 144)}
+    feeds = {name: rng.standard_normal(shape, dtype=np.float32) for name, shape in shapes.items()}
+
+    def gated(math, q, k, v, a, b):
+        return (math.exp(a @ b)[..., None] * math.tanh(q @ k)) @ v
+
+    graph = samediff.SameDiff()
+    y = gated(graph.math, *map(graph.placeholder, shapes, shapes.values()))
+
+    expected = gated(np, *feeds.values())
+    np.testing.assert_allclose(y.eval(feeds), expected, atol=1e-5 * np.abs(expected).max())

@@ -43,8 +43,12 @@ class Pipeline:
     def slabs(self, groups: Mapping[Node, Group]) -> Iterator[Slab]:
         """The ways to cut it that are worth a try, the best first."""
         rows = _domain(self.stages[0], groups)[: len(self.batch) + 1]
+        products = (node for node in self.stages if groups[node].anchor is not None)
+        # A product's columns lie in panels, which cannot be cut.
+        most_axes = min(len(_domain(node, groups)) - 1 for node in products)
         for slab in (Slab.of_rows(rows), Slab(self.batch)):
-            if estimate_count(list(slab.grid.values())) >= _LEAST_SLABS:
+            count = estimate_count(list(slab.grid.values()))
+            if len(slab.axes) <= most_axes and count >= _LEAST_SLABS:
                 yield slab
 
 
