@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import cast
 
 from samediff.compiler.borrowing import with_borrowing
@@ -15,8 +14,9 @@ from samediff.compiler.generation import Generator
 from samediff.compiler.jobs import Timeline, jobs_in
 from samediff.compiler.kernels.kernel import Kernel
 from samediff.compiler.kernels.pipeline import pipeline_kernel
-from samediff.compiler.lowered_ops import Branch, Commit, Loop, ReadSizes, Region, Regional, Result
+from samediff.compiler.lowered_ops import Branch, Commit, Loop, ReadSizes, Region, Result
 from samediff.compiler.machine.target import Target
+from samediff.compiler.paces import Pace, Paces
 from samediff.compiler.pipelines import Pipeline, find_pipelines
 from samediff.compiler.placement import (
     is_list_step,
@@ -45,18 +45,9 @@ from samediff.compiler.steps import (
 )
 from samediff.core.sizes import Symbol, as_symbol, symbols_in
 from samediff.graph.variable import Node, SDVariable, Weight
-from samediff.ops.gathering import AtIndices, Scatter
-from samediff.ops.logic import WrapIndex
+from samediff.ops.gathering import Scatter
 from samediff.ops.shapes import Identity
 from samediff.ops.sources import Literal
-
-
-class Pace(enum.IntEnum):
-    """How often a value changes, and so where its steps go."""
-
-    WITH_WEIGHTS = 0  # to the preparation, as packing does
-    PER_LOOP = 1  # before the loop whose body it is in
-    ALWAYS = 2
 
 
 class Scheduler:
@@ -67,7 +58,7 @@ class Scheduler:
         self.preparation: list[Step] = []
         self._bound, self._changing = set(given), set(changing)
         self._in_place: set[Node] = set()
-        self._paces: dict[SDVariable, Pace] = {}
+        self._paces = Paces()
         self._is_nested = False
         self._memo = KernelMemo()
 
@@ -94,7 +85,7 @@ class Scheduler:
         return [step for job in postponed(timeline).jobs for step in job.steps]
 
     def _block(
-        self, region: Region, steady: Collection[Symbol] = ()
+        self, region: Region, steady: Set[Symbol] = frozenset()
     ) -> tuple[list[Step], list[Step]]:
         """The steps that may go before a loop over the region, and the others.
 
@@ -102,8 +93,9 @@ class Scheduler:
         """
         nodes = needed_nodes(region, self._bound)
         on_host = set(filter(needs_host, nodes))
-        self._find_paces(region, nodes, on_host, frozenset(steady))
-        groups = fuse(nodes, on_host, self._pace)
+        self._hold_weights(region, (node for node in nodes if node not in on_host))
+        self._paces.propagate(nodes, on_host, steady, self._is_nested)
+        groups = fuse(nodes, on_host, self._paces.of)
         steps = {Pace.WITH_WEIGHTS: self.preparation, Pace.PER_LOOP: [], Pace.ALWAYS: []}
         unchecked = list(dict.fromkeys(region.graph.checks or ()))
 
@@ -118,7 +110,7 @@ class Scheduler:
         commits = [node for node in nodes if isinstance(node.op, Commit)]
         groups = {node: groups[node] for node in nodes if node in groups}
         pipelines = find_pipelines(
-            groups, lambda node: node not in on_host and self._pace(node) is Pace.ALWAYS
+            groups, lambda node: node not in on_host and self._paces.of(node) is Pace.ALWAYS
         )
         for node in groups:
             is_literal = isinstance(node.op, Literal) and node not in on_host
@@ -127,47 +119,31 @@ class Scheduler:
                     steps[Pace.ALWAYS] += self._pipeline(pipeline, groups)
             elif not is_literal and not isinstance(node.op, Commit):
                 known = len(self._bound)
-                steps[self._pace(node)] += self._steps_for(node, groups[node], node in on_host)
+                steps[self._paces.of(node)] += self._steps_for(node, groups[node], node in on_host)
                 if len(self._bound) > known:
                     check(Pace.ALWAYS, self._bound)
         if commits:
             steps[Pace.ALWAYS] += self._commit(commits, region.results[-1])
         return steps[Pace.PER_LOOP], steps[Pace.ALWAYS]
 
-    def _pace(self, node: Node) -> Pace:
-        return max((self._paces.get(y, Pace.ALWAYS) for y in node.outputs), default=Pace.ALWAYS)
-
-    def _find_paces(
-        self, region: Region, nodes: Sequence[Node], on_host: set[Node], steady: frozenset[Symbol]
-    ) -> None:
-        def hold(x: SDVariable, weight: Weight) -> None:
+    def _hold_weights(self, region: Region, nodes: Iterable[Node]) -> None:
+        """The region's stored values get places, and so do the literals among `nodes`."""
+        weights = {x: x.weight for x in region.graph.variables if x.weight is not None}
+        for node in nodes:
+            if isinstance(node.op, Literal):
+                weights[node.outputs[0]] = Weight(node.op.array.copy())
+        for x, weight in weights.items():
             self.places[x] = place_for(x.type)
             self.weights[self.places[x]] = weight
             self._paces[x] = Pace.ALWAYS if weight in self._changing else Pace.WITH_WEIGHTS
 
-        for x in region.graph.variables:
-            if x.weight is not None:
-                hold(x, x.weight)
-        for node in nodes:
-            stays = isinstance(node.op, Result | Commit | Regional | ReadSizes) or is_list_step(
-                node
-            )
-            if node in on_host or stays:
-                continue
-            (y,), paces = node.outputs, [self._paces.get(x, Pace.ALWAYS) for x in node.inputs]
-            if self._is_nested and isinstance(node.op, AtIndices | WrapIndex):
-                # A wrong index must not fail a run that never enters this region.
-                paces.append(Pace.PER_LOOP if steady else Pace.ALWAYS)
-            if isinstance(node.op, Literal):
-                hold(y, Weight(node.op.array.copy()))
-            elif not (symbols := y.type.symbols):
-                self._paces[y] = max(paces, default=Pace.WITH_WEIGHTS)
-            elif symbols <= steady:
-                self._paces[y] = max([Pace.PER_LOOP, *paces])
+    @property
+    def _buffers(self) -> dict[SDVariable, Buffer]:
+        # A generator meets only tensors in memory: any op that reads something else has no kernel.
+        return cast(dict[SDVariable, Buffer], self.places)
 
     def _generator(self) -> Generator:
-        # A generator meets only tensors in memory: any op that reads something else has no kernel.
-        return Generator(self.target, cast(dict[SDVariable, Buffer], self.places), self._memo)
+        return Generator(self.target, self._buffers, self._memo)
 
     def _steps_for(self, node: Node, group: Group, on_host: bool) -> list[Step]:
         generator = self._generator()
@@ -178,18 +154,16 @@ class Scheduler:
 
         steps: list[Step] = []
         first = self.places.get(node.inputs[0]) if node.inputs else None
-        if first and (
-            node in self._in_place or (isinstance(node.op, Result) and isinstance(first, Linked))
-        ):
+        returns_list = isinstance(node.op, Result) and isinstance(first, Linked)
+        if first and (returns_list or node in self._in_place):
             self.places[node.outputs[0]] = first
             if isinstance(node.op, Scatter):
                 generator.scatter_into(cast(Buffer, first), node.op, *node.inputs)
         elif on_host or is_list_step(node):
             op = Identity() if isinstance(node.op, Result) else node.op
             inputs, (outputs, binds) = list(map(dense, node.inputs)), self._place_outputs(node)
-            steps = [
-                (HostStep if on_host else ListStep)(op, inputs, outputs, binds, str(node.source))
-            ]
+            kind = HostStep if on_host else ListStep
+            steps = [kind(op, inputs, outputs, binds, str(node.source))]
         elif isinstance(node.op, ReadSizes):
             elements = map(as_symbol, node.outputs[0].tensor_type.elements.flat)
             offsets = {s: i for i, s in enumerate(elements) if s and s not in self._bound}
@@ -208,7 +182,7 @@ class Scheduler:
         """One launch or, if no way to cut the values holds, the stages' own."""
         stages = [node for node in pipeline.stages if node.outputs[0] not in self.places]
         for slab in pipeline.slabs(groups):
-            buffers, kernels = ChainMap({}, cast(dict[SDVariable, Buffer], self.places)), []
+            buffers, kernels = ChainMap({}, self._buffers), []
             with contextlib.suppress(OutsideSlabError):
                 for node in stages:
                     stores = node in pipeline.ends
@@ -225,9 +199,7 @@ class Scheduler:
         places = [self.places.setdefault(y, place_for(y.type)) for y in node.outputs]
         symbols = [as_symbol(size) for p in places if isinstance(p, Buffer) for size in p.shape]
         symbols += [place.handle for place in places if isinstance(place, Linked)]
-        binds = [
-            symbol for symbol in dict.fromkeys(symbols) if symbol and symbol not in self._bound
-        ]
+        binds = [s for s in dict.fromkeys(symbols) if s and s not in self._bound]
         self._bound.update(binds)
         return places, binds
 
@@ -236,14 +208,11 @@ class Scheduler:
         region: Region,
         carried: Sequence[Place],
         shared: Sequence[SDVariable],
-        steady: Collection[Symbol] = (),
+        steady: Set[Symbol] = frozenset(),
     ) -> tuple[list[Step], list[Step]]:
         self.places.update(zip(region.parameters, [*carried, *(self.places[x] for x in shared)]))
         for inner, x in zip(region.parameters[len(carried) :], shared):
-            is_fixed = self._paces.get(x) is Pace.WITH_WEIGHTS
-            self._paces[inner] = (
-                Pace.WITH_WEIGHTS if is_fixed else Pace.PER_LOOP if steady else Pace.ALWAYS
-            )
+            self._paces.share(x, inner, steady)
         outside = set(self._bound), self._is_nested
         self._is_nested = True
         steps = self._block(region, steady)

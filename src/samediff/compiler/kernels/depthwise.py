@@ -37,14 +37,10 @@ class DepthwiseConvolution:
 
 def depthwise_kernel(c: DepthwiseConvolution) -> Kernel:
     k, channels, dtype = KernelWriter(c.target), c.images.channels, c.weights.dtype
-    writer, lanes, length = (
-        StripWriter(k, c.strips, c.images),
-        c.target.lanes(dtype),
-        c.strips.length,
-    )
-    per_item = max(
-        _PRODUCTS_PER_ITEM // (math.prod(c.strips.windows.kernel) * channels * length), 1
-    )
+    writer = StripWriter(k, c.strips, c.images)
+    lanes, length = c.target.lanes(dtype), c.strips.length
+    strip_products = math.prod(c.strips.windows.kernel) * channels * length
+    per_item = max(_PRODUCTS_PER_ITEM // strip_products, 1)
     index = c.epilogue.result.index
     loads = c.epilogue.streams(symbols_in(*index[:-1]), *symbols_in(index[-1]))
     with k.loop(k.begin * per_item, (k.end * per_item).min(k.size(c.strips.count))) as strip:
@@ -55,8 +51,8 @@ def depthwise_kernel(c: DepthwiseConvolution) -> Kernel:
             # The last vector overlaps the one before it, rather than being shorter.
             channel = start.min(channels - lanes) if channels % lanes else start
             writer.fetch(start, lanes)
-            for x in streams:
-                fetch_share(x, length, start, lanes)
+            for stream in streams:
+                fetch_share(stream, length, start, lanes)
             sums = [k.variable(k.constant(0, dtype).splat(lanes)) for _ in range(length)]
             with k.loop(writer.rows) as row:
                 weights = k.pointer(c.weights) + channel + row * (writer.taps * channels)
@@ -77,12 +73,10 @@ def _finish(
     channel: Value,
     sums: Sequence[Variable],
 ) -> None:
+    """Run the epilogue on the first `count` sums of the strip at `corner`."""
     *pixel, column = c.epilogue.result.index
-    (axis,), along, lanes = (
-        symbols_in(column),
-        as_symbol(pixel[-1]),
-        c.target.lanes(c.weights.dtype),
-    )
+    (axis,), along = symbols_in(column), as_symbol(pixel[-1])
+    lanes = c.target.lanes(c.weights.dtype)
 
     def scope_at(step: Value | int) -> Scope:
         scope = Scope(k, bindings_of(pixel, [*corner[:-1], corner[-1] + step]))

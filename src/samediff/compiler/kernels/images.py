@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from samediff.compiler.expressions import Load
 from samediff.compiler.kernels.kernel import KernelWriter
 from samediff.compiler.machine.values import Pointer, Value
-from samediff.core.sizes import Shape, Symbol, as_symbol
+from samediff.core.sizes import Shape, Size, Symbol, as_symbol
 
 
 class Images(NamedTuple):
@@ -43,6 +43,6 @@ class Images(NamedTuple):
         return (functools.reduce(Value.__or__, margins) < 0).select(zeros.address, inside)
 
 
-def bindings_of(index: Shape, values: Sequence[Value]) -> dict[Symbol, Value]:
+def bindings_of(index: Sequence[Size], values: Sequence[Value]) -> dict[Symbol, Value]:
     """An axis of size 1 has no symbol."""
     return {s: value for s, value in zip(map(as_symbol, index), values) if s is not None}

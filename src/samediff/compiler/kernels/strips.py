@@ -22,6 +22,7 @@ MOST_ROW_TAPS, MOST_TAPS = 64, 512
 # With so many taps and one input, a strip fills sixteen registers.
 _LONGEST_STRIP, _TAPS_AT_ONCE = 8, 7
 _ADDRESSES_AT_ONCE = 4
+# How many rows of the next strip's inputs are fetched ahead.
 _MOST_AHEAD = 2
 
 
@@ -59,6 +60,8 @@ class Strips:
 
 
 class StripWriter:
+    """Reads the inputs of one strip at a time: the one that `start` was last given."""
+
     def __init__(self, k: KernelWriter, strips: Strips, images: Images) -> None:
         self._k, self._strips, self._images = k, strips, images
         *outer, self.taps = strips.windows.kernel
@@ -73,6 +76,7 @@ class StripWriter:
         self._pixels = sorted(self._readers)
         self._width = -(-len(self._pixels) // _ADDRESSES_AT_ONCE) * _ADDRESSES_AT_ONCE
         self._table, self._zeros = k.array(POINTER, self.rows * self._width), images.zeros(k)
+        self._ahead: list[Pointer] = []
 
     def start(self, strip: Value) -> tuple[list[Value], Value]:
         """Fill in the table. Gives the first output's batch entry and position, and how many."""
@@ -94,29 +98,25 @@ class StripWriter:
                 across = left + k.indices(pixels[first : first + _ADDRESSES_AT_ONCE])
                 addresses = self._images.address([k.index(0), entry, *line, across], self._zeros)
                 (self._table + row * self._width + first).store(addresses)
-        # The rows that no line of outputs has read before, from where the next strip starts.
-        last = [
-            start + (taps - 1) * step
-            for start, taps, step in zip(starts, windows.kernel, windows.dilations)
-        ]
-        lines = (
-            [[*last[:-1], last[-1] - i] for i in range(min(windows.strides[-2], _MOST_AHEAD))]
-            if last
-            else [[]]
-        )
-        following = left + (self._pixels[-1] + 1)
-        self._ahead = [
-            self._images.pixel(k, [k.index(0), entry, *line, following]) for line in lines
-        ]
+        self._ahead = self._following(entry, starts, left + (self._pixels[-1] + 1))
         rest = (k.size(strips.counts[-1]) - outputs[-1]).min(strips.length)
         return [entry, *outputs], k.index(strips.length) if strips.is_even else rest
 
+    def _following(self, entry: Value, starts: Sequence[Value], left: Value) -> list[Pointer]:
+        """The rows that no line of outputs has read before, from the pixel at `left` on."""
+        k, windows = self._k, self._strips.windows
+        axes = zip(starts, windows.kernel, windows.dilations)
+        lines = [last := [start + (taps - 1) * step for start, taps, step in axes]]
+        if last:
+            new_rows = min(windows.strides[-2], _MOST_AHEAD)
+            lines += ([*last[:-1], last[-1] - row] for row in range(1, new_rows))
+        return [self._images.pixel(k, [k.index(0), entry, *line, left]) for line in lines]
+
     def fetch(self, channel: Value, lanes: int) -> None:
         """Ask for a vector's share of the next strip's inputs. In order, they come sooner."""
+        pixels = self._strips.length * self._strips.windows.strides[-1]
         for line in self._ahead:
-            fetch_share(
-                line, self._strips.length * self._strips.windows.strides[-1], channel, lanes
-            )
+            fetch_share(line, pixels, channel, lanes)
 
     def tap_groups(self) -> Iterator[range]:
         """As many taps of a row at a time as the registers hold."""
@@ -130,9 +130,8 @@ class StripWriter:
         """Each input that these outputs read through these taps, with the output and the tap."""
         addresses, dtype = self._table + row * self._width, self._images.element.dtype
         for column, pixel in enumerate(self._pixels):
-            if pairs := [
-                (o, tap) for o, tap in self._readers[pixel] if o in outputs and tap in taps
-            ]:
+            pairs = [(o, tap) for o, tap in self._readers[pixel] if o in outputs and tap in taps]
+            if pairs:
                 x = (Pointer(addresses[column], dtype) + channel).load(lanes)
                 yield from ((x, output, tap) for output, tap in pairs)
 
