@@ -25,8 +25,9 @@ if case == "during":
     regression().fit(failing())
 elif case == "before":
     regression().fit(list(failing()))
-elif case == "exit first" and rank == 1:
-    sys.exit("the disk of rank 1 is gone")
+elif case == "between":
+    (graph := regression()).fit(examples())
+    graph.fit(list(failing()))
 elif case == "exit":
     (graph := regression()).fit(examples())
     if rank == 1:

@@ -36,8 +36,14 @@ def test_two_ranks_reach_the_weights_of_one_process(tmp_path):
         assert len(list((tmp_path / "two" / name).iterdir())) == 2  # one writer, two epochs
 
 
-@pytest.mark.parametrize("case", ["before", "during", "exit", "exit first"])
+@pytest.mark.parametrize("case", ["before", "during", "between", "exit"])
 def test_a_failing_rank_ends_the_job_with_its_error(case, tmp_path):
     result = job(tmp_path, case, MPIEXEC, "-n", "2")
     assert result.returncode != 0
     assert "the disk of rank 1 is gone" in result.stderr
+
+
+def test_a_rank_keeps_the_hooks_of_its_interpreter():
+    hooks = "(sys.exit, sys.excepthook)"
+    script = f"import sys; hooks = {hooks}; import samediff; assert hooks == {hooks}"
+    subprocess.run([MPIEXEC, "-n", "2", sys.executable, "-c", script], timeout=240, check=True)

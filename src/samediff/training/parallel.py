@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -44,8 +44,10 @@ class Ranks:
         return [value for (value,) in parcels]
 
     def leave(self) -> None:
-        """Tell any rank that is waiting for this one that it waits in vain."""
-        if not self._has_failed and not self._mpi.Is_finalized():
+        """At exit: tell any rank that is waiting for this one that it waits in vain."""
+        if _has_crashed():
+            self.abort_at_exit()
+        elif not self._has_failed and not self._mpi.Is_finalized():
             self._world.allgather([])
 
     def adopt_first(self, weights: Iterable[Weight]) -> None:
@@ -93,38 +95,18 @@ def launched_ranks() -> Ranks | None:
     return ranks
 
 
-def _end_the_job() -> None:
-    if not launched_ranks.cache_info().currsize:
-        # Of a rank that has not yet joined, mpiexec overlooks an exit status but not a signal.
+def _has_crashed() -> bool:
+    """Whether the script has ended by an exception. `SystemExit` leaves no such trace."""
+    return hasattr(sys, "last_value")
+
+
+def _leave_without_joining() -> None:
+    """Of a rank that never joined the others, MPICH overlooks an exit status but not a signal."""
+    if _has_crashed() and not launched_ranks.cache_info().currsize:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         signal.raise_signal(signal.SIGTERM)
-    elif ranks := launched_ranks():
-        ranks.abort_at_exit()
-
-
-class _Exit(SystemExit):
-    """No hook sees SystemExit, and `atexit` is not told the status. So this one tells."""
-
-    def __del__(self) -> None:
-        was_never_caught = sys._getframe().f_back is None
-        has_joined = launched_ranks.cache_info().currsize
-        if was_never_caught and self.code not in (None, 0) and not has_joined:
-            atexit.register(_end_the_job)  # by when its message has been printed
-
-
-def _end_the_job_on_errors() -> None:
-    report = sys.excepthook
-
-    def report_and_abort(*error: Any) -> None:
-        report(*error)
-        _end_the_job()
-
-    def leave(status: Any = None, /) -> NoReturn:
-        raise _Exit(status)
-
-    sys.excepthook, sys.exit = report_and_abort, leave
 
 
 if _is_launched():  # on import, since a rank may fail while it is still reading its data
-    _end_the_job_on_errors()
+    atexit.register(_leave_without_joining)
