@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import THREADS
-from benchmarks.measuring import apart, bytes_per_second, linux_fact, measure
+from benchmarks.measuring import apart, bytes_per_second, linux_fact, measure, print_row
 from benchmarks.workloads import WORKLOADS
 
 PEERS = ["onnxruntime", "openvino", "torch"]
@@ -47,10 +47,6 @@ def cell(figures):
         return ""
     memory = f", {figures.megabytes:.0f} MB" if figures.megabytes else ""
     return f"{figures.seconds * 1e3:.4g} ms{memory}"
-
-
-def print_row(cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():

@@ -33,9 +33,13 @@ def measure(workload, engine, path):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    # Not getrusage, whose peak a process inherits from its parent.
+    return answers, Figures(statistics.median(times), peak_megabytes())
+
+
+def peak_megabytes():
+    """Of this process alone: `getrusage` would count the peak of its parent too."""
     kilobytes = linux_fact("self/status", r"VmHWM:\s*(\d+)")
-    return answers, Figures(statistics.median(times), kilobytes and int(kilobytes) / 1024)
+    return kilobytes and int(kilobytes) / 1024
 
 
 def bytes_per_second():
@@ -50,3 +54,7 @@ def linux_fact(file, pattern):
     path = Path("/proc", file)
     found = path.exists() and re.search(pattern, path.read_text())
     return found[1] if found else None
+
+
+def print_row(cells):
+    print(f"| {' | '.join(cells)} |", flush=True)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import THREADS, engines
-from benchmarks.__main__ import print_row
-from benchmarks.measuring import apart, linux_fact
-from benchmarks.workloads import WORKLOADS, Training, noise
+from benchmarks.measuring import apart, peak_megabytes, print_row
+from benchmarks.workload import noise
+from benchmarks.workloads import WORKLOADS, Training
 
 _STEPS = 6
 _FIRST_TIMED = 2
@@ -36,14 +36,6 @@ def runs_for(question, batch):
     return [Run(size, recompute=r) for size in (batch, 10 * batch) for r in (False, True)]
 
 
-def export(name, path):
-    torch, workload = engines.pytorch(), WORKLOADS[f"train/{name}"]
-    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "opset_version": 17}
-    warnings.simplefilter("ignore", DeprecationWarning)
-    x = torch.from_numpy(noise(workload.shape))
-    torch.onnx.export(workload.network(path), (x,), path, dynamo=False, **options)
-
-
 def train(name, path, run):
     """What each rank does. Its figures go to a file, since the ranks share one output."""
     import samediff
@@ -57,13 +49,13 @@ def train(name, path, run):
         (error * error).mean(), samediff.Adam(engines.RATE), recompute=run.recompute
     )
     losses, ends = zip(*((graph.fit_batch(feeds), time.perf_counter()) for _ in range(_STEPS)))
-    kilobytes = linux_fact("self/status", r"VmHWM:\s*(\d+)")
+    seconds = median(np.diff(ends)[_FIRST_TIMED - 1 :])
     with open(f"{path}.figures", "a") as file:
-        print(json.dumps([median(np.diff(ends)[_FIRST_TIMED - 1 :]), kilobytes, losses]), file=file)
+        print(json.dumps([seconds, peak_megabytes(), losses]), file=file)
 
 
 def measure(name, path, run):
-    """The slowest rank's seconds for a step, its peak kilobytes, and the losses."""
+    """The slowest rank's seconds for a step, its peak megabytes, and the losses."""
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
     launcher = [mpiexec, "-n", str(run.ranks)] if run.ranks > 1 else []
     program = f"from benchmarks.scaling import Run, train; train({name!r}, {path!r}, {run!r})"
@@ -88,12 +80,13 @@ def main():
         parser.error("--batch and --rounds must be 1 or more.")
     found = {run: [] for run in runs_for(options.question, options.batch)}
     with tempfile.TemporaryDirectory() as folder:
-        apart(export, options.network, path := str(Path(folder, "model.onnx")))
+        path, workload = str(Path(folder, "model.onnx")), WORKLOADS[f"train/{options.network}"]
+        apart(partial(workload.prepare, path, open_batch=True))
         for run in list(found) * options.rounds:
-            seconds, kilobytes, losses = measure(options.network, path, run)
+            seconds, megabytes, losses = measure(options.network, path, run)
             if not np.allclose(losses, expected.setdefault(run.batch, losses), rtol=1e-3):
                 sys.exit(f"{run} has the losses {losses}, not {expected[run.batch]}.")
-            found[run].append((seconds, f"{int(kilobytes) >> 10}" if kilobytes else ""))
+            found[run].append((seconds, f"{megabytes:.0f}" if megabytes else ""))
     print_row(["Batch", "Ranks", "Threads", "Recompute", "ms", "Examples a second", "MB a rank"])
     print_row(["---:"] * 7)
     for run, (seconds, megabytes) in zip(found, map(min, found.values())):

@@ -27,6 +27,7 @@ from samediff.ops.namespaces.eager import (
     random,
     rnn,
 )
+from samediff.training.checkpoints import CheckpointListener
 from samediff.training.config import TrainingConfig
 from samediff.training.debugging import (
     ExecDebuggingListener,
@@ -34,18 +35,13 @@ from samediff.training.debugging import (
     ProfilingListener,
 )
 from samediff.training.diagnosis import NotFiniteError
-from samediff.training.display import ProgressBar, TensorBoardListener
+from samediff.training.display import ProgressBar, ScoreListener, TensorBoardListener
+from samediff.training.early_stopping import EarlyStopping
 from samediff.training.evaluation.classification import Evaluation, EvaluationBinary
 from samediff.training.evaluation.curves import ROC, EvaluationCalibration, ROCBinary, ROCMultiClass
 from samediff.training.evaluation.regression import CustomEvaluation, RegressionEvaluation
 from samediff.training.history import History
-from samediff.training.listeners import (
-    CheckpointListener,
-    EarlyStopping,
-    HistoryListener,
-    Listener,
-    ScoreListener,
-)
+from samediff.training.listeners import HistoryListener, Listener
 from samediff.training.regularization import L1Regularization, L2Regularization, WeightDecay
 from samediff.training.schedules import (
     CosineSchedule,

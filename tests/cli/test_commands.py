@@ -159,6 +159,23 @@ def test_finetune_resumes_to_the_same_file(samediff, photos, tmp_path, monkeypat
     assert (tmp_path / "t.onnx").read_bytes() == (tmp_path / "whole.onnx").read_bytes()
 
 
+def test_finetune_writes_an_archive_of_a_model_whose_batch_it_freed(samediff):
+    np.savez("d.npz", x=X, y=[0, 1, 0, 1])
+    options = ["-o", "t.samediff", "--epochs", 1, "--backend", "reference"]
+    assert "Freed" in samediff("finetune", classifier("m.onnx", batch=1), "d.npz", *options).err
+    assert sd.load("t.samediff", backend="reference").output_single({"x": X}).shape == (4, 2)
+
+
+@pytest.mark.parametrize("command", ["bench", "view"])
+def test_an_input_named_without_its_suffix_is_not_made_up_as_well(command, samediff):
+    graph = sd.SameDiff()
+    graph.outputs = [-graph.placeholder("x:0", (None,))]
+    graph.save("m.samediff")
+    np.save("x.npy", np.ones(3, np.float32))
+    printed = samediff(command, "m.samediff", "--input", "x=x.npy").err
+    assert "Feeding" not in printed and "Warning" not in printed
+
+
 def test_numbered_folders_keep_their_numbers(samediff, tmp_path):
     for number in range(11):
         (tmp_path / f"d/{number}").mkdir(parents=True)

@@ -1,10 +1,8 @@
 """Graphs on which a shortcut of the compiler's would give another answer than the plain way."""
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 import pytest
+from service.support import Meanwhile
 
 import samediff
 from samediff.backends.executable import prepare
@@ -47,22 +45,6 @@ def test_a_stored_image_may_hold_nan(graph):
     corner = y.sum((0, 1))[:2, :2].eval()
 
     np.testing.assert_array_equal(corner, [[np.nan, 9 * 32 * 32], [9 * 32 * 32] * 2])
-
-
-@dataclass(frozen=True)
-class Meanwhile(samediff.DynamicCustomOp):
-    """Does in the middle of a run what another thread might."""
-
-    op_name = "meanwhile"
-    actions: ClassVar[list] = []
-
-    def infer(self, x):
-        return [x]
-
-    def reference(self, x):
-        while self.actions:
-            self.actions.pop()()
-        return [x]
 
 
 def test_a_value_assigned_during_an_update_is_used_by_the_next(backend):

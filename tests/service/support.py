@@ -58,7 +58,7 @@ def countdown(backend="compiled"):
 class Meanwhile(samediff.DynamicCustomOp):
     """Passes its input on, and in the middle of that run calls the `actions`, once."""
 
-    op_name = "meanwhile_in_service"
+    op_name = "meanwhile"
     actions: ClassVar[list] = []
 
     def infer(self, x):

@@ -186,6 +186,21 @@ def test_checkpoints_are_thinned(tmp_path):
     assert sd.load(listener.latest).training_state.epoch == 8
 
 
+def test_a_tilde_in_a_path_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    listeners = [
+        sd.CheckpointListener("~/run"),
+        sd.TensorBoardListener("~/logs"),
+        sd.ProfilingListener("~/trace.json"),
+    ]
+    regression("compiled").fit(examples(), listeners=listeners).save_picture("~/curves.png")
+    assert {"run", "logs", "trace.json", "curves.png"} <= {path.name for path in tmp_path.iterdir()}
+    assert listeners[0].latest.parent == tmp_path / "run"
+    assert not (tmp_path / "~").exists()
+
+
 def test_early_stopping_keeps_the_best_weights():
     graph = sd.SameDiff(backend="reference")
     w = graph.var("w", 0.0)

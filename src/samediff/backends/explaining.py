@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
 
 from samediff.core.sizes import Size, Substitution
 from samediff.core.text import printable
@@ -80,7 +81,7 @@ class Plan:
             event = {"name": step.node, "cat": step.kind, "args": details}
             events.append(event | {"ph": "X", "pid": 0, "ts": start, "dur": step.seconds * 1e6})
             start += step.seconds * 1e6
-        with replacing(path) as file:
+        with replacing(os.path.expanduser(path)) as file:
             file.write(json.dumps({"traceEvents": events}).encode())
 
     def __repr__(self) -> str:
@@ -116,7 +117,7 @@ def plan_from(
             before = end
 
     def seconds(step: object) -> float:
-        return statistics.median(totals[step] for totals in runs)
+        return float(np.median([totals[step] for totals in runs]))
 
     def work(ops: Sequence[str]) -> tuple[str, ...]:
         return tuple(op for op in ops if op not in _FREE_OPS) or ("copy",)

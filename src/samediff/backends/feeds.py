@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from samediff.core.types import ListType, OptionalType, TensorType, ValueType
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType
+
+# Values by placeholder, or by its name.
+Feeds: TypeAlias = Mapping[Any, Any]
 
 
 def keys_for(graph: Graph, inputs: Sequence[SDVariable], keys: Sequence[Any]) -> list[Any]:
@@ -45,7 +48,7 @@ def keys_for(graph: Graph, inputs: Sequence[SDVariable], keys: Sequence[Any]) ->
     return [by_name[x.name] for x in inputs]
 
 
-def require_mapping(feeds: object) -> Mapping[Any, Any]:
+def require_mapping(feeds: object) -> Feeds:
     if not isinstance(feeds, Mapping):
         raise FeedError(
             f"feeds map names to arrays, as in {{'x': array}}, but found {type(feeds).__name__}."

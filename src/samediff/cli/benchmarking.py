@@ -7,20 +7,10 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.files import feeds_from, files_in, made_up, require_target
-from samediff.cli.terminal import (
-    Inputs,
-    Model,
-    Outputs,
-    Shapes,
-    Threads,
-    counted,
-    note,
-    parsed_shapes,
-    print_table,
-    show,
-    working,
-)
+from samediff.cli.arguments import Inputs, Model, Outputs, Shapes, Threads, parsed_shapes
+from samediff.cli.feeding import feeds_from, files_in, made_up
+from samediff.cli.targets import require_target
+from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.dtypes import Array
 from samediff.graph.graph import Graph
 from samediff.loading import load
@@ -61,7 +51,7 @@ def bench(
         if kernels:
             show(f"\n{plan}")
         if trace is not None:
-            plan.save_trace(trace.expanduser())
+            plan.save_trace(trace)
             note(f"Wrote {trace}")
 
 

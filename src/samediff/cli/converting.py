@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.files import require_target
-from samediff.cli.terminal import Model, Outputs, Shapes, note, parsed_shapes, working
+from samediff.cli.arguments import Model, Outputs, Shapes, parsed_shapes
+from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
+from samediff.cli.terminal import note, working
 from samediff.core.errors import ArgumentError, quoted
 from samediff.loading import load
 from samediff.training.gradient_outputs import add_gradient_outputs
@@ -40,7 +41,7 @@ def convert(
     ] = False,
 ) -> None:
     """Write a model as .onnx or .samediff, with gradients if asked."""
-    require_target(target, (".onnx", ".samediff"), [model])
+    require_target(target, MODEL_SUFFIXES, [model])
     if (losses or wrt or cotangents) and not gradients:
         raise ArgumentError("--loss, --wrt and --cotangents need --gradients. Add that.")
     with working(f"Loading {model}"):
@@ -52,6 +53,5 @@ def convert(
         note(f"Differentiating {', plus '.join(added.terms)}")
         note(f"New outputs: {quoted(names[:_MOST_NAMES_SHOWN])}{rest}")
     with working(f"Writing {target}"):
-        is_onnx = target.suffix.lower() == ".onnx"
-        graph.save(target, opset=opset, keep_signature=not (shapes and is_onnx))
+        save_model(graph, target, has_new_shapes=bool(shapes), opset=opset)
     note(f"Wrote {target}")

@@ -13,8 +13,9 @@ import numpy as np
 import typer
 
 import samediff
-from samediff.cli.files import require_target
-from samediff.cli.terminal import Backend, BackendOption, Threads, note, print_table
+from samediff.cli.arguments import Backend, BackendOption, Threads
+from samediff.cli.targets import require_target
+from samediff.cli.terminal import note, print_table
 from samediff.core.dtypes import Array
 from samediff.graph.graph import Graph
 

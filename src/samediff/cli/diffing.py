@@ -10,22 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from samediff.backends.options import BackendName, Precision
-from samediff.cli.files import feeds_from, made_up
-from samediff.cli.terminal import (
-    Inputs,
-    Outputs,
-    Shapes,
-    Threads,
-    parsed_shapes,
-    print_table,
-    show,
-    working,
-)
-from samediff.comparing.models import (
-    Comparison,
-    compare,
-    has_narrow_floats,
-)
+from samediff.cli.arguments import Inputs, Outputs, Shapes, Threads, parsed_shapes
+from samediff.cli.feeding import feeds_from, made_up
+from samediff.cli.terminal import print_table, show, working
+from samediff.comparing.models import Comparison, compare, has_narrow_floats
 from samediff.comparing.parting import Pair
 from samediff.comparing.signatures import feeds_for
 from samediff.comparing.values import Gap, Tolerance

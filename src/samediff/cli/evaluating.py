@@ -11,7 +11,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from samediff.cli.terminal import (
+from samediff.cli.arguments import (
     Backend,
     BackendOption,
     BatchSize,
@@ -23,13 +23,10 @@ from samediff.cli.terminal import (
     Shapes,
     Size,
     Threads,
-    counted,
-    note,
     parsed_preprocessing,
     parsed_shapes,
-    show,
-    working,
 )
+from samediff.cli.terminal import counted, note, show, working
 from samediff.core.errors import ArgumentError, FeedError, UnknownNameError
 from samediff.graph.variable import SDVariable
 from samediff.loading import load

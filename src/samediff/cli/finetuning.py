@@ -9,9 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import samediff
-from samediff.cli.evaluating import examples_for
-from samediff.cli.files import require_target
-from samediff.cli.terminal import (
+from samediff.cli.arguments import (
     Backend,
     BackendOption,
     BatchSize,
@@ -23,12 +21,11 @@ from samediff.cli.terminal import (
     Shapes,
     Size,
     Threads,
-    counted,
-    note,
     parsed_shapes,
-    print_table,
-    working,
 )
+from samediff.cli.evaluating import examples_for
+from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
+from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.dtypes import working_type
 from samediff.core.errors import ArgumentError, FeedError, quoted
 from samediff.training.classifiers.batching import (
@@ -106,10 +103,9 @@ def finetune(
 ) -> None:
     """Tune a classifier to the classes in a data set."""
     ranks = launched_ranks()  # first, so that the others notice if this one fails
-    require_target(out, (".onnx", ".samediff"), [model, data])
-    require_target(
-        checkpoint := out.expanduser().with_suffix(".checkpoint.samediff"), (), [model, data]
-    )
+    require_target(out, MODEL_SUFFIXES, [model, data])
+    checkpoint = out.with_suffix(".checkpoint.samediff")
+    require_target(checkpoint, (), [model, data])
     require_target(curves, (".png",), [model, data])
     if head_only and lora:
         raise ArgumentError("--head-only leaves nothing for --lora to tune. Choose one.")
@@ -144,7 +140,7 @@ def finetune(
         batch_statistics=batch_statistics,
     )
 
-    judged_on = held_out if len(held_out) else training
+    judged_on = held_out if held_out else training
     with working("Evaluating"):
         before = judged(logits, judged_on, examples.classes, batch_size).metrics()
     checkpoints = samediff.CheckpointListener(
@@ -164,7 +160,7 @@ def finetune(
             epochs,
             baked or batch_size,
             seed=seed,
-            validation=feeds(held_out) if len(held_out) else None,
+            validation=feeds(held_out) if held_out else None,
             evaluations=samediff.Evaluation(output=rows, labels=labels),
             listeners=[checkpoints, *([samediff.TensorBoardListener(logs)] if logs else [])],
             resume=resume,
@@ -176,15 +172,13 @@ def finetune(
         raise
     if ranks and ranks.rank:
         return
-    graph.save(out, keep_signature=not (is_freed or shapes))
+    save_model(graph, out, has_new_shapes=bool(is_freed or shapes))
     note(f"Wrote {out}")
     if curves:
-        history.save_picture(curves.expanduser())
+        history.save_picture(curves)
     with working("Evaluating"):
         after = judged(logits, judged_on, examples.classes, batch_size).metrics()
-    print(
-        f"On {counted(len(judged_on), ('held-out' if len(held_out) else 'training') + ' example')}:"
-    )
+    show(f"On {counted(len(judged_on), 'held-out example' if held_out else 'training example')}:")
     table = [(metric, f"{before[metric]:.4f}", f"{after[metric]:.4f}") for metric in after]
     print_table([("", "before", "after"), *table])
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from samediff.cli.terminal import Model, Outputs, Shapes, counted, parsed_shapes, print_table, show
+from samediff.cli.arguments import Model, Outputs, Shapes, parsed_shapes
+from samediff.cli.terminal import counted, print_table, show
 from samediff.loading import load
 from samediff.viewing.report import report
 

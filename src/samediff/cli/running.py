@@ -10,8 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from samediff.cli.files import feeds_from, files_in, require_target
-from samediff.cli.terminal import (
+from samediff.cli.arguments import (
     Backend,
     BackendOption,
     Deviation,
@@ -22,13 +21,12 @@ from samediff.cli.terminal import (
     Shapes,
     Size,
     Threads,
-    note,
     parsed_preprocessing,
     parsed_shapes,
-    print_table,
-    show,
-    working,
 )
+from samediff.cli.feeding import feeds_from, files_in
+from samediff.cli.targets import require_target
+from samediff.cli.terminal import note, print_table, show, working
 from samediff.core.dtypes import STRING, Array, is_float
 from samediff.core.errors import ArgumentError
 from samediff.core.text import printable

@@ -6,9 +6,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from samediff.cli.files import feeds_from, files_in, require_target
-from samediff.cli.running import likeliest
-from samediff.cli.terminal import (
+from samediff.cli.arguments import (
     Backend,
     BackendOption,
     Deviation,
@@ -19,12 +17,13 @@ from samediff.cli.terminal import (
     Shapes,
     Size,
     Threads,
-    note,
     parsed_preprocessing,
     parsed_shapes,
-    print_table,
-    working,
 )
+from samediff.cli.feeding import feeds_from, files_in
+from samediff.cli.running import likeliest
+from samediff.cli.targets import require_target
+from samediff.cli.terminal import note, print_table, working
 from samediff.core.errors import FeedError, quoted
 from samediff.formats.files import replacing
 from samediff.loading import load

@@ -8,17 +8,10 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.files import feeds_from, files_in, made_up, require_target
-from samediff.cli.terminal import (
-    Inputs,
-    Model,
-    Outputs,
-    Shapes,
-    Threads,
-    note,
-    parsed_shapes,
-    working,
-)
+from samediff.cli.arguments import Inputs, Model, Outputs, Shapes, Threads, parsed_shapes
+from samediff.cli.feeding import feeds_from, files_in, made_up
+from samediff.cli.targets import require_target
+from samediff.cli.terminal import note, working
 from samediff.core.dtypes import Array
 from samediff.core.errors import SameDiffError
 from samediff.facade.samediff import SameDiff

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from samediff.backends.executable import Executable
-from samediff.backends.feeds import require_mapping
+from samediff.backends.feeds import Feeds, require_mapping
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT64, Array, DataTypeLike, as_array, as_dtype, is_float
 from samediff.core.errors import ShapeError
 from samediff.core.types import TensorType, ValueType
-from samediff.facade.running import Feeds, References, Running, as_list, names_of
+from samediff.facade.running import References, Running, as_list, names_of
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType

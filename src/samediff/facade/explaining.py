@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from samediff.backends.executable import compiled
 from samediff.backends.explaining import Plan
-from samediff.backends.feeds import require_mapping
-from samediff.facade.running import Feeds, References, Running
+from samediff.backends.feeds import Feeds, require_mapping
+from samediff.facade.running import References, Running
 from samediff.graph.task import Task
 
 

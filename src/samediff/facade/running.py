@@ -1,4 +1,4 @@
-"""Running a graph, and its gradients."""
+"""Running a graph, and keeping what was compiled for it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from samediff.backends.allocation import making_room_for
 from samediff.backends.executable import Executable, prepare
-from samediff.backends.feeds import keys_for, require_mapping
+from samediff.backends.feeds import Feeds, keys_for, require_mapping
 from samediff.backends.options import BackendName, Options, Precision
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FeedError, GradientError, SameDiffError, quoted
@@ -27,7 +27,6 @@ from samediff.training.listeners import Listener
 from samediff.transforms.named_gradients import NamedGradients
 
 T = TypeVar("T")
-Feeds = Mapping[Any, Any]
 References = Reference | Iterable[Reference]
 
 
@@ -52,8 +51,7 @@ class Running(Graph):
 
     def __getstate__(self) -> dict[str, Any]:
         """What was compiled stays behind, as do listeners, which hold files and terminals."""
-        runs = next(self._run_numbers)
-        self._run_numbers = itertools.count(runs)
+        runs = self._next_run_number()
         fresh = {"_cache": (self.version, {}), "_run_numbers": runs, "listeners": []}
         return super().__getstate__() | fresh
 
@@ -154,6 +152,12 @@ class Running(Graph):
     def _editing(self) -> Iterator[None]:
         with self._lock.held(), super()._editing():
             yield
+
+    def _next_run_number(self) -> int:
+        """What the next run will draw its random numbers from."""
+        number = next(self._run_numbers)
+        self._run_numbers = itertools.count(number)
+        return number
 
     def _default_outputs(self) -> list[SDVariable]:
         """`outputs`, which takes a pass over the graph unless they were set."""

@@ -53,7 +53,7 @@ class Saving(Training):
     def _save_archive(self, path: Path) -> None:
         from samediff.formats.archive.container import Extras, write_archive
 
-        extras = Extras(self._next_run_number(), self._gradient_calls, *self._training_state())
+        extras = Extras(self._next_run_number(), self._gradient_calls, *self._training_snapshot())
         with replacing(path) as file:
             write_archive(file, self, extras)
 
@@ -63,7 +63,7 @@ class Saving(Training):
         extras = read_archive(self, path, outputs, shapes)
         self._run_numbers = itertools.count(extras.run_number)
         self._gradient_calls = extras.gradient_calls
-        self._restore_training_state(extras.training, extras.training_arrays)
+        self._restore_training(extras.training, extras.training_arrays)
 
     def _load_nd4j(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
         from samediff.formats.nd4j.importing import import_nd4j

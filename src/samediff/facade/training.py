@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, Self
 
+from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError
-from samediff.facade.running import Feeds, References, Running, as_list
+from samediff.facade.running import References, Running, as_list
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
@@ -30,7 +30,8 @@ from samediff.training.programs import regularization_score
 from samediff.training.settings import checked_count, decoded, encoded
 from samediff.training.state import TrainingState
 from samediff.training.statistics import store_statistics
-from samediff.training.stepping import Stepper, SummingStepper
+from samediff.training.stepping import Stepper
+from samediff.training.summing import SummingStepper
 from samediff.transforms.weights import find_weights
 
 
@@ -123,23 +124,29 @@ class Training(Running):
         `progress` is shown by default if stderr is a terminal.
         """
         mapping, ranks = self._batch_mapping(), self._ranks()
-        validation_size = batch_size if isinstance(validation, Mapping) else None
-        shows = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
+        batches, held_out = Batches(self, data, batch_size, shuffle, seed, mapping), None
+        if validation is not None:
+            size = batch_size if isinstance(validation, Mapping) else None
+            held_out = Batches(self, validation, size, mapping=mapping)
+        if progress is None:
+            progress = sys.stderr is not None and sys.stderr.isatty()
         fitting = Fitting(
-            self,
-            self.training_state,
-            self._stepper,
-            self._default_losses(),
-            Batches(self, data, batch_size, shuffle, seed, mapping),
-            None
-            if validation is None
-            else Batches(self, validation, validation_size, mapping=mapping),
-            checked_count("validation_frequency", validation_frequency),
-            Judge(self, _listed(evaluations)),
-            [*self.listeners, *_listed(listeners), *([ProgressBar()] if shows else [])],
-            ranks,
-            self._observing(),
-            self._lock,
+            graph=self,
+            state=self.training_state,
+            stepper=self._stepper,
+            losses=self._default_losses(),
+            batches=batches,
+            validation=held_out,
+            validation_frequency=checked_count("validation_frequency", validation_frequency),
+            judge=Judge(self, _listed(evaluations)),
+            listeners=[
+                *self.listeners,
+                *_listed(listeners),
+                *([ProgressBar()] if progress else []),
+            ],
+            ranks=ranks,
+            observing=self._observing(),
+            lock=self._lock,
         )
         try:
             return fitting.run(checked_count("epochs", epochs, least=0), resume)
@@ -182,7 +189,7 @@ class Training(Running):
                 raise ArgumentError(
                     f"the checkpoint has {x.name!r} {x.type}, but this graph has {found}."
                 )
-        self._restore_training_state(*checkpoint._training_state())
+        self._restore_training(*checkpoint._training_snapshot())
         for x in trained:
             self[x.name].value = x.value
 
@@ -207,11 +214,6 @@ class Training(Running):
     def _observed(self, operation: Operation, *own: Listener) -> AbstractContextManager[Compute]:
         at = Progress(self, self.training_state, operation)
         return self._observing().operation([*self.listeners, *own], at)
-
-    def _next_run_number(self) -> int:
-        number = next(self._run_numbers)
-        self._run_numbers = itertools.count(number)
-        return number
 
     def _required_config(self) -> TrainingConfig:
         if self._config is None:
@@ -251,16 +253,14 @@ class Training(Running):
         merged.merge_lora()
         return merged
 
-    def _training_state(self) -> tuple[dict[str, Any], dict[str, Array]]:
+    def _training_snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """What an archive keeps of training: JSON, and named arrays."""
         if self._config is None and not self.training_state.batches:
             return {}, {}
         document, arrays = self.training_state.snapshot(self)
         return document | {"config": encoded(self._config)}, arrays
 
-    def _restore_training_state(
-        self, document: Mapping[str, Any], arrays: Mapping[str, Array]
-    ) -> None:
+    def _restore_training(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         if document:
             self.training_config = decoded(document.get("config"))
             self.training_state = TrainingState.restored(self, document, arrays)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import as_array
 from samediff.core.errors import ArgumentError, FeedError, quoted
 from samediff.graph.graph import Graph, Reference
@@ -16,7 +17,6 @@ from samediff.training.settings import checked_count
 
 # Arrays by name, with one example a row; or batches, each of them feeds or a tuple of arrays.
 Data: TypeAlias = Mapping[Any, Any] | Iterable[Any]
-Batch: TypeAlias = Mapping[Any, Any]
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -62,7 +62,7 @@ class Batches:
     def is_one_pass(self) -> bool:
         return isinstance(self._data, Iterator)
 
-    def of_epoch(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+    def of_epoch(self, epoch: int = 0, start: int = 0) -> Iterator[Feeds]:
         if not isinstance(self._data, Mapping):
             yield from map(self._as_feeds, itertools.islice(self._data, start, None))
             return
@@ -75,7 +75,7 @@ class Batches:
             chosen = rows if order is None else np.sort(order[rows])
             yield {key: x[chosen] if len(x.shape) else x for key, x in self._columns.items()}
 
-    def _as_feeds(self, batch: Any) -> Batch:
+    def _as_feeds(self, batch: Any) -> Feeds:
         if isinstance(batch, Mapping):
             return batch
         items = batch if isinstance(batch, tuple | list) else [batch]
@@ -100,7 +100,7 @@ def example_count(values: Sequence[Any]) -> int:
     return int(sizes.pop())
 
 
-def rows_of(feeds: Batch, rows: slice, count: int) -> Batch:
+def rows_of(feeds: Feeds, rows: slice, count: int) -> Feeds:
     """Some of the `count` examples in a batch."""
     columns = {key: _as_column(value) for key, value in feeds.items()}
     return {key: x[rows] if tuple(x.shape[:1]) == (count,) else x for key, x in columns.items()}

@@ -1,14 +1,31 @@
-"""Listeners that show training as it goes: a progress bar, and TensorBoard's event files."""
+"""Listeners that show training as it goes: printed lines, a progress bar, and event files."""
 
 from __future__ import annotations
 
 import os
+import sys
 import time
 from typing import Any
 
 from samediff.core.errors import FileError, UnsupportedError
-from samediff.training.listeners import Listener, Progress, epoch_summary
+from samediff.training.listeners import Listener, Progress
 from samediff.training.settings import checked_count
+
+
+class ScoreListener(Listener):
+    """Prints the loss to stderr every so many iterations, and each epoch's record."""
+
+    first_rank_only = True
+
+    def __init__(self, frequency: int = 10) -> None:
+        self.frequency = checked_count("frequency", frequency)
+
+    def iteration_done(self, at: Progress) -> None:
+        if at.state.iteration % self.frequency == 0:
+            print(f"iteration {at.state.iteration}: loss {at.loss:.4g}", file=sys.stderr)
+
+    def epoch_end(self, at: Progress) -> None:
+        print(_epoch_summary(at), file=sys.stderr)
 
 
 class ProgressBar(Listener):
@@ -46,7 +63,7 @@ class ProgressBar(Listener):
         self._bar.update(self._task, completed=self._done(at), loss=f"loss {at.loss:<9.4g}")
 
     def epoch_end(self, at: Progress) -> None:
-        self._bar.console.print(epoch_summary(at), markup=False, soft_wrap=True)
+        self._bar.console.print(_epoch_summary(at), markup=False, soft_wrap=True)
 
     def close(self) -> None:
         if self._bar is not None and self._bar.live.is_started:
@@ -63,7 +80,8 @@ class TensorBoardListener(Listener):
     first_rank_only = True
 
     def __init__(self, folder: str | os.PathLike[str], frequency: int = 1) -> None:
-        self.folder, self.frequency = os.fspath(folder), checked_count("frequency", frequency)
+        self.folder = os.path.expanduser(folder)
+        self.frequency = checked_count("frequency", frequency)
         self._writer: Any = None
 
     def operation_start(self, at: Progress) -> None:
@@ -101,3 +119,14 @@ class TensorBoardListener(Listener):
             if name != "epoch":
                 event.summary.value.add(tag=f"{group}/{name}", simple_value=value)
         self._writer.add_event(event)
+
+
+def _epoch_summary(at: Progress) -> str:
+    """The latest epoch in one line: its losses, and the first metric of validation."""
+    record = at.history.records[-1]
+    shown = ["loss", "validation_loss"]
+    metrics = [name for name in record if name.startswith("validation_") and name not in shown]
+    measures = (
+        f"{n.replace('_', ' ')} {record[n]:.4g}" for n in shown + metrics[:1] if n in record
+    )
+    return f"epoch {len(at.history)}/{len(at.epochs)}: {', '.join(measures)}"

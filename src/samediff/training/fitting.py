@@ -10,21 +10,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from samediff.backends.explaining import Plan
+from samediff.backends.feeds import Feeds
 from samediff.core.errors import ArgumentError, FeedError
 from samediff.core.locks import Lock
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
-from samediff.training.data import Batch, Batches
+from samediff.training.checkpoints import CheckpointListener
+from samediff.training.data import Batches
+from samediff.training.early_stopping import EarlyStopping
 from samediff.training.evaluation.judging import Judge
 from samediff.training.history import History
-from samediff.training.listeners import (
-    CheckpointListener,
-    EarlyStopping,
-    Listener,
-    Progress,
-    active_in,
-    relay,
-)
+from samediff.training.listeners import Listener, Progress, active_in, relay
 from samediff.training.observing import Observing
 from samediff.training.parallel import Ranks
 from samediff.training.schedules import value_at
@@ -70,7 +66,7 @@ class Fitting:
         # A checkpoint holds what the other listeners have done at the same point.
         self.listeners.sort(key=lambda each: isinstance(each, CheckpointListener))
         self._is_interrupted = False
-        self._feeds: Batch = {}
+        self._feeds: Feeds = {}
 
     def run(self, epochs: int, resume: bool) -> History:
         state = self.state
@@ -135,7 +131,7 @@ class Fitting:
         self._tell(*(["validation_done"] if "validation_loss" in record else []), "epoch_end")
         self._honour_interrupt()
 
-    def _step(self, batch: Batch, judge: Judge) -> None:
+    def _step(self, batch: Feeds, judge: Judge) -> None:
         state, at = self.state, self._at
         if not state.pending:
             self._tell("iteration_start")
@@ -161,7 +157,7 @@ class Fitting:
         self._honour_interrupt()
 
     def _validate(self, batches: Batches) -> dict[str, float]:
-        def until_interrupted() -> Iterator[Batch]:
+        def until_interrupted() -> Iterator[Feeds]:
             for batch in batches.of_epoch():
                 yield batch
                 self._honour_interrupt()

@@ -43,7 +43,7 @@ class History:
             raise ArgumentError("the name must end in .png.", os.fspath(path))
         if (picture := self._repr_png_()) is None:
             raise ArgumentError("no epoch has finished, so there are no curves to draw.")
-        with replacing(path) as file:
+        with replacing(os.path.expanduser(path)) as file:
             file.write(picture)
 
     def _repr_png_(self) -> bytes | None:

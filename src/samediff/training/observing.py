@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import Array
 from samediff.graph.graph import Reference
 from samediff.training.listeners import Listener, Progress, active_in, relay
 from samediff.training.tracing import checked_feeds, trace
 
 # Like `graph.output`.
-Compute: TypeAlias = Callable[[Mapping[Any, Any], Sequence[Reference]], dict[str, Array]]
+Compute: TypeAlias = Callable[[Feeds, Sequence[Reference]], dict[str, Array]]
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Observing:
         self,
         listeners: Sequence[Listener],
         at: Progress,
-        feeds: Mapping[Any, Any],
+        feeds: Feeds,
         wanted: Sequence[Reference],
     ) -> dict[str, Array]:
         required = [(each, at.graph[x]) for each in listeners for x in each.required_variables()]

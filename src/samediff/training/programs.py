@@ -23,12 +23,12 @@ from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.ops.arithmetic import minimum
 from samediff.ops.logic import where
 from samediff.ops.shapes import ZerosLike, full_like
+from samediff.ops.transcendental import sqrt
 from samediff.training.config import TrainingConfig
 from samediff.training.lookups import WeightGradient, weight_gradient
 from samediff.training.schedules import value_at
 from samediff.training.state import SUM, TrainingState
 from samediff.training.statistics import TrainingCopy
-from samediff.training.updaters import sqrt
 from samediff.transforms.reach import describe_unreached, reached_weights
 
 Group: TypeAlias = dict[SDVariable, SDVariable]
@@ -83,7 +83,7 @@ class Programs:
         iteration, epoch, updater = state.iteration, state.epoch, config.updater
         rate = value_at(updater.learning_rate, iteration, epoch)
         numbers = [share, value_at(config.clip_norm, iteration, epoch) if config.clip_norm else 0]
-        if config.regularization:
+        if config.regularization:  # spares each step of a small model the call of a property
             for regularizer in config.regularizers:
                 coefficient = value_at(regularizer.coefficient, iteration, epoch)
                 numbers += coefficient, coefficient * regularizer.scale(rate)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from samediff.backends.feeds import checked_values, keys_for
+from samediff.backends.feeds import Feeds, checked_values, keys_for
 from samediff.graph.evaluation import Run, evaluate_op, running
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.subgraph import Step, Subgraph
@@ -18,9 +18,7 @@ def value_of(source: SDVariable, feeds: Mapping[str, Any]) -> Any:
     return feeds[source.name] if source.weight is None else source.weight.array
 
 
-def checked_feeds(
-    graph: Graph, outputs: Sequence[SDVariable], feeds: Mapping[Any, Any]
-) -> dict[str, Any]:
+def checked_feeds(graph: Graph, outputs: Sequence[SDVariable], feeds: Feeds) -> dict[str, Any]:
     """What `outputs` need of a user's feeds for `graph`, as `trace` takes it."""
     inputs = [x for x in sources_of(outputs) if x.weight is None]
     values = [feeds[key] for key in keys_for(graph, inputs, list(feeds))]

@@ -11,14 +11,12 @@ from typing import ClassVar, TypeAlias
 
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum
-from samediff.ops.transcendental import Sqrt
+from samediff.ops.transcendental import sqrt
 from samediff.training.schedules import Scheduled, WithSchedules, value_at
 
 # A weight's updater state, under the keys that ND4J's files use.
 Moments: TypeAlias = dict[str, SDVariable]
 Factors: TypeAlias = tuple[float, ...]
-
-sqrt = Sqrt()
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FeedError, UnknownNameError, quoted
 from samediff.graph.graph import Graph, Reference, sources_of
 from samediff.graph.variable import SDVariable
-from samediff.training.data import Batch
 from samediff.training.evaluation.base import Evaluator, Tally
 from samediff.training.observing import Compute
 
@@ -58,14 +58,14 @@ class Judge:
             own[:] = tallies[key]
         return True
 
-    def feeds_in(self, batch: Batch) -> Batch:
+    def feeds_in(self, batch: Feeds) -> Feeds:
         """The batch without the labels that the graph has no placeholder for."""
         if not self.evaluations:
             return batch
         labels = self._label_keys(batch)
         return {key: x for key, x in batch.items() if key in self._graph or key not in labels}
 
-    def see(self, batch: Batch, values: Mapping[str, Array]) -> None:
+    def see(self, batch: Feeds, values: Mapping[str, Array]) -> None:
         if self.evaluations:
             for each, y, key in zip(self.evaluations, self.outputs, self._label_keys(batch)):
                 each.eval(batch[key], values[y.name])
@@ -80,7 +80,7 @@ class Judge:
         }
 
     def run(
-        self, compute: Compute, batches: Iterable[Batch], losses: Sequence[SDVariable] = ()
+        self, compute: Compute, batches: Iterable[Feeds], losses: Sequence[SDVariable] = ()
     ) -> float:
         """Judge the graph in inference mode. Returns the total loss, averaged over examples."""
         total, examples = 0.0, 0
@@ -107,7 +107,7 @@ class Judge:
             )
         return outputs[0]
 
-    def _label_keys(self, batch: Batch) -> list[Any]:
+    def _label_keys(self, batch: Feeds) -> list[Any]:
         keys = {self._name_of(key): key for key in batch}
         for i, (y, labels) in enumerate(zip(self.outputs, self._labels)):
             if labels is None:

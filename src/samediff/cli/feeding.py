@@ -1,11 +1,9 @@
-"""The files that a command is given: those that it feeds to a model, and those that it writes."""
+"""What a command feeds to a model: the files that --input names, or values that it makes up."""
 
 from __future__ import annotations
 
-import os
-import tempfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,67 +11,15 @@ import numpy as np
 
 from samediff.cli.terminal import note
 from samediff.core.dtypes import STRING, Array, is_float
-from samediff.core.errors import ArgumentError, FeedError, FileError, quoted
+from samediff.core.errors import FeedError, quoted
 from samediff.core.text import printable
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.loading import load_array
+from samediff.training.classifiers.array_files import read_arrays
 from samediff.training.classifiers.batching import baked_batch_size
-from samediff.training.classifiers.datasets import read_arrays
 from samediff.training.classifiers.pictures import Preprocessing, is_picture_file
-
-
-def require_target(
-    path: Path | None, suffixes: Sequence[str] = (), sources: Iterable[Path] = ()
-) -> None:
-    """Refuse now what would fail after the work, or would overwrite one of its `sources`."""
-    if path is None:
-        return
-    target = Path(os.path.realpath(path.expanduser()))
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise ArgumentError(f"use a file name that ends in {' or '.join(suffixes)}.", str(path))
-    if not target.parent.is_dir():
-        raise FileError(f"it cannot be written. Create the folder {path.parent} first.", str(path))
-    sources = [source.expanduser() for source in sources]
-    data = Path(f"{path.expanduser()}.data")
-    if data.exists() and any(_keeps_weights_in(data, source) for source in sources):
-        raise FileError(
-            f"its data file {data} holds the weights of the input, which would be lost. "
-            "Choose another name.",
-            str(path),
-        )
-    if target.exists():
-        if not target.is_file():
-            raise FileError("it is a folder or a device. Name a file.", str(path))
-        if any(x.exists() and target.samefile(x) for x in sources):
-            raise FileError(
-                "it is an input of this command, and would be lost. Choose another name.", str(path)
-            )
-        if not os.access(target, os.W_OK):
-            raise FileError("it is read-only. Choose another name.", str(path))
-    try:
-        tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise FileError(
-            f"it cannot be written: {error.strerror}. Choose another folder.", str(path)
-        ) from None
-
-
-def _keeps_weights_in(data: Path, model: Path) -> bool:
-    """An ONNX file that was renamed still reads the data file of its old name."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    from samediff.formats.onnx.source import all_tensors
-
-    try:
-        graph = onnx.load(model, "protobuf", load_external_data=False).graph
-    except (OSError, DecodeError):  # it is in another format, or loading will say what is wrong
-        return False
-    entries = (entry for _, tensor in all_tensors(graph) for entry in tensor.external_data)
-    files = {model.parent / entry.value for entry in entries if entry.key == "location"}
-    return any(os.path.realpath(file) == os.path.realpath(data) for file in files)
 
 
 def feeds_from(
@@ -83,7 +29,7 @@ def feeds_from(
     feeds: dict[str, Array] = {}
     for option in options:
         name, path = _name_and_file(option)
-        if path.suffix == ".npz" and not name:
+        if path.suffix.lower() == ".npz" and not name:
             found = read_arrays(path)
         else:
             name = name or _only_input(graph, option)
@@ -92,13 +38,15 @@ def feeds_from(
                 note(f"Preprocessing: {preprocessing}")
                 copies = baked_batch_size([graph[name]]) or 1
                 found = {name: preprocessing.batch([path]).repeat(copies, axis=0)}
-            elif path.suffix == ".bin":
+            elif path.suffix.lower() == ".bin":
                 found = {name: load_array(path)}
             else:
                 found = {name: _one_array(path, name)}
-        for name in found.keys() & feeds.keys():
-            raise FeedError(f"{name!r} is fed twice. Give one --input for it.")
-        feeds |= found
+        for key, array in found.items():
+            name = graph[key].name if key in graph else key  # with or without ":0"
+            if name in feeds:
+                raise FeedError(f"{name!r} is fed twice. Give one --input for it.")
+            feeds[name] = array
     return feeds
 
 

@@ -1,0 +1,71 @@
+"""The files that a command writes."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from samediff.core.errors import ArgumentError, FileError
+from samediff.facade.samediff import SameDiff
+
+MODEL_SUFFIXES = ".onnx", ".samediff"
+
+
+def require_target(
+    path: Path | None, suffixes: Sequence[str] = (), sources: Iterable[Path] = ()
+) -> None:
+    """Refuse now what would fail after the work, or would overwrite one of its `sources`."""
+    if path is None:
+        return
+    target = Path(os.path.realpath(path.expanduser()))
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ArgumentError(f"use a file name that ends in {' or '.join(suffixes)}.", str(path))
+    if not target.parent.is_dir():
+        raise FileError(f"it cannot be written. Create the folder {path.parent} first.", str(path))
+    sources = [source.expanduser() for source in sources]
+    data = Path(f"{path.expanduser()}.data")
+    if data.exists() and any(_keeps_weights_in(data, source) for source in sources):
+        raise FileError(
+            f"its data file {data} holds the weights of the input, which would be lost. "
+            "Choose another name.",
+            str(path),
+        )
+    if target.exists():
+        if not target.is_file():
+            raise FileError("it is a folder or a device. Name a file.", str(path))
+        if any(x.exists() and target.samefile(x) for x in sources):
+            raise FileError(
+                "it is an input of this command, and would be lost. Choose another name.", str(path)
+            )
+        if not os.access(target, os.W_OK):
+            raise FileError("it is read-only. Choose another name.", str(path))
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise FileError(
+            f"it cannot be written: {error.strerror}. Choose another folder.", str(path)
+        ) from None
+
+
+def save_model(graph: SameDiff, path: Path, has_new_shapes: bool, opset: int | None = None) -> None:
+    """An ONNX file declares the shapes that its source did, unless the command has changed them."""
+    is_onnx = path.suffix.lower() == ".onnx"
+    graph.save(path, opset=opset, keep_signature=not (has_new_shapes and is_onnx))
+
+
+def _keeps_weights_in(data: Path, model: Path) -> bool:
+    """An ONNX file that was renamed still reads the data file of its old name."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from samediff.formats.onnx.source import all_tensors
+
+    try:
+        graph = onnx.load(model, "protobuf", load_external_data=False).graph
+    except (OSError, DecodeError):  # it is in another format, or loading will say what is wrong
+        return False
+    entries = (entry for _, tensor in all_tensors(graph) for entry in tensor.external_data)
+    files = {model.parent / entry.value for entry in entries if entry.key == "location"}
+    return any(os.path.realpath(file) == os.path.realpath(data) for file in files)
