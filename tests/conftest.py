@@ -18,6 +18,23 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture
+def samediff(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, and gives what it printed."""
+    from samediff.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert (exit.value.code or 0) == status, printed.err
+        return printed
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of outside test sets beside the checkout."""

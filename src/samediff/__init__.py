@@ -183,3 +183,8 @@ def __getattr__(name: str) -> object:
     if name in __all__:
         return getattr(importlib.import_module(f"{__name__}.session"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """For completion: the public names, loaded or not, and none of the layers beneath them."""
+    return [*__all__, "__version__"]

@@ -15,6 +15,8 @@ from samediff.facade.samediff import SameDiff
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.loading import load
 
+__all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 
 class PreparedModel(base.BackendRep):
     """A loaded model."""

@@ -1,4 +1,4 @@
-"""Pins the public names and signatures, which are kept forever.
+"""Pins the public names, signatures, commands and flags, which are kept forever.
 
 After adding to them on purpose, write the list again with:
 
@@ -12,12 +12,23 @@ import enum
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import typer
+
 import samediff
+from samediff.backends.explaining import Plan, PlanStep
+from samediff.cli import app
 from samediff.graph.arguments import LIST_NAMES, properties_in
+from samediff.session.descriptions import ModelMetadata, NodeArg
+from samediff.training.listeners import Progress
+from samediff.training.state import TrainingState
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+# Users read these, and never make or name them.
+HANDED_OUT = [ModelMetadata, NodeArg, Plan, PlanStep, Progress, TrainingState]
 OPERATORS = {name for name in dir(int) if name.startswith("__") and name not in dir(object)}
 OPERATORS |= {"__call__", "__contains__", "__getitem__", "__iter__", "__matmul__", "__rmatmul__"}
 OPERATORS |= {"__lt__", "__le__", "__gt__", "__ge__"}
@@ -75,9 +86,20 @@ def lines_of(path, thing, public_classes):
         yield from class_lines(path, type(thing), [])
 
 
+def command_lines():
+    for name, command in typer.main.get_command(app).commands.items():
+        for position, parameter in enumerate(command.params):
+            is_option = parameter.param_type_name == "option"
+            words = [*parameter.opts, *parameter.secondary_opts] if is_option else [f"#{position}"]
+            yield from (f"samediff.(command) {name} {word}" for word in words)
+
+
 def surface():
     classes = [x for name in samediff.__all__ if inspect.isclass(x := getattr(samediff, name))]
     lines = set(lines_of("samediff", samediff, classes))
+    for kind in HANDED_OUT:
+        lines.update(class_lines(f"samediff.({kind.__name__})", kind, []))
+    lines.update(command_lines())
     graph = samediff.SameDiff()
     for handle in (graph, graph.var("x", 0.0)):  # their constructors set public attributes too
         names = (name for name in vars(handle) if name in dir(handle) and name[0] != "_")
@@ -101,6 +123,23 @@ def test_the_public_surface_is_pinned():
 def test_plumbing_is_left_out_of_completion():
     graph = samediff.SameDiff()
     assert {"placeholder", "add_node", "mark"} & set(dir(graph)) == {"placeholder"}
+    assert {name for name in dir(samediff) if name[0] != "_"} == set(samediff.__all__)
+
+
+def test_importing_the_package_loads_no_heavy_library():
+    heavy = {
+        "PIL",
+        "google.protobuf",
+        "llvmlite",
+        "mpi4py",
+        "onnx",
+        "rich",
+        "scipy",
+        "tensorboard",
+        "typer",
+    }
+    script = f"import sys, samediff; assert not (found := {heavy} & set(sys.modules)), found"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """What `load` makes of a file as a whole, and how it refuses a bad one."""
 
-import subprocess
-import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -152,11 +150,6 @@ def test_file_cut_short_is_refused(split_model, name):
 def test_backend_runs_one_node():
     node = helper.make_node("Sub", ["a", "b"], ["y"])
     assert samediff.onnx_backend.run_node(node, [np.int64([5]), np.int64([3])])["y"] == [2]
-
-
-def test_onnx_loads_only_when_needed():
-    script = "import sys, samediff; sys.exit('onnx' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
 def test_model_and_data_may_be_links_into_one_folder(split_model, tmp_path):

@@ -1,8 +1,6 @@
 """Each script runs twice, with `ort` as ONNX Runtime and as samediff, and must see the same."""
 
 import concurrent.futures
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -161,8 +159,3 @@ def test_a_gpu_provider_is_a_warning():
 def test_mistakes(call, words):
     with pytest.raises(samediff.SameDiffError, match=words):
         call(samediff.InferenceSession(TWO))
-
-
-def test_importing_samediff_leaves_the_session_unloaded():
-    code = "import sys, samediff; assert not {'onnx', 'samediff.session'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

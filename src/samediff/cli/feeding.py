@@ -15,6 +15,7 @@ from samediff.core.errors import FeedError, quoted
 from samediff.core.text import printable
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph
+from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
 from samediff.loading import load_array
 from samediff.training.classifiers.array_files import read_arrays
@@ -79,10 +80,12 @@ def _name_and_file(option: str) -> tuple[str, Path]:
 
 
 def _only_input(graph: Graph, option: str) -> str:
-    if len(graph.inputs) != 1:
-        names = quoted(x.name for x in graph.inputs) or "none"
+    """Of those that the outputs need: a model that was saved in training also takes labels."""
+    inputs = Task(tuple(graph.outputs)).inputs or graph.inputs
+    if len(inputs) != 1:
+        names = quoted(x.name for x in inputs) or "none"
         raise FeedError(f"--input {option} needs a name, as in x={option}. The inputs are {names}.")
-    return graph.inputs[0].name
+    return inputs[0].name
 
 
 def _one_array(path: Path, name: str) -> Array:

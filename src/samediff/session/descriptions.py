@@ -13,6 +13,7 @@ from samediff.formats.onnx.source import ModelSource
 from samediff.graph.graph import Graph
 
 _FIRST_WITH_DEFAULTS = 4  # before this IR version, every weight had to be listed as an input
+_NO_VERSION = 2**63 - 1  # what ONNX Runtime gives for a model that has none
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,6 @@ class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
-
-    @classmethod
-    def of(cls, name: str, kind: ValueType) -> NodeArg:
-        return cls(name, _type_text(kind), _sizes(kind))
 
 
 @dataclass(frozen=True)
@@ -38,18 +35,22 @@ class ModelMetadata:
     version: int
     custom_metadata_map: dict[str, str]
 
-    @classmethod
-    def of(cls, graph: Graph) -> ModelMetadata:
-        model = _file_of(graph)
-        return cls(
-            model.producer_name,
-            model.graph.name,
-            model.domain,
-            model.doc_string,
-            model.graph.doc_string,
-            model.model_version if model.HasField("model_version") else 2**63 - 1,
-            dict(graph.metadata),
-        )
+
+def described_model(graph: Graph) -> ModelMetadata:
+    model = _file_of(graph)
+    return ModelMetadata(
+        model.producer_name,
+        model.graph.name,
+        model.domain,
+        model.doc_string,
+        model.graph.doc_string,
+        model.model_version if model.HasField("model_version") else _NO_VERSION,
+        dict(graph.metadata),
+    )
+
+
+def described_input(name: str, kind: ValueType) -> NodeArg:
+    return NodeArg(name, _type_text(kind), _sizes(kind))
 
 
 def described_outputs(graph: Graph) -> list[NodeArg]:

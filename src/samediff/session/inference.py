@@ -1,4 +1,4 @@
-"""`InferenceSession`"""
+"""A loaded model, behind the methods of ONNX Runtime's session."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from samediff.loading import load
 from samediff.session.descriptions import (
     ModelMetadata,
     NodeArg,
+    described_input,
+    described_model,
     described_outputs,
     inputs_with_defaults,
     size_as_declared,
@@ -83,7 +85,7 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each input."""
-        return [NodeArg.of(x.name, x.type) for x in self._graph.inputs]
+        return [described_input(x.name, x.type) for x in self._graph.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each output."""
@@ -91,11 +93,11 @@ class InferenceSession:
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a value in the file, and so need not be fed."""
-        return [NodeArg.of(name, kind) for name, kind in self._with_defaults.items()]
+        return [described_input(name, kind) for name, kind in self._with_defaults.items()]
 
     def get_modelmeta(self) -> ModelMetadata:
         """The file's `producer_name`, `description`, `custom_metadata_map` and so on."""
-        return ModelMetadata.of(self._graph)
+        return described_model(self._graph)
 
     def get_session_options(self) -> SessionOptions:
         """The options that it was made with."""

@@ -42,7 +42,7 @@ class TrainingState(HidesPlumbing):
     _plumbing = (
         *("batches", "pending", "pending_share", "first_epoch", "order", "totals", "slots"),
         *("best_weights", "reported", "begin_run", "end_epoch", "discard_pending", "slots_for"),
-        *("tallies", "snapshot", "restored"),
+        *("tallies", "snapshot", "restored", "set_updater_state"),
     )
 
     iteration: int = 0  # updates made
