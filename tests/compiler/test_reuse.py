@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import samediff
-from samediff.compiler import generation
+from samediff.compiler import products
 
 X = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
 Y = np.random.default_rng(1).normal(size=(8, 8)).astype(np.float32)
 
 
 def test_a_repeated_layer_is_written_once(monkeypatch):
-    written, generate = [], generation.shallow_kernel
-    monkeypatch.setattr(generation, "shallow_kernel", lambda c: written.append(c) or generate(c))
+    written, generate = [], products.shallow_kernel
+    monkeypatch.setattr(products, "shallow_kernel", lambda c: written.append(c) or generate(c))
     weights = np.random.default_rng(2).normal(size=(4, 8, 8)).astype(np.float32)
     graph = samediff.SameDiff()
     y, expected = graph.placeholder("x", ("rows", 8)), X

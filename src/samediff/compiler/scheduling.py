@@ -9,6 +9,7 @@ from typing import cast
 
 from samediff.compiler.borrowing import with_borrowing
 from samediff.compiler.buffers import THREADS, Buffer
+from samediff.compiler.commits import commit_kernel
 from samediff.compiler.fusion import Group, fuse
 from samediff.compiler.generation import Generator
 from samediff.compiler.jobs import Timeline, jobs_in
@@ -267,7 +268,7 @@ class Scheduler:
         for node in nodes:
             count = len(node.inputs) // 2
             if (stored := node.inputs[:count]) != (new := node.inputs[count:]):
-                kernel = generator.commit(list(zip(stored, new)), changing)
+                kernel = commit_kernel(generator, list(zip(stored, new)), changing)
                 updates.append(Launch(kernel, ["update"], stored[0].name))
         before = [Launch(kernel, ["update"], "") for kernel in generator.kernels]
         return [*before, Conditional(generator.row_major(condition), updates, commits=True)]
