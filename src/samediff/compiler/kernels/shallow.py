@@ -223,7 +223,10 @@ class _Writer:
         c, k = self.c, self.k
         with k.loop(rows) as row:
             self.row_offsets[row] = k.size(c.row_start, self._down(scope, row).bindings)
-        b, part = self.b + panel * k.size(c.depth * c.tile.columns), Rows(*[k.index(0)] * 2, rows)
+        b, part = (
+            self.b + panel * k.size(c.depth * c.tile.columns),
+            Rows(k.index(0), k.index(0), rows),
+        )
         weights = Panel(b, b, panel, extent(c.column))
         multiply_tile(c.tile, part, self.terms, self.row_offsets, weights, self.sums)
         self._finish(scope, panel, rows)
