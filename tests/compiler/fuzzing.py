@@ -37,7 +37,7 @@ from samediff.graph.task import Task
 
 # In units of the last place of the largest element. Winograd's transforms need most of it.
 ULPS = {2: 4, 4: 400, 8: 4000}
-# The ops whose results are exact on both back ends, and so get no noise.
+# The modules whose primitives round, and those of their ops that are exact all the same.
 ROUNDING = ("contraction", "reductions", "transcendental", "windows", "arithmetic", "gathering")
 EXACT = ("abs", "floor", "round", "neg", "maximum", "minimum", "reduce_max", "reduce_min")
 EXACT += ("gather", "unfold", "floordiv")
@@ -71,9 +71,8 @@ class Trial:
         first = case.values[0]
         if self.outputs == case.outputs and is_float(first.dtype) and rng.random() < 0.3:
             odd = case.arrays[first].copy()
-            odd[rng.random(odd.shape) < 2 / max(odd.size, 4)] = rng.choice(
-                [np.nan, np.inf, -np.inf]
-            )
+            number = rng.choice([np.nan, np.inf, -np.inf])
+            odd[rng.random(odd.shape) < 2 / max(odd.size, 4)] = number
             self.feeds.append(case.feeds() | {first.name: odd})
 
     def __str__(self):
@@ -203,9 +202,7 @@ def _run_with_noise(reference, feeds, seed):
         y = outputs[0].astype(float)
         size = np.abs(y)
         if op.op_name in SUMS:
-            size = np.abs(
-                evaluate_op(op, [np.abs(x) if is_float(x.dtype) else x for x in inputs])[0]
-            )
+            (size,) = evaluate_op(op, [np.abs(x) if is_float(x.dtype) else x for x in inputs])
         noise = ml_dtypes.finfo(outputs[0].dtype).eps * size * rng.uniform(-2, 2, y.shape)
         y = np.where(np.isfinite(noise), y + noise, y)
         if op.op_name in SUMS:
