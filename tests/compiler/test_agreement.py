@@ -6,6 +6,7 @@ import pytest
 import samediff
 from samediff.compiler.machine.linking import compiled_count
 from samediff.core.errors import ShapeError
+from samediff.ops.convolution import Convolution
 from samediff.ops.gathering import Scatter
 from samediff.ops.lists import StackList, UnstackList
 from samediff.ops.padding import PadConstant
@@ -74,3 +75,17 @@ def test_a_view_whose_count_of_elements_wraps_around_is_refused(fed, backend):
 
     with pytest.raises(samediff.SameDiffError):
         evaluated(first_few, [np.ones(2**16, "f4"), np.full(4, 2**16)], backend)
+
+
+def test_a_depthwise_convolution_may_have_no_filters(backend):
+    def convolve(g, x):
+        return Convolution(groups=17)(x.reshape([2, 17, 5, 11]), np.ones((0, 1, 3, 3), "f4"))
+
+    assert evaluated(convolve, [np.ones(1870, "f4")], backend).shape == (2, 0, 3, 9)
+
+
+def test_a_transposed_tensor_may_have_an_axis_of_fixed_size_zero(backend):
+    x = samediff.SameDiff(backend=backend).placeholder("x", (None, 3, 13, 0))
+    y = x.permute([1, 3, 0, 2])
+    (gradient,) = x.graph.grad((y * y).sum(), [x])
+    assert gradient.eval({"x": np.ones((2, 3, 13, 0))}).shape == (2, 3, 13, 0)

@@ -66,7 +66,7 @@ def lower_depthwise(
     groups, multiplier = x.fixed_dim(0), b.fixed_dim(-1)
     if not (
         x.dims[-1] == 1
-        and multiplier < target.lanes(x.dtype) <= groups
+        and 0 < multiplier < target.lanes(x.dtype) <= groups
         and windows.kernel[-1] <= MOST_ROW_TAPS
         and 1 < math.prod(windows.kernel) <= MOST_TAPS
     ):
