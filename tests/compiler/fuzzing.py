@@ -108,7 +108,8 @@ class Trial:
                     assert not _distance(a, b).any(), "the number of threads shows"
 
     def _reloaded(self):
-        if not self.suffix:
+        # ONNX keeps how a random op is distributed, but not which numbers it draws.
+        if not self.suffix or (self.suffix == ".onnx" and "Dropout" in str(self)):
             return None
         graph = self.case.graph
         graph.set_outputs(self.outputs)
