@@ -25,6 +25,7 @@ import pytest
 import samediff
 from samediff import CompositeOp, DynamicCustomOp, SameDiff, SDVariable
 from samediff.graph.arguments import properties_of
+from samediff.graph.subgraph import Subgraph
 
 STEP = 1e-6
 _draws = collections.Counter()
@@ -174,12 +175,36 @@ def checks(cases):
     return TestCases
 
 
+def refusal(target, inputs, message, **keywords):
+    """A call of a namespace's function that is an error, which the pattern `message` finds."""
+    return pytest.param(target, inputs, keywords, message, id=f"{target}-{message}")
+
+
+def refusals(rows):
+    """A test that each row is refused, eagerly and in a graph, which it leaves as it was."""
+
+    @pytest.mark.parametrize(("target", "inputs", "keywords", "message"), rows)
+    def test(target, inputs, keywords, message):
+        graph = SameDiff()
+        for owner in (Eager(), graph):
+            with pytest.raises(samediff.SameDiffError, match=message):
+                operator.attrgetter(target)(owner)(*inputs, **keywords)
+        assert graph.variables == []
+
+    return test
+
+
 def check_round_trip(op):
     if all(field.list_name for field in properties_of(type(op))):
         assert samediff.make_op(op.op_name, op.i_args, op.t_args, op.b_args, op.d_args) == op
     else:
-        holds_graph = hasattr(op, "subgraphs") or hasattr(getattr(op, "loop", None), "subgraphs")
-        assert holds_graph, f"{op.op_name} has a field without a slot"
+        assert _holds_subgraph(op), f"{op.op_name} has a field without a slot"
+
+
+def _holds_subgraph(value):
+    if isinstance(value, DynamicCustomOp):
+        return any(map(_holds_subgraph, value.properties_for_function().values()))
+    return isinstance(value, Subgraph)
 
 
 def _check_values(case, backend, sizes):

@@ -1,14 +1,13 @@
 """Convolution, pooling and rearranging. The founding ops have tests/founding to themselves."""
 
 import numpy as np
-import pytest
 from founding import oracles
 from founding.oracles import Geometry
 from numpy.lib.stride_tricks import sliding_window_view
-from ops.harness import case, checks, normal
+from ops.harness import case, checks, normal, refusal, refusals
 from scipy import signal
 
-from samediff import SameDiff, SameDiffError, make_op
+from samediff import make_op
 from samediff.ops import LegacyPooling2D
 from samediff.ops.convolution import Convolution
 from samediff.ops.pooling import AveragePool, MaxPoolWithIndices
@@ -350,25 +349,20 @@ TestCases = checks(CASES)
 IMAGES, WEIGHTS = normal(1, 3, 5, 5), normal(3, 3, 3, 4)
 
 
-@pytest.mark.parametrize(
-    ("function", "inputs", "keywords", "message"),
-    [
-        ("conv2d", [IMAGES, normal(3, 3, 2, 4)], {}, "has 3 channels, but weights .* need 2"),
-        ("conv2d", [IMAGES, WEIGHTS, normal(3)], {}, r"bias must be \[4\]"),
-        ("conv2d", [IMAGES, WEIGHTS], {"stride": (1, 2, 3)}, "one number or 2 of them"),
-        ("conv2d", [IMAGES, WEIGHTS], {"padding": "full"}, "choices are 'valid', 'same'"),
-        ("conv2d", [IMAGES, WEIGHTS], {"padding": -1}, "cannot be negative"),
-        ("conv2d", [IMAGES, WEIGHTS], {"data_format": "CHW"}, "choices are 'NCHW', 'NHWC'"),
-        ("conv2d", [IMAGES, WEIGHTS], {"dilation": 3}, "a window of 7 does not fit"),
-        ("conv3d", [IMAGES, WEIGHTS], {}, "has 2 spatial axes"),
-        ("depthwise_conv2d", [IMAGES, normal(3, 3, 2, 1)], {}, "has 3 channels"),
-        ("max_pooling2d", [IMAGES, 0], {}, "kernel must be at least 1"),
-        ("depth_to_space", [IMAGES, 2], {}, "channels must be a multiple of 4, not 3"),
-        ("space_to_depth", [IMAGES, 2], {}, "height must be a multiple of 2, not 5"),
-        ("space_to_batch", [IMAGES, (2, 5)], {}, "axis 1, once padded, must be a multiple of 2"),
-        ("batch_to_space", [IMAGES, (2, 0)], {}, "must be positive"),
-    ],
-)
-def test_bad_input_is_refused(function, inputs, keywords, message):
-    with pytest.raises(SameDiffError, match=message):
-        getattr(SameDiff().cnn, function)(*inputs, **keywords)
+REFUSALS = [
+    refusal("cnn.conv2d", [IMAGES, normal(3, 3, 2, 4)], "has 3 channels, but weights .* need 2"),
+    refusal("cnn.conv2d", [IMAGES, WEIGHTS, normal(3)], r"bias must be \[4\]"),
+    refusal("cnn.conv2d", [IMAGES, WEIGHTS], "one number or 2 of them", stride=(1, 2, 3)),
+    refusal("cnn.conv2d", [IMAGES, WEIGHTS], "choices are 'valid', 'same'", padding="full"),
+    refusal("cnn.conv2d", [IMAGES, WEIGHTS], "cannot be negative", padding=-1),
+    refusal("cnn.conv2d", [IMAGES, WEIGHTS], "choices are 'NCHW', 'NHWC'", data_format="CHW"),
+    refusal("cnn.conv2d", [IMAGES, WEIGHTS], "a window of 7 does not fit", dilation=3),
+    refusal("cnn.conv3d", [IMAGES, WEIGHTS], "has 2 spatial axes"),
+    refusal("cnn.depthwise_conv2d", [IMAGES, normal(3, 3, 2, 1)], "has 3 channels"),
+    refusal("cnn.max_pooling2d", [IMAGES, 0], "kernel must be at least 1"),
+    refusal("cnn.depth_to_space", [IMAGES, 2], "channels must be a multiple of 4, not 3"),
+    refusal("cnn.space_to_depth", [IMAGES, 2], "height must be a multiple of 2, not 5"),
+    refusal("cnn.space_to_batch", [IMAGES, (2, 5)], "axis 1, once padded, must be a multiple of 2"),
+    refusal("cnn.batch_to_space", [IMAGES, (2, 0)], "must be positive"),
+]
+test_bad_input_is_refused = refusals(REFUSALS)

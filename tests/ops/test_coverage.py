@@ -12,18 +12,7 @@ import samediff
 from samediff.core.errors import NotKnownYetError
 from samediff.graph.registry import REGISTRY
 
-NAMESPACES = [
-    "base",
-    "bitwise",
-    "cnn",
-    "image",
-    "linalg",
-    "loss",
-    "math",
-    "nn",
-    "random",
-    "rnn",
-]
+NAMESPACES = ["base", "bitwise", "cnn", "image", "linalg", "loss", "math", "nn", "random", "rnn"]
 
 
 def tables():

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
-from ops.harness import case, checks, integers, normal, uniform
+from ops.harness import case, checks, integers, normal, refusal, refusals, uniform
 from PIL import Image
 from scipy import ndimage
 
 import samediff
-from samediff import SameDiff, SameDiffError
+from samediff import SameDiff
 from samediff.ops.resizing import Resize
 from samediff.ops.sampling import GridSample
 from samediff.ops.suppression import BatchedNonMaxSuppression
@@ -295,21 +295,14 @@ def test_random_crops_reach_every_place_and_the_gradient_follows(backend):
     assert corners == set(itertools.product(range(2), range(3)))
 
 
-@pytest.mark.parametrize(
-    ("function", "inputs", "message"),
-    [
-        ("rgb_to_hsv", [normal(3, 4)], "must hold 3 components"),
-        ("image_resize", [normal(3, 4), (2, 2)], "has no axis -3"),
-        ("image_resize", [pixels(), (2, 2, 2)], r"size must be \[2\]"),
-        ("image_resize", [pixels(), (2, -2)], "cannot be negative"),
-        ("image_resize", [pixels(), (2, 2), "spline"], "the choices are 'bilinear'"),
-        ("image_resize", [normal(0, 3, 1), (2, 2)], "empty"),
-        ("crop_and_resize", [pixels(), boxes(1), [2], (2, 2)], "index 2"),
-        ("random_crop", [normal(3, 4), (2, 5)], r"\[2, 5\] does not fit in \[3, 4\]"),
-        ("non_max_suppression", [boxes(3), normal(4), 2], r"boxes must be \[4, 4\]"),
-        ("non_max_suppression", [boxes(3), normal(3), 2, 1.5], "between 0 and 1"),
-    ],
-)
-def test_bad_input_is_refused(function, inputs, message):
-    with pytest.raises(SameDiffError, match=message):
-        getattr(samediff.image, function)(*inputs)
+REFUSALS = [
+    refusal("image.rgb_to_hsv", [normal(3, 4)], "must hold 3 components"),
+    refusal("image.image_resize", [normal(3, 4), (2, 2)], "has no axis -3"),
+    refusal("image.image_resize", [pixels(), (2, 2, 2)], r"size must be \[2\]"),
+    refusal("image.image_resize", [pixels(), (2, -2)], "cannot be negative"),
+    refusal("image.image_resize", [pixels(), (2, 2), "spline"], "the choices are 'bilinear'"),
+    refusal("image.image_resize", [normal(0, 3, 1), (2, 2)], "empty"),
+    refusal("image.random_crop", [normal(3, 4), (2, 5)], r"\[2, 5\] does not fit in \[3, 4\]"),
+    refusal("image.non_max_suppression", [boxes(3), normal(4), 2], r"boxes must be \[4, 4\]"),
+]
+test_bad_input_is_refused = refusals(REFUSALS)

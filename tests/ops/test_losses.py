@@ -1,11 +1,12 @@
+"""Loss functions, their weights and their reductions."""
+
 import itertools
 
 import numpy as np
 import pytest
-from ops.harness import case, checks, integers, normal, positive, uniform
+from ops.harness import case, checks, integers, normal, positive, refusal, refusals, uniform
 from scipy import special, stats
 
-import samediff
 from samediff import SameDiff, SameDiffError
 
 
@@ -159,17 +160,14 @@ def test_a_label_that_is_no_class_is_an_error(label, backend):
         graph.loss.sparse_softmax_cross_entropy(np.ones((2, 3)), labels).eval({labels: [0, label]})
 
 
-@pytest.mark.parametrize(
-    ("function", "inputs", "keywords", "message"),
-    [
-        ("mean_squared_error", [normal(4), normal(4, 1)], {}, r"labels must be \[4, 1\]"),
-        ("log_loss", [normal(4, 3), normal(4, 3), normal(4)], {}, "add axes of size 1"),
-        ("hinge_loss", [normal(4), normal(4)], {"reduction": "max"}, "the choices are 'NONE'"),
-        ("softmax_cross_entropy", [normal(4), normal(4)], {"label_smoothing": 2}, "between 0 and"),
-        ("sparse_softmax_cross_entropy", [normal(4, 3), normal(4)], {}, "needs integers"),
-        ("sparse_softmax_cross_entropy", [normal(4, 3), [0, 1]], {}, r"labels must be \[4\]"),
-    ],
-)
-def test_bad_input_is_refused(function, inputs, keywords, message):
-    with pytest.raises(SameDiffError, match=message):
-        getattr(samediff.loss, function)(*inputs, **keywords)
+REFUSALS = [
+    refusal("loss.mean_squared_error", [normal(4), normal(4, 1)], r"labels must be \[4, 1\]"),
+    refusal("loss.log_loss", [normal(4, 3), normal(4, 3), normal(4)], "add axes of size 1"),
+    refusal("loss.hinge_loss", [normal(4), normal(4)], "the choices are 'NONE'", reduction="max"),
+    refusal(
+        "loss.softmax_cross_entropy", [normal(4), normal(4)], "between 0 and", label_smoothing=2
+    ),
+    refusal("loss.sparse_softmax_cross_entropy", [normal(4, 3), normal(4)], "needs integers"),
+    refusal("loss.sparse_softmax_cross_entropy", [normal(4, 3), [0, 1]], r"labels must be \[4\]"),
+]
+test_bad_input_is_refused = refusals(REFUSALS)

@@ -2,11 +2,21 @@
 
 import numpy as np
 import pytest
-from ops.harness import booleans, case, checks, integers, normal, positive, uniform
+from ops.harness import (
+    booleans,
+    case,
+    checks,
+    integers,
+    normal,
+    positive,
+    refusal,
+    refusals,
+    uniform,
+)
 from scipy import special
 
 import samediff
-from samediff import SameDiff, SameDiffError
+from samediff import SameDiff
 from samediff.ops import activations, normalization
 from samediff.ops.dropout import Dropout
 from samediff.ops.pad_modes import Pad
@@ -283,23 +293,20 @@ def test_log_softmax_keeps_the_digits_of_a_confident_class(backend):
     assert y[0] == pytest.approx(-2 * np.exp(-18), rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("function", "inputs", "message"),
-    [
-        ("sigmoid", [integers(0, 2, 3)], "needs floats, not int64"),
-        ("linear", [normal(2, 3), normal(5, 3)], r"weights must be \[3, 3\] \(\[in, out\]\)"),
-        ("linear", [normal(2, 3), normal(3, 4), normal(3)], r"bias must be \[4\]"),
-        ("batch_norm", [normal(2, 3, 4), normal(4), positive(3)], r"mean must be \[3\]"),
-        ("layer_norm", [normal(2, 3), normal(4, 2, 3)], "must broadcast to the input"),
-        ("group_norm", [normal(2, 5, 4), 2], "5 channels cannot be split into 2 groups"),
-        ("attention", [normal(4, 3), normal(5, 2), normal(5, 3)], "3 features and the keys 2"),
-        ("dropout", [normal(3), 1.0], "at least 0 and below 1"),
-        ("pad", [normal(3), [1, 2]], r"a \(before, after\) pair per axis"),
-        ("pad", [normal(3, 2), [(1, 2)]], "needs 2 amounts"),
-        ("pad", [normal(3), [(1, 2)], "mirror"], "the choices are 'constant', 'reflect'"),
-        ("pad", [normal(0), [(1, 2)], "edge"], "axis 0 is empty"),
-    ],
-)
-def test_bad_input_is_refused(function, inputs, message):
-    with pytest.raises(SameDiffError, match=message):
-        getattr(samediff.nn, function)(*inputs)
+REFUSALS = [
+    refusal("nn.sigmoid", [integers(0, 2, 3)], "needs floats, not int64"),
+    refusal("nn.linear", [normal(2, 3), normal(5, 3)], r"weights must be \[3, 3\] \(\[in, out\]\)"),
+    refusal("nn.linear", [normal(2, 3), normal(3, 4), normal(3)], r"bias must be \[4\]"),
+    refusal("nn.batch_norm", [normal(2, 3, 4), normal(4), positive(3)], r"mean must be \[3\]"),
+    refusal("nn.layer_norm", [normal(2, 3), normal(4, 2, 3)], "must broadcast to the input"),
+    refusal("nn.group_norm", [normal(2, 5, 4), 2], "5 channels cannot be split into 2 groups"),
+    refusal(
+        "nn.attention", [normal(4, 3), normal(5, 2), normal(5, 3)], "3 features and the keys 2"
+    ),
+    refusal("nn.dropout", [normal(3), 1.0], "at least 0 and below 1"),
+    refusal("nn.pad", [normal(3), [1, 2]], r"a \(before, after\) pair per axis"),
+    refusal("nn.pad", [normal(3, 2), [(1, 2)]], "needs 2 amounts"),
+    refusal("nn.pad", [normal(3), [(1, 2)], "mirror"], "the choices are 'constant', 'reflect'"),
+    refusal("nn.pad", [normal(0), [(1, 2)], "edge"], "axis 0 is empty"),
+]
+test_bad_input_is_refused = refusals(REFUSALS)

@@ -1,10 +1,11 @@
 """Bad arguments get an error that says what is wrong, and leave the graph as it was."""
 
+import operator
 import re
 
 import numpy as np
 import pytest
-from ops.harness import Eager
+from ops.harness import Eager, refusal, refusals
 
 import samediff
 
@@ -12,49 +13,58 @@ M = np.arange(6, dtype=np.float32).reshape(2, 3)
 V = M[1]
 SINGULAR = np.ones((2, 2), np.float32)
 
-WHILE_BUILDING = [
-    ("sum", [M, 2], "has no axis 2"),
-    ("math.log", [V, 1], "the base must be above 0"),
-    ("math.sinh", [np.arange(3)], "needs floats"),
-    ("range", [0, 5, 0], "step cannot be 0"),
-    ("range", [0, np.inf], "must be finite, not inf"),
-    ("split", [M, 2, 1], "makes no 2 equal pieces"),
-    ("unstack", [M, 0, 3], "has 2 slices, not 3"),
-    ("unstack", [M, 2], "has no axis 2"),
-    ("slice", [M, (1, 0), (2, 1)], "has no 2 elements from 1"),
-    ("strided_slice", [M, (0, 0), (1,)], "need equally many"),
-    ("tile", [M, (-1, 1)], "does not broadcast"),
-    ("top_k", [M, 4], "has no 4 elements"),
-    ("gather_nd", [M, [[0, 0, 0]]], "address 3 axes"),
-    ("segment_sum", [M, [0, 0, 1]], "shape of the segment ids"),
-    ("dynamic_stitch", [[[0], [1], [2]], [V]], "equally long, not 3 and 1"),
-    ("batch_mmul", [[M], [M, M, M]], "equally long, not 1 and 3"),
-    ("einsum", ["ij->j1", M], "is no equation"),
-    ("einsum", ["ij,jk", M], "names 2 operands, not 1"),
-    ("einsum", ["ijk", M], "must name each axis"),
-    ("einsum", ["ij->k", M], "must be an operand's"),
-    ("einsum", ["ij,jk", M, M], "'j' stands for sizes 3 and 2"),
-    ("einsum", ["ii", M], "'i' stands for sizes 2 and 3"),
-    ("tensor_mmul", [M, M, 0, 1], "must match axes"),
-    ("match_condition", [V, lambda x: x == 0], "since == tests identity"),
-    ("replace_where", [V, 0, V > 0], "must be a function"),
-    ("merge", [V, V], "Use if_cond"),
-    ("switch_op", [V, True], "Use if_cond"),
-    ("math.cross", [M.T, M.T], "vectors of 3 elements"),
-    ("math.diag_part", [V], "shape like [a, b, a, b]"),
-    ("math.matrix_determinant", [M], "needs square matrices"),
-    ("math.trace", [V], "needs matrices"),
-    ("linalg.solve", [SINGULAR, V], "needs 2 rows, but has 3"),
-    ("random.uniform", [1, 0], "finite bounds in order"),
-    ("random.uniform", [0, 300, 3, "uint8"], "must fit uint8"),
-    ("random.normal", [0, -1], "stddev must be at least 0"),
-    ("random.normal", [0, 1, 3, "int32"], "needs floats"),
-    ("random.normal", [0, 1, (-2, -3)], "does not broadcast"),
-    ("random.bernoulli", [1.5], "p must be from 0 to 1"),
-    ("random.binomial", [200, 0.5, 3, "int8"], "cannot count 200 trials"),
-    ("random.exponential", [0], "rate must be above 0"),
+REFUSALS = [
+    refusal("sum", [M, 2], "has no axis 2"),
+    refusal("math.log", [V, 1], "the base must be above 0"),
+    refusal("math.sinh", [np.arange(3)], "needs floats"),
+    refusal("range", [0, 5, 0], "step cannot be 0"),
+    refusal("range", [0, np.inf], "must be finite, not inf"),
+    refusal("split", [M, 2, 1], "makes no 2 equal pieces"),
+    refusal("unstack", [M, 0, 3], "has 2 slices, not 3"),
+    refusal("unstack", [M, 2], "has no axis 2"),
+    refusal("slice", [M, (1, 0), (2, 1)], "has no 2 elements from 1"),
+    refusal("strided_slice", [M, (0, 0), (1,)], "need equally many"),
+    refusal("tile", [M, (-1, 1)], "does not broadcast"),
+    refusal("top_k", [M, 4], "has no 4 elements"),
+    refusal("gather_nd", [M, [[0, 0, 0]]], "address 3 axes"),
+    refusal("segment_sum", [M, [0, 0, 1]], "shape of the segment ids"),
+    refusal("dynamic_stitch", [[[0], [1], [2]], [V]], "equally long, not 3 and 1"),
+    refusal("batch_mmul", [[M], [M, M, M]], "equally long, not 1 and 3"),
+    refusal("einsum", ["ij->j1", M], "is no equation"),
+    refusal("einsum", ["ij,jk", M], "names 2 operands, not 1"),
+    refusal("einsum", ["ijk", M], "must name each axis"),
+    refusal("einsum", ["ij->k", M], "must be an operand's"),
+    refusal("einsum", ["ij,jk", M, M], "'j' stands for sizes 3 and 2"),
+    refusal("einsum", ["ii", M], "'i' stands for sizes 2 and 3"),
+    refusal("tensor_mmul", [M, M, 0, 1], "must match axes"),
+    refusal("match_condition", [V, lambda x: x == 0], "since == tests identity"),
+    refusal("replace_where", [V, 0, V > 0], "must be a function"),
+    refusal("merge", [V, V], "Use if_cond"),
+    refusal("switch_op", [V, True], "Use if_cond"),
+    refusal("math.cross", [M.T, M.T], "vectors of 3 elements"),
+    refusal("math.diag_part", [V], r"shape like \[a, b, a, b\]"),
+    refusal("math.matrix_determinant", [M], "needs square matrices"),
+    refusal("math.trace", [V], "needs matrices"),
+    refusal("linalg.solve", [SINGULAR, V], "needs 2 rows, but has 3"),
+    refusal("random.uniform", [1, 0], "finite bounds in order"),
+    refusal("random.uniform", [0, 300, 3, "uint8"], "must fit uint8"),
+    refusal("random.normal", [0, -1], "stddev must be at least 0"),
+    refusal("random.normal", [0, 1, 3, "int32"], "needs floats"),
+    refusal("random.normal", [0, 1, (-2, -3)], "does not broadcast"),
+    refusal("random.bernoulli", [1.5], "p must be from 0 to 1"),
+    refusal("random.binomial", [200, 0.5, 3, "int8"], "cannot count 200 trials"),
+    refusal("random.exponential", [0], "rate must be above 0"),
 ]
+test_bad_input_is_refused = refusals(REFUSALS)
+
+# These show only in the values.
 WHILE_RUNNING = [
+    (
+        "image.crop_and_resize",
+        [M[None, ..., None], np.float32([[0, 0, 1, 1]]), np.array([2]), (2, 2)],
+        "index 2",
+    ),
+    ("image.non_max_suppression", [np.ones((3, 4), "f"), V, 2, 1.5], "between 0 and 1"),
     ("gather_nd", [M, np.array([[0, 3]])], "index 3 is outside an axis of size 3"),
     ("scatter_add", [V, np.array([3]), V[:1]], "index 3 is outside"),
     ("unsorted_segment_sum", [V, np.array([0, 1, 2]), 2], "index 2 is outside an axis of size 2"),
@@ -70,29 +80,14 @@ WHILE_RUNNING = [
 ]
 
 
-def call(graph, path, arguments):
-    namespace, _, name = path.rpartition(".")
-    return getattr(getattr(graph, namespace) if namespace else graph, name)(*arguments)
-
-
 def refused(message):
     return pytest.raises(samediff.SameDiffError, match=re.escape(message))
 
 
-@pytest.mark.parametrize(("path", "arguments", "message"), WHILE_BUILDING + WHILE_RUNNING)
+@pytest.mark.parametrize(("path", "arguments", "message"), WHILE_RUNNING)
 def test_eagerly(path, arguments, message):
     with refused(message):
-        call(Eager(), path, arguments)
-
-
-@pytest.mark.parametrize(("path", "arguments", "message"), WHILE_BUILDING)
-def test_while_building(path, arguments, message):
-    graph = samediff.SameDiff()
-
-    with refused(message):
-        call(graph, path, arguments)
-
-    assert graph.variables == []
+        operator.attrgetter(path)(Eager())(*arguments)
 
 
 @pytest.mark.parametrize(("path", "arguments", "message"), WHILE_RUNNING)
@@ -104,7 +99,9 @@ def test_while_running(path, arguments, message, backend):
         feeds[x] = array
         return x
 
-    call(graph, path, [fed(x) if isinstance(x, np.ndarray) else x for x in arguments])
+    operator.attrgetter(path)(graph)(
+        *(fed(x) if isinstance(x, np.ndarray) else x for x in arguments)
+    )
 
     with refused(message):
         graph.output(feeds)

@@ -12,12 +12,12 @@ from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import Softmax
 from samediff.ops.contraction import MatMul
-from samediff.ops.dense import require_shape
 from samediff.ops.dims import as_number
+from samediff.ops.fitting import require_shape
 from samediff.ops.logic import where
 from samediff.ops.reductions import positions_along
 from samediff.ops.shapes import move_axis
-from samediff.ops.transcendental import Sqrt
+from samediff.ops.transcendental import sqrt
 from samediff.ops.widening import FloatLayer
 
 
@@ -51,7 +51,7 @@ class Attention(FloatLayer):
             )
         if not may_be_equal(keys.dims[-2], values.dims[-2]):
             raise ShapeError(f"{keys.dims[-2]} keys need as many values, not {values.dims[-2]}.")
-        scale = 1 / Sqrt()(as_number(keys.dim(-1), keys)) if self.scale is None else self.scale
+        scale = 1 / sqrt(as_number(keys.dim(-1), keys)) if self.scale is None else self.scale
         scores = MatMul(transpose_b=True)(queries, keys) * scale
         if self.causal:
             is_past = positions_along(scores, -1) <= positions_along(scores, -2)
@@ -86,10 +86,9 @@ class DotProductAttention(FloatLayer):
         values: SDVariable,
         mask: SDVariable | None = None,
     ) -> SDVariable:
+        layout = "N, heads, features, T" if keys.ndim > 3 else "N, features, T"
         for x in queries, keys, values:
-            self.require_rank(
-                x.dims, "N, heads, features, T" if keys.ndim > 3 else "N, features, T"
-            )
+            self.require_rank(x.dims, layout)
         require_shape("the mask", mask, keys.dims[0], keys.dims[-1], layout="N, keys")
         if mask is not None:
             mask = mask.cast_to(BOOL).expand_dims(range(1, keys.ndim - 1))

@@ -72,9 +72,8 @@ class If(ControlFlow):
         serial, possible, errors = next_serial(), [], []
         for branch in self.subgraphs.values():
             try:
-                possible.append(
-                    [forget_symbols_after(serial, kind) for kind in branch.infer(inputs)]
-                )
+                kinds = branch.infer(inputs)
+                possible.append([forget_symbols_after(serial, kind) for kind in kinds])
             except (ShapeError, IndexRangeError) as error:
                 errors.append(error)  # the condition may well be what keeps these sizes from it
         if not possible:
@@ -100,9 +99,8 @@ class If(ControlFlow):
             return trace(node.graph, [x.type for x in inputs + cotangents], body).subgraph()
 
         if (fixed := condition.tensor_type.constant) is not None:
-            found = backward(self.branch(bool(fixed.item()))).inline(
-                node.graph, inputs + cotangents
-            )
+            taken = self.branch(bool(fixed.item()))
+            found = backward(taken).inline(node.graph, inputs + cotangents)
         else:
             found = self.map_subgraphs(backward).outputs(condition, *inputs, *cotangents)
         results = iter(found)

@@ -49,10 +49,8 @@ class Contract(DynamicCustomOp):
 
     def reference(self, a: Array, b: Array) -> list[Array]:
         shared, end = self.batch_axes + self.summed_axes, a.ndim - self.summed_axes
-        batch, rows = (
-            math.prod(a.shape[: self.batch_axes]),
-            math.prod(a.shape[self.batch_axes : end]),
-        )
+        batch = math.prod(a.shape[: self.batch_axes])
+        rows = math.prod(a.shape[self.batch_axes : end])
         depth, columns = math.prod(a.shape[end:]), math.prod(b.shape[shared:])
         dtype = working_type(a.dtype)
         left = a.reshape(batch, rows, depth).astype(dtype, copy=False)

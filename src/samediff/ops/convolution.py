@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.errors import ShapeError
+from samediff.core.sizes import Size
 from samediff.graph.arguments import b_arg, i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
@@ -77,9 +78,9 @@ class Convolving(CompositeOp):
             images, axes, kernel, self.strides, self.dilations, self.pads, self.padding
         )
 
-    def require_channels(self, x: SDVariable, expected: object, w: SDVariable) -> None:
+    def require_channels(self, x: SDVariable, expected: Size, w: SDVariable) -> None:
         found = x.dims[-1 if self.channels_last else 1]
-        if not may_be_equal(found, expected):  # type: ignore[arg-type]
+        if not may_be_equal(found, expected):
             layout = "[N, ..., C]" if self.channels_last else "[N, C, ...]"
             raise ShapeError(
                 f"read as {layout}, the input has {found} channels, but weights "
@@ -120,9 +121,8 @@ def _may_crop(amount: Dim) -> bool:
 def weight_gradient(windows: Windows, images: SDVariable, grad: SDVariable) -> SDVariable:
     """The adjoint of `convolve` in its weights."""
     columns, split = patches(windows, images), len(windows.axes) + 2
-    return Contract(1, split - 1)(
-        columns.permute([0, *range(split, columns.ndim), *range(1, split)]), grad
-    )
+    taps_first = columns.permute([0, *range(split, columns.ndim), *range(1, split)])
+    return Contract(1, split - 1)(taps_first, grad)
 
 
 class Convolution(Convolving):
@@ -185,17 +185,9 @@ class ConvolutionTranspose(Convolving):
             raise ShapeError(f"strides, dilations, pads and output_padding must suit {rank} axes.")
         if self.padding != "explicit":
             return [count * stride for count, stride in zip(counts, strides)]
-        return [
-            (counts[i] - 1) * strides[i]
-            + (
-                (weights.fixed_dim(i + 1) - 1) * dilations[i]
-                + 1
-                - pads[i]
-                - pads[rank + i]
-                + extra[i]
-            )
-            for i in range(rank)
-        ]
+        reach = [(weights.fixed_dim(i + 1) - 1) * dilations[i] + 1 for i in range(rank)]
+        beyond = [reach[i] - pads[i] - pads[rank + i] + extra[i] for i in range(rank)]
+        return [(count - 1) * stride + rest for count, stride, rest in zip(counts, strides, beyond)]
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,15 @@ from typing import Literal
 
 import numpy as np
 
-from samediff.core.checks import may_be_equal, shape_text
+from samediff.core.checks import shape_text
 from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DataType, is_float
 from samediff.core.errors import ShapeError
 from samediff.graph.arguments import d_arg, i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.arithmetic import Ceil, maximum
-from samediff.ops.dims import as_dim, as_dims, as_number, dim_product, larger
+from samediff.ops.dims import as_dim, as_dims, as_number, as_scalar, larger
 from samediff.ops.functions import IsFinite
-from samediff.ops.gathering import Scatter
-from samediff.ops.indexing import flat_offsets
 from samediff.ops.logic import where
 from samediff.ops.shapes import full_like, move_axis, shape_of
 from samediff.ops.sources import Iota
@@ -26,7 +24,7 @@ from samediff.ops.sources import Iota
 
 def iota(count: Dim, beside: SDVariable) -> SDVariable:
     """0, 1, ..., count - 1, in the graph of `beside`."""
-    return Iota()(beside.graph.literal(count) if isinstance(count, int) else count)
+    return Iota()(as_scalar(count, beside))
 
 
 def diagonal_numbers(rows: Dim, columns: Dim, beside: SDVariable) -> SDVariable:
@@ -211,35 +209,3 @@ class Meshgrid(CompositeOp):
             x.reshape([size if i == axis else 1 for i, size in enumerate(grid)]).broadcast_to(grid)
             for x, axis in zip(vectors, axes)
         ]
-
-
-class ConfusionMatrix(CompositeOp):
-    """How often each label (row) met each prediction (column): int64 counts, or summed weights."""
-
-    op_name = "confusion_matrix"
-    same_type_inputs = ()
-
-    def decompose(
-        self,
-        labels: SDVariable,
-        predictions: SDVariable,
-        classes: SDVariable | None = None,
-        weights: SDVariable | None = None,
-    ) -> SDVariable:
-        for x in (labels, predictions, *([] if classes is None else [classes])):
-            self.require_integer(x.dtype)
-        if labels.ndim != predictions.ndim or not all(
-            map(may_be_equal, labels.dims, predictions.dims)
-        ):
-            raise ShapeError(
-                f"labels {shape_text(labels.dims)} and predictions "
-                f"{shape_text(predictions.dims)} must have one shape."
-            )
-        pair = [labels.cast_to(INT64), predictions.cast_to(INT64)]
-        side = count_of_ids(maximum(*pair)) if classes is None else as_dim(classes)
-        # A negative class is moved out of range, so that it is refused and not counted as the last.
-        cells = flat_offsets([where(x < 0, x - side, x) for x in pair], [side, side])
-        weights = labels.graph.literal(1) if weights is None else weights
-        zeros = labels.graph.literal(0, weights.dtype).broadcast_to([dim_product([side, side])])
-        totals = Scatter(mode="add")(zeros, cells, weights.broadcast_to(shape_of(cells)))
-        return totals.reshape([side, side])

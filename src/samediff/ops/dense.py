@@ -1,24 +1,17 @@
-"""Fully connected layers, and the laying out of a parameter along the axes that it belongs to."""
+"""Fully connected layers, and biases."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from samediff.core.checks import may_be_equal, shape_text
+from samediff.core.checks import shape_text
 from samediff.core.errors import ShapeError
-from samediff.core.sizes import Size
 from samediff.graph.arguments import b_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import Relu
-
-
-def require_shape(role: str, x: SDVariable | None, *sizes: Size, layout: str = "") -> None:
-    """An input, if it is given, has these sizes. `layout` says in words what they are."""
-    if x is not None and (x.ndim != len(sizes) or not all(map(may_be_equal, x.dims, sizes))):
-        meaning = f" ([{layout}])" if layout else ""
-        raise ShapeError(f"{role} must be {shape_text(sizes)}{meaning}, not {shape_text(x.dims)}.")
+from samediff.ops.fitting import may_match, require_shape
 
 
 def along_axes(role: str, values: SDVariable, x: SDVariable, axes: Sequence[int]) -> SDVariable:
@@ -31,7 +24,7 @@ def along_axes(role: str, values: SDVariable, x: SDVariable, axes: Sequence[int]
     wanted = [x.dims[axis] for axis in axes]
     found = values.dims if values.ndim == len(axes) else [n for n in values.dims if n != 1]
     needed = wanted if values.ndim == len(axes) else [n for n in wanted if n != 1]
-    if len(found) != len(needed) or not all(map(may_be_equal, found, needed)):
+    if not may_match(found, needed):
         raise ShapeError(
             f"{role} must be {shape_text(wanted)}, to match axes {list(axes)} of "
             f"{shape_text(x.dims)}, not {shape_text(values.dims)}."

@@ -50,7 +50,11 @@ def dim_product(dims: Iterable[Dim]) -> Dim:
     return fixed if varying is None else varying if fixed == 1 else varying * fixed
 
 
+def as_scalar(dim: Dim, beside: SDVariable) -> SDVariable:
+    """A size as a variable in the graph of `beside`."""
+    return dim if isinstance(dim, SDVariable) else beside.graph.literal(dim)
+
+
 def as_number(dim: Dim, like: SDVariable) -> SDVariable:
     """A size as a scalar of the type of `like`, to divide by or compare with."""
-    size = dim if isinstance(dim, SDVariable) else like.graph.literal(dim)
-    return size.cast_to(like.dtype)
+    return as_scalar(dim, like).cast_to(like.dtype)

@@ -8,9 +8,10 @@ from samediff.core.dtypes import Array, DataType
 from samediff.core.sizes import Shape
 from samediff.graph.op import Gradients
 from samediff.graph.variable import Node, SDVariable
+from samediff.ops.fitting import side_of_squares
 from samediff.ops.logic import where
 from samediff.ops.matrices import MatrixDiag, transposed, tril
-from samediff.ops.solving import MatrixRoutine, finite, side_of_squares
+from samediff.ops.solving import MatrixRoutine, finite
 
 
 class SymmetricEigen(MatrixRoutine):

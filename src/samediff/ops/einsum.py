@@ -13,6 +13,7 @@ from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.contraction import Contract
+from samediff.ops.fitting import may_match
 from samediff.ops.matrices import MatrixDiagPart
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
@@ -134,9 +135,7 @@ class TensorDot(CompositeOp):
 
     def decompose(self, a: SDVariable, b: SDVariable) -> SDVariable:
         left, right = self.require_axes(self.axes_a, a.dims), self.require_axes(self.axes_b, b.dims)
-        if len(left) != len(right) or not all(
-            may_be_equal(a.dims[i], b.dims[j]) for i, j in zip(left, right)
-        ):
+        if not may_match([a.dims[axis] for axis in left], [b.dims[axis] for axis in right]):
             raise ShapeError(
                 f"axes {list(left)} of {shape_text(a.dims)} must match axes {list(right)} of "
                 f"{shape_text(b.dims)}, one by one."

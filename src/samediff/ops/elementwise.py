@@ -62,7 +62,7 @@ def sum_like(grad: SDVariable, x: SDVariable) -> SDVariable:
     return op_named("sum_to")(grad, op_named("shape_of")(x))
 
 
-def in_working_type(function: Callable[..., Any], *inputs: Array) -> Sequence[Array]:
+def _in_working_type(function: Callable[..., Any], *inputs: Array) -> Sequence[Array]:
     """Apply a NumPy function, computing narrow floats in float32, and keep the inputs' type."""
     dtype = inputs[0].dtype
     result = function(*(x.astype(working_type(dtype), copy=False) for x in inputs))
@@ -75,7 +75,7 @@ class Unary(Elementwise):
     function: ClassVar[Callable[..., Any]]
 
     def reference(self, x: Array) -> Sequence[Array]:
-        return in_working_type(type(self).function, x)
+        return _in_working_type(type(self).function, x)
 
 
 class FloatUnary(Unary):
@@ -91,4 +91,4 @@ class Binary(Elementwise):
     function: ClassVar[Callable[..., Any]]
 
     def reference(self, a: Array, b: Array) -> Sequence[Array]:
-        return in_working_type(type(self).function, a, b)
+        return _in_working_type(type(self).function, a, b)

@@ -13,18 +13,13 @@ from samediff.core.sizes import Shape, minimum
 from samediff.graph.arguments import b_arg
 from samediff.graph.op import Gradients
 from samediff.graph.variable import Node, SDVariable
+from samediff.ops.fitting import require_matrices, side_of_squares
 from samediff.ops.gathering import Scatter
 from samediff.ops.logic import where
-from samediff.ops.matrices import MatrixDiag, require_matrices, transposed, tril, triu
+from samediff.ops.matrices import MatrixDiag, transposed, tril, triu
 from samediff.ops.shapes import SizeAt, zeros_like
 from samediff.ops.slicing import concat, split_sizes
-from samediff.ops.solving import (
-    MatrixRoutine,
-    SolveMatrices,
-    finite,
-    identity_like,
-    side_of_squares,
-)
+from samediff.ops.solving import MatrixRoutine, SolveMatrices, finite, identity_like
 
 _lower, _upper = SolveMatrices("lower"), SolveMatrices("upper")
 _NOT_UNIQUE = (

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-import ml_dtypes
-
-from samediff.core.dtypes import BOOL, DataType, is_float, working_type
+from samediff.core.dtypes import BOOL, is_float
 from samediff.graph.arguments import t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
@@ -19,34 +16,18 @@ from samediff.ops.logic import where
 from samediff.ops.reductions import attains
 from samediff.ops.shapes import shape_of
 from samediff.ops.transcendental import log, sqrt, tanh
-
-
-def widened(x: SDVariable) -> SDVariable:
-    """`x` in the type that arithmetic on it is carried out in."""
-    return x.cast_to(working_type(x.dtype))
-
-
-def float_limits(dtype: DataType) -> Any:
-    """`numpy.finfo`, for the narrow floats too."""
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+from samediff.ops.widening import FloatLayer, widened
 
 
 def with_sign_of(x: SDVariable, magnitude: SDVariable) -> SDVariable:
     return where(x < 0, -magnitude, magnitude)
 
 
-class FloatFunction(CompositeOp):
-    """A function of one float and its derivative, both worked out in float32 at least."""
-
-    def formula(self, x: SDVariable) -> SDVariable:
-        raise NotImplementedError
+class FloatFunction(FloatLayer):
+    """A function of one float, whose `slope` is simpler or safer than that of its parts."""
 
     def slope(self, x: SDVariable) -> SDVariable:
         raise NotImplementedError
-
-    def decompose(self, x: SDVariable) -> SDVariable:
-        self.require_float(x.dtype)
-        return self.formula(widened(x)).cast_to(x.dtype)
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         return [(widened(grad) * self.slope(widened(node.inputs[0]))).cast_to(grad.dtype)]
@@ -57,7 +38,7 @@ class Rsqrt(FloatFunction):
 
     op_name = "rsqrt"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return 1 / sqrt(x)
 
     def slope(self, x: SDVariable) -> SDVariable:
@@ -76,7 +57,7 @@ class LogBase(FloatFunction):
         if not self.base > 0 or self.base == 1:
             self.refuse(f"the base must be above 0 and other than 1, not {self.base}.")
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return log(x) / math.log(self.base)
 
     def slope(self, x: SDVariable) -> SDVariable:
@@ -88,7 +69,7 @@ class RationalTanh(FloatFunction):
 
     op_name = "rationaltanh"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         _, excess = self._terms(x)
         return with_sign_of(x, 1.7159 * excess / (1 + excess))
 

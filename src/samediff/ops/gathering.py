@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import typing
 from dataclasses import dataclass
+from typing import Literal, TypeAlias, cast
 
 import numpy as np
 
-from samediff.core.checks import may_be_equal, shape_text
+from samediff.core.checks import shape_text
 from samediff.core.dtypes import INT64, Array, DataType, working_type
 from samediff.core.errors import IndexRangeError, ShapeError
 from samediff.core.sizes import Shape, fresh_size
@@ -16,7 +17,8 @@ from samediff.core.types import TensorType
 from samediff.graph.arguments import i_arg
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.dims import dim_product
+from samediff.ops.dims import as_scalar, dim_product
+from samediff.ops.fitting import may_match
 from samediff.ops.logic import where, wrapped_indices
 from samediff.ops.reductions import attains
 from samediff.ops.shapes import Movement, full_like, shape_of, zeros_like
@@ -39,9 +41,7 @@ class AtIndices(DynamicCustomOp):
 
     def gathered_shape(self, x: Shape, indices: Shape) -> Shape:
         axis, batch = self.require_axis(self.axis, x), self.batch_axes
-        if batch > min(axis, len(indices)) or not all(
-            map(may_be_equal, x[:batch], indices[:batch])
-        ):
+        if batch > axis or not may_match(x[:batch], indices[:batch]):
             raise ShapeError(
                 f"{shape_text(x)} and indices {shape_text(indices)} must share their first "
                 f"{batch} axes, all before axis {axis}."
@@ -51,19 +51,13 @@ class AtIndices(DynamicCustomOp):
     def flattened(self, x: Array, indices: Array) -> tuple[Array, tuple[Array, slice, Array]]:
         """`x` as [batch, outer, axis, inner], and a key for [batch, index, outer, inner]."""
         axis, batch = self.axis % x.ndim, self.batch_axes
-        groups = (
-            x.shape[:batch],
-            x.shape[batch:axis],
-            x.shape[axis : axis + 1],
-            x.shape[axis + 1 :],
-        )
-        blocks = x.reshape([math.prod(group) for group in groups])
+        edges = itertools.pairwise((0, batch, axis, axis + 1, x.ndim))
+        blocks = x.reshape([math.prod(x.shape[start:end]) for start, end in edges])
         rows = wrapped_indices(indices, x.shape[axis])
         rows = rows.reshape(len(blocks), math.prod(indices.shape[batch:]))
         return blocks, (np.arange(len(blocks))[:, None], slice(None), rows)
 
 
-@dataclass(frozen=True)
 class Gather(AtIndices, Movement):
     """The slices at `indices`, whose axes take the place of `axis`."""
 
@@ -80,7 +74,7 @@ class Gather(AtIndices, Movement):
 
     def reference(self, x: Array, indices: Array) -> list[Array]:
         blocks, key = self.flattened(x, indices)
-        shape = typing.cast(tuple[int, ...], self.gathered_shape(x.shape, indices.shape))
+        shape = cast(tuple[int, ...], self.gathered_shape(x.shape, indices.shape))
         return [blocks[key].swapaxes(1, 2).reshape(shape)]
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
@@ -88,7 +82,7 @@ class Gather(AtIndices, Movement):
         return [Scatter(self.axis, self.batch_axes, "add")(zeros_like(x), indices, grad)]
 
 
-ScatterMode: typing.TypeAlias = typing.Literal["update", "add", "multiply", "maximum", "minimum"]
+ScatterMode: TypeAlias = Literal["update", "add", "multiply", "maximum", "minimum"]
 
 
 @dataclass(frozen=True)
@@ -113,7 +107,7 @@ class Scatter(AtIndices):
 
     def calculate_output_shape(self, x: Shape, indices: Shape, updates: Shape) -> list[Shape]:
         expected = self.gathered_shape(x, indices)
-        if len(updates) != len(expected) or not all(map(may_be_equal, updates, expected)):
+        if not may_match(updates, expected):
             raise ShapeError(
                 f"the updates must be {shape_text(expected)}, not {shape_text(updates)}."
             )
@@ -141,9 +135,7 @@ class Scatter(AtIndices):
         if self.mode == "add":
             return [grad, None, gather(grad)]
         if self.mode == "update":
-            count = dim_product(updates.sizes)
-            turn = Iota()(x.graph.literal(count) if isinstance(count, int) else count)
-            turn = turn.reshape(shape_of(updates))
+            turn = Iota()(as_scalar(dim_product(updates.sizes), x)).reshape(shape_of(updates))
             last = scatter("maximum", x.graph.literal(-1).broadcast_to(shape_of(x)), turn)
             return [where(last < 0, grad, 0), None, where(gather(last).eq(turn), gather(grad), 0)]
         if self.mode == "multiply":
@@ -153,11 +145,8 @@ class Scatter(AtIndices):
             zeros = scatter("add", zeros_like(x), zero.cast_to(x.dtype))
             others = gather(grad * scatter("multiply", x, factors)) / factors
             alone = gather(zeros).eq(zero.cast_to(x.dtype))
-            return [
-                grad * scatter("multiply", full_like(x, 1), updates),
-                None,
-                where(alone, others, 0),
-            ]
+            for_x = grad * scatter("multiply", full_like(x, 1), updates)
+            return [for_x, None, where(alone, others, 0)]
         kept, won = attains(x, y), attains(updates, gather(y))
         share = grad / scatter("add", kept.cast_to(x.dtype), won.cast_to(x.dtype))
         return [where(kept, share, 0), None, where(won, gather(share), 0)]

@@ -1,18 +1,22 @@
-"""Resizing photographs in the way of `tf.image.resize`, which ND4J follows."""
+"""Resizing and cropping photographs in the way of `tf.image`, which ND4J follows."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from samediff.core.checks import may_be_nonnegative, shape_text
 from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, DataType, is_float
+from samediff.core.errors import ShapeError
 from samediff.graph.arguments import b_arg, i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import Round, maximum
-from samediff.ops.dense import require_shape
+from samediff.ops.fitting import require_shape
+from samediff.ops.randomness import RandomUniform, Seeded
 from samediff.ops.resizing import Resize
 from samediff.ops.shapes import shape_of
+from samediff.ops.slicing import Slice
 
 ImageResizeMethod: TypeAlias = Literal[
     "bilinear", "nearest", "bicubic", "area", "gaussian", "lanczos3", "lanczos5", "mitchell"
@@ -49,3 +53,19 @@ class ImageResize(CompositeOp):
         resize = resize.replace(method=self.method.removeprefix("bi"))
         (dtype,) = self.calculate_output_data_types(x.dtype, size.dtype)
         return resize(x.cast_to(dtype), size)
+
+
+class RandomCrop(Seeded):
+    """A block of the given shape, from a uniformly random place."""
+
+    op_name = "random_crop"
+    same_type_inputs = (0,)
+
+    def decompose(self, x: SDVariable, shape: SDVariable) -> SDVariable:
+        require_shape("the shape", shape, x.ndim, layout="a size for each axis")
+        sizes = shape.tensor_type.as_sizes()
+        if not all(may_be_nonnegative(old - new) for old, new in zip(x.dims, sizes)):
+            raise ShapeError(f"a crop of {shape_text(sizes)} does not fit in {shape_text(x.dims)}.")
+        places = (shape_of(x) - shape.cast_to(INT64) + 1).cast_to(FLOAT64)
+        starts = (RandomUniform(self.seed, FLOAT64)(shape_of(places)) * places).cast_to(INT64)
+        return Slice((1,) * x.ndim)(x, starts, shape.cast_to(INT64))

@@ -21,6 +21,8 @@ from samediff.ops.elementwise import Binary, Elementwise
 
 
 class Comparison(Binary):
+    """Gives booleans, for operands of any one type."""
+
     def calculate_output_data_types(self, a: DataType, b: DataType) -> list[DataType]:
         self.require_same_type(a, b)
         return [BOOL]
@@ -184,9 +186,7 @@ class Cast(Elementwise):
     def reference(self, x: Array) -> Sequence[Array]:
         if x.dtype.kind == "V":  # ml_dtypes converts to NumPy's own types, but not among its own
             x = x.astype(working_type(x.dtype) if is_float(x.dtype) else np.int64)
-        if not (is_float(x.dtype) and is_integer(self.dtype)):
-            return [x.astype(self.dtype)]
-        if self.dtype.kind == "V":
+        if not (is_float(x.dtype) and is_integer(self.dtype)) or self.dtype.kind == "V":
             return [x.astype(self.dtype)]
         limits, x = np.iinfo(self.dtype), x.astype(np.float64)
         result = np.where((x > limits.min) & (x < limits.max), x, 0).astype(self.dtype)

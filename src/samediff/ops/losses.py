@@ -7,15 +7,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from samediff.core.checks import may_stretch, shape_text
-from samediff.core.dtypes import Array
+from samediff.core.checks import shape_text
+from samediff.core.dtypes import INT64, Array
 from samediff.core.errors import IndexRangeError, ShapeError
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import LogSoftmax, Relu, Softplus
 from samediff.ops.arithmetic import maximum
-from samediff.ops.dense import require_shape
 from samediff.ops.dims import as_number, dim_product
+from samediff.ops.fitting import may_broadcast, require_shape
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
 from samediff.ops.transcendental import exp, log
@@ -72,9 +72,7 @@ class WeightedLoss(FloatLayer):
     def _spread(self, weights: SDVariable, losses: SDVariable) -> SDVariable:
         if weights.ndim == losses.ndim + 1 and weights.dims[-1] == 1:
             weights = weights.squeeze(-1)
-        if weights.ndim > losses.ndim or not all(
-            map(may_stretch, weights.dims[::-1], losses.dims[::-1])
-        ):
+        if not may_broadcast(weights.dims, losses.dims):
             raise ShapeError(
                 f"the weights {shape_text(weights.dims)} must broadcast to the losses "
                 f"{shape_text(losses.dims)}. To weigh whole examples, add axes of size 1."
@@ -248,7 +246,7 @@ class SparseSoftmaxCrossEntropy(FloatLayer):
             "the labels", labels, *logits.dims[:-1], layout="the logits' without the last"
         )
         # Gather would count a negative label from the end; this puts it out of range.
-        labels = labels.cast_to("int64")
+        labels = labels.cast_to(INT64)
         labels = where(labels < 0, labels - logits.dim(axis), labels)
         return -Gather(axis, batch_axes=axis)(LogSoftmax()(logits), labels)
 

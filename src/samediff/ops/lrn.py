@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from samediff.core.dtypes import working_type
 from samediff.graph.arguments import b_arg, i_arg, t_arg
-from samediff.graph.composite import CompositeOp
 from samediff.graph.foreign import Onnx, TensorFlow
 from samediff.graph.variable import SDVariable
+from samediff.ops.widening import FloatLayer
 from samediff.ops.windows import place_windows
 
 
 @dataclass(frozen=True, kw_only=True)
-class LocalResponseNormalization(CompositeOp):
+class LocalResponseNormalization(FloatLayer):
     """x / (bias + alpha * s) ** beta, where s sums the squares of the channels within `depth`.
 
     Channels lie along `axis`. With `even`, the window takes one more channel above, as ONNX's
@@ -48,11 +47,10 @@ class LocalResponseNormalization(CompositeOp):
         self.require_at_least(0, "depth")
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        wide = x.cast_to(working_type(self.require_float(x.dtype)))
         axis = self.require_axis(self.axis, x.dims)
         below, above = self.depth, self.depth + self.even
         if isinstance(channels := x.dims[axis], int):  # a wider window would add only padding
             below, above = min(below, channels), min(above, channels)
-        taps = place_windows(wide, [axis], [below + 1 + above], pads=[below, above]).unfold(wide)
+        taps = place_windows(x, [axis], [below + 1 + above], pads=[below, above]).unfold(x)
         energy = (taps * taps).sum(-1)
-        return (wide * (self.bias + self.alpha * energy) ** -self.beta).cast_to(x.dtype)
+        return x * (self.bias + self.alpha * energy) ** -self.beta

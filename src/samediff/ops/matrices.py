@@ -7,22 +7,17 @@ from dataclasses import dataclass
 from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import INT64
 from samediff.core.errors import ShapeError
-from samediff.core.sizes import Shape
 from samediff.graph.arguments import b_arg, i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.creation import diagonal_numbers, iota
 from samediff.ops.dims import dim_product, smaller
+from samediff.ops.fitting import may_match, require_matrices
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.logic import where
 from samediff.ops.padding import fill_value
 from samediff.ops.shapes import move_axis
 from samediff.ops.slicing import Stack
-
-
-def require_matrices(shape: Shape) -> None:
-    if len(shape) < 2:
-        raise ShapeError(f"it needs matrices, [..., rows, columns], not {shape_text(shape)}.")
 
 
 def transposed(x: SDVariable) -> SDVariable:
@@ -135,11 +130,10 @@ class DiagPart(CompositeOp):
         half = x.ndim // 2
         if x.ndim == 2:
             return MatrixDiagPart()(x)
-        if x.ndim % 2 or not all(map(may_be_equal, x.dims[:half], x.dims[half:])):
+        if not may_match(x.dims[:half], x.dims[half:]):
             raise ShapeError(f"it needs a shape like [a, b, a, b], not {shape_text(x.dims)}.")
-        return MatrixDiagPart()(x.reshape([dim_product(x.sizes[:half])] * 2)).reshape(
-            x.sizes[:half]
-        )
+        square = x.reshape([dim_product(x.sizes[:half])] * 2)
+        return MatrixDiagPart()(square).reshape(x.sizes[:half])
 
 
 @dataclass(frozen=True)

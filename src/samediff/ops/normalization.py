@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from samediff.core.checks import may_be_equal, may_stretch, shape_text
+from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import DataType
 from samediff.core.errors import ShapeError
 from samediff.graph.arguments import b_arg, i_arg, t_arg
@@ -14,9 +14,10 @@ from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import build_if
 from samediff.ops.dense import along_axes
 from samediff.ops.dims import as_number, dim_product, larger
+from samediff.ops.fitting import may_broadcast
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.sources import IsTraining
-from samediff.ops.transcendental import Sqrt
+from samediff.ops.transcendental import sqrt
 from samediff.ops.widening import FloatLayer
 
 
@@ -42,7 +43,7 @@ class Normalization(FloatLayer):
         self.require_at_least(0, "epsilon")
 
     def inverse_deviation(self, variance: SDVariable) -> SDVariable:
-        return 1 / Sqrt()(variance + self.epsilon)
+        return 1 / sqrt(variance + self.epsilon)
 
     def standardized(self, x: SDVariable, axes: Sequence[int]) -> SDVariable:
         return _Standardized(epsilon=self.epsilon, axes=tuple(axes))(x)
@@ -56,7 +57,7 @@ def _rescaled(
 
 
 def _broadcasting(role: str, values: SDVariable, x: SDVariable) -> SDVariable:
-    if values.ndim > x.ndim or not all(map(may_stretch, values.dims[::-1], x.dims[::-1])):
+    if not may_broadcast(values.dims, x.dims):
         raise ShapeError(
             f"{role} {shape_text(values.dims)} must broadcast to the input {shape_text(x.dims)}."
         )

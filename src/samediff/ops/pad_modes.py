@@ -52,13 +52,11 @@ class Pad(CompositeOp):
     def decompose(
         self, x: SDVariable, before: SDVariable, after: SDVariable, fill: SDVariable | None = None
     ) -> SDVariable:
+        if self.mode == "constant" and fill is not None:
+            return self._filled(x, before, after, fill)
+        with_zeros = PadConstant()(x, before, after)  # which checks the amounts, for every mode
         if self.mode == "constant":
-            return (
-                PadConstant()(x, before, after)
-                if fill is None
-                else self._filled(x, before, after, fill)
-            )
-        PadConstant()(x, before, after)  # for its checks of the amounts
+            return with_zeros
         low, high = as_dims(before), as_dims(after)
         if not all(isinstance(amount, int) and amount >= 0 for amount in low + high):
             x = PadConstant()(x, [smaller(a, 0) for a in low], [smaller(b, 0) for b in high])

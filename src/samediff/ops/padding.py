@@ -63,9 +63,8 @@ def fill_value(fill: float, dtype: DataType) -> Array:
     if dtype == STRING:
         return np.array("", STRING)
     lowest, highest = extremes(dtype)
-    return np.array(lowest if fill <= lowest else highest if fill >= highest else fill).astype(
-        dtype
-    )
+    inside = lowest if fill <= lowest else highest if fill >= highest else fill
+    return np.array(inside).astype(dtype)
 
 
 def padded(x: Array, amounts: Array, fill: float) -> Array:

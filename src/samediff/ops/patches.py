@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.dense import require_shape
+from samediff.ops.fitting import require_shape
 from samediff.ops.gathering import Gather
 from samediff.ops.shapes import move_axis
 from samediff.ops.widening import FloatLayer

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from samediff.core.checks import may_be_equal, may_be_nonnegative, shape_text
+from samediff.core.checks import may_be_nonnegative, shape_text
 from samediff.core.dtypes import INT64
 from samediff.core.errors import ShapeError
-from samediff.core.sizes import Shape
 from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.creation import count_of_ids
 from samediff.ops.dims import dim_product
+from samediff.ops.fitting import require_leading
 from samediff.ops.gathering import Gather, NonZero, Scatter, ScatterMode
 from samediff.ops.indexing import flat_offsets
 from samediff.ops.logic import WrapIndex, where
@@ -20,14 +20,6 @@ from samediff.ops.padding import fill_value
 from samediff.ops.reductions import positions_along
 from samediff.ops.shapes import full_like
 from samediff.ops.slicing import concat
-
-
-def require_leading(name: str, leading: Shape, shape: Shape) -> None:
-    if len(leading) > len(shape) or not all(map(may_be_equal, leading, shape)):
-        raise ShapeError(
-            f"the shape of the {name}, {shape_text(leading)}, must be the start of that of the "
-            f"data, {shape_text(shape)}."
-        )
 
 
 @dataclass(frozen=True)
@@ -210,7 +202,6 @@ class DynamicStitch(CompositeOp):
             places.append(indices.cast_to(INT64).reshape(-1))
             slices.append(x.reshape([places[-1].dim(0), *x.sizes[indices.ndim :]]))
         indices, rows = concat(places), concat(slices)
-        zeros = x.graph.literal(fill_value(0, x.dtype)).broadcast_to(
-            [count_of_ids(indices), *rows.sizes[1:]]
-        )
+        zero = rows.graph.literal(fill_value(0, rows.dtype))
+        zeros = zero.broadcast_to([count_of_ids(indices), *rows.sizes[1:]])
         return Scatter()(zeros, indices, rows)

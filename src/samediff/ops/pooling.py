@@ -6,7 +6,7 @@ import enum
 import math
 from dataclasses import dataclass, fields
 
-from samediff.core.dtypes import INT32, INT64, DataType, working_type
+from samediff.core.dtypes import INT32, INT64, DataType
 from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
@@ -16,6 +16,7 @@ from samediff.ops.logic import where
 from samediff.ops.reductions import attains, positions_along
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.sources import Iota
+from samediff.ops.widening import FloatLayer, widened
 from samediff.ops.windows import Padding, Windows, place_windows, spatial_axes
 
 
@@ -44,15 +45,9 @@ class Pool(CompositeOp):
         self.require_at_least(0, "pads")
 
     def windows(self, x: SDVariable) -> Windows:
-        geometry = (
-            self.kernel,
-            self.strides,
-            self.dilations,
-            self.pads,
-            self.padding,
-            self.ceil_mode,
-        )
-        return place_windows(x, spatial_axes(x, self.channels_last), *geometry)
+        axes = spatial_axes(x, self.channels_last)
+        steps = self.strides, self.dilations
+        return place_windows(x, axes, self.kernel, *steps, self.pads, self.padding, self.ceil_mode)
 
 
 def _ones(x: SDVariable, windows: Windows, sizes: list[Dim]) -> SDVariable:
@@ -131,7 +126,7 @@ class MaxPoolWithIndices(Pool):
 
 
 @dataclass(frozen=True)
-class AveragePool(Pool):
+class AveragePool(Pool, FloatLayer):
     """The mean of the taps inside the input or, with `count_padding`, inside its padding too."""
 
     op_name = "average_pool"
@@ -139,19 +134,19 @@ class AveragePool(Pool):
     count_padding: bool = b_arg(2, default=False)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        wide, windows = x.cast_to(working_type(self.require_float(x.dtype))), self.windows(x)
-        total = windows.unfold(wide).sum(windows.tap_axes)
+        windows = self.windows(x)
+        total = windows.unfold(x).sum(windows.tap_axes)
         if not windows.overhangs or (self.count_padding and not self.ceil_mode):
-            return (total / math.prod(self.kernel)).cast_to(x.dtype)
+            return total / math.prod(self.kernel)
         if self.count_padding:  # the overhang that ceil_mode adds still does not count
             sizes = [a + n + b for a, n, b in zip(windows.before, windows.sizes, windows.after)]
             windows = windows._replace(before=[0] * len(sizes), sizes=sizes)
         taps = windows.unfold(_ones(x, windows, windows.sizes)).sum(windows.tap_axes)
-        return (total / maximum(taps, 1).cast_to(wide.dtype)).cast_to(x.dtype)
+        return total / maximum(taps, 1).cast_to(x.dtype)
 
 
 @dataclass(frozen=True)
-class NormPool(Pool):
+class NormPool(Pool, FloatLayer):
     """(sum of abs(tap) ** p) ** (1 / p) over each window. A window of zeros has a zero gradient."""
 
     op_name = "norm_pool"
@@ -164,8 +159,8 @@ class NormPool(Pool):
             self.refuse(f"p must be positive and finite, not {self.p}.")
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        wide, windows = x.cast_to(working_type(self.require_float(x.dtype))), self.windows(x)
-        taps, axes = windows.unfold(wide), windows.tap_axes
+        windows = self.windows(x)
+        taps, axes = windows.unfold(x), windows.tap_axes
         # Dividing by the largest tap keeps the powers from overflowing, or from vanishing.
         largest = stop_gradient(abs(taps).max(axes))
         scale = where((largest > 0) & (largest < math.inf), largest, 1)
@@ -176,12 +171,12 @@ class NormPool(Pool):
             powers = where(ratios.eq(0), 0, abs(where(ratios.eq(0), 1, ratios)) ** self.p)
         total = powers.sum(axes)
         root = where(total.eq(0), 0, where(total.eq(0), 1, total) ** (1 / self.p))
-        return (scale * root).cast_to(x.dtype)
+        return scale * root
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         # From the result alone, so that no tensor of taps is ever stored.
         dtype = grad.dtype
-        x, y, grad = (z.cast_to(working_type(dtype)) for z in (*node.inputs, *node.outputs, grad))
+        x, y, grad = map(widened, (*node.inputs, *node.outputs, grad))
         windows = self.windows(x)
         norms = where(y.eq(0), 1, y).expand_dims(windows.tap_axes)
         ratios = windows.unfold(x) / norms

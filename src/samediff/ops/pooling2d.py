@@ -98,9 +98,8 @@ class LegacyPooling2D(Windowed2D):
             return MaxPooling2D(**properties)
         if extra % 1:
             self.refuse(f"pnormpool2d takes a whole p, not {extra}. Keep using this op.")
-        return (AvgPooling2D if kind is Pooling2DType.AVG else PNormPooling2D)(
-            **properties, extra=extra
-        )
+        successor = AvgPooling2D if kind is Pooling2DType.AVG else PNormPooling2D
+        return successor(**properties, extra=extra)
 
     def decompose(self, x: SDVariable) -> SDVariable:
         self.require_float(x.dtype)

@@ -31,13 +31,13 @@ from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum, minimum
 from samediff.ops.dims import as_dim
-from samediff.ops.functions import float_limits
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
 from samediff.ops.reductions import CumSum
 from samediff.ops.shapes import shape_of
 from samediff.ops.sources import Iota, RunNumber
 from samediff.ops.transcendental import Cos, Log1p, erf, exp, sqrt
+from samediff.ops.widening import float_limits
 
 # The increment and the two multipliers of SplitMix64 (Steele, Lea and Flood; Stafford's mix 13).
 _INCREMENT = np.uint64(0x9E3779B97F4A7C15)
@@ -62,18 +62,25 @@ def hashed(bits: SDVariable) -> SDVariable:
 
 
 @dataclass(frozen=True)
-class RandomOp(CompositeOp):
-    """Takes a shape, and gives other values on each run. Equal seeds give equal values."""
+class Seeded(CompositeOp):
+    """An op that draws other values on each run. Equal seeds give equal values."""
 
     is_pure = False
-    same_type_inputs: ClassVar[tuple[int, ...] | None] = ()
 
     seed: int = i_arg(0, default=None)
-    dtype: DataType = d_arg(0, default=FLOAT32)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", seed_or_drawn(self.seed))
         super().__post_init__()
+
+
+@dataclass(frozen=True)
+class RandomOp(Seeded):
+    """Takes a shape, and fills it with draws."""
+
+    same_type_inputs: ClassVar[tuple[int, ...] | None] = ()
+
+    dtype: DataType = d_arg(0, default=FLOAT32)
 
     def calculate_output_data_types(self, *inputs: Any) -> list[DataType]:
         return [self.dtype]

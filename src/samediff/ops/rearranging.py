@@ -11,8 +11,8 @@ from samediff.core.sizes import Size, product
 from samediff.graph.arguments import b_arg, i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.dense import require_shape
 from samediff.ops.dims import as_dims, dim_product
+from samediff.ops.fitting import require_shape
 from samediff.ops.padding import PadConstant
 
 
@@ -24,9 +24,8 @@ def _require_multiple(what: str, size: Size, factor: Size) -> None:
 def _regrouped(x: SDVariable, old: str, new: str, sizes: dict[str, Dim]) -> SDVariable:
     """Each word of a pattern is an axis, and each letter a factor of it, the major one first."""
     letters = old.replace(" ", "")
-    moved = x.reshape([sizes[c] for c in letters]).permute(
-        [letters.index(c) for c in new if c != " "]
-    )
+    split = x.reshape([sizes[c] for c in letters])
+    moved = split.permute([letters.index(c) for c in new if c != " "])
     return moved.reshape([dim_product(sizes[c] for c in word) for word in new.split()])
 
 

@@ -26,10 +26,11 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import TruncateDivide
-from samediff.ops.dims import as_number, dim_product
+from samediff.ops.dims import as_number, as_scalar, dim_product
 from samediff.ops.logic import where
 from samediff.ops.shapes import shape_of
 from samediff.ops.sources import Iota
+from samediff.ops.widening import widened
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class AlongAxes(DynamicCustomOp):
     def count(self, x: SDVariable) -> SDVariable:
         """How many elements of `x` go into each result, in its working type."""
         count = dim_product(x.dim(axis) for axis in self.require_axes(self.axes, x.dims))
-        return as_number(count, x.cast_to(working_type(x.dtype)))
+        return as_number(count, widened(x))
 
     def with_axes_kept(self, reduced: SDVariable, x: SDVariable) -> SDVariable:
         """A result, or its gradient, shaped to broadcast against the input `x`."""
@@ -108,9 +109,8 @@ class ReduceProd(Reduce):
         other_zeros = flags.sum(self.axes, True) - flags
         only_other_zero = where(other_zeros.eq(1), zeros.sum(self.axes, True) - zeros, 0)
         others = factors.prod(self.axes, True) / factors
-        return [
-            self.with_axes_kept(grad, x) * others * where(other_zeros.eq(0), 1, only_other_zero)
-        ]
+        of_zeros = where(other_zeros.eq(0), 1, only_other_zero)
+        return [self.with_axes_kept(grad, x) * others * of_zeros]
 
 
 class ReduceExtremum(Reduce):
@@ -152,7 +152,11 @@ class ReduceMin(ReduceExtremum):
 
 
 @dataclass(frozen=True)
-class ReduceMean(AlongAxes, CompositeOp):
+class CompositeReduction(AlongAxes, CompositeOp):
+    """A reduction that is made from others."""
+
+
+class ReduceMean(CompositeReduction):
     """The mean. That of integers is truncated."""
 
     op_name = "reduce_mean"
@@ -162,22 +166,19 @@ class ReduceMean(AlongAxes, CompositeOp):
             wide = x.cast_to(INT64 if x.dtype.itemsize < 8 else x.dtype)
             total = wide.sum(self.axes, self.keepdims)
             return TruncateDivide()(total, self.count(wide)).cast_to(x.dtype)
-        total = x.cast_to(working_type(x.dtype)).sum(self.axes, self.keepdims)
+        total = widened(x).sum(self.axes, self.keepdims)
         return (total / self.count(x)).cast_to(x.dtype)
 
 
 def positions_along(x: SDVariable, axis: int) -> SDVariable:
     """Each element's index along `axis`, shaped to broadcast against `x`."""
     size = x.dim(axis)
-    positions = Iota()(x.graph.literal(size) if isinstance(size, int) else size)
-    return positions.reshape([size] + [1] * (x.ndim - 1 - axis % x.ndim))
+    return Iota()(as_scalar(size, x)).reshape([size] + [1] * (x.ndim - 1 - axis % x.ndim))
 
 
 @dataclass(frozen=True)
-class ArgExtremum(CompositeOp):
+class Search(CompositeOp):
     """An int64 index along `axis`, or into the flattened input. Of ties, the first or `last`."""
-
-    reduction: ClassVar[type[ReduceExtremum]]
 
     axis: int | None = i_arg(0, default=None)
     keepdims: bool = b_arg(0, default=False)
@@ -186,11 +187,22 @@ class ArgExtremum(CompositeOp):
     def calculate_output_data_types(self, *inputs: Any) -> list[DataType]:
         return [INT64]
 
+    def along(self, x: SDVariable, axis: int) -> SDVariable:
+        raise NotImplementedError
+
     def decompose(self, x: SDVariable) -> SDVariable:
-        if self.axis is None:
-            index = self.replace(axis=0, keepdims=False)(x.reshape(-1))
-            return index.reshape([1] * x.ndim) if self.keepdims else index
-        axis = self.require_axis(self.axis, x.dims)
+        if self.axis is not None:
+            return self.along(x, self.require_axis(self.axis, x.dims))
+        index = self.replace(axis=0, keepdims=False)(x.reshape(-1))
+        return index.reshape([1] * x.ndim) if self.keepdims else index
+
+
+class ArgExtremum(Search):
+    """Where the result of `reduction` is. An empty axis is an error."""
+
+    reduction: ClassVar[type[ReduceExtremum]]
+
+    def along(self, x: SDVariable, axis: int) -> SDVariable:
         if x.dims[axis] == 0:
             raise ShapeError(f"axis {axis} is empty, so no index can be chosen.")
         wins, positions = attains(x, self.reduction((axis,), True)(x)), positions_along(x, axis)
@@ -214,7 +226,7 @@ class ArgMin(ArgExtremum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexOverAxes(AlongAxes, CompositeOp):
+class IndexOverAxes(CompositeReduction):
     """What `search`, an op such as `ArgMax`, finds along `axes`, flattened in ascending order."""
 
     op_name = "index_over_axes"

@@ -17,8 +17,8 @@ from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import clamp
 from samediff.ops.arithmetic import Ceil, Floor, Round, maximum, minimum
 from samediff.ops.creation import iota
-from samediff.ops.dense import require_shape
 from samediff.ops.dims import as_dim, as_dims, as_number
+from samediff.ops.fitting import require_shape
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
 from samediff.ops.shapes import stop_gradient
@@ -249,10 +249,8 @@ class Resize(CompositeOp):
         if self.method == "gaussian":  # a deviation of half a pixel, cut off at three of them
             return where(d < 1.5, exp(-2 * d * d), 0)
         if self.method == "mitchell":  # with B = C = 1/3
-            near, far = (
-                (7 / 6 * d - 2) * d * d + 8 / 9,
-                ((2 - 7 / 18 * d) * d - 10 / 3) * d + 16 / 9,
-            )
+            near = (7 / 6 * d - 2) * d * d + 8 / 9
+            far = ((2 - 7 / 18 * d) * d - 10 / 3) * d + 16 / 9
             return where(d < 1, near, where(d < 2, far, 0))
         lobes, angle = _RADIUS[self.method], math.pi * maximum(d, 1e-9)
         return where(d < lobes, lobes * Sin()(angle) * Sin()(angle / lobes) / (angle * angle), 0)

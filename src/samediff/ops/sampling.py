@@ -15,8 +15,8 @@ from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import clamp
 from samediff.ops.arithmetic import Floor, Round, minimum
 from samediff.ops.creation import iota
-from samediff.ops.dense import require_shape
 from samediff.ops.dims import as_dims, as_number, dim_product, larger
+from samediff.ops.fitting import require_shape
 from samediff.ops.gathering import Gather
 from samediff.ops.indexing import take_points
 from samediff.ops.logic import where
@@ -36,9 +36,8 @@ def _sampled_type(dtype: DataType) -> DataType:
 
 def _as_index(position: SDVariable) -> SDVariable:
     """Far outside any image, every position is as good as another; NaN counts as one of those."""
-    return where(position < 2**40, where(position > -(2**40), position, -(2**40)), 2**40).cast_to(
-        INT64
-    )
+    far = 2**40
+    return where(position < far, where(position > -far, position, -far), far).cast_to(INT64)
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from samediff.core.checks import shape_text
 from samediff.core.dtypes import INT64, DataType, extremes, is_float
+from samediff.core.errors import ShapeError
 from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import TruncateDivide, maximum
 from samediff.ops.creation import count_of_ids
-from samediff.ops.dims import as_dim
-from samediff.ops.functions import float_limits, widened
+from samediff.ops.dims import as_dim, dim_product
+from samediff.ops.fitting import may_match, require_leading
 from samediff.ops.gathering import Scatter, ScatterMode
+from samediff.ops.indexing import flat_offsets
 from samediff.ops.logic import WrapIndex, where
-from samediff.ops.picking import require_leading
-from samediff.ops.shapes import full_like
+from samediff.ops.shapes import full_like, shape_of
 from samediff.ops.slicing import narrow
 from samediff.ops.transcendental import sqrt
+from samediff.ops.widening import float_limits, widened
 
 SegmentMode: TypeAlias = Literal["sum", "mean", "sqrt_n", "prod", "max", "min"]
 
@@ -71,3 +74,33 @@ def _finite_extremes(dtype: DataType) -> tuple[float, float]:
         return extremes(dtype)
     limits = float_limits(dtype)
     return float(limits.min), float(limits.max)
+
+
+class ConfusionMatrix(CompositeOp):
+    """How often each label (row) met each prediction (column): int64 counts, or summed weights."""
+
+    op_name = "confusion_matrix"
+    same_type_inputs = ()
+
+    def decompose(
+        self,
+        labels: SDVariable,
+        predictions: SDVariable,
+        classes: SDVariable | None = None,
+        weights: SDVariable | None = None,
+    ) -> SDVariable:
+        for x in (labels, predictions, *([] if classes is None else [classes])):
+            self.require_integer(x.dtype)
+        if not may_match(labels.dims, predictions.dims):
+            raise ShapeError(
+                f"labels {shape_text(labels.dims)} and predictions "
+                f"{shape_text(predictions.dims)} must have one shape."
+            )
+        pair = [labels.cast_to(INT64), predictions.cast_to(INT64)]
+        side = count_of_ids(maximum(*pair)) if classes is None else as_dim(classes)
+        # A negative class is moved out of range, so that it is refused and not counted as the last.
+        cells = flat_offsets([where(x < 0, x - side, x) for x in pair], [side, side])
+        weights = labels.graph.literal(1) if weights is None else weights
+        zeros = labels.graph.literal(0, weights.dtype).broadcast_to([dim_product([side, side])])
+        totals = Scatter(mode="add")(zeros, cells, weights.broadcast_to(shape_of(cells)))
+        return totals.reshape([side, side])

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from samediff.core import sizes
-from samediff.core.checks import may_be_equal, may_be_nonnegative, may_stretch, shape_text
+from samediff.core.checks import may_be_equal, may_be_nonnegative, shape_text
 from samediff.core.dtypes import INT64, STRING, Array, DataType
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import Shape, Size, fresh_size, product
@@ -21,6 +21,7 @@ from samediff.graph.registry import op_named
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.dims import as_dims, choose
 from samediff.ops.elementwise import sum_like
+from samediff.ops.fitting import may_broadcast
 
 
 class Movement(DynamicCustomOp):
@@ -230,11 +231,7 @@ class BroadcastTo(Movement):
 
     def output_shapes(self, x: TensorType, shape: TensorType) -> list[Shape]:
         target, source = shape.as_sizes(), x.shape or ()
-        if (
-            len(source) > len(target)
-            or not all(map(may_be_nonnegative, target))
-            or not all(map(may_stretch, source[::-1], target[::-1]))
-        ):
+        if not (all(map(may_be_nonnegative, target)) and may_broadcast(source, target)):
             raise ShapeError(
                 f"{shape_text(source)} does not broadcast to {shape_text(target)}. "
                 "Counting from the end, each size must be 1 or the target's."

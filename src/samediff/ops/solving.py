@@ -8,29 +8,23 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from samediff.core.checks import broadcast_shapes, may_be_equal, shape_text, simplest
+from samediff.core.checks import broadcast_shapes, may_be_equal
 from samediff.core.dtypes import INT64, Array, DataType, working_type
 from samediff.core.errors import ArgumentError, ShapeError
-from samediff.core.sizes import Shape, Size
+from samediff.core.sizes import Shape
 from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.creation import diagonal_numbers
 from samediff.ops.elementwise import sum_like
-from samediff.ops.matrices import require_matrices, transposed, tril, triu
+from samediff.ops.fitting import require_matrices, side_of_squares
+from samediff.ops.matrices import transposed, tril, triu
 from samediff.ops.slicing import concat, narrow
 from samediff.ops.transcendental import log
 
 # Which part of a matrix is read.
 Part: TypeAlias = Literal["whole", "lower", "upper"]
-
-
-def side_of_squares(shape: Shape) -> Size:
-    require_matrices(shape)
-    if not may_be_equal(*shape[-2:]):
-        raise ShapeError(f"it needs square matrices, not {shape_text(shape)}.")
-    return simplest(*shape[-2:])
 
 
 def identity_like(x: SDVariable) -> SDVariable:

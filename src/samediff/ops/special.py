@@ -34,9 +34,9 @@ class Special(Elementwise):
         return [self.require_float(*inputs)]
 
     def in_float64(self, *inputs: Array) -> Any:
-        from scipy import special
+        import scipy.special
 
-        return getattr(special, self.scipy_name)(*inputs)
+        return getattr(scipy.special, self.scipy_name)(*inputs)
 
     def reference(self, *inputs: Array) -> list[Array]:
         result = self.in_float64(*(x.astype(FLOAT64) for x in inputs))

@@ -140,9 +140,8 @@ class StridedSlice(CompositeOp):
                 f"begin, end and strides have {len(starts)}, {len(stops)} and {len(steps)} "
                 "items, but need equally many."
             )
-        return x[
-            tuple(self._item(1 << i, *item) for i, item in enumerate(zip(starts, stops, steps)))
-        ]
+        items = enumerate(zip(starts, stops, steps))
+        return x[tuple(self._item(1 << i, *item) for i, item in items)]
 
     def _item(self, bit: int, start: Dim, stop: Dim, step: int) -> Any:
         if bit & self.ellipsis_mask:

@@ -7,18 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from samediff.core.dtypes import BOOL, FLOAT32, INT64, UINT64, is_float
-from samediff.graph.arguments import b_arg, i_arg, t_arg
+from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum
-from samediff.ops.functions import IsFinite, Square, float_limits, widened
+from samediff.ops.functions import IsFinite, Square
 from samediff.ops.logic import where
-from samediff.ops.reductions import AlongAxes, positions_along
+from samediff.ops.reductions import CompositeReduction, Search, positions_along
 from samediff.ops.shapes import shape_of, stop_gradient
 from samediff.ops.transcendental import exp, log, sqrt
+from samediff.ops.widening import FloatLayer, float_limits, widened
 
 
-def root_of_squares(squares: SDVariable) -> SDVariable:
+def _root_of_squares(squares: SDVariable) -> SDVariable:
     """The square root, with a zero gradient at 0 where the plain one would make NaN."""
     is_zero = squares.eq(0)
     return where(is_zero, 0, sqrt(where(is_zero, 1, squares)))
@@ -35,21 +36,13 @@ def scale_for_squares(x: SDVariable, axes: tuple[int, ...] | None) -> SDVariable
     return where(largest > bound, 1 / factor, where(largest < 1 / bound, factor, 1))
 
 
-@dataclass(frozen=True)
-class FloatStatistic(AlongAxes, CompositeOp):
+class FloatStatistic(CompositeReduction, FloatLayer):
     """A reduction of floats, worked out in float32 at least."""
-
-    def formula(self, x: SDVariable) -> SDVariable:
-        raise NotImplementedError
-
-    def decompose(self, x: SDVariable) -> SDVariable:
-        self.require_float(x.dtype)
-        return self.formula(widened(x)).cast_to(x.dtype)
 
     def root_of(self, squares: Callable[[SDVariable], SDVariable], x: SDVariable) -> SDVariable:
         """sqrt(squares(x)) for a quadratic reduction, also where that alone is out of range."""
         scale = scale_for_squares(x, self.axes)
-        root = root_of_squares(squares(x * scale))
+        root = _root_of_squares(squares(x * scale))
         return root / scale.reshape(shape_of(root))
 
 
@@ -58,7 +51,7 @@ class LogSumExp(FloatStatistic):
 
     op_name = "reduce_logsumexp"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         largest = stop_gradient(x.max(self.axes, self.keepdims))
         shift = where(IsFinite()(largest), largest, 0)
         return shift + log(exp(x - self.with_axes_kept(shift, x)).sum(self.axes, self.keepdims))
@@ -72,7 +65,7 @@ class Variance(FloatStatistic):
 
     ddof: int = i_arg(1, default=0)
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         squares = Square()(x - x.mean(self.axes, keepdims=True))
         return squares.sum(self.axes, self.keepdims) / maximum(self.count(x) - self.ddof, 0)
 
@@ -82,12 +75,12 @@ class StandardDeviation(Variance):
 
     op_name = "reduce_stdev"
 
-    def formula(self, x: SDVariable) -> SDVariable:
-        return self.root_of(super().formula, x)
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return self.root_of(super().decompose, x)
 
 
 @dataclass(frozen=True)
-class Standardize(CompositeOp):
+class Standardize(FloatLayer):
     """(x - mean) / standard deviation, along `axes`. Where all are equal, it gives 0."""
 
     op_name = "standardize"
@@ -95,17 +88,14 @@ class Standardize(CompositeOp):
     axes: tuple[int, ...] | None = i_arg(0, default=None)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        self.require_float(x.dtype)
-        wide = widened(x) * scale_for_squares(widened(x), self.axes)
+        x = x * scale_for_squares(x, self.axes)
         # Measured from the largest, equal elements are exactly 0, however their mean rounds.
-        wide -= stop_gradient(wide.max(self.axes, keepdims=True))
-        spread = root_of_squares(Variance(self.axes, True)(wide))
-        centred = wide - wide.mean(self.axes, keepdims=True)
-        return (centred / where(spread.eq(0), math.inf, spread)).cast_to(x.dtype)
+        x -= stop_gradient(x.max(self.axes, keepdims=True))
+        spread = _root_of_squares(Variance(self.axes, True)(x))
+        return (x - x.mean(self.axes, keepdims=True)) / where(spread.eq(0), math.inf, spread)
 
 
-@dataclass(frozen=True)
-class Moments(AlongAxes, CompositeOp):
+class Moments(CompositeReduction):
     """The mean and the variance."""
 
     op_name = "moments"
@@ -129,8 +119,7 @@ class NormalizeMoments(CompositeOp):
         return [mean + self.shift, squares / count - mean * mean]
 
 
-@dataclass(frozen=True)
-class Norm1(AlongAxes, CompositeOp):
+class Norm1(CompositeReduction):
     """The sum of magnitudes."""
 
     op_name = "reduce_norm1"
@@ -139,8 +128,7 @@ class Norm1(AlongAxes, CompositeOp):
         return abs(x).sum(self.axes, self.keepdims)
 
 
-@dataclass(frozen=True)
-class SquaredNorm(AlongAxes, CompositeOp):
+class SquaredNorm(CompositeReduction):
     """The sum of squares."""
 
     op_name = "reduce_sqnorm"
@@ -154,12 +142,11 @@ class Norm2(FloatStatistic):
 
     op_name = "reduce_norm2"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return self.root_of(SquaredNorm(self.axes, self.keepdims), x)
 
 
-@dataclass(frozen=True)
-class NormMax(AlongAxes, CompositeOp):
+class NormMax(CompositeReduction):
     """The largest magnitude."""
 
     op_name = "reduce_norm_max"
@@ -169,7 +156,7 @@ class NormMax(AlongAxes, CompositeOp):
 
 
 @dataclass(frozen=True)
-class ClipByNorm(CompositeOp):
+class ClipByNorm(FloatLayer):
     """x, scaled down where its Euclidean norm along `axes` is above `limit`."""
 
     op_name = "clipbynorm"
@@ -184,10 +171,9 @@ class ClipByNorm(CompositeOp):
         return Norm2(self.axes, True)(x)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        size = self.measure(widened(x))
+        size = self.measure(x)
         within = size <= self.limit
-        scale = where(within, 1, self.limit / where(within, 1, size))
-        return (widened(x) * scale).cast_to(x.dtype)
+        return x * where(within, 1, self.limit / where(within, 1, size))
 
 
 class ClipByAverageNorm(ClipByNorm):
@@ -204,7 +190,7 @@ class Entropy(FloatStatistic):
 
     op_name = "entropy"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return -(x * log(where(x.eq(0), 1, x))).sum(self.axes, self.keepdims)
 
 
@@ -213,8 +199,8 @@ class ShannonEntropy(Entropy):
 
     op_name = "shannonentropy"
 
-    def formula(self, x: SDVariable) -> SDVariable:
-        return super().formula(x) / math.log(2)
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return super().decompose(x) / math.log(2)
 
 
 class LogEntropy(Entropy):
@@ -222,12 +208,11 @@ class LogEntropy(Entropy):
 
     op_name = "logentropy"
 
-    def formula(self, x: SDVariable) -> SDVariable:
-        return log(super().formula(x))
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return log(super().decompose(x))
 
 
-@dataclass(frozen=True)
-class ReduceAll(AlongAxes, CompositeOp):
+class ReduceAll(CompositeReduction):
     """Whether no element is zero."""
 
     op_name = "all"
@@ -236,8 +221,7 @@ class ReduceAll(AlongAxes, CompositeOp):
         return x.cast_to(BOOL).min(self.axes, self.keepdims)
 
 
-@dataclass(frozen=True)
-class ReduceAny(AlongAxes, CompositeOp):
+class ReduceAny(CompositeReduction):
     """Whether some element is not zero."""
 
     op_name = "any"
@@ -246,8 +230,7 @@ class ReduceAny(AlongAxes, CompositeOp):
         return x.cast_to(BOOL).max(self.axes, self.keepdims)
 
 
-@dataclass(frozen=True)
-class CountNonZero(AlongAxes, CompositeOp):
+class CountNonZero(CompositeReduction):
     """How many elements are not zero, as int64."""
 
     op_name = "count_non_zero"
@@ -265,26 +248,15 @@ class ZeroFraction(CompositeOp):
         return x.eq(0).cast_to(x.dtype if is_float(x.dtype) else FLOAT32).mean()
 
 
-@dataclass(frozen=True)
-class FirstTrue(CompositeOp):
-    """The int64 index of the first (or `last`) true element along `axis`, or -1 if there is none.
-
-    Without an axis, it is an index into the flattened input.
-    """
+class FirstTrue(Search):
+    """Where a true element is, or -1 if there is none."""
 
     op_name = "first_true"
 
-    axis: int | None = i_arg(0, default=None)
-    keepdims: bool = b_arg(0, default=False)
-    last: bool = b_arg(1, default=False)
-
-    def decompose(self, mask: SDVariable) -> SDVariable:
-        self.require_bool(mask.dtype)
-        if self.axis is None:
-            index = self.replace(axis=0, keepdims=False)(mask.reshape(-1))
-            return index.reshape([1] * mask.ndim) if self.keepdims else index
-        # An unsigned -1 is the largest number, and so loses to every position in a minimum.
-        found = where(mask, positions_along(mask, self.axis), -1)
+    def along(self, x: SDVariable, axis: int) -> SDVariable:
+        self.require_bool(x.dtype)
+        found = where(x, positions_along(x, axis), -1)
         if self.last:
-            return maximum(found.max(self.axis, self.keepdims), -1)
-        return found.cast_to(UINT64).min(self.axis, self.keepdims).cast_to(INT64)
+            return maximum(found.max(axis, self.keepdims), -1)
+        # An unsigned -1 is the largest number, and so loses to every position in a minimum.
+        return found.cast_to(UINT64).min(axis, self.keepdims).cast_to(INT64)

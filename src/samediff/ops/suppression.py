@@ -14,7 +14,7 @@ from samediff.graph.arguments import b_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.dense import require_shape
+from samediff.ops.fitting import require_shape
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Tan(FloatFunction):
 
     op_name = "tan"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return Sin()(x) / Cos()(x)
 
     def slope(self, x: SDVariable) -> SDVariable:
@@ -35,7 +35,7 @@ class Asin(FloatFunction):
 
     op_name = "asin"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return Atan2()(x, _other_side(x))
 
     def slope(self, x: SDVariable) -> SDVariable:
@@ -47,7 +47,7 @@ class Acos(FloatFunction):
 
     op_name = "acos"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return Atan2()(_other_side(x), x)
 
     def slope(self, x: SDVariable) -> SDVariable:
@@ -59,7 +59,7 @@ class Atan(FloatFunction):
 
     op_name = "atan"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return Atan2()(x, 1)
 
     def slope(self, x: SDVariable) -> SDVariable:
@@ -71,7 +71,7 @@ class Sinh(FloatFunction):
 
     op_name = "sinh"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         # From 20 on, exp(-x) is lost in rounding, and Cosh does not overflow before it must.
         grown = Expm1()(abs(x))
         return with_sign_of(x, where(abs(x) < 20, 0.5 * (grown + grown / (grown + 1)), Cosh()(x)))
@@ -85,7 +85,7 @@ class Cosh(FloatFunction):
 
     op_name = "cosh"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         root = exp(0.5 * abs(x))  # exp(x) overflows a little before cosh(x) does
         return 0.5 * root * root + 0.5 / (root * root)
 
@@ -98,7 +98,7 @@ class Asinh(FloatFunction):
 
     op_name = "asinh"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         size = abs(x)
         moderate = Log1p()(size + x * x / (1 + sqrt(1 + x * x)))
         return with_sign_of(x, where(size < _LARGE, moderate, log(size) + math.log(2)))
@@ -112,7 +112,7 @@ class Acosh(FloatFunction):
 
     op_name = "acosh"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         moderate = Log1p()(x - 1 + sqrt(x - 1) * sqrt(x + 1))
         return where(x < _LARGE, moderate, log(x) + math.log(2))
 
@@ -125,7 +125,7 @@ class Atanh(FloatFunction):
 
     op_name = "atanh"
 
-    def formula(self, x: SDVariable) -> SDVariable:
+    def decompose(self, x: SDVariable) -> SDVariable:
         return 0.5 * (Log1p()(x) - Log1p()(-x))
 
     def slope(self, x: SDVariable) -> SDVariable:

@@ -1,14 +1,26 @@
-"""Layers of several steps, which would round at each of them in a 16-bit float."""
+"""Formulas of several steps, which would round at each of them in a 16-bit float."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import ml_dtypes
 
 from samediff.core.dtypes import DataType, is_float, working_type
 from samediff.core.types import ABSENT
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import SDVariable
+
+
+def widened(x: SDVariable) -> SDVariable:
+    """`x` in the type that arithmetic on it is carried out in."""
+    return x.cast_to(working_type(x.dtype))
+
+
+def float_limits(dtype: DataType) -> Any:
+    """`numpy.finfo`, for the narrow floats too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 class FloatLayer(CompositeOp):

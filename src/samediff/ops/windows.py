@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samediff.core.checks import may_be_equal, may_be_nonnegative, shape_text
+from samediff.core.checks import may_be_nonnegative, shape_text
 from samediff.core.dtypes import Array, DataType, working_type
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import Shape, minimum
@@ -17,6 +17,7 @@ from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.dims import choose, larger
+from samediff.ops.fitting import may_match
 from samediff.ops.padding import padded
 
 Padding: TypeAlias = Literal["explicit", "same", "same_lower"]
@@ -42,11 +43,10 @@ class Sliding(DynamicCustomOp):
 
     def spans(self, counts: Shape) -> Shape:
         """For each axis, the distance that this many windows cover."""
+        geometry = zip(counts, self.kernel, self.strides, self.dilations)
         return tuple(
             ((count - 1) * stride + (taps - 1) * dilation + 1) * minimum(count, 1)
-            for count, taps, stride, dilation in zip(
-                counts, self.kernel, self.strides, self.dilations
-            )
+            for count, taps, stride, dilation in geometry
         )
 
     def _resized(self, shape: Shape, before: TensorType, sizes: TensorType) -> Shape:
@@ -83,12 +83,9 @@ class Unfold(Sliding):
     def output_shapes(self, x: TensorType, before: TensorType, counts: TensorType) -> list[Shape]:
         shape = self._resized(x.dims, before, counts)
         if self.fill is None:
-            for axis, offset, span in zip(
-                self.axes, before.as_sizes(), self.spans(counts.as_sizes())
-            ):
-                if not (
-                    may_be_nonnegative(-offset) and may_be_nonnegative(x.dims[axis] + offset - span)
-                ):
+            spans = self.spans(counts.as_sizes())
+            for axis, offset, span in zip(self.axes, before.as_sizes(), spans):
+                if not all(map(may_be_nonnegative, (-offset, x.dims[axis] + offset - span))):
                     raise ShapeError(f"the windows leave axis {axis} of {shape_text(x.dims)}.")
         return [shape + self.kernel]
 
@@ -123,7 +120,7 @@ class Fold(Sliding):
         self, windows: TensorType, before: TensorType, sizes: TensorType
     ) -> list[Shape]:
         rank = windows.rank - len(self.kernel)
-        if rank < 0 or not all(map(may_be_equal, windows.dims[rank:], self.kernel)):
+        if not may_match(windows.dims[rank:], self.kernel):
             raise ShapeError(
                 f"{shape_text(windows.dims)} must end in the kernel {list(self.kernel)}."
             )
@@ -194,11 +191,8 @@ def place_windows(
     ("same_lower": before). `ceil_mode` keeps a last window that starts inside but ends outside.
     """
     rank = len(axes)
-    strides, dilations, pads = (
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads or [0] * 2 * rank
     if not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank:
         raise ShapeError(
             f"{shape_text(x.shape)} has {rank} spatial axes, so the kernel {list(kernel)}, strides "
@@ -227,8 +221,8 @@ def place_windows(
                 count = choose((count - 1) * stride >= size + pads[i], count - 1, count)
         counts.append(count)
     overhangs = ceil_mode or not all(isinstance(p, int) and p <= 0 for p in before + after)
-    geometry = map(tuple, (axes, kernel, strides, dilations))
-    return Windows(*geometry, before, after, counts, sizes, overhangs)  # type: ignore[call-arg,arg-type]
+    geometry = tuple(axes), tuple(kernel), tuple(strides), tuple(dilations)
+    return Windows(*geometry, before, after, counts, sizes, overhangs)
 
 
 def spatial_axes(x: SDVariable, channels_last: bool) -> range:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from samediff.graph.calling import Operand
-from samediff.ops import (
-    bits,
-    logic,
-)
+from samediff.ops import bits, logic
 from samediff.ops.namespaces.namespace import Namespace, T
 
 

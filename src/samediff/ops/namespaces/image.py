@@ -6,7 +6,6 @@ from typing import Literal
 
 from samediff.graph.calling import Operand
 from samediff.ops import colors, images, sampling, suppression
-from samediff.ops.dropout import RandomCrop
 from samediff.ops.namespaces.namespace import T
 from samediff.ops.namespaces.rearrangements import PatchExtraction
 from samediff.ops.randomness import seed_or_drawn
@@ -94,7 +93,7 @@ class Image(PatchExtraction[T]):
         self, x: Operand, shape: Operand, *, seed: int | None = None, name: str | None = None
     ) -> T:
         """A block with one size of `shape` for each axis, from another random place on each run."""
-        return self._apply(RandomCrop(seed_or_drawn(seed)), x, shape, name=name)
+        return self._apply(images.RandomCrop(seed_or_drawn(seed)), x, shape, name=name)
 
     def non_max_suppression(
         self,

@@ -57,23 +57,13 @@ class Reductions(Namespace[T]):
         return self._apply(statistics.ReduceAny(axes_of(axis), keepdims), x, name=name)
 
     def argmax(
-        self,
-        x: Operand,
-        axis: Axes = None,
-        keepdims: bool = False,
-        *,
-        name: str | None = None,
+        self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
     ) -> T:
         """The int64 index of the first largest element, in x flattened along `axis`, or wholly."""
         return self._apply(searching(reductions.ArgMax(), axis, keepdims), x, name=name)
 
     def argmin(
-        self,
-        x: Operand,
-        axis: Axes = None,
-        keepdims: bool = False,
-        *,
-        name: str | None = None,
+        self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
     ) -> T:
         """The int64 index of the first smallest element, in x flattened along `axis`, or wholly."""
         return self._apply(searching(reductions.ArgMin(), axis, keepdims), x, name=name)

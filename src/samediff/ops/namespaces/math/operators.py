@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from samediff.core.dtypes import BOOL
 from samediff.graph.calling import Operand
 from samediff.graph.variable import SDVariable
-from samediff.ops import arithmetic, bits, distances, functions, logic, transcendental
+from samediff.ops import arithmetic, bits, functions, logic, merging, transcendental
 from samediff.ops.namespaces.namespace import Namespace, T
 
 
@@ -46,9 +46,7 @@ class Operators(Namespace[T]):
         """x % y, which has the sign of y."""
         return self._apply(arithmetic.FloorMod(), x, y, name=name)
 
-    def mod(self, x: Operand, y: Operand, *, name: str | None = None) -> T:
-        """Another name for `floor_mod`."""
-        return self._apply(arithmetic.FloorMod(), x, y, name=name)
+    mod = floor_mod
 
     def pow(self, x: Operand, y: Operand, *, name: str | None = None) -> T:
         """x ** y."""
@@ -106,19 +104,19 @@ class Operators(Namespace[T]):
 
     def merge_add(self, inputs: Sequence[Operand], *, name: str | None = None) -> T:
         """The sum of the inputs."""
-        return self._apply(distances.MergeAdd(), *inputs, name=name)
+        return self._apply(merging.MergeAdd(), *inputs, name=name)
 
     def merge_avg(self, inputs: Sequence[Operand], *, name: str | None = None) -> T:
         """The mean of the inputs."""
-        return self._apply(distances.MergeAverage(), *inputs, name=name)
+        return self._apply(merging.MergeAverage(), *inputs, name=name)
 
     def merge_max(self, inputs: Sequence[Operand], *, name: str | None = None) -> T:
         """The largest of the inputs, element by element."""
-        return self._apply(distances.MergeMax(), *inputs, name=name)
+        return self._apply(merging.MergeMax(), *inputs, name=name)
 
     def merge_max_index(self, inputs: Sequence[Operand], *, name: str | None = None) -> T:
         """Which input is the largest, element by element, as int64. Of ties, the first."""
-        return self._apply(distances.MergeMaxIndex(), *inputs, name=name)
+        return self._apply(merging.MergeMaxIndex(), *inputs, name=name)
 
 
 def _truths(x: SDVariable, y: SDVariable) -> list[SDVariable]:

@@ -6,7 +6,7 @@ import operator
 
 from samediff.graph.calling import Operand
 from samediff.graph.variable import Axes, SDVariable, searching
-from samediff.ops import creation, distances, logic, reductions, statistics
+from samediff.ops import distances, logic, reductions, segments, statistics
 from samediff.ops.namespaces.arguments import Condition, axes_of, mask_of
 from samediff.ops.namespaces.namespace import Namespace, T
 
@@ -39,23 +39,13 @@ class Statistics(Namespace[T]):
         return self._apply(statistics.Norm1(axes_of(axis), keepdims), x, name=name)
 
     def iamax(
-        self,
-        x: Operand,
-        axis: Axes = None,
-        keepdims: bool = False,
-        *,
-        name: str | None = None,
+        self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
     ) -> T:
         """The int64 index of the largest magnitude."""
         return self._apply_after(abs, searching(reductions.ArgMax(), axis, keepdims), x, name=name)
 
     def iamin(
-        self,
-        x: Operand,
-        axis: Axes = None,
-        keepdims: bool = False,
-        *,
-        name: str | None = None,
+        self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
     ) -> T:
         """The int64 index of the smallest magnitude."""
         return self._apply_after(abs, searching(reductions.ArgMin(), axis, keepdims), x, name=name)
@@ -265,7 +255,7 @@ class Statistics(Namespace[T]):
 
         Without `num_classes`, the largest class that occurs is the last.
         """
-        op = creation.ConfusionMatrix()
+        op = segments.ConfusionMatrix()
         return self._apply(op, labels, predictions, num_classes, weights, name=name)
 
 
