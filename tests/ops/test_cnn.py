@@ -363,6 +363,7 @@ REFUSALS = [
     refusal("cnn.depth_to_space", [IMAGES, 2], "channels must be a multiple of 4, not 3"),
     refusal("cnn.space_to_depth", [IMAGES, 2], "height must be a multiple of 2, not 5"),
     refusal("cnn.space_to_batch", [IMAGES, (2, 5)], "axis 1, once padded, must be a multiple of 2"),
+    refusal("cnn.space_to_batch", [IMAGES, (2,), [(-1, 0)]], "cannot be negative"),
     refusal("cnn.batch_to_space", [IMAGES, (2, 0)], "must be positive"),
 ]
 test_bad_input_is_refused = refusals(REFUSALS)

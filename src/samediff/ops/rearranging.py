@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samediff.core.checks import may_be_equal, may_be_nonnegative, shape_text
+from samediff.core.dtypes import Array
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import Size, product
+from samediff.core.types import TensorType
 from samediff.graph.arguments import b_arg, i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.variable import Dim, SDVariable
@@ -101,11 +103,21 @@ def _interleaved(a: Sequence[Dim], b: Sequence[Dim]) -> list[Dim]:
     return [item for pair in zip(a, b) for item in pair]
 
 
-class SpaceToBatch(CompositeOp):
+class BatchBlocked(CompositeOp):
+    """Takes images, the sizes of the blocks, and a (before, after) pair of amounts for each."""
+
+    same_type_inputs = (0,)
+
+    def reference(self, x: Array, blocks: Array, amounts: Array) -> Sequence[Array]:
+        # The decomposition that runs is made for any amounts, so it cannot say what is wrong.
+        self.infer(TensorType(x.dtype, x.shape), TensorType.of(blocks), TensorType.of(amounts))
+        return super().reference(x, blocks, amounts)
+
+
+class SpaceToBatch(BatchBlocked):
     """Pads the axes after the batch, then makes each place within a block an example of its own."""
 
     op_name = "space_to_batch_nd"
-    same_type_inputs = (0,)
 
     def decompose(self, x: SDVariable, blocks: SDVariable, paddings: SDVariable) -> SDVariable:
         x = PadConstant()(x, *_margins(x, blocks, paddings))
@@ -119,11 +131,10 @@ class SpaceToBatch(CompositeOp):
         return moved.reshape([dim_product([x.dim(0), *block]), *count, *rest])
 
 
-class BatchToSpace(CompositeOp):
+class BatchToSpace(BatchBlocked):
     """The inverse of `SpaceToBatch`, with `crops` in place of its paddings."""
 
     op_name = "batch_to_space_nd"
-    same_type_inputs = (0,)
 
     def decompose(self, x: SDVariable, blocks: SDVariable, crops: SDVariable) -> SDVariable:
         margins, block = _margins(x, blocks, crops), as_dims(blocks)
