@@ -38,7 +38,8 @@ def part_count(patches: Patches, channels: int, columns: int) -> Size:
 
 def _block_length(patches: Patches, channels: int, columns: int) -> int:
     fitting = _BLOCK_BYTES // (patches.points * (channels + columns) * 4)
-    return min(max(fitting, _LEAST_PATCHES), _MOST_PATCHES)
+    length = min(max(fitting, _LEAST_PATCHES), _MOST_PATCHES)
+    return min(length, max(patches.count, 1)) if isinstance(patches.count, int) else length
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ _IMPLIED = ["memcpy", "memmove", "memset"] + [
     name + suffix for name in ("floor", "rint", "fmod", "sqrt", "trunc") for suffix in ("", "f")
 ]
 
+_MANY_FUNCTIONS = 16
+
 _addresses: dict[Function, int] = {}
 # ORC never takes a name twice, even one whose library was lost to Ctrl-C.
 _library_numbers = itertools.count()
@@ -39,6 +41,8 @@ def address_of(function: Function, threads: int = 1) -> int:
             tracker = library.export_symbol(ENTRY).link(_linker(), f"f{next(_library_numbers)}")
             tracker.detach()  # a worker thread may still be in the code while Python shuts down
             _addresses[each] = tracker[ENTRY]
+        if len(missing) >= _MANY_FUNCTIONS and hasattr(_c_library(), "malloc_trim"):
+            _c_library().malloc_trim(0)  # glibc keeps what LLVM has freed, out of the arrays' reach
         return _addresses[function]
 
 
