@@ -18,7 +18,7 @@ def test_demo(samediff, tmp_path):
     printed = samediff("demo", "--keep", "models")
     accuracies = [float(x) for x in re.findall(r"([\d.]+)%", printed.out)]
     assert len(accuracies) == 2 and min(accuracies) >= 97
-    assert "epoch 1/" in printed.err
+    assert "epoch 1/" not in printed.err  # which is no terminal
     ops = {node.op_type for node in onnx.load(tmp_path / "models/parity.onnx").graph.node}
     assert {"Conv", "LRN", "MaxPool"} <= ops
 
@@ -107,6 +107,23 @@ def test_bench_runs_at_the_sizes_asked_for(samediff, tmp_path, options, rows):
     assert ("Use --shape" in printed.err) == (not options)
     events = json.loads((tmp_path / "t").read_text())["traceEvents"]
     assert sum(event["args"]["multiply_adds"] for event in events) == rows * 8 * 32
+
+
+@pytest.mark.parametrize(
+    ("declared", "fed"),
+    [
+        ([("n", 3, "h", "w")], [[1, 3, 64, 64]]),
+        ([(1, None)], [[1, 64]]),
+        ([("n", "length"), (2, "n", 8)], [[1, 64], [2, 1, 8]]),
+        ([(None, None), (2, None, 8)], [[1, 64], [2, 1, 8]]),
+    ],
+)
+def test_bench_makes_up_one_example_of_some_length(samediff, declared, fed):
+    graph = sd.SameDiff()
+    graph.outputs = [-graph.placeholder(f"x{i}", shape) for i, shape in enumerate(declared)]
+    graph.save("model.samediff")
+    printed = samediff("bench", "model.samediff", "--runs", 1)
+    assert re.findall(r" as (\[.*?\])", printed.err) == list(map(str, fed))
 
 
 def test_bench_asks_for_an_input_that_it_cannot_make_up(samediff):

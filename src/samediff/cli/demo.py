@@ -105,7 +105,7 @@ def _train(
     rate = samediff.CosineSchedule(5e-3, epochs * math.ceil(len(data["label"]) / _BATCH_SIZE))
     graph.outputs = [logits]
     graph.training_config = samediff.TrainingConfig(loss=loss, updater=samediff.AdamW(rate))
-    graph.fit(data, epochs, _BATCH_SIZE, progress=True)
+    graph.fit(data, epochs, _BATCH_SIZE)
 
 
 def _accuracy(graph: samediff.SameDiff, images: Array, labels: Array) -> float:

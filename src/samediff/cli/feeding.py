@@ -22,6 +22,9 @@ from samediff.training.classifiers.array_files import read_arrays
 from samediff.training.classifiers.batching import baked_batch_size
 from samediff.training.classifiers.pictures import Preprocessing, is_picture_file
 
+# For a length or an image's side. Networks that halve an image five times take it.
+_OPEN_SIZE = 64
+
 
 def feeds_from(
     graph: Graph, options: Sequence[str], overrides: Sequence[Any] = ()
@@ -52,21 +55,34 @@ def feeds_from(
 
 
 def made_up(x: SDVariable, shape: Sequence[int] | None = None) -> Array:
-    """Floats from 0 to 1, pixels for bytes, or else ones, which suit both masks and indices.
-
-    Without a `shape`, an open size is 1.
-    """
+    """Floats from 0 to 1, pixels for bytes, or else ones, which suit both masks and indices."""
     if not isinstance(x.type, TensorType) or x.dtype == STRING or (shape or x.shape) is None:
         raise FeedError(
             f"no value can be made up for {x.name!r} {x.type}. Give one: --input {x.name}=FILE."
         )
-    shape = list(shape or (size if isinstance(size, int) else 1 for size in x.dims))
+    shape = list(shape or _likely_shape(x))
     if x.type.static_shape is None:
         note(f"Feeding {printable(x.name)} {x.type} as {shape}. Use --shape for other sizes.")
     rng = np.random.default_rng(zlib.crc32(x.name.encode()))  # so that no two inputs are equal
     if x.dtype == np.uint8:
         return rng.integers(0, 256, shape, np.uint8)
     return np.asarray(rng.random(shape) if is_float(x.dtype) else np.ones(shape), x.dtype)
+
+
+def _likely_shape(x: SDVariable) -> list[int]:
+    """An open size is 1 if it is a batch's: if it leads any input.
+
+    A recurrent state has its batch second, so a first open size without a name is taken for it too.
+    """
+    leading = (other.shape[0] for other in x.graph.inputs if other.shape)
+    batches = {str(size) for size in leading if not isinstance(size, int)}
+    shape, has_batch = [], False
+    for size in x.shape or ():
+        if not isinstance(size, int):
+            is_batch = bool(batches) and not has_batch if str(size) == "?" else str(size) in batches
+            size, has_batch = 1 if is_batch else _OPEN_SIZE, has_batch or is_batch
+        shape.append(size)
+    return shape
 
 
 def files_in(options: Sequence[str] | None) -> list[Path]:

@@ -164,7 +164,6 @@ def finetune(
             evaluations=samediff.Evaluation(output=rows, labels=labels),
             listeners=[checkpoints, *([samediff.TensorBoardListener(logs)] if logs else [])],
             resume=resume,
-            progress=True,
         )
     except KeyboardInterrupt:
         if checkpoints.latest:

@@ -16,12 +16,8 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import SameDiffError
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
-from samediff.graph.variable import SDVariable
 from samediff.loading import load
 from samediff.viewing.page import Run, page
-
-# For a length or an image's side. Networks that halve an image five times take it.
-_OPEN_SIZE = 64
 
 
 def view(
@@ -55,7 +51,7 @@ def _timed(graph: SameDiff, given: Mapping[str, Array]) -> tuple[Run | None, str
     """A run, if the model can make one, and what the page is to say of it."""
     missing = [x for x in graph.inputs if x.name not in given]
     try:
-        feeds = {x.name: made_up(x, _likely_shape(x)) for x in missing} | dict(given)
+        feeds = {x.name: made_up(x) for x in missing} | dict(given)
         with working("Compiling and timing"):
             plan = graph.explain(feeds)
     except (SameDiffError, MemoryError) as error:
@@ -64,12 +60,3 @@ def _timed(graph: SameDiff, given: Mapping[str, Array]) -> tuple[Run | None, str
         note("Give it inputs with --input, or their sizes with --shape.")
         return None, f"It has no times, since it did not run: {cause}"
     return Run(feeds, plan), f"Timed on {'made-up' if missing else 'the given'} inputs."
-
-
-def _likely_shape(x: SDVariable) -> list[int]:
-    """An open size is 1 if it leads any input, as a batch's does."""
-    batches = {str(other.shape[0]) for other in x.graph.inputs if other.shape} - {"?"}
-    return [
-        size if isinstance(size, int) else 1 if not axis or str(size) in batches else _OPEN_SIZE
-        for axis, size in enumerate(x.shape or ())
-    ]
