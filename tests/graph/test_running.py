@@ -165,3 +165,11 @@ def test_work_grows_linearly(count_calls):
 
     work(1)
     assert count_calls(work, 800) < 4.1 * count_calls(work, 200)
+
+
+def test_an_error_lists_only_the_first_of_many_inputs():
+    graph = SameDiff(backend="reference")
+    parts = [graph.placeholder(f"x{i}", None) for i in range(30)]
+    feeds = {x: np.ones((1, 2 + i // 29)) for i, x in enumerate(parts)}
+    with pytest.raises(SameDiffError, match=r"of (float32\[1, 2\],? ){6}and 24 more: "):
+        graph.concat(parts, axis=0).eval(feeds)

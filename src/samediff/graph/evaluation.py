@@ -19,6 +19,9 @@ from samediff.core.types import TensorType, ValueType, type_of
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
 
+# A branch takes every value that it reads, and dozens of types would bury an error's reason.
+_MOST_INPUTS_SHOWN = 6
+
 
 class Run(NamedTuple):
     """What sets one run apart from another with the same feeds."""
@@ -55,7 +58,9 @@ def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = N
         if expected is not None:
             _verify(outputs, expected)
     except SameDiffError as error:
-        found = ", ".join(str(type_of(value, 0)) for value in inputs)
+        found = ", ".join(str(type_of(value, 0)) for value in inputs[:_MOST_INPUTS_SHOWN])
+        if len(inputs) > _MOST_INPUTS_SHOWN:
+            found += f" and {len(inputs) - _MOST_INPUTS_SHOWN} more"
         error.where = (
             op.op_name + (f" {name!r}" if name else "") + (f" of {found}" if found else "")
         )
