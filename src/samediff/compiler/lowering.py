@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from samediff.compiler.convolutions import lower_depthwise
 from samediff.compiler.group_norms import GROUP_NORM_RULES
@@ -43,6 +43,8 @@ from samediff.transforms.simplify import SIMPLIFICATIONS
 
 RUN_NUMBER = Symbol("run", signed=True)
 
+Tapes: TypeAlias = dict[DynamicCustomOp, TapedWhile]  # by their loops
+
 
 class Settings(NamedTuple):
     target: Target
@@ -53,7 +55,7 @@ class Settings(NamedTuple):
 class Lowering(RewritingGraph):
     """In this graph, `node.source` is the name of the user's node that a node came from."""
 
-    def __init__(self, settings: Settings, taped: set[DynamicCustomOp], origin: str = "") -> None:
+    def __init__(self, settings: Settings, taped: Tapes, origin: str = "") -> None:
         """`taped` gains the loops that are differentiated. Those in it get their tapes at once."""
         target, training, allows_winograd = settings
         winograd = Rule((Contract,), functools.partial(lower_to_winograd, target, training))
@@ -73,7 +75,7 @@ class Lowering(RewritingGraph):
                 Rule((Contract,), functools.partial(lower_depthwise, target)),
                 Rule((Contract,), functools.partial(lower_contraction, target)),
                 Rule((If,), self._branch),
-                Rule((TapedWhile,), lambda op, *inputs: taped.add(op.loop)),
+                Rule((TapedWhile,), lambda op, *inputs: taped.update({op.loop: op})),
                 Rule((While,), self._loop),
             ]
         )
@@ -149,7 +151,7 @@ class Lowering(RewritingGraph):
 
     def _loop(self, op: While, condition: SDVariable, *inputs: SDVariable) -> Replacement:
         if op in self._taped:
-            return TapedWhile(op).outputs(condition, *inputs)[: op.state_count]
+            return self._taped[op].outputs(condition, *inputs)[: op.state_count]
         state, invariants = inputs[: op.state_count], inputs[op.state_count :]
         regions = []
 
@@ -167,7 +169,7 @@ class Lowering(RewritingGraph):
 
 def lower(task: Task, kinds: Mapping[SDVariable, ValueType], settings: Settings) -> Region:
     """The task for inputs of these types. It gives the outputs, then any commit's condition."""
-    taped: set[DynamicCustomOp] = set()
+    taped: Tapes = {}
     region = _lowered(task, kinds, Lowering(settings, taped))
     # Knowing which loops need tapes, the forward pass can fill them, and run only once.
     return _lowered(task, kinds, Lowering(settings, taped)) if taped else region

@@ -77,7 +77,7 @@ class Push(DynamicCustomOp):
 class Pop(DynamicCustomOp):
     """The list without its last element, and that element.
 
-    An empty list is an error, unless there is a tensor `like` which to give zeros.
+    An empty list is an error, unless `like` is given: then the element is zeros of its shape.
     """
 
     op_name = "list_pop"
@@ -85,10 +85,8 @@ class Pop(DynamicCustomOp):
     def infer(self, items: ValueType, like: ValueType | None = None) -> Sequence[ValueType]:
         if like is None:
             return [items, require_list(items).element]
-        return [
-            require_list(items),
-            like.without_elements() if isinstance(like, TensorType) else like,
-        ]
+        element = like.without_elements() if isinstance(like, TensorType) else like
+        return [require_list(items), element]
 
     def reference(self, items: TensorList, like: Any = None) -> list[Any]:
         if items.rest is not None:
@@ -178,9 +176,8 @@ class AddLists(DynamicCustomOp):
     def reference(self, a: TensorList, b: TensorList) -> list[TensorList]:
         sums = []
         while a.rest is not None and b.rest is not None:
-            sums.append(
-                self.reference(a.last, b.last)[0] if a.depth > 1 else np.asarray(a.last + b.last)
-            )
+            x, y = a.last, b.last
+            sums.append(self.reference(x, y)[0] if a.depth > 1 else np.asarray(x + y))
             a, b = a.rest, b.rest
         total = a if a else b
         for element in reversed(sums):

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError
 from samediff.core.sizes import as_symbol, next_serial
-from samediff.core.types import OptionalType, TensorType, ValueType, either, forget_symbols_after
+from samediff.core.types import (
+    OptionalType,
+    TensorType,
+    ValueType,
+    either,
+    forget_symbols_after,
+)
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.reverse import add_gradients, backpropagate, or_zeros, varying_with
 from samediff.graph.subgraph import Step, Subgraph, Trace, trace
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.arithmetic import Add
 from samediff.ops.branching import ControlFlow
-from samediff.ops.contraction import MatMul
 from samediff.ops.lists import Pop, Push, empty_list_for
 from samediff.ops.loop_draws import draws, first_number, inline_with_number
-from samediff.ops.shapes import Identity, Reshape, shape_of, zeros_like
+from samediff.ops.shapes import zeros_like
+from samediff.ops.taping import (
+    Recall,
+    products_in,
+    row_of,
+    scattered_rows,
+    shaped_like,
+    spared_state,
+    with_recalls_settled,
+)
 
 
 @dataclass(frozen=True)
@@ -60,39 +72,82 @@ class While(ControlFlow):
     def pull_back(self, node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
         """Each step back computes its forward step again, from what `TapedWhile` kept of it."""
         (condition, *inputs), count = node.inputs, self.state_count
-        invariants = inputs[count:]
-        active = self._active_inputs([x.type for x in (*node.outputs, *invariants)], wanted[1:])
-        carried = [i for i in active if i < count]
-        results = TapedWhile(self).outputs(condition, *inputs)
+        kinds = [x.type for x in (*node.outputs, *inputs[count:])]
+        active = self._active_inputs(kinds, wanted[1:])
+        step_back, rows = self._step_back(node.graph, kinds, active)
+        whole = [i for i in active if i not in rows]
+        taped = TapedWhile(self, *spared_state(step_back, inputs[:count], node.outputs))
+        results = taped.outputs(condition, *inputs)
         ends, (steps, *tapes) = results[:count], results[count:]
+        body, first_list = with_recalls_settled(step_back.subgraph()), len(tapes) + len(whole)
 
         def backward(steps: SDVariable, *values: SDVariable) -> list[SDVariable]:
-            rests, kept = zip(*(Pop().outputs(tape) for tape in values[: len(tapes)]))
-            cotangents, sums = (
-                values[len(tapes) :][: len(carried)],
-                values[len(tapes) + len(carried) :],
-            )
-            xs, products = [*kept[:count], *map(Identity(), invariants)], iter(kept[count:])
-            results = self.inline_step(xs, lambda product: Recall()(product, next(products)))[1:]
-            seeds = [(results[i], _shaped_like(g, results[i])) for i, g in zip(carried, cotangents)]
-            wrt = [xs[i] for i in active]
-            found = backpropagate(seeds, wrt, given=[*xs, *kept])
-            passed = map(or_zeros, found[: len(carried)], wrt)
-            added = map(add_gradients, sums, found[len(carried) :])
-            return [steps > 1, steps - 1, *rests, *passed, *added]
+            popped = [Pop().outputs(tape) for tape in values[: len(tapes)]]
+            kept = (last for _, last in popped)
+            xs = [*taped.restored(kept, inputs[:count], ends), *inputs[count:], *kept]
+            xs += [*values[len(tapes) : first_list], *step_back.captured]
+            ys = body.inline(node.graph, xs)
+            lists = map(Push(), values[first_list:], ys[len(whole) :])
+            return [steps > 1, steps - 1, *(rest for rest, _ in popped), *ys[: len(whole)], *lists]
 
-        start = [
-            or_zeros(grads[i], ends[i]) if i < count else zeros_like(inputs[i]) for i in active
-        ]
-        totals = build_while(steps > 0, [steps, *tapes, *start], backward)[1 + len(tapes) :]
-        found = {i: _shaped_like(total, inputs[i]) for i, total in zip(active, totals)}
+        start = [or_zeros(grads[i], ends[i]) if i < count else zeros_like(inputs[i]) for i in whole]
+        start += [empty_list_for(node.graph, y.type) for y in step_back.results[len(whole) :]]
+        totals = iter(build_while(steps > 0, [steps, *tapes, *start], backward)[1 + len(tapes) :])
+        found = {i: shaped_like(next(totals), inputs[i]) for i in whole}
+        for i, axis in rows.items():
+            found[i] = scattered_rows(inputs[i], axis, next(totals), next(totals))
         return [None, *map(found.get, range(len(inputs)))]
+
+    def _step_back(
+        self, graph: Graph, kinds: Sequence[ValueType], active: Sequence[int]
+    ) -> tuple[Trace, dict[int, int]]:
+        """Maps a step's inputs, its products and the `active` gradients after it to those before.
+
+        The gradient of an invariant is the sum over the steps so far, unless it is a `Row`. Those
+        come last, each as its index and its gradient, and the dict has their axes.
+        """
+        count, rows = self.state_count, {}
+
+        def step_back(*values: SDVariable) -> list[SDVariable]:
+            xs, kept = values[: len(kinds)], iter(values[len(kinds) :])
+            ys = self.inline_step(xs, lambda product: Recall()(product, next(kept)))[1:]
+            after = dict(zip(active, kept))
+            seeds = [(ys[i], shaped_like(after[i], ys[i])) for i in active if i < count]
+            before, parts = [], []
+            for i, grad in zip(active, backpropagate(seeds, [xs[i] for i in active], values)):
+                if i < count:
+                    before.append(or_zeros(grad, xs[i]))
+                elif row := row_of(grad, xs[:count]):
+                    rows[i] = row.axis
+                    parts += [row.at, row.grad]
+                else:
+                    before.append(add_gradients(after[i], grad))
+            return before + parts
+
+        products = trace(graph, kinds, lambda *xs: self.step_and_products(xs)[1]).results
+        # A cotangent has the shape of a step's result, which need not be that of its input.
+        grads = [(_without_shape if i < count else _without_elements)(kinds[i]) for i in active]
+        traced = trace(graph, [*kinds, *(x.type for x in products), *grads], step_back)
+        unused = {x for i, x in zip(active, traced.parameters[-len(active) :]) if i in rows}
+        return traced._replace(parameters=[x for x in traced.parameters if x not in unused]), rows
+
+    def step_and_products(
+        self, inputs: Sequence[SDVariable]
+    ) -> tuple[list[SDVariable], list[SDVariable]]:
+        """Add one step to the graph. Gives what the body does, and the matrix products in it."""
+        products = []
+
+        def keep(product: SDVariable) -> SDVariable:
+            products.append(product)
+            return product
+
+        return self.inline_step(inputs, keep), products
 
     def inline_step(
         self, inputs: Sequence[SDVariable], on_product: Callable[[SDVariable], SDVariable]
     ) -> list[SDVariable]:
         """Add one step to the graph. Each matrix product in it passes through `on_product`."""
-        are_products = iter(_products_in(self.body))
+        are_products = iter(products_in(self.body))
 
         def apply(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
             ys = inputs[0].graph.add_node(step.op, xs, source=step.source).outputs
@@ -118,13 +173,16 @@ class While(ControlFlow):
 class TapedWhile(CompositeOp):
     """A `loop` that also gives its number of steps, and then the tapes that its gradient needs.
 
-    They hold each step's state, and its matrix products, which are dear to compute again.
+    They hold each step's state, and its matrix products, which are dear to compute again. The state
+    at the positions `untaped` is left out, and a list at `last_only` leaves just its last element.
     """
 
     op_name = "taped_while"
     same_type_inputs = ()
 
     loop: DynamicCustomOp
+    untaped: tuple[int, ...] = ()
+    last_only: tuple[int, ...] = ()
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
         return self.decompose(*inputs)
@@ -135,65 +193,46 @@ class TapedWhile(CompositeOp):
 
         def step(*state: SDVariable) -> list[SDVariable]:
             """What the body gives, and then what is to be taped."""
-            kept = list(state)
-
-            def keep(product: SDVariable) -> SDVariable:
-                kept.append(product)
-                return product
-
-            return [*loop.inline_step([*state, *inputs[count:]], keep), *kept]
+            results, products = loop.step_and_products([*state, *inputs[count:]])
+            kept = [
+                Pop().outputs(x)[1] if i in self.last_only else x
+                for i, x in enumerate(state)
+                if i not in self.untaped
+            ]
+            return [*results, *kept, *products]
 
         def body(*values: SDVariable) -> list[SDVariable]:
             steps, *tapes = values[count:]
             results = step(*values[:count])
             return [*results[: count + 1], steps + 1, *map(Push(), tapes, results[count + 1 :])]
 
-        taped = trace(graph, loop.infer(*(x.type for x in (condition, *inputs))), step).results[
-            count + 1 :
-        ]
+        kinds = loop.infer(*(x.type for x in (condition, *inputs)))
+        taped = trace(graph, kinds, step).results[count + 1 :]
         empty = [empty_list_for(graph, x.type) for x in taped]
         return build_while(condition, [*inputs[:count], graph.literal(0), *empty], body)
 
-
-class Recall(CompositeOp):
-    """A value that was kept earlier, with the gradient of the equal one that is `computed` now."""
-
-    op_name = "recall"
-
-    def decompose(self, computed: SDVariable, kept: SDVariable) -> SDVariable:
-        return _shaped_like(kept, computed)
-
-    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        return [grad]
-
-
-def _products_in(body: Subgraph) -> list[bool]:
-    """Which steps give a matrix product.
-
-    Where one is only added to the sequence's next item, the sum stands for it, and then the
-    backward pass needs no sequence. Any other addend might broadcast it to a far larger sum.
-    """
-    makers = [at for at, step in enumerate(body.steps) for _ in range(step.output_count)]
-    readers = Counter([*body.outputs, *(number for step in body.steps for number in step.inputs)])
-
-    def made_by(kind: type, number: int) -> Step | None:
-        step = body.steps[makers[number - body.input_count]] if number >= body.input_count else None
-        return step if step and isinstance(step.op, kind) else None
-
-    found = [isinstance(step.op, MatMul) for step in body.steps]
-    for at, step in enumerate(body.steps):
-        if isinstance(step.op, Add) and (view := made_by(Reshape, step.inputs[0])):
-            term = step.inputs[1]
-            if made_by(Pop, view.inputs[0]) and made_by(MatMul, term) and readers[term] == 1:
-                found[makers[term - body.input_count]], found[at] = False, True
-    return found
+    def restored(
+        self, kept: Iterator[SDVariable], starts: Sequence[SDVariable], ends: Sequence[SDVariable]
+    ) -> list[SDVariable]:
+        """A step's state, as far as the step back can tell, from the first values `kept` of it."""
+        state = []
+        for i, (start, end) in enumerate(zip(starts, ends)):
+            if i in self.untaped:
+                # A list that the loop pops may have run out by its end.
+                state.append(start if start.type == end.type else end)
+            elif i in self.last_only:
+                state.append(Push()(zeros_like(end), next(kept)))
+            else:
+                state.append(next(kept))
+        return state
 
 
-def _shaped_like(grad: SDVariable, x: SDVariable) -> SDVariable:
-    """Tells inference that a gradient has its variable's shape, which a loop may have hidden."""
-    if not isinstance(x.type, TensorType) or grad.shape == x.shape:
-        return grad
-    return grad.reshape(shape_of(x))
+def _without_shape(kind: ValueType) -> ValueType:
+    return TensorType(kind.dtype, None) if isinstance(kind, TensorType) else kind
+
+
+def _without_elements(kind: ValueType) -> ValueType:
+    return kind.without_elements() if isinstance(kind, TensorType) else kind
 
 
 def settled_types(
@@ -201,7 +240,7 @@ def settled_types(
 ) -> list[ValueType]:
     """The narrowest types that hold for a loop's state before, and after any number of steps."""
     start = next_serial()
-    state = [kind.without_elements() if isinstance(kind, TensorType) else kind for kind in initial]
+    state = list(map(_without_elements, initial))
     while True:
         results = step(state)
         if len(results) != len(state):

@@ -82,9 +82,9 @@ def initial_state(role: str, given: SDVariable | None, x: SDVariable, r: SDVaria
     """A state of [N, units] for the sequences `x`, where `r` has a row for each unit."""
     require_shape(role, given, x.dims[1], r.dims[0], layout="N, units")
     sizes = [x.dim(1), r.dim(0)]
-    return (
-        x.graph.literal(0, x.dtype).broadcast_to(sizes) if given is None else given.reshape(sizes)
-    )
+    if given is None:
+        return x.graph.literal(0, x.dtype).broadcast_to(sizes)
+    return given.reshape(sizes)
 
 
 @dataclass(frozen=True)
@@ -269,9 +269,8 @@ class Lstm(RecurrentLayer):
         def step(driven: SDVariable, h: SDVariable, c: SDVariable) -> list[SDVariable]:
             i, f, candidate, o = self.by_gate(driven + h @ r, r)
             i = gate(i, 0, c)
-            c = (1 - i if self.couple_gates else gate(f, 1, c)) * c + i * self.activate(
-                1, candidate
-            )
+            f = 1 - i if self.couple_gates else gate(f, 1, c)
+            c = f * c + i * self.activate(1, candidate)
             c = c if self.cell_clip is None else clamp(c, -self.cell_clip, self.cell_clip)
             return [gate(o, 2, c) * self.activate(2, c, clipped=False), c]
 

@@ -184,10 +184,13 @@ class LstmLayer(FloatLayer):
 
     @property
     def one_way(self) -> Lstm:
-        shared = {
-            name: getattr(self, name) for name in ("activations", "cell_clip", "alphas", "betas")
-        }
-        return Lstm(reverse=self.direction == "backward", **shared)
+        return Lstm(
+            reverse=self.direction == "backward",
+            activations=self.activations,
+            cell_clip=self.cell_clip,
+            alphas=self.alphas,
+            betas=self.betas,
+        )
 
     def validate(self) -> None:
         self.one_way.validate()

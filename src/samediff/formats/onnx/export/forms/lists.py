@@ -1,7 +1,8 @@
 """Lists, as ONNX's sequences.
 
-Those do not nest, so a list of lists (the tape of a loop that carries one) is written flat: each
-inner list's elements, last first, and then an empty tensor whose first size says how many they are.
+Those do not nest, so a list of lists (a tape, where a loop's gradient reads deep into a list) is
+written flat: each inner list's elements, last first, then an empty tensor whose first size says how
+many they are.
 """
 
 from __future__ import annotations
@@ -52,23 +53,16 @@ def list_length(op: DynamicCustomOp, items: SDVariable) -> Form:
 
 @form(Pop)
 def pop(op: Pop, items: SDVariable, like: SDVariable | None = None) -> Form:
-    def refilled(items: SDVariable, like: SDVariable) -> list[SDVariable]:
-        return build_if(
-            ListLength()(items) > 0, lambda: [items], lambda: [Push()(items, zeros_like(like))]
-        )
-
-    rest, last = op.infer(items.type, None if like is None else like.type)
+    kinds = op.infer(items.type, None if like is None else like.type)
     if _is_nested(items):
         if like is not None:
             raise NoFormError(_NOT_NESTED)
-        parts = with_control_flow(_popped_list, _flat(items))
-        return [_retyped(part, kind) for part, kind in zip(parts, (rest, last))]
+        return list(map(_retyped, with_control_flow(_popped_list, _flat(items)), kinds))
     if like is not None:
-        (items,) = with_control_flow(refilled, items, like)
-    return [
-        *Onnx("SequenceErase", items).giving(items.graph, [rest]),
-        *Onnx("SequenceAt", items, np.int64(-1)).giving(items.graph, [last]),
-    ]
+        rest, last = with_control_flow(_popped_or_zeros, items, like)
+        return [rest, _retyped(last, kinds[1])]
+    erased, at_end = Onnx("SequenceErase", items), Onnx("SequenceAt", items, np.int64(-1))
+    return [*erased.giving(items.graph, kinds[:1]), *at_end.giving(items.graph, kinds[1:])]
 
 
 @form(StackList)
@@ -126,6 +120,15 @@ def _moved(count: SDVariable, source: SDVariable, target: SDVariable) -> list[SD
         return [left > 1, left - 1, source, Push()(target, x)]
 
     return build_while(count > 0, [count, source, target], step)[1:]
+
+
+def _popped_or_zeros(items: SDVariable, like: SDVariable) -> list[SDVariable]:
+    """Neither branch hands `items` on as it is, for ONNX Runtime would copy every element."""
+    return build_if(
+        ListLength()(items) > 0,
+        lambda: Pop().outputs(items),
+        lambda: [zeros_like(items), zeros_like(like)],
+    )
 
 
 def _popped_list(flat: SDVariable) -> list[SDVariable]:
