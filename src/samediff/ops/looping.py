@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError
@@ -35,6 +35,18 @@ from samediff.ops.taping import (
     spared_state,
     with_recalls_settled,
 )
+
+
+class _StepBack(NamedTuple):
+    """One step of a loop's gradient, and for which of the loop's inputs it gives what.
+
+    `trace` takes the step's inputs, its products, and the `whole` gradients after it: for an
+    invariant, the sum so far. It gives those before it, then each `Row`'s index and gradient.
+    """
+
+    trace: Trace
+    whole: list[int]
+    row_axes: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -74,8 +86,7 @@ class While(ControlFlow):
         (condition, *inputs), count = node.inputs, self.state_count
         kinds = [x.type for x in (*node.outputs, *inputs[count:])]
         active = self._active_inputs(kinds, wanted[1:])
-        step_back, rows = self._step_back(node.graph, kinds, active)
-        whole = [i for i in active if i not in rows]
+        step_back, whole, rows = self._step_back(node.graph, kinds, active)
         taped = TapedWhile(self, *spared_state(step_back, inputs[:count], node.outputs))
         results = taped.outputs(condition, *inputs)
         ends, (steps, *tapes) = results[:count], results[count:]
@@ -98,15 +109,10 @@ class While(ControlFlow):
             found[i] = scattered_rows(inputs[i], axis, next(totals), next(totals))
         return [None, *map(found.get, range(len(inputs)))]
 
-    def _step_back(
-        self, graph: Graph, kinds: Sequence[ValueType], active: Sequence[int]
-    ) -> tuple[Trace, dict[int, int]]:
-        """Maps a step's inputs, its products and the `active` gradients after it to those before.
-
-        The gradient of an invariant is the sum over the steps so far, unless it is a `Row`. Those
-        come last, each as its index and its gradient, and the dict has their axes.
-        """
-        count, rows = self.state_count, {}
+    def _step_back(self, graph: Graph, kinds: Sequence[ValueType], active: list[int]) -> _StepBack:
+        count = self.state_count
+        whole: dict[int, SDVariable] = {}
+        rows: dict[int, int] = {}
 
         def step_back(*values: SDVariable) -> list[SDVariable]:
             xs, kept = values[: len(kinds)], iter(values[len(kinds) :])
@@ -116,20 +122,23 @@ class While(ControlFlow):
             before, parts = [], []
             for i, grad in zip(active, backpropagate(seeds, [xs[i] for i in active], values)):
                 if i < count:
+                    whole[i] = after[i]
                     before.append(or_zeros(grad, xs[i]))
                 elif row := row_of(grad, xs[:count]):
                     rows[i] = row.axis
                     parts += [row.at, row.grad]
-                else:
+                elif grad is not None:
+                    whole[i] = after[i]
                     before.append(add_gradients(after[i], grad))
             return before + parts
 
         products = trace(graph, kinds, lambda *xs: self.step_and_products(xs)[1]).results
         # A cotangent has the shape of a step's result, which need not be that of its input.
         grads = [(_without_shape if i < count else _without_elements)(kinds[i]) for i in active]
-        traced = trace(graph, [*kinds, *(x.type for x in products), *grads], step_back)
-        unused = {x for i, x in zip(active, traced.parameters[-len(active) :]) if i in rows}
-        return traced._replace(parameters=[x for x in traced.parameters if x not in unused]), rows
+        given = [*kinds, *(x.type for x in products)]
+        traced = trace(graph, given + grads, step_back)
+        parameters = [*traced.parameters[: len(given)], *whole.values()]
+        return _StepBack(traced._replace(parameters=parameters), list(whole), rows)
 
     def step_and_products(
         self, inputs: Sequence[SDVariable]
