@@ -27,49 +27,6 @@ from samediff.ops.namespaces.eager import (
     random,
     rnn,
 )
-from samediff.training.checkpoints import CheckpointListener
-from samediff.training.config import TrainingConfig
-from samediff.training.debugging import (
-    ExecDebuggingListener,
-    OpBenchmarkListener,
-    ProfilingListener,
-)
-from samediff.training.diagnosis import NotFiniteError
-from samediff.training.display import ProgressBar, ScoreListener, TensorBoardListener
-from samediff.training.early_stopping import EarlyStopping
-from samediff.training.evaluation.classification import Evaluation, EvaluationBinary
-from samediff.training.evaluation.curves import ROC, EvaluationCalibration, ROCBinary, ROCMultiClass
-from samediff.training.evaluation.regression import CustomEvaluation, RegressionEvaluation
-from samediff.training.history import History
-from samediff.training.listeners import HistoryListener, Listener
-from samediff.training.regularization import L1Regularization, L2Regularization, WeightDecay
-from samediff.training.schedules import (
-    CosineSchedule,
-    CycleSchedule,
-    ExponentialSchedule,
-    FixedSchedule,
-    InverseSchedule,
-    MapSchedule,
-    PolySchedule,
-    RampSchedule,
-    Schedule,
-    SigmoidSchedule,
-    StepSchedule,
-)
-from samediff.training.updaters import (
-    AdaDelta,
-    AdaGrad,
-    Adam,
-    AdaMax,
-    AdamW,
-    AMSGrad,
-    Nadam,
-    Nesterovs,
-    NoOp,
-    RmsProp,
-    Sgd,
-    Updater,
-)
 
 if TYPE_CHECKING:
     from samediff.session import (
@@ -81,6 +38,54 @@ if TYPE_CHECKING:
         get_available_providers,
         get_device,
         set_default_logger_severity,
+    )
+    from samediff.training.checkpoints import CheckpointListener
+    from samediff.training.config import TrainingConfig
+    from samediff.training.debugging import (
+        ExecDebuggingListener,
+        OpBenchmarkListener,
+        ProfilingListener,
+    )
+    from samediff.training.diagnosis import NotFiniteError
+    from samediff.training.display import ProgressBar, ScoreListener, TensorBoardListener
+    from samediff.training.early_stopping import EarlyStopping
+    from samediff.training.evaluation.classification import Evaluation, EvaluationBinary
+    from samediff.training.evaluation.curves import (
+        ROC,
+        EvaluationCalibration,
+        ROCBinary,
+        ROCMultiClass,
+    )
+    from samediff.training.evaluation.regression import CustomEvaluation, RegressionEvaluation
+    from samediff.training.history import History
+    from samediff.training.listeners import HistoryListener, Listener
+    from samediff.training.regularization import L1Regularization, L2Regularization, WeightDecay
+    from samediff.training.schedules import (
+        CosineSchedule,
+        CycleSchedule,
+        ExponentialSchedule,
+        FixedSchedule,
+        InverseSchedule,
+        MapSchedule,
+        PolySchedule,
+        RampSchedule,
+        Schedule,
+        SigmoidSchedule,
+        StepSchedule,
+    )
+    from samediff.training.updaters import (
+        AdaDelta,
+        AdaGrad,
+        Adam,
+        AdaMax,
+        AdamW,
+        AMSGrad,
+        Nadam,
+        Nesterovs,
+        NoOp,
+        RmsProp,
+        Sgd,
+        Updater,
     )
 
 __version__ = "0.1.0"
@@ -175,13 +180,32 @@ __all__ = [
     "t_arg",
 ]
 
+# The modules whose public names load on first use. The last needs onnx, which is slow to import.
+_LATE_MODULES = (
+    "training.checkpoints",
+    "training.config",
+    "training.debugging",
+    "training.diagnosis",
+    "training.display",
+    "training.early_stopping",
+    "training.evaluation.classification",
+    "training.evaluation.curves",
+    "training.evaluation.regression",
+    "training.history",
+    "training.listeners",
+    "training.regularization",
+    "training.schedules",
+    "training.updaters",
+    "session",
+)
+
 
 def __getattr__(name: str) -> object:
-    """The names that need onnx, which is slow to load, are imported on first use."""
     if name == "onnx_backend":
         return importlib.import_module(f"{__name__}.{name}")
-    if name in __all__:
-        return getattr(importlib.import_module(f"{__name__}.session"), name)
+    for path in _LATE_MODULES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"{__name__}.{path}"), name):
+            return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -138,6 +138,7 @@ def test_importing_the_package_loads_no_heavy_library():
         "tensorboard",
         "typer",
     }
+    heavy.add("samediff.training.updaters")
     script = f"import sys, samediff; assert not (found := {heavy} & set(sys.modules)), found"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -1,5 +1,7 @@
 import json
 import signal
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -391,3 +393,10 @@ def test_weights_that_no_gradient_reaches_are_named_once():
 def test_misuse_is_explained(misuse, words):
     with pytest.raises(sd.SameDiffError, match=words):
         misuse(regression())
+
+
+def test_a_process_that_names_no_class_of_training_goes_on_from_an_archive(tmp_path):
+    regression(updater=sd.Sgd(sd.CosineSchedule(0.1, 5))).save(path := tmp_path / "run.samediff")
+    step = "fit_batch({'x': [[1, 2, 3]], 'y': [[0, 1]]})"
+    script = f"import sys, samediff; samediff.load(sys.argv[1], backend='reference').{step}"
+    subprocess.run([sys.executable, "-c", script, path], check=True)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -23,8 +23,10 @@ from samediff.graph.inference import located
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
 from samediff.ops.slicing import Concat
-from samediff.training.listeners import Listener
 from samediff.transforms.named_gradients import NamedGradients
+
+if TYPE_CHECKING:
+    from samediff.training.listeners import Listener
 
 T = TypeVar("T")
 References = Reference | Iterable[Reference]

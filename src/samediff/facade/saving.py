@@ -10,7 +10,6 @@ from samediff.core.errors import ArgumentError, SameDiffError
 from samediff.facade.training import Training
 from samediff.formats.files import replacing
 from samediff.graph.inference import located
-from samediff.training.settings import decoded
 
 
 class Saving(Training):
@@ -68,13 +67,14 @@ class Saving(Training):
     def _load_nd4j(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
         from samediff.formats.nd4j.importing import import_nd4j
         from samediff.formats.nd4j.training import read_training
+        from samediff.training.config import config_from
 
         flat = import_nd4j(self, path, outputs, shapes)
         if outputs is not None or not flat.training_config:
             return
         try:
             saved = read_training(flat.training_config)
-            self.training_config = config = decoded(saved.config)
+            self.training_config = config = config_from(saved.config)
         except SameDiffError as error:  # no reason to refuse a model that may only need to run
             warnings.warn(
                 f"{path}: the training configuration is left out, since {error} "

@@ -1,4 +1,8 @@
-"""Training a graph, and judging it."""
+"""Training a graph, and judging it.
+
+Most of `training` is imported by the methods that use it: a process that only runs models would
+spend a tenth of `import samediff` on it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import Array
@@ -15,24 +19,19 @@ from samediff.facade.running import References, Running, as_list
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
-from samediff.training.config import TrainingConfig
-from samediff.training.data import Batches, Data
-from samediff.training.display import ProgressBar
-from samediff.training.evaluation.base import Evaluator
-from samediff.training.evaluation.classification import Evaluation
-from samediff.training.evaluation.judging import Judge
-from samediff.training.fitting import Fitting
-from samediff.training.history import History
-from samediff.training.listeners import Listener, Operation, Progress
-from samediff.training.observing import Compute, Observing
 from samediff.training.parallel import Ranks, launched_ranks
-from samediff.training.programs import regularization_score
-from samediff.training.settings import checked_count, decoded, encoded
-from samediff.training.state import TrainingState
-from samediff.training.statistics import store_statistics
-from samediff.training.stepping import Stepper
-from samediff.training.summing import SummingStepper
+from samediff.training.settings import checked_count, encoded
 from samediff.transforms.weights import find_weights
+
+if TYPE_CHECKING:
+    from samediff.training.config import TrainingConfig
+    from samediff.training.data import Data
+    from samediff.training.evaluation.base import Evaluator
+    from samediff.training.history import History
+    from samediff.training.listeners import Listener, Operation
+    from samediff.training.observing import Compute, Observing
+    from samediff.training.state import TrainingState
+    from samediff.training.stepping import Stepper
 
 
 class Training(Running):
@@ -47,6 +46,8 @@ class Training(Running):
 
     @training_config.setter
     def training_config(self, config: TrainingConfig | None) -> None:
+        from samediff.training.config import TrainingConfig
+
         if config is not None:
             if not isinstance(config, TrainingConfig):
                 raise ArgumentError(f"{config!r:.60} is no TrainingConfig.", "training_config")
@@ -62,6 +63,8 @@ class Training(Running):
     @cached_property
     def training_state(self) -> TrainingState:
         """The counters, updater state and history that carry over from one call to the next."""
+        from samediff.training.state import TrainingState
+
         return TrainingState()
 
     def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
@@ -123,6 +126,11 @@ class Training(Running):
         With `resume`, the latest run goes on from where it stood until it has had `epochs` in all.
         `progress` is shown by default if stderr is a terminal.
         """
+        from samediff.training.data import Batches
+        from samediff.training.display import ProgressBar
+        from samediff.training.evaluation.judging import Judge
+        from samediff.training.fitting import Fitting
+
         mapping, ranks = self._batch_mapping(), self._ranks()
         batches, held_out = Batches(self, data, batch_size, shuffle, seed, mapping), None
         if validation is not None:
@@ -169,6 +177,10 @@ class Training(Running):
         Returns the evaluation, or a tuple of several. Unless named, the output is the only one
         that is no scalar, and the labels are the only array that it is not computed from.
         """
+        from samediff.training.data import Batches
+        from samediff.training.evaluation.classification import Evaluation
+        from samediff.training.evaluation.judging import Judge
+
         judge = Judge(self, evaluations or [Evaluation()], output, labels)
         batches = Batches(self, data, batch_size, mapping=self._batch_mapping())
         with self._observed("evaluation", *_listed(listeners)) as compute:
@@ -180,6 +192,8 @@ class Training(Running):
 
         This graph must have been built as the checkpoint's was, with the same names.
         """
+        from samediff.training.statistics import store_statistics
+
         if (config := checkpoint.training_config) and self._config:
             store_statistics(self._default_losses(), config)
         trained = [x for x in checkpoint.variables if x.variable_type is VariableType.VARIABLE]
@@ -195,6 +209,8 @@ class Training(Running):
 
     def calc_regularization_score(self) -> float:
         """The sum of the configured penalties, over the trainable weights as they are now."""
+        from samediff.training.programs import regularization_score
+
         weights = [x for x in self.variables if x.variable_type is VariableType.VARIABLE]
         return regularization_score(self._required_config(), self.training_state, weights)
 
@@ -204,6 +220,8 @@ class Training(Running):
         return super()._default_losses()
 
     def _observing(self) -> Observing:
+        from samediff.training.observing import Observing
+
         return Observing(self._compute, self._next_run_number)
 
     def _observed_output(self, feeds: Feeds, outputs: References | None) -> dict[str, Array]:
@@ -212,6 +230,8 @@ class Training(Running):
             return compute(feeds, wanted)
 
     def _observed(self, operation: Operation, *own: Listener) -> AbstractContextManager[Compute]:
+        from samediff.training.listeners import Progress
+
         at = Progress(self, self.training_state, operation)
         return self._observing().operation([*self.listeners, *own], at)
 
@@ -236,13 +256,21 @@ class Training(Running):
 
     def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
         if (stepper := self._steppers.get(watched)) is None:
-            config, losses, ranks = self._required_config(), self._default_losses(), self._ranks()
-            store_statistics([*losses, *watched], config)
-            kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
-            stepper = kind(self, config, self.training_state, losses, watched, self._prepare)
-            if isinstance(stepper, SummingStepper) and ranks:
-                stepper.join(ranks)
-            self._steppers[watched] = stepper
+            stepper = self._new_stepper(watched)
+            self._steppers[watched] = stepper  # only now, since making it may edit the graph
+        return stepper
+
+    def _new_stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
+        from samediff.training.statistics import store_statistics
+        from samediff.training.stepping import Stepper
+        from samediff.training.summing import SummingStepper
+
+        config, losses, ranks = self._required_config(), self._default_losses(), self._ranks()
+        store_statistics([*losses, *watched], config)
+        kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
+        stepper = kind(self, config, self.training_state, losses, watched, self._prepare)
+        if isinstance(stepper, SummingStepper) and ranks:
+            stepper.join(ranks)
         return stepper
 
     def _for_export(self) -> Self:
@@ -262,7 +290,11 @@ class Training(Running):
 
     def _restore_training(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         if document:
-            self.training_config = decoded(document.get("config"))
+            from samediff.training.config import config_from
+            from samediff.training.state import TrainingState
+
+            saved = document.get("config")
+            self.training_config = None if saved is None else config_from(saved)
             self.training_state = TrainingState.restored(self, document, arrays)
             self._steppers.clear()
 

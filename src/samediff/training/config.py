@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from samediff.core.errors import FileError
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable
 from samediff.training.regularization import Regularization
 from samediff.training.schedules import Scheduled, WithSchedules
+from samediff.training.settings import decoded
 from samediff.training.updaters import Adam, Updater
 
 
@@ -90,6 +92,14 @@ class TrainingConfig(WithSchedules):
             self.data_parallel,
             self.batch_statistics and (self.statistics_momentum,),
         )
+
+
+def config_from(document: Any) -> TrainingConfig:
+    """What a file holds. Importing this module has defined each class of ours that it may name."""
+    config = decoded(document)
+    if not isinstance(config, TrainingConfig):
+        raise FileError(f"the training configuration is damaged: it is {config!r:.60}.")
+    return config
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
