@@ -60,6 +60,8 @@ def test_adapters_survive_an_archive_and_merge_for_good(tmp_path):
     np.testing.assert_allclose(loaded["y"].eval({"x": X}), graph["y"].eval({"x": X}), atol=1e-6)
     with pytest.raises(sd.SameDiffError, match=r"no matmul or convolution .* 'norm.*'"):
         loaded.add_lora("norm.*")
+    with pytest.raises(sd.SameDiffError, match="match takes globs"):
+        loaded.add_lora(8)  # meant as the rank
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

@@ -8,11 +8,9 @@ import typer
 from samediff.cli.arguments import Model, Outputs, Shapes, parsed_shapes
 from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
 from samediff.cli.terminal import note, working
-from samediff.core.errors import ArgumentError, quoted
+from samediff.core.errors import ArgumentError, some_quoted
 from samediff.loading import load
 from samediff.training.gradient_outputs import add_gradient_outputs
-
-_MOST_NAMES_SHOWN = 5
 
 
 def convert(
@@ -48,10 +46,8 @@ def convert(
         graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes))
     if gradients:
         added = add_gradient_outputs(graph, losses or (), wrt or (), cotangents)
-        names = [y.name for y in added.gradients]
-        rest = f" and {len(names[_MOST_NAMES_SHOWN:]):,} more" if names[_MOST_NAMES_SHOWN:] else ""
         note(f"Differentiating {', plus '.join(added.terms)}")
-        note(f"New outputs: {quoted(names[:_MOST_NAMES_SHOWN])}{rest}")
+        note(f"New outputs: {some_quoted(y.name for y in added.gradients)}")
     with working(f"Writing {target}"):
         save_model(graph, target, has_new_shapes=bool(shapes), opset=opset)
     note(f"Wrote {target}")

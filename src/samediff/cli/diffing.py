@@ -17,13 +17,13 @@ from samediff.comparing.models import Comparison, compare, has_narrow_floats
 from samediff.comparing.parting import Pair
 from samediff.comparing.signatures import feeds_for
 from samediff.comparing.values import Gap, Tolerance
-from samediff.core.dtypes import FLOAT64, is_float
-from samediff.core.errors import ArgumentError, UnknownNameError, quoted
+from samediff.core.dtypes import FLOAT64
+from samediff.core.errors import ArgumentError, UnknownNameError, quoted, some_quoted
 from samediff.core.text import printable
-from samediff.core.types import TensorType
 from samediff.facade.samediff import SameDiff
 from samediff.graph.variable import SDVariable
 from samediff.loading import load
+from samediff.transforms.retyping import float_sources
 from samediff.viewing.facts import op_label
 
 _RELATIVE, _NARROW_RELATIVE = 1e-4, 2e-2
@@ -114,9 +114,7 @@ def _loaded(
         if own := {name: shape for name, shape in shapes.items() if name in graph}:
             graph = load(path, shapes=own, **settings)
         if precision == "float64":
-            sources = (x for x in graph.variables if x.producer is None)
-            floats = (x for x in sources if is_float(x.dtype) and isinstance(x.type, TensorType))
-            graph.convert_data_types(dict.fromkeys(floats, FLOAT64))
+            graph.convert_data_types(dict.fromkeys(float_sources(graph), FLOAT64))
     return graph
 
 
@@ -135,9 +133,8 @@ def _report(found: Comparison, tolerance: str) -> None:
         ]
         rows += [("Weight", f"{_names(w)}: {_summary(w.gap)}") for w in found.weights]
         for letter, before in zip("AB", parting.unpaired):
-            if names := [x.name for x in before]:
-                more = ", ..." if names[_MOST_NAMES_SHOWN:] else ""
-                listed = quoted(names[:_MOST_NAMES_SHOWN]) + more
+            if before:
+                listed = some_quoted((x.name for x in before), _MOST_NAMES_SHOWN)
                 rows.append((f"Before, in {letter}", f"{listed}, with no counterpart"))
         print_table(rows)
     for letter, x in zip("AB", found.not_finite):

@@ -77,6 +77,10 @@ class UnsupportedError(SameDiffError):
     """The request is well formed, but samediff cannot do it."""
 
 
+class OutOfMemoryError(SameDiffError, MemoryError):
+    """A tensor is larger than the memory that can be had."""
+
+
 class NotKnownYetError(SameDiffError):
     """An op needs a rank, a size or a value that will be known only when the graph runs.
 
@@ -89,5 +93,7 @@ def quoted(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))
 
 
-class OutOfMemoryError(SameDiffError, MemoryError):
-    """A tensor is larger than the memory that can be had."""
+def some_quoted(names: Iterable[str], most: int = 8) -> str:
+    """The first of names that may be many, with the number of the others."""
+    names = list(names)
+    return quoted(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")

@@ -12,7 +12,7 @@ import numpy as np
 from samediff.backends.executable import Executable
 from samediff.backends.feeds import Feeds, require_mapping
 from samediff.core.checks import shape_text
-from samediff.core.dtypes import FLOAT64, Array, DataTypeLike, as_array, as_dtype, is_float
+from samediff.core.dtypes import FLOAT64, Array, DataTypeLike, as_array, as_dtype
 from samediff.core.errors import ShapeError
 from samediff.core.types import TensorType, ValueType
 from samediff.facade.running import References, Running, as_list, names_of
@@ -23,7 +23,7 @@ from samediff.transforms.copying import copy_into
 from samediff.transforms.finite_differences import Tolerance, require_close_slopes
 from samediff.transforms.gradients import gradients
 from samediff.transforms.named_gradients import add_named_gradients, derived_anew
-from samediff.transforms.retyping import convert_data_types
+from samediff.transforms.retyping import convert_data_types, float_sources
 
 
 class Differentiating(Running):
@@ -88,8 +88,7 @@ class Differentiating(Running):
             sources = (x for x in sources_of(losses) if x.is_differentiable)
             wrt = [x for x in sources if x.variable_type is not VariableType.CONSTANT]
         wide = self.dup()
-        floats = (x for x in wide.variables if x.producer is None and is_float(x.dtype))
-        wide.convert_data_types({x: FLOAT64 for x in floats if isinstance(x.type, TensorType)})
+        wide.convert_data_types(dict.fromkeys(float_sources(wide), FLOAT64))
         wide._run_numbers = itertools.count(0, 0)  # random ops must draw the same values each time
         feeds = require_mapping({} if feeds is None else feeds)
         fed = dict(zip((self[k].name if k in self else k for k in feeds), feeds.values()))

@@ -15,7 +15,7 @@ from samediff.backends.executable import Executable, prepare
 from samediff.backends.feeds import Feeds, keys_for, require_mapping
 from samediff.backends.options import BackendName, Options, Precision
 from samediff.core.dtypes import Array
-from samediff.core.errors import ArgumentError, FeedError, GradientError, SameDiffError, quoted
+from samediff.core.errors import ArgumentError, FeedError, GradientError, SameDiffError, some_quoted
 from samediff.core.locks import GraphLock
 from samediff.core.types import ABSENT
 from samediff.graph.graph import Graph, Reference
@@ -125,7 +125,7 @@ class Running(Graph):
         """One output, by default the graph's only one."""
         wanted = self._default_outputs() if output is None else [output]
         if len(wanted) != 1:
-            found = quoted(names_of(wanted[:8])) or "none"
+            found = some_quoted(names_of(wanted)) or "none"
             raise ArgumentError(f"the graph's outputs are {found}. Name the one to compute.")
         return self.output(feeds, wanted).popitem()[1]
 
@@ -170,7 +170,7 @@ class Running(Graph):
         if losses := self.loss_variables:
             return losses
         if len(outputs := self.outputs) != 1:
-            found = quoted(y.name for y in outputs[:8]) or "none"
+            found = some_quoted(names_of(outputs)) or "none"
             raise GradientError(f"no loss is named, and the outputs are {found}. Pass loss=.")
         return outputs
 

@@ -7,18 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from samediff.core.dtypes import (
-    is_float,
-)
-from samediff.core.errors import (
-    DataTypeError,
-    GraphError,
-    UnknownNameError,
-)
+from samediff.core.dtypes import is_float
+from samediff.core.errors import DataTypeError, GraphError, UnknownNameError
 from samediff.core.sizes import Size, SizeExpr
-from samediff.graph.declaring import ShapeLike as ShapeLike
 from samediff.graph.declaring import checked_name
-from samediff.graph.editing import stored_type as stored_type
 from samediff.graph.names import Names
 from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import Node, SDVariable, VariableType

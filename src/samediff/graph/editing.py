@@ -96,6 +96,13 @@ def replace_inputs(graph: Graph, inputs: Mapping[Node, tuple[SDVariable, ...]]) 
         raise
 
 
+def redirect(readers: Iterable[Node], old: SDVariable, new: SDVariable) -> None:
+    """Make the `readers` read `new` wherever they read `old`."""
+    for node in list(readers):
+        for position in [i for i, x in enumerate(node.inputs) if x is old]:
+            node.graph.replace_input(node, position, new)
+
+
 def rewire(node: Node, inputs: tuple[SDVariable, ...]) -> None:
     """Change a node's edges, and nothing else."""
     for x in node.inputs:

@@ -8,15 +8,18 @@ from typing import Any, ClassVar
 
 from samediff.core.errors import FileError, UnsupportedError, quoted
 from samediff.graph.arguments import properties_of
+from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import SDVariable
 
 
-class Attributes:
+class Attributes(HidesPlumbing):
     """A foreign node's attributes, read as `attrs.size`, `attrs["size"]` or `attrs.get("size")`.
 
     It records what is read, so that an importer can refuse what was overlooked. `defaults` are the
     format's own, for attributes that the file leaves out.
     """
+
+    _plumbing = ("operands", "require_all_read", "unread")
 
     def __init__(
         self,
@@ -89,13 +92,14 @@ class Input:
     convert: Callable[[Any], Any] | None = None
 
 
-class FormatMapping:
+class FormatMapping(HidesPlumbing):
     """Where an op's properties come from, for the named foreign op types or else for all.
 
     A keyword gives an attribute's name, an `Input`, a function of the `Attributes`, or a fixed
     value. A property that is not listed reads the attribute of its own name, if there is one.
     """
 
+    _plumbing = ("format", "op_types", "sources")
     format: ClassVar[str]
 
     def __init__(self, *op_types: str, **sources: Any) -> None:

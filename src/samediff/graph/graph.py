@@ -18,12 +18,7 @@ from samediff.core.dtypes import (
     dtype_name,
     is_float,
 )
-from samediff.core.errors import (
-    ArgumentError,
-    DataTypeError,
-    GraphError,
-    SameDiffError,
-)
+from samediff.core.errors import ArgumentError, DataTypeError, GraphError, SameDiffError
 from samediff.core.limits import MOST_KNOWN_ELEMENTS, require_possible
 from samediff.core.sizes import Shape
 from samediff.core.types import TensorType, ValueType
@@ -32,7 +27,7 @@ from samediff.graph.contents import Contents
 from samediff.graph.contents import Reference as Reference
 from samediff.graph.declaring import ShapeLike as ShapeLike
 from samediff.graph.declaring import checked_name, fixed_shape, owned_array, symbolic_shape
-from samediff.graph.editing import stored_type as stored_type
+from samediff.graph.editing import stored_type
 from samediff.graph.inference import infer_types, located
 from samediff.graph.initializers import Initializer, initial_value
 from samediff.graph.registry import op_class, op_named

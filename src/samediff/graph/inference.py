@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 SIZE_TYPES = (INT64, INT32, BOOL)
 
-
 _MOST_REMEMBERED = 2**15
 _remembered: dict[object, tuple[Sequence[ValueType], list[Size]]] = {}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,14 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from samediff.core.dtypes import working_type
-from samediff.core.errors import ArgumentError, UnknownNameError
+from samediff.core.errors import ArgumentError
 from samediff.graph.arguments import t_arg
 from samediff.graph.composite import CompositeOp
+from samediff.graph.editing import redirect
 from samediff.graph.graph import Graph
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.convolution import Convolving
 from samediff.training.layers import contraction_in, layers_reading
 from samediff.training.settings import checked_count, is_number
+from samediff.transforms.globs import matching
 from samediff.transforms.weights import find_weights
 
 
@@ -56,7 +57,7 @@ def add_adapters(
             for side, x in (("a", a), ("b", b))
         ]
         readers = list(w.consumers)
-        _redirect(readers, w, op(w, *factors, name=graph.unused_name(f"{w.name}.lora")))
+        redirect(readers, w, op(w, *factors, name=graph.unused_name(f"{w.name}.lora")))
         added += factors
     return added
 
@@ -70,7 +71,7 @@ def merge_adapters(graph: Graph) -> None:
     for node in adapters_in(graph):
         (w, *factors), (adapted,) = node.inputs, node.outputs
         w.value = node.op(*(x.value for x in node.inputs))
-        _redirect(list(adapted.consumers), adapted, w)
+        redirect(adapted.consumers, adapted, w)
         graph.convert_to_constants(factors)  # which drops their updater state
         graph.remove([node], [x for x in factors if list(x.consumers) == [node]])
 
@@ -81,21 +82,5 @@ def _matching_layers(graph: Graph, match: str | Iterable[str] | None) -> dict[SD
     layers = {w: readers[0] for w in matrices if (readers := layers_reading(w))}
     # Exporters often give a matrix a number for a name, and the meaningful one to its node.
     names = {w: (w.name, layer.name, layer.outputs[0].name) for w, layer in layers.items()}
-    chosen = set()
-    for pattern in ["*"] if match is None else [match] if isinstance(match, str) else match:
-        fitting = [
-            w
-            for w in layers
-            if any(name == pattern or fnmatch.fnmatchcase(name, str(pattern)) for name in names[w])
-        ]
-        if not fitting:
-            known = [name for each in names.values() for name in each[:2]]
-            raise UnknownNameError.among("matmul or convolution without an adapter", pattern, known)
-        chosen.update(fitting)
-    return {w: layer for w, layer in layers.items() if w in chosen}
-
-
-def _redirect(readers: Iterable[Node], old: SDVariable, new: SDVariable) -> None:
-    for node in readers:
-        for position in [i for i, x in enumerate(node.inputs) if x is old]:
-            node.graph.replace_input(node, position, new)
+    kind = "matmul or convolution without an adapter"
+    return {w: layers[w] for w in matching(names, "*" if match is None else match, kind)}

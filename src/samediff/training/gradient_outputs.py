@@ -65,8 +65,8 @@ def _named(graph: Graph, patterns: Sequence[str]) -> list[SDVariable]:
     found: list[SDVariable] = []
     weights = [w.name for w in find_weights(graph)]
     for pattern in patterns:
-        names = [pattern] if pattern in graph else fnmatch.filter(weights, pattern)
-        if not names:
+        fitting = [name for name in weights if fnmatch.fnmatchcase(name, pattern)]
+        if not (names := [pattern] if pattern in graph else fitting):
             raise UnknownNameError.among("tensor", pattern, (x.name for x in graph.variables))
         found += graph.resolve(names)
     return list(dict.fromkeys(found))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
-from samediff.core.errors import GradientError, SameDiffError, quoted
+from samediff.core.errors import GradientError, SameDiffError, some_quoted
 from samediff.core.types import ValueType
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph, nodes_needed_for
@@ -17,8 +17,6 @@ from samediff.ops.branching import If
 from samediff.ops.looping import While
 
 Flags = tuple[bool, ...]
-
-_MOST_NAMED = 8
 
 
 def reached_weights(
@@ -40,8 +38,8 @@ def describe_unreached(losses: Sequence[SDVariable], weights: Sequence[SDVariabl
 
     def describe(title: str, group: dict[str, Node | None]) -> str:
         stops = list(dict.fromkeys(node.name for node in group.values() if node))
-        reason = f"stopped by {title} {_some(stops)}" if stops else "not used by the loss"
-        return f"{_some(list(group))} ({reason})"
+        reason = f"stopped by {title} {some_quoted(stops)}" if stops else "not used by the loss"
+        return f"{some_quoted(group)} ({reason})"
 
     return "; ".join(describe(*entry) for entry in groups.items())
 
@@ -49,11 +47,6 @@ def describe_unreached(losses: Sequence[SDVariable], weights: Sequence[SDVariabl
 def _title(op: DynamicCustomOp) -> str:
     """An op of a file format goes by the name that it has there."""
     return str(getattr(op, "name", op.op_name))
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return quoted(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _reached(

@@ -41,6 +41,12 @@ def convert_data_types(graph: Graph, dtypes: Mapping[SDVariable, DataType]) -> N
         graph.loss_variables = graph.loss_variables  # they must still be floats
 
 
+def float_sources(graph: Graph) -> list[SDVariable]:
+    """What to convert for the whole graph to compute in another float type."""
+    sources = (x for x in graph.variables if x.producer is None)
+    return [x for x in sources if isinstance(x.type, TensorType) and is_float(x.dtype)]
+
+
 def _convert_source(x: SDVariable, dtype: DataType) -> None:
     if x.producer is not None:
         raise GraphError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from samediff.core.dtypes import FLOAT32, Array, is_float
-from samediff.core.errors import ArgumentError, SameDiffError, UnknownNameError
+from samediff.core.errors import SameDiffError
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.composite import CompositeOp
+from samediff.graph.editing import redirect
 from samediff.graph.graph import Graph
 from samediff.graph.inference import infer_types
 from samediff.graph.op import DynamicCustomOp
@@ -31,6 +31,7 @@ from samediff.ops.resizing import Resize
 from samediff.ops.shapes import Identity, Movement, Reshape, ShapeOf
 from samediff.ops.transcendental import Sqrt
 from samediff.ops.windows import Sliding
+from samediff.transforms.globs import matching
 
 # Attention masks are made with -10000 or anything lower, and no trained value comes near that.
 _MASKING = -1e4
@@ -59,24 +60,10 @@ def find_weights(graph: Graph, match: str | Iterable[str] | None = None) -> list
     else:
         found = _Uses(stored | {y: stored[x] for y, x in copies.items()}).weights_of(graph)
     found.update(x for x in stored if x.variable_type is VariableType.VARIABLE)
-    weights = _matching([x for x in graph.variables if x in found], match)
+    weights = matching({x: [x.name] for x in graph.variables if x in found}, match, "weight")
     shared = {copies.get(x, x) for x in weights}
     apart = {y: _stored_apart(y, stored[x]) for y, x in copies.items() if x in shared}
     return [apart.get(x, x) for x in weights]
-
-
-def _matching(weights: list[SDVariable], match: str | Iterable[str] | None) -> list[SDVariable]:
-    if match is None:
-        return weights
-    chosen: set[SDVariable] = set()
-    for pattern in [match] if isinstance(match, str) or not isinstance(match, Iterable) else match:
-        if not isinstance(pattern, str):
-            raise ArgumentError(f"match takes globs, such as 'encoder.*', not {pattern!r}.")
-        fitting = [x for x in weights if x.name == pattern or fnmatch.fnmatchcase(x.name, pattern)]
-        if not fitting:
-            raise UnknownNameError.among("weight", pattern, (x.name for x in weights))
-        chosen.update(fitting)
-    return [x for x in weights if x in chosen]
 
 
 def _merged_copies(graph: Graph) -> dict[SDVariable, SDVariable]:
@@ -98,9 +85,7 @@ def _stored_apart(copy: SDVariable, array: Array) -> SDVariable:
     assert identity is not None
     graph.rename_variable(copy, graph.unused_name(name))
     constant = graph.add_stored(Weight(array.copy()), VariableType.CONSTANT, name)
-    for node in list(copy.consumers):
-        for position in [i for i, x in enumerate(node.inputs) if x is copy]:
-            graph.replace_input(node, position, constant)
+    redirect(copy.consumers, copy, constant)
     if copy in (outputs := graph.outputs):
         graph.outputs = [constant if y is copy else y for y in outputs]
     graph.remove([identity])

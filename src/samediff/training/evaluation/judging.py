@@ -10,7 +10,7 @@ import numpy as np
 
 from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import Array
-from samediff.core.errors import ArgumentError, FeedError, UnknownNameError, quoted
+from samediff.core.errors import ArgumentError, FeedError, UnknownNameError, quoted, some_quoted
 from samediff.graph.graph import Graph, Reference, sources_of
 from samediff.graph.variable import SDVariable
 from samediff.training.evaluation.base import Evaluator, Tally
@@ -100,7 +100,7 @@ class Judge:
         outputs = [y for y in self._graph.outputs if y.shape != ()]
         if len(outputs) != 1:
             raise ArgumentError(
-                f"the predictions could be any of {quoted(y.name for y in outputs[:8])}."
+                f"the predictions could be any of {some_quoted(y.name for y in outputs)}."
                 if outputs
                 else "no output of the graph looks like predictions.",
                 "an evaluation needs output=",
