@@ -8,6 +8,7 @@ import pytest
 from export.runtime import assert_same, op_types, run, saved
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
+from scipy.special import softmax
 
 import samediff
 from samediff import DynamicCustomOp, SameDiff, make_op
@@ -150,6 +151,21 @@ def test_local_functions_stay(tmp_path):
     assert saved(loaded(text), tmp_path) == parsed(text)
     inlined = saved(loaded(text), tmp_path, opset=20)
     assert_same(ReferenceEvaluator(inlined).run(None, {"x": X}), [2 * X])
+
+
+@pytest.mark.parametrize(
+    ("ir_version", "opsets", "axes"), [(2, [], (1, 2)), (8, [("", 11), ("ai.onnx", 13)], 1)]
+)
+def test_a_file_is_written_in_the_opset_that_it_was_read_in(tmp_path, ir_version, opsets, axes):
+    model = parser.parse_model("m (float[1, 2, 3] x) => (y) { y = Softmax <axis = 1> (x) }")
+    model.ir_version = ir_version
+    model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in opsets)
+    graph, x = samediff.load(model, backend="reference"), np.arange(6, dtype="f4").reshape(1, 2, 3)
+    graph.outputs = [graph["y"], graph.nn.softmax(graph["x"], -1).sum(1)]
+    graph.save(tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx")
+    found = samediff.load(tmp_path / "m.onnx", backend="reference").output({"x": x})
+    assert_same(list(found.values()), [softmax(x, axes), softmax(x, -1).sum(1)])
 
 
 def dense():

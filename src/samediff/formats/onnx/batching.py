@@ -16,7 +16,7 @@ import numpy as np
 from samediff.core.dtypes import Array, is_float
 from samediff.core.errors import SameDiffError, ShapeError
 from samediff.core.types import TensorType, ValueType
-from samediff.formats.onnx.nodes import describe
+from samediff.formats.onnx.protos import describe
 from samediff.formats.onnx.source import Key, NodeSource
 from samediff.graph.evaluation import Run, running
 from samediff.graph.graph import sources_of

@@ -21,9 +21,9 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import Size, Symbol, fresh_size, symbols_in
 from samediff.core.types import TensorType, ValueType
-from samediff.formats.onnx.nodes import describe
 from samediff.formats.onnx.op import OnnxOp
-from samediff.formats.onnx.source import Key, own_tensors, stored_number, subgraphs_of
+from samediff.formats.onnx.protos import describe, subgraphs_of
+from samediff.formats.onnx.source import Key, own_tensors, stored_number
 from samediff.graph.calling import as_variable
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import DynamicCustomOp

@@ -33,17 +33,17 @@ from samediff.formats.onnx.freeing import (
     require_no_cut,
 )
 from samediff.formats.onnx.leftovers import leftovers_warning
-from samediff.formats.onnx.nodes import Translator, describe, listed, opsets_of
-from samediff.formats.onnx.reading import dense_array, read_model
-from samediff.formats.onnx.source import (
-    Key,
-    NodeSource,
-    all_tensors,
+from samediff.formats.onnx.nodes import Translator
+from samediff.formats.onnx.protos import (
+    describe,
     function_key,
     initializer_names,
-    own_tensors,
+    listed,
+    opsets_meant,
     subgraphs_of,
 )
+from samediff.formats.onnx.reading import dense_array, read_model
+from samediff.formats.onnx.source import Key, NodeSource, all_tensors, own_tensors
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.op import DynamicCustomOp
@@ -155,9 +155,7 @@ def _symbols_of(inputs: Types) -> set[Symbol]:
 
 
 def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:
-    # Files from before there were opsets are at the first.
-    opsets = {"": 1} if model.ir_version in (1, 2) else {}
-    opsets |= opsets_of(model.opset_import)
+    opsets = opsets_meant(model)
     if opsets.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"the model uses opset {opsets['']}, but the newest that the installed onnx package "

@@ -12,7 +12,7 @@ import numpy as np
 
 from samediff.core.dtypes import STRING, Array
 from samediff.core.text import printable
-from samediff.formats.onnx.nodes import describe
+from samediff.formats.onnx.protos import describe
 from samediff.formats.onnx.source import Key, NodeSource
 
 # The input of each op type that counts elements or picks one, and those that scale by a count.

@@ -5,7 +5,6 @@ Nothing here looks at types, so a body is translated once, whatever it is later 
 
 from __future__ import annotations
 
-import functools
 import graphlib
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,31 +12,35 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
-from samediff.core.dtypes import Array, dtype_name
+from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, SameDiffError, UnsupportedError, quoted
-from samediff.core.types import ListType, TensorType
+from samediff.core.types import TensorType
 from samediff.formats.meanings import require_read
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
+from samediff.formats.onnx.attributes import attribute_values
 from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
-from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
+from samediff.formats.onnx.datatypes import type_to_onnx
 from samediff.formats.onnx.op import OnnxOp
-from samediff.formats.onnx.reading import array_of, dense_array
-from samediff.formats.onnx.source import (
+from samediff.formats.onnx.protos import (
     FunctionKey,
-    Key,
-    NodeSource,
-    constant_tensor,
+    describe,
     domain_of,
     function_key,
     initializer_names,
-    own_tensors,
-    stored_number,
+    listed,
+    opsets_of,
     subgraphs_of,
 )
+from samediff.formats.onnx.source import (
+    Key,
+    NodeSource,
+    constant_tensor,
+    own_tensors,
+    stored_number,
+)
 from samediff.formats.onnx.table import Meaning, equivalent, translation
-from samediff.formats.onnx.translations.sources import literal_op
 from samediff.formats.onnx.vetting import require_distinct
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step, Subgraph
@@ -98,23 +101,6 @@ def _require_arity(schema: onnx.defs.OpSchema, node: NodeProto) -> None:
         raise ArgumentError(f"it takes at least {schema.min_input} inputs, not {count}.")
 
 
-def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    """Of several versions of one domain, the highest holds."""
-    return dict(sorted((domain_of(entry), entry.version) for entry in imports))
-
-
-def listed(names: Iterable[str]) -> list[str]:
-    """Inputs or outputs, without those left out at the end."""
-    names = list(names)
-    while names and not names[-1]:
-        names.pop()
-    return names
-
-
-def describe(node: NodeProto) -> str:
-    return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
-
-
 @dataclass(frozen=True)
 class Translator:
     """Translates nodes in one context: the model's graph, or one call of a function."""
@@ -157,9 +143,7 @@ class Translator:
             raise FileError(
                 f"the model imports no opset for its domain {node.domain!r}. It may be cut short."
             )
-        require_distinct("attribute", [attribute.name for attribute in protos])
-        _require_kinds(protos, _attribute_kinds(node.op_type, self.opsets[domain], domain))
-        attributes = {a.name: _value(a) for a in protos if a.type != AttributeProto.GRAPH}
+        attributes = attribute_values(protos, node.op_type, self.opsets[domain], domain)
         captured: list[Key] = []
         if graphs := {a.name: a.g for a in protos if a.type == AttributeProto.GRAPH}:
             bodies = {name: self._graph_body(graph) for name, graph in graphs.items()}
@@ -318,46 +302,6 @@ def _sorted(sources: list[NodeSource]) -> list[NodeSource]:
     except graphlib.CycleError as error:
         where = describe(sources[error.args[1][0]].proto)
         raise FileError("it depends on its own output. The file is damaged.", where) from None
-
-
-@functools.cache
-def _attribute_kinds(op_type: str, opset: int, domain: str) -> dict[str, int]:
-    if not onnx.defs.has(op_type, opset, domain):
-        return {}
-    declared: Any = onnx.defs.get_schema(op_type, opset, domain).attributes
-    return {name: attribute.type.value for name, attribute in declared.items()}
-
-
-def _require_kinds(attributes: Iterable[AttributeProto], kinds: Mapping[str, int]) -> None:
-    for attribute in attributes:
-        if (kind := kinds.get(attribute.name, attribute.type)) != attribute.type:
-            found, wanted = (AttributeProto.AttributeType.Name(k) for k in (attribute.type, kind))
-            raise FileError(f"its attribute {attribute.name!r} is {found}, but must be {wanted}.")
-
-
-def _value(attribute: AttributeProto) -> Any:
-    """An attribute as `OnnxOp` holds it."""
-    try:
-        value = helper.get_attribute_value(attribute)
-    except ValueError:
-        value = None
-    match attribute.type:
-        case AttributeProto.INT | AttributeProto.FLOAT:
-            return value
-        case AttributeProto.INTS | AttributeProto.FLOATS:
-            return tuple(value)
-        case AttributeProto.STRING:
-            return value.decode(errors="replace")
-        case AttributeProto.STRINGS:
-            return tuple(item.decode(errors="replace") for item in value)
-        case AttributeProto.TENSOR:
-            return literal_op(array_of(value))
-        case AttributeProto.SPARSE_TENSOR:
-            return literal_op(dense_array(value))
-        case AttributeProto.TYPE_PROTO:
-            kind = type_from_onnx(value)
-            return dtype_name(kind.dtype), isinstance(kind, ListType)
-    raise UnsupportedError(f"its attribute {attribute.name!r} is of a kind that is not supported.")
 
 
 def _tabled(node: OnnxOp) -> DynamicCustomOp | None:

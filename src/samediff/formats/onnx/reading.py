@@ -17,13 +17,8 @@ from samediff.core.errors import FileError
 from samediff.core.limits import count_file, count_unpacked, require_possible
 from samediff.formats.companions import read_companion
 from samediff.formats.onnx.datatypes import dtype_from_onnx
-from samediff.formats.onnx.source import (
-    ModelSource,
-    all_tensors,
-    initializer_names,
-    make_hollow,
-    subgraphs_of,
-)
+from samediff.formats.onnx.protos import initializer_names, subgraphs_of
+from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow
 from samediff.formats.onnx.splitting import split_model
 from samediff.formats.onnx.vetting import require_distinct, require_text, require_within_limits
 from samediff.graph.inference import located

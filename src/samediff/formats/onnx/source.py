@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
+from samediff.formats.onnx.protos import domain_of, subgraphs_of
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 
 # A value as a node reads it: its name in the file ("" if left out), or a stored value's number.
 Key: TypeAlias = str | int
-FunctionKey: TypeAlias = tuple[str, str, str]
 
 _NUMBER = "samediff.stored"
 _DATA_FIELDS = (
@@ -93,29 +93,10 @@ def stored_number(tensor: TensorProto) -> int | None:
 
 def constant_tensor(node: NodeProto) -> TensorProto | None:
     """The value of a tensor-valued `Constant` node. None for any other node."""
-    if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or len(node.output) != 1:
+    if node.op_type != "Constant" or domain_of(node) or len(node.output) != 1:
         return None
     values = [a.t for a in node.attribute if a.name == "value" and not a.ref_attr_name]
     return values[0] if len(values) == len(node.attribute) == 1 else None
-
-
-def domain_of(proto: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
-    return "" if proto.domain == "ai.onnx" else proto.domain
-
-
-def function_key(proto: NodeProto | FunctionProto) -> FunctionKey:
-    """What a call and the function that it calls have in common."""
-    name = proto.op_type if isinstance(proto, NodeProto) else proto.name
-    return domain_of(proto), name, proto.overload
-
-
-def subgraphs_of(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def initializer_names(graph: GraphProto) -> list[str]:
-    tensors = (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
-    return [tensor.name for tensor in tensors]
 
 
 def own_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:

@@ -10,7 +10,7 @@ from onnx import FunctionProto, ModelProto, NodeProto
 
 from samediff.core.errors import FileError
 from samediff.core.limits import require_modest_inlining, require_shallow
-from samediff.formats.onnx.source import FunctionKey, function_key, subgraphs_of
+from samediff.formats.onnx.protos import FunctionKey, function_key, subgraphs_of
 
 _LOOPS = {"Loop", "Scan", "SequenceMap"}
 # Nothing reads these, and old tools wrote them in any encoding.

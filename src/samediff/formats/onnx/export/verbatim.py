@@ -14,14 +14,12 @@ from samediff.core.types import TensorType, ValueType
 from samediff.formats.onnx.export.kernels import has_kernel
 from samediff.formats.onnx.export.native import Form, Written, form, opset_of
 from samediff.formats.onnx.freeing import WithFreedSizes
-from samediff.formats.onnx.nodes import listed
 from samediff.formats.onnx.op import OnnxOp
-from samediff.formats.onnx.source import NodeSource, subgraphs_of
+from samediff.formats.onnx.protos import domain_of, listed, subgraphs_of
+from samediff.formats.onnx.source import NodeSource
 from samediff.graph.calling import as_variable
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
-
-DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def verbatim(node: Node, source_opset: int, opset: int, has_source_sizes: bool) 
 @form(OnnxOp)
 def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Form:
     """An op that was edited, or lost its source, is still one of ONNX's."""
-    if op.domain not in DEFAULT_DOMAINS or any(isinstance(v, Subgraph) for _, v in op.attributes):
+    if op.domain or any(isinstance(v, Subgraph) for _, v in op.attributes):
         return None
     graph = next(x.graph for x in inputs if x is not None)
     variables = [as_variable(graph, x) for x in inputs]
@@ -66,7 +64,7 @@ def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Form:
 def _keeps_its_meaning(node: NodeProto, source_opset: int, opset: int) -> bool:
     if opset == source_opset:
         return True
-    if node.domain not in DEFAULT_DOMAINS:
+    if domain_of(node):
         return node.domain == "com.microsoft"  # any other is a function, written for that opset
     versions = {
         onnx.defs.has(node.op_type, at) and onnx.defs.get_schema(node.op_type, at).since_version
@@ -78,7 +76,7 @@ def _keeps_its_meaning(node: NodeProto, source_opset: int, opset: int) -> bool:
 
 def runs_correctly(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> bool:
     """False for what ONNX Runtime refuses, or computes otherwise than ONNX defines it."""
-    if node.domain not in DEFAULT_DOMAINS or not onnx.defs.has(node.op_type, opset):
+    if domain_of(node) or not onnx.defs.has(node.op_type, opset):
         return True
     for graph in subgraphs_of(node):
         if not all(runs_correctly(inner, (), opset) for inner in graph.node):

@@ -15,14 +15,8 @@ from samediff.formats.onnx.datatypes import dtype_to_onnx, type_to_onnx
 from samediff.formats.onnx.export.lowering import Lowering, is_literal
 from samediff.formats.onnx.export.native import Native, NoFormError, Written
 from samediff.formats.onnx.export.verbatim import Verbatim
-from samediff.formats.onnx.nodes import listed
-from samediff.formats.onnx.source import (
-    Key,
-    constant_tensor,
-    make_hollow,
-    stored_number,
-    subgraphs_of,
-)
+from samediff.formats.onnx.protos import listed, subgraphs_of
+from samediff.formats.onnx.source import Key, constant_tensor, make_hollow, stored_number
 from samediff.graph.graph import nodes_needed_for
 from samediff.graph.names import Names
 from samediff.graph.op import DynamicCustomOp
