@@ -1,6 +1,8 @@
 """A .samediff file gives back the graph, and the training, that were saved in it."""
 
 import json
+import subprocess
+import sys
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+from onnx_import.models import parsed
 
 import samediff
 from samediff.graph.registry import _classes
@@ -227,3 +230,10 @@ def test_a_flipped_bit_in_a_weight_is_noticed(tmp_path):
     path.write_bytes(path.read_bytes().replace(X.tobytes(), (-X).tobytes()))
     with pytest.raises(samediff.SameDiffError, match=r"damaged.*CRC"):
         samediff.load(path)
+
+
+def test_freed_sizes_load_in_a_process_that_has_read_no_onnx(tmp_path):
+    model = parsed("(float[1, 2, 3] x) => (y) { y = Reshape (x, rows) }", rows=np.int64([1, 6]))
+    samediff.load(model, shapes={"x": ("batch", 2, 3)}).save(path := tmp_path / "m.samediff")
+    script = "import sys, samediff; print(samediff.load(sys.argv[1])['y'].shape)"
+    assert subprocess.check_output([sys.executable, "-c", script, path]).strip() == b"(batch, 6)"

@@ -148,6 +148,16 @@ def test_a_graph_def_cut_between_nodes_does_not_pass_in_silence(tmp_path):
     ]
 
 
+def test_nd4j_nodes_that_read_each_other(tmp_path):
+    file = GraphFile()
+    file.placeholder("x", (2,))
+    file.placeholder("z", (2,))  # until its node is added
+    file.node("add", "x z", "y")
+    file.node("add", "x y", "z")
+    with pytest.raises(SameDiffError, match="depends on itself"):
+        samediff.load(file.save(tmp_path / "m.fb"))
+
+
 def test_nd4j_weights_without_the_axes_that_their_format_moves(tmp_path):
     file = GraphFile()
     file.placeholder("x", IMAGES.shape)

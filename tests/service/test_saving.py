@@ -91,3 +91,24 @@ def test_saves_to_one_path_at_once_leave_one_of_them(tmp_path):
         list(pool.map(save, range(12)))
     assert np.ptp(samediff.load(tmp_path / "m.samediff")["w"].value) == 0
     assert os.listdir(tmp_path) == ["m.samediff"]
+
+
+def test_a_save_through_a_link_does_not_part_a_model_from_its_data(tmp_path):
+    (tmp_path / "versions").mkdir()
+    dense_layer().save(target := tmp_path / "versions/1.onnx", external_data=True)
+    (link := tmp_path / "latest.onnx").symlink_to(target)
+    with pytest.raises(samediff.SameDiffError, match=r"link to .*1\.onnx'.*Save to that path"):
+        dense_layer().save(link, external_data=True)
+    check(samediff.load(target), batch(3))
+    dense_layer().save(link)
+    assert link.is_symlink()
+    check(samediff.load(link), batch(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a\0.onnx", "no path"), ("caf\udce9.onnx", "only in UTF-8")], ids=ascii
+)
+def test_a_name_that_cannot_be_written_is_explained(name, message, tmp_path):
+    with pytest.raises(samediff.SameDiffError, match=message):
+        dense_layer().save(tmp_path / name, external_data=True)
+    assert not os.listdir(tmp_path)

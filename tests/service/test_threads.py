@@ -201,5 +201,5 @@ def test_a_thread_with_a_small_stack_compiles_and_runs():
         y = graph.cnn.conv3d(graph.placeholder("x", (1, 32, 14, 14, 14)), w)
         return y.eval({"x": np.ones((1, 32, 14, 14, 14))})
 
-    threading.stack_size(256 * 1024)
+    threading.stack_size(128 * 1024)
     np.testing.assert_allclose(ThreadPoolExecutor(1).submit(convolve).result(), 27 * 32, 1e-4)

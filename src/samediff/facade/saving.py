@@ -32,7 +32,7 @@ class Saving(Training):
         default over 2 GB or if the source had it, weights go to `<path>.data`. Without
         `keep_signature`, inputs and outputs declare the graph's shapes and not the source file's.
         """
-        if not isinstance(path, str | os.PathLike):
+        if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
             raise ArgumentError(f"{path!r:.60} is no path. Use one such as 'model.onnx'.", "save")
         target = Path(os.path.expanduser(os.fsdecode(path)))
         with self._lock.held(), located(f"saving {target}"):

@@ -21,7 +21,7 @@ from samediff.graph.variable import SDVariable
 # For each format, the module that registers its ops and the one that has its source classes. A
 # file can name no other module, and in these only a dataclass or a protobuf message.
 _OP_MODULES = {
-    "onnx": "samediff.formats.onnx.nodes",
+    "onnx": "samediff.formats.onnx.importing",
     "tensorflow": "samediff.formats.tensorflow.op",
 }
 _SOURCE_MODULES = {"onnx": "samediff.formats.onnx.source"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +9,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from samediff.core.dtypes import STRING, Array
-from samediff.core.errors import ArgumentError
+from samediff.core.errors import ArgumentError, FileError
 from samediff.formats.files import replacing_together
 from samediff.formats.onnx.export.model import to_model
 from samediff.formats.onnx.source import ModelSource, all_tensors, stored_number
@@ -25,7 +24,7 @@ _MAPPING_UNIT = 2**16
 
 def export_onnx(
     graph: Graph,
-    path: str | os.PathLike[str],
+    path: Path,
     opset: int | None = None,
     external_data: bool | None = None,
     keep_signature: bool = True,
@@ -41,7 +40,6 @@ def export_onnx(
             f"the model has {size / 2**30:.1f} GiB, and one ONNX file holds at most 2. "
             "Leave out external_data=False."
         )
-    data_path = Path(f"{os.fspath(path)}.data")
     with replacing_together() as draft_of:
         file, data = draft_of(path), None
         for _, tensor in all_tensors(model.graph):
@@ -50,7 +48,9 @@ def export_onnx(
             array = arrays[number]
             tensor.ClearField("external_data")
             if external_data and array.nbytes > _LARGEST_INLINE and array.dtype != STRING:
-                data = data or draft_of(data_path)
+                if data is None:
+                    data_path = _data_path(path)
+                    data = draft_of(data_path)
                 _append(data, data_path.name, tensor, array)
             else:
                 tensor.ClearField("data_location")
@@ -58,6 +58,19 @@ def export_onnx(
                 contents.ClearField("dims")
                 tensor.MergeFrom(contents)
         file.write(model.SerializeToString())
+
+
+def _data_path(model: Path) -> Path:
+    data = Path(f"{model}.data")
+    # The model is written through its link, and would name a file that lies beside the link.
+    if model.is_symlink() and not data.is_symlink():
+        raise FileError(
+            f"it is a link to {str(model.resolve())!r}, which would be parted from its data. "
+            "Save to that path, or remove the link."
+        )
+    if data.name.encode(errors="replace").decode() != data.name:
+        raise FileError("a model can name its data file only in UTF-8. Choose another name.")
+    return data
 
 
 def _append(file: BinaryIO, location: str, tensor: TensorProto, array: Array) -> None:
