@@ -11,9 +11,9 @@ from samediff.core.errors import FileError, UnknownNameError, UnsupportedError, 
 from samediff.formats.dataflow import CONTROL_OPS, Dataflow, FlowNode, Port
 from samediff.formats.declared import Declared
 from samediff.formats.frames import Value, build_frames
-from samediff.formats.nd4j import translations
 from samediff.formats.nd4j.schema import FlatGraph, FlatNode, FlatVariable, OpType, read_graph
 from samediff.formats.nd4j.table import Call, translation_of
+from samediff.formats.nd4j.translations.layers import LOSS_NAMES
 from samediff.formats.nd4j.wiring import Wiring
 from samediff.formats.recognition import is_flatbuffer, read_start
 from samediff.formats.zips import ZIP_MAGIC, open_zip
@@ -158,8 +158,7 @@ def _in_declared_width(value: Value, dtype: DataType | None) -> Value:
 def _results(wiring: Wiring, built: Mapping[Port, SDVariable]) -> list[SDVariable]:
     """What the model is for: the values that nothing reads, or only its losses."""
     nodes = [node for node in wiring.nodes.values() if node.inputs]
-    losses = translations.layers.LOSS_NAMES
-    scoring = _downstream(nodes, (node.name for node in nodes if node.op in losses))
+    scoring = _downstream(nodes, (node.name for node in nodes if node.op in LOSS_NAMES))
     fed = (x.name for x in wiring.flat.variables.values() if x.kind is VariableType.PLACEHOLDER)
     varying = _downstream(nodes, fed)
     read = {port.node for node in nodes if node.name not in scoring for port in node.inputs}

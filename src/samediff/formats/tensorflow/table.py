@@ -93,3 +93,29 @@ def translation(*op_types: str, outputs: str = "output") -> Callable[[F], F]:
         return function
 
     return enter
+
+
+def enter_unary(functions: Mapping[str, Callable[[SDVariable], SDVariable]]) -> None:
+    """Enter, by their types, ops that take one tensor and have no attributes."""
+
+    def meaning(function: Callable[..., SDVariable]) -> Callable[..., SDVariable]:
+        def unary(x: SDVariable) -> SDVariable:
+            return function(x)
+
+        return unary
+
+    for op_type, function in functions.items():
+        translation(op_type)(meaning(function))
+
+
+def enter_binary(functions: Mapping[str, Callable[[SDVariable, SDVariable], SDVariable]]) -> None:
+    """As `enter_unary`, for two tensors."""
+
+    def meaning(function: Callable[..., SDVariable]) -> Callable[..., SDVariable]:
+        def binary(x: SDVariable, y: SDVariable) -> SDVariable:
+            return function(x, y)
+
+        return binary
+
+    for op_type, function in functions.items():
+        translation(op_type)(meaning(function))

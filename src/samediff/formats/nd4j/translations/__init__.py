@@ -1,25 +1,7 @@
 """ND4J's ops in terms of ours. Importing this package fills the table."""
 
-from samediff.formats.nd4j.translations import (
-    elementwise,
-    indexing,
-    layers,
-    lists,
-    matrices,
-    randomness,
-    recurrent,
-    reductions,
-    shapes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "elementwise",
-    "indexing",
-    "layers",
-    "lists",
-    "matrices",
-    "randomness",
-    "recurrent",
-    "reductions",
-    "shapes",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

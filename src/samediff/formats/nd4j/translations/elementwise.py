@@ -14,6 +14,7 @@ from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.nd4j.arrays import data_type
 from samediff.formats.nd4j.schema import OpType
 from samediff.formats.nd4j.table import CUSTOM, LEGACY, Call, Translation, plain, translates
+from samediff.formats.operands import by_rows, quotient
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations, arithmetic, functions, logic, transcendental, trigonometry
 from samediff.ops.arithmetic import maximum, minimum
@@ -58,12 +59,8 @@ def _logical(function: Binary) -> Binary:
     return lambda a, b: function(a.cast_to(BOOL), b.cast_to(BOOL))
 
 
-def _divide(a: SDVariable, b: SDVariable) -> SDVariable:
-    return a / b if is_float(a.dtype) else arithmetic.TruncateDivide()(a, b)
-
-
 def _divide_or_zero(a: SDVariable, b: SDVariable) -> SDVariable:
-    return where(b.eq(0), 0, _divide(a, where(b.eq(0), 1, b)))
+    return where(b.eq(0), 0, quotient(a, where(b.eq(0), 1, b)))
 
 
 def _mod(a: SDVariable, b: SDVariable) -> SDVariable:
@@ -95,8 +92,8 @@ _ARITHMETIC: list[tuple[Binary, str, int | None, int | None]] = [
     (arithmetic.Add(), "add", 0, 0),
     (arithmetic.Subtract(), "subtract", 1, 6),
     (arithmetic.Multiply(), "multiply", 2, 3),
-    (_divide, "divide realdiv", 3, 2),
-    (_reversed(_divide), "reversedivide", 4, 11),
+    (quotient, "divide realdiv", 3, 2),
+    (_reversed(quotient), "reversedivide", 4, 11),
     (_reversed(arithmetic.Subtract()), "reversesubtract", 5, 5),
     (maximum, "maximum", 6, 7),
     (minimum, "minimum", 13, 8),
@@ -234,10 +231,7 @@ def cast(call: Call, x: SDVariable) -> SDVariable:
 
 @translates("select", "Where", "where_np")
 def select(call: Call, condition: SDVariable, a: SDVariable, b: SDVariable) -> SDVariable:
-    """As in TensorFlow 1, a vector of conditions chooses whole rows."""
-    if condition.ndim == 1 and a.ndim > 1:
-        condition = condition.expand_dims(range(1, a.ndim))
-    return where(condition.cast_to(BOOL), *promoted(a, b))
+    return where(by_rows(condition, a).cast_to(BOOL), *promoted(a, b))
 
 
 @translates("Assert")

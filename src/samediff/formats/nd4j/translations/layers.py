@@ -1,21 +1,16 @@
-"""Convolutions, poolings, normalisations and losses."""
+"""Dense layers, normalisations and losses."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from samediff.core.errors import FileError, UnsupportedError
+from samediff.core.errors import FileError
 from samediff.formats.nd4j.table import CUSTOM, Call, Translation, alike, plain, translates
+from samediff.formats.nd4j.translations.windows import as_vector
 from samediff.graph.variable import SDVariable
-from samediff.ops import dense, losses, normalization, pooling2d, rearranging
+from samediff.ops import dense, losses, normalization, rearranging
 from samediff.ops.activations import LogSoftmax, Softmax
-from samediff.ops.convolution import Convolution, ConvolutionTranspose, Convolving
-from samediff.ops.im2col import Col2im, Im2col
 from samediff.ops.lrn import LocalResponseNormalization
-from samediff.ops.pooling import AveragePool, MaxPool
 from samediff.ops.shapes import move_axis
 from samediff.ops.statistics import Standardize
-from samediff.ops.upsampling import Upsampling2d, Upsampling3d
 
 _WEIGHTED_LOSSES = (
     losses.AbsoluteDifference,
@@ -29,17 +24,11 @@ _WEIGHTED_LOSSES = (
     losses.SoftmaxCrossEntropy,
 )
 _ALIKE = (
-    Col2im,
-    Im2col,
     LocalResponseNormalization,
-    Upsampling2d,
     dense.ReluLayer,
     losses.L2Loss,
     losses.SparseSoftmaxCrossEntropy,
     losses.WeightedCrossEntropy,
-    pooling2d.AvgPooling2D,
-    pooling2d.MaxPooling2D,
-    pooling2d.PNormPooling2D,
     rearranging.DepthToSpace,
     rearranging.SpaceToDepth,
 )
@@ -65,87 +54,8 @@ CUSTOM.update(
     log_softmax=lambda call, x: LogSoftmax(call.i(0, -1))(x),
     softmax=lambda call, x: Softmax(call.i(0, -1))(x),
     space_to_batch_nd=plain(rearranging.SpaceToBatch()),
-    xw_plus_b=lambda call, x, w, bias: dense.Linear()(x, w, _vector(bias)),
+    xw_plus_b=lambda call, x, w, bias: dense.Linear()(x, w, as_vector(bias)),
 )
-
-
-def _vector(bias: SDVariable | None) -> SDVariable | None:
-    """ND4J also takes a bias as a row."""
-    return bias if bias is None or bias.ndim == 1 else bias.reshape(-1)
-
-
-def _geometry(call: Call, rank: int) -> dict[str, Any]:
-    """The arguments that all windows begin with: kernel, strides, pads, dilations and a mode."""
-    kernel, strides, pads, dilations = (call.ints(k * rank, (k + 1) * rank) for k in range(4))
-    geometry = {"strides": strides, "dilations": dilations}
-    match call.i(4 * rank):
-        case 0:
-            return geometry | {"pads": pads * 2}
-        case 1:
-            return geometry | {"padding": "same"}
-        case 2 if rank == 1:  # causal
-            return geometry | {"pads": ((kernel[0] - 1) * dilations[0], 0)}
-    raise UnsupportedError(f"its padding mode, {call.i(4 * rank)}, is not known.")
-
-
-def _weights_format(call: Call, rank: int) -> int:
-    """0 is [*kernel, in, out], 1 is [out, in, *kernel] and 2 is [out, *kernel, in]."""
-    return int(call.choice(4 * rank + 2, range(3), default=0))
-
-
-def _convolving(op_class: type[Convolving], rank: int) -> Translation:
-    def translation(
-        call: Call, x: SDVariable, w: SDVariable, bias: SDVariable | None = None
-    ) -> SDVariable:
-        layout, channels_last = _weights_format(call, rank), call.i(4 * rank + 1, 0)
-        op = op_class(**_geometry(call, rank), channels_last=channels_last, kernel_first=not layout)
-        return op(x, move_axis(w, -1, 1) if layout == 2 else w, _vector(bias))
-
-    return translation
-
-
-CUSTOM.update(
-    conv1d=_convolving(Convolution, 1),
-    conv2d=_convolving(Convolution, 2),
-    conv3dnew=_convolving(Convolution, 3),
-    deconv2d=_convolving(ConvolutionTranspose, 2),
-    deconv3d=_convolving(ConvolutionTranspose, 3),
-)
-
-
-def _kernel_first(call: Call, w: SDVariable) -> SDVariable:
-    layout = _weights_format(call, 2)
-    return w.permute((2, 3, 1, 0) if layout == 1 else (1, 2, 3, 0)) if layout else w
-
-
-@translates("depthwise_conv2d")
-def depthwise(
-    call: Call, x: SDVariable, w: SDVariable, bias: SDVariable | None = None
-) -> SDVariable:
-    w = _kernel_first(call, w)
-    op = Convolution(
-        **_geometry(call, 2), groups=w.fixed_dim(2), channels_last=call.i(9, 0), kernel_first=True
-    )
-    return op(x, w.reshape(w.dim(0), w.dim(1), 1, -1), _vector(bias))
-
-
-@translates("sconv2d")
-def separable(
-    call: Call,
-    x: SDVariable,
-    w: SDVariable,
-    mixing: SDVariable | None = None,
-    bias: SDVariable | None = None,
-) -> SDVariable:
-    if mixing is None or mixing.ndim != 4:  # then it is the bias
-        return depthwise(call, x, w, mixing)
-    if _kernel_first(call, w).fixed_dim(2) == 1:
-        raise UnsupportedError(
-            "with one input channel ND4J skips the pointwise weights, which is unlikely to be "
-            "meant. Use depthwise_conv2d and then conv2d."
-        )
-    pointwise = Convolution(channels_last=call.i(9, 0), kernel_first=True)
-    return pointwise(depthwise(call, x, w), _kernel_first(call, mixing), _vector(bias))
 
 
 @translates("softmax_cross_entropy_loss_with_logits")
@@ -153,25 +63,6 @@ def cross_entropy(call: Call, logits: SDVariable, labels: SDVariable) -> SDVaria
     axis = call.i(0, -1)
     logits, labels = (move_axis(x, axis, -1) for x in (logits, labels))
     return losses.SoftmaxCrossEntropy(losses.LossReduce.NONE)(logits, None, labels)
-
-
-@translates("maxpool3dnew")
-def max_pool3d(call: Call, x: SDVariable) -> SDVariable:
-    call.i(13, 0)  # what averages do with padding
-    return MaxPool(call.ints(0, 3), **_geometry(call, 3), channels_last=call.i(14, 0))(x)
-
-
-@translates("avgpool3dnew")
-def average_pool3d(call: Call, x: SDVariable) -> SDVariable:
-    layout = {"count_padding": call.i(13, 0), "channels_last": call.i(14, 0)}
-    return AveragePool(call.ints(0, 3), **_geometry(call, 3), **layout)(x)
-
-
-@translates("upsampling3d")
-def upsampling3d(call: Call, x: SDVariable) -> SDVariable:
-    """Java writes [D, H, W, D, layout], where the kernel expects [D, H, W, layout]."""
-    rest = call.ints(3)
-    return Upsampling3d(call.i(0), call.i(1), call.i(2), ncdhw=bool(rest and rest[-1]))(x)
 
 
 @translates("batchnorm")

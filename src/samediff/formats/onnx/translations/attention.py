@@ -8,7 +8,8 @@ from samediff.core.dtypes import INT64, working_type
 from samediff.core.errors import ArgumentError, UnsupportedError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
-from samediff.formats.onnx.translations.operands import require_rank, require_unused
+from samediff.formats.onnx.translations.operands import require_unused
+from samediff.formats.operands import require_rank
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.activations import Softmax
@@ -21,8 +22,6 @@ from samediff.ops.logic import where
 from samediff.ops.padding import pad_axis
 from samediff.ops.slicing import Stack, concat, narrow, split_sizes
 from samediff.ops.transcendental import Sqrt, tanh
-
-Optional = SDVariable | None
 
 
 def _in_heads(x: SDVariable, heads: Dim) -> SDVariable:
@@ -61,13 +60,13 @@ def _visible(mask: SDVariable, keys: SDVariable) -> SDVariable:
 @translation("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(
     q: SDVariable,
-    k: Optional = None,
-    v: Optional = None,
-    bias: Optional = None,
-    mask: Optional = None,
-    score_bias: Optional = None,
-    past_k: Optional = None,
-    past_v: Optional = None,
+    k: SDVariable | None = None,
+    v: SDVariable | None = None,
+    bias: SDVariable | None = None,
+    mask: SDVariable | None = None,
+    score_bias: SDVariable | None = None,
+    past_k: SDVariable | None = None,
+    past_v: SDVariable | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
@@ -100,10 +99,10 @@ def multi_head_attention(
 def projected_attention(
     x: SDVariable,
     w: SDVariable,
-    bias: Optional = None,
-    mask: Optional = None,
-    past: Optional = None,
-    score_bias: Optional = None,
+    bias: SDVariable | None = None,
+    mask: SDVariable | None = None,
+    past: SDVariable | None = None,
+    score_bias: SDVariable | None = None,
     *,
     num_heads: int,
     do_rotary: int = 0,
@@ -166,14 +165,14 @@ def rotary_embedding(
 @translation("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     q: SDVariable,
-    k: Optional,
-    v: Optional,
-    past_k: Optional,
-    past_v: Optional,
+    k: SDVariable | None,
+    v: SDVariable | None,
+    past_k: SDVariable | None,
+    past_v: SDVariable | None,
     last_positions: SDVariable,
     total: SDVariable,
-    cos: Optional = None,
-    sin: Optional = None,
+    cos: SDVariable | None = None,
+    sin: SDVariable | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -200,7 +199,7 @@ def group_query_attention(
     if do_rotary and cos is not None and sin is not None:
         q, k = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
 
-    def cached(past: Optional, new: SDVariable) -> SDVariable:
+    def cached(past: SDVariable | None, new: SDVariable) -> SDVariable:
         past = narrow(new, 2, 0, 0) if past is None else past
         cache = pad_axis(past, 2, 0, larger(room - past.dim(2), 0))
         is_old = iota(cache.dim(2), q).expand_dims(1) < old.reshape(-1, 1, 1, 1)

@@ -16,7 +16,7 @@ from samediff.core.dtypes import (
 )
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
-from samediff.formats.onnx.translations.operands import chosen
+from samediff.formats.operands import chosen
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import minimum
 from samediff.ops.logic import Bitcast, where

@@ -9,6 +9,7 @@ from samediff.core.errors import ArgumentError, UnsupportedError
 from samediff.core.sizes import Size
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.operands import Ints
 from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
@@ -22,7 +23,6 @@ from samediff.ops.looping import build_while
 from samediff.ops.shapes import SizeAt, move_axis
 
 Body = Callable[..., Sequence[SDVariable]]
-Ints = tuple[int, ...]
 
 
 @equivalent("If")

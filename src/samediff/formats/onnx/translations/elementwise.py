@@ -7,11 +7,11 @@ import math
 
 from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import chosen
+from samediff.formats.operands import chosen, quotient
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.registry import op_named
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import FloorMod, TruncateDivide, TruncateMod, maximum, minimum
+from samediff.ops.arithmetic import FloorMod, TruncateMod, maximum, minimum
 from samediff.ops.functions import ClipByValue, IsNan
 from samediff.ops.logic import ShiftLeft, ShiftRight
 
@@ -72,9 +72,7 @@ for _op_type, _name in SAME.items():
     _enter(_op_type, _name)
 
 
-@translation("Div")
-def divide(a: SDVariable, b: SDVariable) -> SDVariable:
-    return a / b if is_float(a.dtype) else TruncateDivide()(a, b)
+translation("Div")(quotient)
 
 
 @equivalent("Mod")

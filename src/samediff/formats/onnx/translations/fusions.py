@@ -8,9 +8,9 @@ from samediff.core.dtypes import FLOAT32, INT32
 from samediff.formats.onnx.table import MICROSOFT, equivalent, translation
 from samediff.formats.onnx.translations.layers import gemm
 from samediff.formats.onnx.translations.normalization import layer_normalization, rms_normalization
-from samediff.formats.onnx.translations.operands import chosen
 from samediff.formats.onnx.translations.quantization import dynamic_quantize, integer_matmul
 from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
+from samediff.formats.operands import chosen
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import Gelu, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Swish
@@ -22,10 +22,8 @@ from samediff.ops.normalization import LayerNorm
 from samediff.ops.shapes import full_like, move_axis
 from samediff.ops.transcendental import tanh
 
-Optional = SDVariable | None
 
-
-def _plus(x: SDVariable, bias: Optional) -> SDVariable:
+def _plus(x: SDVariable, bias: SDVariable | None) -> SDVariable:
     return x if bias is None else x + bias
 
 
@@ -43,7 +41,7 @@ def bias_gelu(x: SDVariable, bias: SDVariable) -> SDVariable:
 
 
 @translation("FastGelu", domain=MICROSOFT)
-def fast_gelu(x: SDVariable, bias: Optional = None) -> SDVariable:
+def fast_gelu(x: SDVariable, bias: SDVariable | None = None) -> SDVariable:
     return Gelu(approximate=True)(_plus(x, bias))
 
 
@@ -52,8 +50,8 @@ def skip_layer_normalization(
     x: SDVariable,
     skip: SDVariable,
     gain: SDVariable,
-    shift: Optional = None,
-    bias: Optional = None,
+    shift: SDVariable | None = None,
+    bias: SDVariable | None = None,
     *,
     epsilon: float = 1e-12,
 ) -> list[SDVariable]:
@@ -66,7 +64,7 @@ def skip_rms_normalization(
     x: SDVariable,
     skip: SDVariable,
     gain: SDVariable,
-    bias: Optional = None,
+    bias: SDVariable | None = None,
     *,
     epsilon: float = 1e-12,
 ) -> list[SDVariable]:
@@ -78,14 +76,14 @@ def skip_rms_normalization(
 @translation("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_layer_normalization(
     ids: SDVariable,
-    segments: Optional,
+    segments: SDVariable | None,
     words: SDVariable,
     places: SDVariable,
-    segment_table: Optional,
+    segment_table: SDVariable | None,
     gain: SDVariable,
     shift: SDVariable,
-    mask: Optional = None,
-    positions: Optional = None,
+    mask: SDVariable | None = None,
+    positions: SDVariable | None = None,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # only says whether the lengths are read
@@ -133,8 +131,8 @@ def _activated(x: SDVariable, name: str, *parameters: float) -> SDVariable:
 def fused_convolution(
     x: SDVariable,
     w: SDVariable,
-    bias: Optional = None,
-    residual: Optional = None,
+    bias: SDVariable | None = None,
+    residual: SDVariable | None = None,
     *,
     activation: str = "",
     activation_params: tuple[float, ...] = (),
@@ -148,7 +146,7 @@ def fused_convolution(
 def fused_gemm(
     a: SDVariable,
     b: SDVariable,
-    c: Optional = None,
+    c: SDVariable | None = None,
     *,
     activation: str = "",
     activation_alpha: float | None = None,
@@ -165,9 +163,9 @@ def integer_matmul_to_float(
     b: SDVariable,
     a_scale: SDVariable,
     b_scale: SDVariable,
-    a_zero: Optional = None,
-    b_zero: Optional = None,
-    bias: Optional = None,
+    a_zero: SDVariable | None = None,
+    b_zero: SDVariable | None = None,
+    bias: SDVariable | None = None,
 ) -> SDVariable:
     product = integer_matmul(a, b, a_zero, b_zero).cast_to(FLOAT32)
     scale = a_scale.cast_to(FLOAT32) * b_scale.cast_to(FLOAT32)
@@ -179,8 +177,8 @@ def dynamic_quantize_matmul(
     a: SDVariable,
     b: SDVariable,
     b_scale: SDVariable,
-    b_zero: Optional = None,
-    bias: Optional = None,
+    b_zero: SDVariable | None = None,
+    bias: SDVariable | None = None,
 ) -> SDVariable:
     steps, scale, zero = dynamic_quantize(a)
     return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from samediff.core.dtypes import INT64, STRING, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import axis_of, chosen
+from samediff.formats.operands import axis_of, chosen
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.creation import OneHot, iota

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from samediff.core.dtypes import FLOAT64, is_float
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import axis_of, chosen
 from samediff.formats.onnx.translations.shapes import flatten
+from samediff.formats.operands import axis_of, chosen
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations

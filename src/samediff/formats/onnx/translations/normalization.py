@@ -7,7 +7,8 @@ from samediff.core.errors import ArgumentError
 from samediff.core.limits import MOST_AXES
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import along, axis_of
+from samediff.formats.onnx.translations.operands import along
+from samediff.formats.operands import axis_of
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.logic import where

@@ -15,7 +15,6 @@ from samediff.ops.activations import LeakyRelu, Sigmoid, Softmax
 from samediff.ops.slicing import concat
 from samediff.ops.windows import spatial_axes
 
-Optional = SDVariable | None
 POOL_ATTRIBUTES = ["auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides"]
 
 
@@ -24,9 +23,9 @@ def _enter_unary(op_type: str, function: Callable[..., SDVariable], *attributes:
     def unary(
         x: SDVariable,
         x_scale: SDVariable,
-        x_zero: Optional,
+        x_zero: SDVariable | None,
         scale: SDVariable,
-        zero: Optional = None,
+        zero: SDVariable | None = None,
         **settings: Any,
     ) -> SDVariable:
         return _like(x, function(dequantize(x, x_scale, x_zero), **settings), scale, zero)
@@ -37,18 +36,18 @@ def _enter_binary(op_type: str, function: Callable[..., SDVariable]) -> None:
     def binary(
         a: SDVariable,
         a_scale: SDVariable,
-        a_zero: Optional,
+        a_zero: SDVariable | None,
         b: SDVariable,
         b_scale: SDVariable,
-        b_zero: Optional,
+        b_zero: SDVariable | None,
         scale: SDVariable,
-        zero: Optional = None,
+        zero: SDVariable | None = None,
     ) -> SDVariable:
         y = function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
         return _like(a, y, scale, zero)
 
 
-def _like(x: SDVariable, y: SDVariable, scale: SDVariable, zero: Optional) -> SDVariable:
+def _like(x: SDVariable, y: SDVariable, scale: SDVariable, zero: SDVariable | None) -> SDVariable:
     return quantize(y, scale, x.graph.literal(0, x.dtype) if zero is None else zero)
 
 
@@ -88,9 +87,9 @@ def gemm(
     b: SDVariable,
     b_scale: SDVariable,
     b_zero: SDVariable,
-    bias: Optional = None,
-    scale: Optional = None,
-    zero: Optional = None,
+    bias: SDVariable | None = None,
+    scale: SDVariable | None = None,
+    zero: SDVariable | None = None,
     *,
     alpha: float = 1.0,
     transA: int = 0,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import translation
-from samediff.formats.onnx.translations.operands import chosen, require_rank
+from samediff.formats.operands import chosen, require_rank
 from samediff.graph.variable import SDVariable
 from samediff.ops.recurrent import Gru, Lstm, RecurrentLayer, SimpleRnn
 from samediff.ops.slicing import Stack, concat, split_sizes
@@ -27,8 +27,6 @@ ACTIVATIONS = {
 }
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
-Optional = SDVariable | None
-
 
 def _enter(op_type: str, layer: RecurrentLayer, switch: str | None, setting: str | None) -> None:
     """The attribute `switch`, which only this op has, gives the layer's property `setting`."""
@@ -38,11 +36,11 @@ def _enter(op_type: str, layer: RecurrentLayer, switch: str | None, setting: str
         x: SDVariable,
         w: SDVariable,
         r: SDVariable,
-        bias: Optional = None,
-        lengths: Optional = None,
-        h0: Optional = None,
-        c0: Optional = None,
-        peepholes: Optional = None,
+        bias: SDVariable | None = None,
+        lengths: SDVariable | None = None,
+        h0: SDVariable | None = None,
+        c0: SDVariable | None = None,
+        peepholes: SDVariable | None = None,
         *,
         activation_alpha: tuple[float, ...] = (),
         activation_beta: tuple[float, ...] = (),
@@ -94,11 +92,11 @@ def _run(
     x: SDVariable,
     w: SDVariable,
     r: SDVariable,
-    lengths: Optional,
-    bias: Optional,
-    h0: Optional,
-    c0: Optional,
-    peepholes: Optional,
+    lengths: SDVariable | None,
+    bias: SDVariable | None,
+    h0: SDVariable | None,
+    c0: SDVariable | None,
+    peepholes: SDVariable | None,
 ) -> list[SDVariable]:
     """One direction. ONNX's bias holds the input's, then the recurrent one."""
     halves = None if bias is None else split_sizes(bias, 0, [r.dim(1)] * 2)

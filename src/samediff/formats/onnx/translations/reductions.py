@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import integer, integers
+from samediff.formats.operands import integer, integers
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Axes, SDVariable
 from samediff.ops.reductions import AlongAxes, ArgMax, ArgMin, CumProd, CumSum

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from samediff.core.dtypes import FLOAT64, INT64
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import translation
-from samediff.formats.onnx.translations.operands import chosen, is_given
+from samediff.formats.onnx.translations.operands import is_given
+from samediff.formats.operands import chosen
 from samediff.graph.calling import as_variable
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import Floor

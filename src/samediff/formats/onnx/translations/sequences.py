@@ -51,7 +51,7 @@ def _none_like(x: SDVariable) -> SDVariable:
     return x.graph.add_node(EmptyList(x.dtype), []).outputs[0]
 
 
-def _moved(source: SDVariable, target: SDVariable, count: SDVariable) -> list[SDVariable]:
+def moved(source: SDVariable, target: SDVariable, count: SDVariable) -> list[SDVariable]:
     """Both lists, after `count` elements were popped from one and pushed on the other."""
 
     def step(left: SDVariable, source: SDVariable, target: SDVariable) -> list[SDVariable]:
@@ -62,7 +62,7 @@ def _moved(source: SDVariable, target: SDVariable, count: SDVariable) -> list[SD
 
 
 def _reversed(items: SDVariable) -> SDVariable:
-    return _moved(items, _none_like(items), length_of(items))[1]
+    return moved(items, _none_like(items), length_of(items))[1]
 
 
 def _count_after(items: SDVariable, position: SDVariable) -> SDVariable:
@@ -72,7 +72,7 @@ def _count_after(items: SDVariable, position: SDVariable) -> SDVariable:
 
 @translation("SequenceAt")
 def at(items: SDVariable, position: SDVariable) -> SDVariable:
-    rest, _ = _moved(items, _none_like(items), _count_after(items, position))
+    rest, _ = moved(items, _none_like(items), _count_after(items, position))
     return Pop().outputs(rest)[1]
 
 
@@ -81,8 +81,8 @@ def erase(items: SDVariable, position: SDVariable | None = None) -> SDVariable:
     if position is None:
         return Pop().outputs(items)[0]
     count = _count_after(items, position)
-    rest, above = _moved(items, _none_like(items), count)
-    return _moved(above, Pop().outputs(rest)[0], count)[1]
+    rest, above = moved(items, _none_like(items), count)
+    return moved(above, Pop().outputs(rest)[0], count)[1]
 
 
 @translation("SequenceInsert")
@@ -94,8 +94,8 @@ def insert(items: SDVariable, x: SDVariable, position: SDVariable | None = None)
     fits = Assert("the position lies outside the sequence:")(
         (count >= 0) & (count <= length), place
     )
-    rest, above = _moved(items, _none_like(items), count := After()(count, fits))
-    return _moved(above, Push()(rest, x), count)[1]
+    rest, above = moved(items, _none_like(items), count := After()(count, fits))
+    return moved(above, Push()(rest, x), count)[1]
 
 
 @translation("SplitToSequence")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from samediff.core.checks import may_be_equal
 from samediff.core.errors import ShapeError
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import axis_of, chosen, integers, is_given
+from samediff.formats.onnx.translations.operands import is_given
+from samediff.formats.operands import axis_of, chosen, integers
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.creation import Size

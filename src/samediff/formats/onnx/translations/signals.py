@@ -6,7 +6,8 @@ from samediff.core.dtypes import FLOAT64
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
-from samediff.formats.onnx.translations.operands import along, axis_of, integer
+from samediff.formats.onnx.translations.operands import along
+from samediff.formats.operands import axis_of, integer
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.arithmetic import Floor, maximum
 from samediff.ops.creation import iota

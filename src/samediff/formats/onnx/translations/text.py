@@ -6,7 +6,7 @@ import numpy as np
 
 from samediff.core.errors import ArgumentError, UnsupportedError
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import chosen
+from samediff.formats.operands import chosen
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import minimum

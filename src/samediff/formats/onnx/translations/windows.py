@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.onnx.translations.operands import along, chosen, integers
+from samediff.formats.onnx.translations.operands import along
+from samediff.formats.operands import Ints, chosen, integers
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.convolution import Convolution, ConvolutionTranspose
@@ -15,8 +16,6 @@ from samediff.ops.gathering import Scatter
 from samediff.ops.padding import PadConstant
 from samediff.ops.pooling import AveragePool, MaxPool, MaxPoolWithIndices, NormPool
 from samediff.ops.windows import place_windows, spatial_axes
-
-Ints = tuple[int, ...]
 
 PADDINGS = {
     "NOTSET": "explicit",

@@ -11,16 +11,13 @@ import numpy as np
 from samediff.core.checks import broadcast_shapes
 from samediff.core.dtypes import STRING, DataType, is_float
 from samediff.core.errors import ShapeError, UnsupportedError
-from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import (
-    PartialShape,
-    count_to,
-    with_gradient_of,
-)
+from samediff.formats.operands import by_rows, quotient
+from samediff.formats.tensorflow.table import enter_binary, enter_unary, translation
+from samediff.formats.tensorflow.translations.operands import PartialShape, with_gradient_of
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations, arithmetic, functions, logic, transcendental, trigonometry
 from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.creation import OnesLike
+from samediff.ops.creation import OnesLike, iota
 from samediff.ops.logic import Bitcast, where
 from samediff.ops.losses import L2Loss
 from samediff.ops.shapes import Identity, zeros_like
@@ -81,6 +78,7 @@ _BINARY: dict[str, Callable[[SDVariable, SDVariable], SDVariable]] = {
     "BitwiseAnd": operator.and_,
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
+    "Div": quotient,
     "FloorDiv": operator.floordiv,
     "FloorMod": operator.mod,
     "Greater": operator.gt,
@@ -94,6 +92,7 @@ _BINARY: dict[str, Callable[[SDVariable, SDVariable], SDVariable]] = {
     "Mod": arithmetic.TruncateMod(),
     "Mul": operator.mul,
     "Pow": operator.pow,
+    "RealDiv": quotient,
     "SquaredDifference": functions.SquaredDifference(),
     "Sub": operator.sub,
     "TruncateDiv": arithmetic.TruncateDivide(),
@@ -101,22 +100,8 @@ _BINARY: dict[str, Callable[[SDVariable, SDVariable], SDVariable]] = {
 }
 
 
-def _enter_unary(op_type: str, function: Callable[[SDVariable], SDVariable]) -> None:
-    @translation(op_type)
-    def unary(x: SDVariable) -> SDVariable:
-        return function(x)
-
-
-def _enter_binary(op_type: str, function: Callable[[SDVariable, SDVariable], SDVariable]) -> None:
-    @translation(op_type)
-    def binary(x: SDVariable, y: SDVariable) -> SDVariable:
-        return function(x, y)
-
-
-for _op_type, _unary in _UNARY.items():
-    _enter_unary(_op_type, _unary)
-for _op_type, _binary in _BINARY.items():
-    _enter_binary(_op_type, _binary)
+enter_unary(_UNARY)
+enter_binary(_BINARY)
 
 
 @translation("AddN", "AccumulateNV2")
@@ -124,14 +109,9 @@ def total(first: SDVariable, *others: SDVariable, shape: PartialShape = None) ->
     return functools.reduce(operator.add, others, first)
 
 
-@translation("Div", "RealDiv")
-def divide(x: SDVariable, y: SDVariable) -> SDVariable:
-    return x / y if is_float(x.dtype) else arithmetic.TruncateDivide()(x, y)
-
-
 @translation("Reciprocal", "Inv")
 def reciprocal(x: SDVariable) -> SDVariable:
-    return divide(x.graph.literal(1, x.dtype), x)
+    return quotient(x.graph.literal(1, x.dtype), x)
 
 
 # In each of these, the operand that does not count is replaced first, to keep NaN from gradients.
@@ -202,10 +182,7 @@ def approximately_equal(x: SDVariable, y: SDVariable, *, tolerance: float = 1e-5
 
 @translation("Select", outputs="output:x")
 def select(condition: SDVariable, x: SDVariable, y: SDVariable) -> SDVariable:
-    """A vector of conditions chooses whole rows."""
-    if condition.ndim == 1 and x.ndim > 1:
-        condition = condition.expand_dims(range(1, x.ndim))
-    return where(condition, x, y)
+    return where(by_rows(condition, x), x, y)
 
 
 @translation("SelectV2")
@@ -229,7 +206,7 @@ def _within_width(count: SDVariable) -> SDVariable:
 
 @translation("PopulationCount")
 def count_bits(x: SDVariable) -> SDVariable:
-    places = count_to(x, 8 * x.dtype.itemsize).cast_to(x.dtype)
+    places = iota(8 * x.dtype.itemsize, x).cast_to(x.dtype)
     return ((x.expand_dims(-1) >> places) & 1).sum(-1).cast_to(np.uint8)
 
 

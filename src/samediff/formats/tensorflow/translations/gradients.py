@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from samediff.formats.tensorflow.table import translation
+from samediff.formats.operands import Ints
+from samediff.formats.tensorflow.table import enter_binary, translation
 from samediff.formats.tensorflow.translations import shapes, windows
-from samediff.formats.tensorflow.translations.operands import Ints, filled, is_channels_last
+from samediff.formats.tensorflow.translations.operands import filled, is_channels_last
 from samediff.graph.reverse import backpropagate, or_zeros
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import Selu, Sigmoid
@@ -34,14 +35,7 @@ _FORMULAS: dict[str, Callable[[SDVariable, SDVariable], SDVariable]] = {
 }
 
 
-def _enter(op_type: str, formula: Callable[[SDVariable, SDVariable], SDVariable]) -> None:
-    @translation(op_type)
-    def gradient(first: SDVariable, second: SDVariable) -> SDVariable:
-        return formula(first, second)
-
-
-for _op_type, _formula in _FORMULAS.items():
-    _enter(_op_type, _formula)
+enter_binary(_FORMULAS)
 
 
 @translation("LeakyReluGrad")

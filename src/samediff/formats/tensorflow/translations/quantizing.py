@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from samediff.core.errors import ArgumentError
+from samediff.formats.operands import axis_of, require_among
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import axis_of, one_of, with_gradient_of
+from samediff.formats.tensorflow.translations.operands import with_gradient_of
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import Floor, Round, maximum, minimum
 from samediff.ops.dense import along_axes
@@ -23,7 +24,7 @@ def fake_quantize(
     narrow_range: bool = False,
 ) -> SDVariable:
     """Rounds to a grid that is shifted to hold zero. The gradient is that of clipping alone."""
-    one_of("num_bits", num_bits, range(2, 17))
+    require_among("num_bits", num_bits, range(2, 17))
     first, last = float(narrow_range), 2.0**num_bits - 1
     is_void = low.eq(0) & high.eq(0)
     span = stop_gradient(where(is_void, 1, high - low))
@@ -64,7 +65,7 @@ def _enter_symmetric(op_type: str, clips_gradient: bool) -> None:
         axis: int = -1,
     ) -> SDVariable:
         """Rounds to the finest grid around zero that holds the range. Axis -1 means no axis."""
-        one_of("round_mode", round_mode, ["HALF_TO_EVEN", "HALF_UP"])
+        require_among("round_mode", round_mode, ["HALF_TO_EVEN", "HALF_UP"])
         if not signed_input < num_bits < 62 + signed_input:
             raise ArgumentError(
                 f"num_bits must be {1 + signed_input} to {61 + signed_input}, not {num_bits}."

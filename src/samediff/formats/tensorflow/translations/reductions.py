@@ -1,30 +1,21 @@
-"""Reductions along axes and over segments, counting, ranking and searching."""
+"""Reductions along axes and over segments, and counting."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from samediff.core.dtypes import INT32, INT64, DataType, is_float
+from samediff.formats.operands import axis_of, integer, integers
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import (
-    axis_of,
-    count_to,
-    filled,
-    from_front,
-    integer,
-    integers,
-    require_rank,
-)
+from samediff.formats.tensorflow.translations.operands import filled, from_front
 from samediff.graph.variable import SDVariable
 from samediff.ops import reductions
 from samediff.ops.arithmetic import Floor, maximum, minimum
-from samediff.ops.functions import IsFinite
+from samediff.ops.creation import iota
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
-from samediff.ops.picking import TakeAlongAxis
 from samediff.ops.segments import SegmentMode, SegmentReduce
 from samediff.ops.shapes import full_like, move_axis
-from samediff.ops.sorting import ListDiff, TopK, Unique
 from samediff.ops.statistics import LogSumExp, SquaredNorm
 from samediff.ops.transcendental import sqrt
 
@@ -80,7 +71,7 @@ def running_log_sum_exp(
 ) -> SDVariable:
     """Each result is scaled by its own largest term, which takes a triangle of them."""
     along = axis_of(x, axis)
-    places = count_to(x, x.dim(along))
+    places = iota(x.dim(along), x)
     lead = (places.expand_dims(1) - places) * (-1 if reverse else 1)
     terms = where(lead >= int(exclusive), move_axis(x, along, -1).expand_dims(-2), -np.inf)
     return move_axis(LogSumExp((-1,))(terms), -1, along)
@@ -137,7 +128,7 @@ def dense_bincount(
     is_weighted = not binary_output and 0 not in map(weights.fixed_dim, range(weights.ndim))
     amounts = weights.reshape(x.sizes) if is_weighted else filled(weights, 1, x.sizes)
     rows = x.dim(0) if x.ndim == 2 else 1
-    bins = x + count_to(x, rows).expand_dims(1) * size if x.ndim == 2 else x
+    bins = x + iota(rows, x).expand_dims(1) * size if x.ndim == 2 else x
     counts = SegmentReduce()(amounts, where((x >= 0) & (x < size), bins, -1), size * rows)
     counts = counts.reshape(rows, size) if x.ndim == 2 else counts
     return minimum(counts, 1) if binary_output else counts
@@ -152,76 +143,3 @@ def histogram(
     offsets = (maximum(x, ends[0]) - ends[0]).cast_to(np.float64).reshape(-1)
     ids = minimum(Floor()(offsets / ((high - low) / bins)), bins - 1).cast_to(INT64)
     return SegmentReduce()(full_like(ids, 1), ids, count).cast_to(dtype)
-
-
-@translation("Bucketize", outputs="output:int32")
-def bucketize(x: SDVariable, *, boundaries: tuple[float, ...]) -> SDVariable:
-    wide = x.cast_to(np.float64).expand_dims(-1)
-    return (~(wide < np.array(boundaries))).cast_to(INT32).sum(-1)
-
-
-@translation("LowerBound", outputs="output:out_type")
-def lower_bound(rows: SDVariable, x: SDVariable, *, out_type: DataType = INT32) -> SDVariable:
-    return (rows.expand_dims(1) < x.expand_dims(2)).cast_to(out_type).sum(2)
-
-
-@translation("UpperBound", outputs="output:out_type")
-def upper_bound(rows: SDVariable, x: SDVariable, *, out_type: DataType = INT32) -> SDVariable:
-    return (rows.expand_dims(1) <= x.expand_dims(2)).cast_to(out_type).sum(2)
-
-
-@translation("TopKV2", outputs="values indices:index_type")
-def top_k(
-    x: SDVariable, k: SDVariable, *, sorted: bool = True, index_type: DataType = INT32
-) -> list[SDVariable]:
-    """Without `sorted` any order is right, so that one serves too."""
-    values, indices = TopK().outputs(x, k)
-    return [values, indices.cast_to(index_type)]
-
-
-@translation("TopK", outputs="values indices:int32")
-def top_fixed_k(x: SDVariable, *, k: int, sorted: bool = True) -> list[SDVariable]:
-    return top_k(x, x.graph.literal(k))
-
-
-@translation("NthElement")
-def nth_element(x: SDVariable, n: SDVariable, *, reverse: bool = False) -> SDVariable:
-    return TopK(largest=reverse).outputs(x, n + 1)[0][..., -1]
-
-
-@translation("InTopKV2", outputs="precision:bool")
-def in_top_k(predictions: SDVariable, targets: SDVariable, k: SDVariable) -> SDVariable:
-    """Ties count as inside. A target that is no class, or a score that is not finite, does not."""
-    require_rank(predictions, "batch, classes")
-    targets = targets.cast_to(INT64)
-    is_class = (targets >= 0) & (targets < predictions.dim(1))
-    own = TakeAlongAxis()(predictions, where(is_class, targets, 0).expand_dims(1))
-    better = (predictions > own).cast_to(INT64).sum(1)
-    return is_class & IsFinite()(predictions).min(1) & (better < k.cast_to(INT64))
-
-
-@translation("InTopK", outputs="precision:bool")
-def in_top_fixed_k(predictions: SDVariable, targets: SDVariable, *, k: int) -> SDVariable:
-    return in_top_k(predictions, targets, targets.graph.literal(k))
-
-
-@translation("UniqueWithCounts", "UniqueWithCountsV2", outputs="y idx:out_idx count:out_idx")
-def unique_with_counts(
-    x: SDVariable, axis: SDVariable | None = None, *, out_idx: DataType = INT32
-) -> list[SDVariable]:
-    axes = [] if axis is None else integers(axis)
-    values, _, groups, counts = Unique(axes[0] if axes else None, ordered=False).outputs(x)
-    return [values, groups.cast_to(out_idx), counts.cast_to(out_idx)]
-
-
-@translation("Unique", "UniqueV2", outputs="y idx:out_idx")
-def unique(
-    x: SDVariable, axis: SDVariable | None = None, *, out_idx: DataType = INT32
-) -> list[SDVariable]:
-    return unique_with_counts(x, axis, out_idx=out_idx)[:2]
-
-
-@translation("ListDiff", outputs="out idx:out_idx")
-def difference(x: SDVariable, y: SDVariable, *, out_idx: DataType = INT32) -> list[SDVariable]:
-    values, indices = ListDiff().outputs(x, y)
-    return [values, indices.cast_to(out_idx)]

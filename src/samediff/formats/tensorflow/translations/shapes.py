@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from samediff.core.dtypes import INT32, STRING, DataType
 from samediff.core.errors import ShapeError
+from samediff.formats.operands import Ints, axis_of, integer, integers, require_among
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import (
-    Ints,
-    PartialShape,
-    axis_of,
-    count_to,
-    integer,
-    integers,
-    is_channels_last,
-    one_of,
-)
+from samediff.formats.tensorflow.translations.operands import PartialShape, is_channels_last
 from samediff.graph.variable import SDVariable
 from samediff.ops import creation, rearranging, splitting
+from samediff.ops.creation import iota
 from samediff.ops.dims import as_dims
 from samediff.ops.gathering import Gather
 from samediff.ops.pad_modes import Pad
@@ -145,7 +138,7 @@ def roll(x: SDVariable, shifts: SDVariable, axes: SDVariable) -> SDVariable:
     if len(amounts) != len(places):
         raise ShapeError(f"{len(places)} axes need as many shifts, not {len(amounts)}.")
     for shift, axis in zip(amounts, places):
-        x = Gather(axis)(x, (count_to(x, x.dim(axis)) - shift) % x.dim(axis))
+        x = Gather(axis)(x, (iota(x.dim(axis), x) - shift) % x.dim(axis))
     return x
 
 
@@ -223,7 +216,7 @@ def pad(x: SDVariable, amounts: SDVariable, value: SDVariable | None = None) -> 
 
 @translation("MirrorPad")
 def mirror_pad(x: SDVariable, amounts: SDVariable, *, mode: str) -> SDVariable:
-    one_of("mode", mode, ["REFLECT", "SYMMETRIC"])
+    require_among("mode", mode, ["REFLECT", "SYMMETRIC"])
     return Pad("reflect" if mode == "REFLECT" else "symmetric")(x, amounts[:, 0], amounts[:, 1])
 
 

@@ -6,14 +6,9 @@ from typing import Any
 
 from samediff.core.dtypes import INT64, DataType
 from samediff.core.errors import ArgumentError, ShapeError
+from samediff.formats.operands import Ints, integers, require_among, require_rank
 from samediff.formats.tensorflow.table import translation
-from samediff.formats.tensorflow.translations.operands import (
-    Ints,
-    integers,
-    is_channels_last,
-    one_of,
-    require_rank,
-)
+from samediff.formats.tensorflow.translations.operands import is_channels_last
 from samediff.graph.variable import SDVariable
 from samediff.ops.convolution import Convolution, ConvolutionTranspose
 from samediff.ops.dims import as_dims
@@ -32,7 +27,7 @@ def _spatial(name: str, values: Ints, channels_last: bool = True, neutral: int =
 
 
 def _padding(padding: str) -> Padding:
-    one_of("padding", padding, ["SAME", "VALID", "EXPLICIT"])
+    require_among("padding", padding, ["SAME", "VALID", "EXPLICIT"])
     return "same" if padding == "SAME" else "explicit"
 
 
@@ -63,7 +58,7 @@ def _groups(channels: object, w: SDVariable) -> int:
 
 def _grouped(w: SDVariable) -> SDVariable:
     """A depthwise filter [H, W, C, multiplier] as that of a convolution in C groups."""
-    require_rank(w, "H, W, C, multiplier")
+    require_rank("H, W, C, multiplier", w)
     return w.reshape(w.dim(0), w.dim(1), 1, w.dim(2) * w.dim(3))
 
 
@@ -215,7 +210,7 @@ def image_patches(
 
 @translation("ExtractVolumePatches")
 def volume_patches(x: SDVariable, *, ksizes: Ints, strides: Ints, padding: str) -> SDVariable:
-    require_rank(x, "N, D, H, W, C")
+    require_rank("N, D, H, W, C", x)
     kernel, steps = _spatial("ksizes", ksizes), _spatial("strides", strides)
     taps = place_windows(x, (1, 2, 3), kernel, steps, padding=_padding(padding)).unfold(x)
     depth = x.dim(4) * kernel[0] * kernel[1] * kernel[2]

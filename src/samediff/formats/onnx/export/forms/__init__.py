@@ -1,33 +1,7 @@
 """How each op is said in ONNX. A composite that has no form here is written as its parts."""
 
-from samediff.formats.onnx.export.forms import (
-    activations,
-    elementwise,
-    gathering,
-    layers,
-    linear_algebra,
-    lists,
-    movement,
-    normalization,
-    ordering,
-    others,
-    recurrent,
-    reductions,
-    resampling,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "elementwise",
-    "gathering",
-    "layers",
-    "linear_algebra",
-    "lists",
-    "movement",
-    "normalization",
-    "ordering",
-    "others",
-    "recurrent",
-    "reductions",
-    "resampling",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -15,6 +15,7 @@ from samediff.core.dtypes import STRING
 from samediff.core.types import ListType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, with_control_flow
+from samediff.formats.onnx.translations.sequences import moved
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.branching import build_if
@@ -39,7 +40,7 @@ def push(op: DynamicCustomOp, items: SDVariable, element: SDVariable) -> Form:
 
     def appended(flat: SDVariable, inner: SDVariable) -> list[SDVariable]:
         count = ListLength()(inner)
-        return [Push()(_moved(count, inner, flat)[1], _filled(flat, [count, 0]))]
+        return [Push()(moved(inner, flat, count)[1], _filled(flat, [count, 0]))]
 
     return Onnx("Identity", *with_control_flow(appended, _flat(items), element))
 
@@ -107,19 +108,9 @@ def add_lists(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
     def added(a: SDVariable, b: SDVariable) -> list[SDVariable]:
         a, b, sums = build_while(both_hold_any(a, b), [a, b, zeros_like(a)], add_last)
         (front,) = build_if(ListLength()(a) > 0, lambda: [a], lambda: [b])
-        return _moved(ListLength()(sums), sums, front)
+        return moved(sums, front, ListLength()(sums))
 
     return with_control_flow(added, a, b)[1]
-
-
-def _moved(count: SDVariable, source: SDVariable, target: SDVariable) -> list[SDVariable]:
-    """Both lists, after `count` elements have been popped from one and pushed onto the other."""
-
-    def step(left: SDVariable, source: SDVariable, target: SDVariable) -> list[SDVariable]:
-        source, x = Pop().outputs(source)
-        return [left > 1, left - 1, source, Push()(target, x)]
-
-    return build_while(count > 0, [count, source, target], step)[1:]
 
 
 def _popped_or_zeros(items: SDVariable, like: SDVariable) -> list[SDVariable]:
@@ -133,7 +124,7 @@ def _popped_or_zeros(items: SDVariable, like: SDVariable) -> list[SDVariable]:
 
 def _popped_list(flat: SDVariable) -> list[SDVariable]:
     flat, marker = Pop().outputs(flat)
-    return _moved(SizeAt(0)(marker), flat, zeros_like(flat))
+    return moved(flat, zeros_like(flat), SizeAt(0)(marker))
 
 
 def _is_nested(items: SDVariable) -> bool:
