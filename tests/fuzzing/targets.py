@@ -16,7 +16,7 @@ from tf.graphs import write_table
 
 import samediff
 from samediff.core.dtypes import STRING
-from samediff.formats.nd4j.tables import Table
+from samediff.formats.nd4j.flatbuffer import Table
 from samediff.formats.tensorflow import checkpoint, protos
 
 

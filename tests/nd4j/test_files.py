@@ -72,7 +72,7 @@ def test_outputs_and_shapes_can_be_chosen(tmp_path):
     file.node("no_such_op", "out", "extra")
     file.node((3, 99), "out", "other")
     path = file.save(tmp_path / "m.fb")
-    with pytest.raises(samediff.SameDiffError, match=r"'no_such_op' x1, .*STRICT 99\) x1"):
+    with pytest.raises(samediff.SameDiffError, match=r"'no_such_op' \(1\), .*STRICT 99\) \(1"):
         samediff.load(path)
     graph = samediff.load(path, outputs=["product"], shapes={"in": ("batch", 3)})
     assert graph["product"].shape == ("batch", 2)

@@ -7,6 +7,7 @@ defaults. An attribute that it does not name is an error.
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -75,4 +76,14 @@ def require_read(attributes: Iterable[str], known: Collection[str]) -> None:
         raise UnsupportedError(
             f"its attribute {unread[0]!r} is unknown, and ignoring it could give wrong answers. "
             "Export the model again without it."
+        )
+
+
+def require_supported(format: str, missing: Counter[str], claim: str) -> None:
+    """One error for all the `missing` op types. An op class claims one by its attribute `claim`."""
+    if missing:
+        found = ", ".join(f"{op_type} ({count})" for op_type, count in missing.most_common())
+        raise UnsupportedError(
+            f"these {format} ops are not supported: {found}. To add one, subclass "
+            f"samediff.CompositeOp and set its `{claim}`. To leave them out, pass outputs= to load."
         )

@@ -139,6 +139,14 @@ def read_start(path: Path) -> bytes:
     return start
 
 
+def saved_model_file(path: Path) -> Path | None:
+    """The file with a SavedModel's graph, if `path` is that file or its folder."""
+    candidates = [path / name for name in _SAVED_MODEL_FILES]
+    if path.name in _SAVED_MODEL_FILES:
+        candidates.append(path)
+    return next(filter(Path.is_file, candidates), None)
+
+
 def is_flatbuffer(start: bytes) -> bool:
     """ND4J's have no identifier, but begin with the short, aligned offset of their root table."""
     offset = int.from_bytes(start[:4], "little")
@@ -174,9 +182,8 @@ def _recognise_zip(path: Path) -> Format:
 
 
 def _recognise_folder(folder: Path) -> Format:
-    for name in _SAVED_MODEL_FILES:
-        if (folder / name).is_file():
-            return recognise(folder / name)
+    if path := saved_model_file(folder):
+        return recognise(path)
     inside = sorted([*folder.glob("*"), *folder.glob("*/*")])
     models = [
         str(path.parent if path.name in _SAVED_MODEL_FILES else path)

@@ -12,6 +12,7 @@ import numpy as np
 
 from samediff.core.dtypes import STRING, Array, DataType, as_dtype
 from samediff.core.errors import FileError, UnsupportedError
+from samediff.core.limits import MOST_ELEMENTS
 
 # Each type's number in a graph file, its name in an array file, and its name here.
 _DATA_TYPES = [
@@ -63,7 +64,7 @@ def decode_array(
     if flags & _EMPTY_FLAG and 0 not in shape:
         shape = (0,)  # ND4J has empty arrays of rank 0, and NumPy does not
     count = math.prod(shape)
-    if math.prod(size or 1 for size in shape) > 2**56:
+    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
         raise FileError(f"no array is as large as {list(shape)}.")
     if not count:
         return np.empty(shape, dtype)

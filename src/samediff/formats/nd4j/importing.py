@@ -11,6 +11,7 @@ from samediff.core.errors import FileError, UnknownNameError, UnsupportedError, 
 from samediff.formats.dataflow import CONTROL_OPS, Dataflow, FlowNode, Port
 from samediff.formats.declared import Declared
 from samediff.formats.frames import Value, build_frames
+from samediff.formats.meanings import require_supported
 from samediff.formats.nd4j.schema import FlatGraph, FlatNode, FlatVariable, OpType, read_graph
 from samediff.formats.nd4j.table import Call, translation_of
 from samediff.formats.nd4j.translations.layers import LOSS_NAMES
@@ -87,12 +88,7 @@ def _require_supported(nodes: Iterable[FlowNode]) -> None:
         and node.op not in {*CONTROL_OPS, "Identity"}
         and translation_of(node.payload) is None
     )
-    if missing:
-        listed = ", ".join(f"{label} x{count}" for label, count in missing.items())
-        raise UnsupportedError(
-            f"these ND4J ops are not supported: {listed}. Leave them out with outputs=, or "
-            "define a DynamicCustomOp with a custom op's name before loading."
-        )
+    require_supported("ND4J", missing, "op_name")
 
 
 def _label(node: FlatNode) -> str:

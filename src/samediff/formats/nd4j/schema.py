@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from samediff.core.dtypes import Array, DataType
 from samediff.core.errors import FileError
 from samediff.formats.nd4j.arrays import data_type, decode_array
-from samediff.formats.nd4j.tables import Table
+from samediff.formats.nd4j.flatbuffer import Table
 from samediff.graph.variable import VariableType
 
 E = TypeVar("E", bound=enum.Enum)

@@ -25,13 +25,7 @@ from samediff.core.sizes import Symbol
 from samediff.core.types import TensorType, ValueType
 from samediff.formats.onnx.batching import require_examples_apart
 from samediff.formats.onnx.datatypes import type_from_onnx
-from samediff.formats.onnx.freeing import (
-    SizeChange,
-    SizeFreer,
-    Types,
-    ignores_change,
-    require_no_cut,
-)
+from samediff.formats.onnx.freeing import SizeFreer
 from samediff.formats.onnx.leftovers import leftovers_warning
 from samediff.formats.onnx.nodes import Translator
 from samediff.formats.onnx.protos import (
@@ -43,6 +37,7 @@ from samediff.formats.onnx.protos import (
     subgraphs_of,
 )
 from samediff.formats.onnx.reading import dense_array, read_model
+from samediff.formats.onnx.size_change import SizeChange, Types, ignores_change, require_no_cut
 from samediff.formats.onnx.source import Key, NodeSource, all_tensors, own_tensors
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located

@@ -17,7 +17,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, SameDiffError, UnsupportedError, quoted
 from samediff.core.types import TensorType
-from samediff.formats.meanings import require_read
+from samediff.formats.meanings import require_read, require_supported
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.attributes import attribute_values
 from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
@@ -116,12 +116,7 @@ class Translator:
     missing: Counter[str] = field(default_factory=Counter)
 
     def require_complete(self) -> None:
-        if self.missing:
-            found = ", ".join(f"{name} ({count})" for name, count in self.missing.most_common())
-            raise UnsupportedError(
-                f"these ops are not supported: {found}. To add one, subclass samediff.CompositeOp "
-                "and set its `onnx_name`. To leave them out, pass outputs= to load."
-            )
+        require_supported("ONNX", self.missing, "onnx_name")
 
     def translate(self, nodes: Iterable[NodeProto]) -> list[NodeSource]:
         """Each node that is no stored value, producers first."""

@@ -61,8 +61,6 @@ def _parse(model: ModelProto, path: Path) -> dict[int, bytes]:
             count_file(path)
             rest, raw_data = split_model(file)
         model.ParseFromString(rest)
-    except OSError as error:
-        raise FileError(f"it cannot be read: {error.strerror}. Check the path.") from None
     except DecodeError:
         raise FileError("it is no ONNX model, or it is damaged or cut short.") from None
     return raw_data

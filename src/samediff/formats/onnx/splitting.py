@@ -6,6 +6,9 @@ from typing import BinaryIO
 
 from onnx import GraphProto, ModelProto, TensorProto
 
+from samediff.core.errors import FileError
+from samediff.formats.varints import read_varint, varint
+
 _LEAST_BYTES = 4096
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -39,7 +42,7 @@ def split_model(file: BinaryIO) -> tuple[bytes, dict[int, bytes]]:
 
     try:
         rest = message(os.fstat(file.fileno()).st_size, *_WAY_TO_DATA)
-    except ValueError:  # whether it is damaged or merely unusual is for protobuf to say
+    except FileError:  # whether it is damaged or merely unusual is for protobuf to say
         file.seek(0)
         return file.read(), {}
     return rest, {position: raw for position, raw in enumerate(data) if len(raw) >= _LEAST_BYTES}
@@ -48,32 +51,18 @@ def split_model(file: BinaryIO) -> tuple[bytes, dict[int, bytes]]:
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int | None]]:
     """Each field's number, start and, if it is delimited, the size that is left for the caller."""
     while (start := file.tell()) < end:
-        number, kind = divmod(_read_varint(file), 8)
-        size = _read_varint(file) if kind == _DELIMITED else None
+        number, kind = divmod(read_varint(file), 8)
+        size = read_varint(file) if kind == _DELIMITED else None
         if kind == _VARINT:
-            _read_varint(file)
+            read_varint(file)
         elif kind in _FIXED_SIZES:
             file.seek(_FIXED_SIZES[kind], os.SEEK_CUR)
         elif size is None:
-            raise ValueError("an unknown kind of field")
+            raise FileError("an unknown kind of field")
         if file.tell() + (size or 0) > end:
-            raise ValueError("a field is longer than its message")
+            raise FileError("a field is longer than its message")
         yield number, start, size
 
 
-def _read_varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 64, 7):
-        (byte,) = file.read(1)
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ValueError("a number has no end")
-
-
 def _delimited(number: int, content: bytes) -> bytes:
-    return _varint(number * 8 + _DELIMITED) + _varint(len(content)) + content
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+    return varint(number * 8 + _DELIMITED) + varint(len(content)) + content

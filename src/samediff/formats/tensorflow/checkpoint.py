@@ -12,6 +12,7 @@ from samediff.core.errors import FileError, UnsupportedError
 from samediff.core.limits import count_unpacked
 from samediff.formats.companions import read_companion
 from samediff.formats.tensorflow import protos
+from samediff.formats.varints import read_varint
 
 _PREFIX = "variables/variables"
 _FOOTER_BYTES = 48
@@ -42,7 +43,7 @@ class Checkpoint:
         """A scalar string, which is stored as its length, a checksum of that, and its bytes."""
         entry, data = self._stored(key)
         stream = io.BytesIO(data)
-        length = _varint(stream)
+        length = read_varint(stream)
         rest = stream.read()
         if protos.checksum((length % 2**32).to_bytes(4, "little") + rest) != entry.crc32c:
             raise _damaged(f"{key!r} does not match its checksum")
@@ -71,7 +72,7 @@ def _table(data: bytes) -> Iterator[tuple[str, bytes]]:
 
 def _block(data: bytes, handle: io.BytesIO) -> bytes:
     """A block is followed by a byte for its compression, and by a checksum of both."""
-    start, size = _varint(handle), _varint(handle)
+    start, size = read_varint(handle), read_varint(handle)
     count_unpacked(min(size, len(data)), "its index")
     block, stored = data[start : start + size + 1], data[start + size + 1 : start + size + 5]
     if len(stored) < 4 or protos.checksum(block) != int.from_bytes(stored, "little"):
@@ -86,21 +87,10 @@ def _records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
     stream, key = io.BytesIO(block), b""
     while stream.tell() < end:
-        shared, own, size = (min(_varint(stream), end) for _ in range(3))
+        shared, own, size = (min(read_varint(stream), end) for _ in range(3))
         key = key[:shared] + stream.read(own)
         count_unpacked(len(key), "its index")
         yield key, stream.read(size)
-
-
-def _varint(stream: io.BytesIO) -> int:
-    value = 0
-    for shift in range(0, 64, 7):
-        if not (byte := stream.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise _damaged("a number in it is cut short")
 
 
 def _damaged(reason: str) -> FileError:

@@ -19,9 +19,11 @@ from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.formats.dataflow import CONTROL_OPS, Dataflow, FlowNode, Port
 from samediff.formats.declared import Declared
 from samediff.formats.frames import Value, build_frames
+from samediff.formats.meanings import require_supported
+from samediff.formats.recognition import saved_model_file
 from samediff.formats.tensorflow import nodes, protos
 from samediff.formats.tensorflow.flattening import FlatGraph
-from samediff.formats.tensorflow.saved_model import FILE_NAMES, SavedModel
+from samediff.formats.tensorflow.saved_model import SavedModel
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
@@ -43,20 +45,20 @@ def import_tensorflow(
     signature: str | None = None,
 ) -> None:
     """Add the model in a GraphDef file or a SavedModel folder to an empty `graph`."""
-    importer = _Importer(graph, path.parent if path.name in FILE_NAMES else path, signature)
+    importer = _Importer(graph, path, signature)
     importer.build(outputs, shapes or {})
 
 
 class _Importer:
     def __init__(self, graph: Graph, path: Path, signature: str | None) -> None:
         self.graph = graph
-        self.model = SavedModel(path) if path.is_dir() else None
+        self.model = SavedModel(file) if (file := saved_model_file(path)) else None
         if self.model is not None:
             self.graph_def, self.flat = self.model.graph_def, self.model.flat
         elif signature is not None:
             raise ArgumentError("only a SavedModel has signatures. Choose with outputs= instead.")
         else:
-            self.graph_def = protos.parsed(protos.GraphDef, protos.read_bytes(path), True)
+            self.graph_def = protos.read_message(protos.GraphDef, path)
             self.flat = FlatGraph(self.graph_def)
         if not self.graph_def.node:
             raise FileError("it holds no nodes. It is empty, or no TensorFlow graph.")
@@ -151,13 +153,7 @@ class _Importer:
             for node in flow.nodes.values()
             if node.op not in structural and not nodes.is_supported(node.op)
         )
-        if missing:
-            found = ", ".join(f"{op} ({count})" for op, count in missing.most_common())
-            raise UnsupportedError(
-                f"these TensorFlow ops are not supported: {found}. If the tensors that you want do "
-                "not need them, name those with outputs=. Otherwise define an op class whose "
-                "tensorflow_name claims each."
-            )
+        require_supported("TensorFlow", missing, "tensorflow_name")
 
     def _translate(self, node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
         if node.op == "NoOp":

@@ -76,29 +76,31 @@ BundleEntry = _message(
 )
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        count_file(path)
-        return path.read_bytes()
-    except OSError as error:
-        raise FileError(f"{path.name} cannot be read: {error.strerror}.") from None
-
-
-def parsed(message_class: Any, data: bytes, may_be_text: bool = False) -> Any:
-    """A message from its binary form or, if `may_be_text`, from its text form."""
+def parsed(message_class: Any, data: bytes) -> Any:
     try:
         return message_class.FromString(data)
     except DecodeError:
-        reason = "its protocol buffer is truncated or damaged"
-    # The binary form can be valid UTF-8 too, but its field tags are control characters.
-    if may_be_text and not re.search(rb"[\0-\x08\x0e-\x1f]", data):
-        try:
-            return text_format.Parse(data.decode("utf-8-sig"), message_class())
-        except UnicodeDecodeError:
-            pass
-        except (text_format.ParseError, RecursionError) as error:
-            reason = f"as text, it goes wrong at {error!s:.200}"
-    raise FileError(f"it is no whole {message_class.DESCRIPTOR.name}: {reason}. Export it again.")
+        raise _not_whole(message_class, "its protocol buffer is truncated or damaged") from None
+
+
+def read_message(message_class: Any, path: Path) -> Any:
+    """The message in a file, in its binary form or as text."""
+    count_file(path)
+    data = path.read_bytes()
+    try:
+        return parsed(message_class, data)
+    except FileError:
+        # The binary form can be valid UTF-8 too, but its field tags are control characters.
+        if re.search(rb"[\0-\x08\x0e-\x1f]", data):
+            raise
+    try:
+        return text_format.Parse(data.decode("utf-8-sig"), message_class())
+    except (text_format.ParseError, RecursionError, UnicodeDecodeError) as error:
+        raise _not_whole(message_class, f"as text, it goes wrong at {error!s:.200}") from None
+
+
+def _not_whole(message_class: Any, reason: str) -> FileError:
+    return FileError(f"it is no whole {message_class.DESCRIPTOR.name}: {reason}. Export it again.")
 
 
 def checksum(data: bytes) -> int:

@@ -13,20 +13,16 @@ from samediff.formats.tensorflow import protos
 from samediff.formats.tensorflow.checkpoint import Checkpoint
 from samediff.formats.tensorflow.flattening import FlatGraph
 
-FILE_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _DEFAULT_SIGNATURE = "serving_default"
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
 class SavedModel:
-    """Of several graphs in the folder, the one that is tagged "serve" is read."""
+    """Of several graphs in the file, the one that is tagged "serve" is read."""
 
-    def __init__(self, folder: Path) -> None:
-        path = next((folder / name for name in FILE_NAMES if (folder / name).is_file()), None)
-        if path is None:
-            raise FileError(f"the folder holds no {FILE_NAMES[0]}, so it is no SavedModel.")
+    def __init__(self, path: Path) -> None:
         self._path = path
-        graphs = protos.parsed(protos.SavedModel, protos.read_bytes(path), True).meta_graphs
+        graphs = protos.read_message(protos.SavedModel, path).meta_graphs
         if not graphs:
             raise FileError(f"{path.name} holds no graph. It is truncated or damaged.")
         self._meta = max(graphs, key=lambda graph: list(graph.meta_info_def.tags) == ["serve"])
