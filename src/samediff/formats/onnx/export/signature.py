@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
-from samediff.core.errors import UnsupportedError
+from samediff.core.errors import SameDiffError, UnsupportedError
 from samediff.core.sizes import Size, Symbol, as_symbol
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx, type_from_onnx, type_to_onnx
@@ -88,7 +88,10 @@ def _lacks_rank(value: ValueInfoProto) -> bool:
 
 def _agrees(kind: ValueType, declared: ValueInfoProto) -> bool:
     """Whether nothing that we know contradicts the declaration."""
-    theirs = type_from_onnx(declared.type)
+    try:
+        theirs = type_from_onnx(declared.type)
+    except SameDiffError:  # tools that add an output often leave its type out
+        return False
     if type(theirs) is not type(kind) or theirs.dtype != kind.dtype:
         return False
     if not (isinstance(kind, TensorType) and isinstance(theirs, TensorType)):
