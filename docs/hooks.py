@@ -10,10 +10,10 @@ from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
 import samediff
-from samediff.formats.dataflow import CONTROL_OPS
 from samediff.formats.onnx import claims, translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.table import equivalent, translation
-from samediff.formats.tensorflow import flattening, importing
+from samediff.formats.tensorflow.flattening import FLATTENED_OPS
+from samediff.formats.tensorflow.importing import STRUCTURAL_OPS
 from samediff.formats.tensorflow.table import MEANINGS
 from samediff.graph.registry import REGISTRY
 from samediff.ops.namespaces.namespace import Namespace
@@ -83,7 +83,7 @@ def onnx_coverage():
         "load. [Loading ONNX](onnx.md#what-is-supported) lists the forms that are refused."
     )
     domains = {}
-    for domain, name in {*newest, *equivalent._meanings, *translation._meanings}:
+    for domain, name in {*newest, *equivalent, *translation}:
         state = onnx_state(domain, name, newest.get((domain, name)))
         domains.setdefault(domain or "ai.onnx", {}).setdefault(state, []).append(name)
     for domain, states in sorted(domains.items()):
@@ -104,11 +104,10 @@ def onnx_state(domain, name, schema):
 
 
 def tensorflow_coverage():
-    sources = {*importing._SOURCES, importing._DEFAULTED}
-    control = {*CONTROL_OPS, *flattening._NESTING, *flattening._RENAMED, "Identity", "NoOp"}
     claimed = {name for op in REGISTRY.values() for name in op.tensorflow_names}
+    known = {*STRUCTURAL_OPS, *FLATTENED_OPS, *claimed, *MEANINGS}
     # The importer's own nodes begin with @.
-    names = sorted(name for name in {*sources, *control, *claimed, *MEANINGS} if name[0] != "@")
+    names = sorted(name for name in known if name[0] != "@")
     yield "# TensorFlow coverage"
     yield (
         f"These {len(names)} op types load. "

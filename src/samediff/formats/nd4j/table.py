@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from samediff.core.dtypes import DataType
 from samediff.core.errors import FileError, UnsupportedError
-from samediff.formats.meanings import translating
+from samediff.formats.meanings import is_built_in, translating
 from samediff.formats.nd4j.schema import FlatNode, OpType
 from samediff.formats.tensor_arrays import TensorArray
 from samediff.graph.arguments import LIST_NAMES, ListName
@@ -144,7 +144,7 @@ def translation_of(node: FlatNode) -> Translation | None:
     if found := CUSTOM.get(node.op_name) or _by_hash().get(node.op_number):
         return found
     own = REGISTRY.get(node.op_name)
-    return None if own is None or own.__module__.startswith("samediff.") else alike(own)
+    return None if own is None or is_built_in(own) else alike(own)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from samediff.core.dtypes import Array
+from samediff.formats.meanings import is_built_in
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.source import Key
 from samediff.graph.foreign import Attributes
@@ -23,10 +24,6 @@ def claimant(domain: str, op_type: str) -> type[DynamicCustomOp] | None:
     """A name may carry its domain. Without one, a user's claim holds in every domain."""
     found = op_claiming("onnx", f"{domain}.{op_type}") or op_claiming("onnx", op_type)
     return None if found and domain and is_built_in(found) else found
-
-
-def is_built_in(op_class: type) -> bool:
-    return op_class.__module__.startswith("samediff.")
 
 
 def claimed_op(

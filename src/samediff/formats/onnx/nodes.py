@@ -17,10 +17,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, SameDiffError, UnsupportedError, quoted
 from samediff.core.types import TensorType
-from samediff.formats.meanings import require_read, require_supported
+from samediff.formats.meanings import is_built_in, require_read, require_supported
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.attributes import attribute_values
-from samediff.formats.onnx.claims import claimant, claimed_op, is_built_in
+from samediff.formats.onnx.claims import claimant, claimed_op
 from samediff.formats.onnx.datatypes import type_to_onnx
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.protos import (

@@ -6,7 +6,7 @@ as a variable. A meaning may also ask for its node's `graph`, `output_count` and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -76,6 +76,10 @@ class Table:
             return function
 
         return enter
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        """Each domain and op type."""
+        return iter(self._meanings)
 
     def find(self, domain: str, op_type: str, opset: int) -> Meaning | None:
         held = [m for m in self._meanings.get((domain, op_type), ()) if m.since <= opset]

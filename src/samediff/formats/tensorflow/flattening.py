@@ -266,3 +266,7 @@ _NESTING = {
     "While": FlatGraph._while,
     "StatelessWhile": FlatGraph._while,
 }
+
+
+# The op types of which none is left in a flat graph.
+FLATTENED_OPS = {*_NESTING, *_RENAMED}

@@ -32,6 +32,8 @@ _PLACEHOLDERS = {"Placeholder", "PlaceholderV2"}
 _DEFAULTED = "PlaceholderWithDefault"
 _VARIABLES = {"VarHandleOp", "Variable", "VariableV2"}
 _SOURCES = {"Const", "HostConst", *_PLACEHOLDERS, *_VARIABLES}
+# The op types that need no translation.
+STRUCTURAL_OPS = {"Identity", "NoOp", *CONTROL_OPS, *_SOURCES}
 _WITHOUT_RESULTS = {"Assert", "NoOp", "PrintV2", "TensorArrayCloseV3"}
 # Before this version of GraphDef, a placeholder's empty shape meant an unknown one.
 _SCALAR_PLACEHOLDERS_SINCE = 22
@@ -147,11 +149,10 @@ class _Importer:
     # Nodes
 
     def _require_supported(self, flow: Dataflow) -> None:
-        structural = {"Identity", "NoOp", *CONTROL_OPS, *_SOURCES}
         missing = Counter(
             node.op
             for node in flow.nodes.values()
-            if node.op not in structural and not nodes.is_supported(node.op)
+            if node.op not in STRUCTURAL_OPS and not nodes.is_supported(node.op)
         )
         require_supported("TensorFlow", missing, "tensorflow_name")
 

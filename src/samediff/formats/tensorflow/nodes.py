@@ -9,7 +9,7 @@ from samediff.core.errors import DataTypeError, NotKnownYetError, UnsupportedErr
 from samediff.core.limits import require_output_count
 from samediff.formats.dataflow import FlowNode
 from samediff.formats.frames import Value
-from samediff.formats.meanings import require_read
+from samediff.formats.meanings import is_built_in, require_read
 from samediff.formats.tensorflow.op import TensorFlowOp
 from samediff.formats.tensorflow.protos import attribute_value
 from samediff.formats.tensorflow.table import MEANINGS
@@ -46,9 +46,7 @@ def output_count(node: FlowNode) -> int:
 
 def translate(graph: Graph, node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
     claimant = op_claiming("tensorflow", node.op)
-    if claimant is not None and (
-        node.op not in MEANINGS or not claimant.__module__.startswith("samediff.")
-    ):
+    if claimant is not None and (node.op not in MEANINGS or not is_built_in(claimant)):
         return _claimed(graph, claimant, node, inputs)
     meaning = MEANINGS[node.op]
     names = [n for n in node.payload if n in meaning.attribute_names or not _is_hint(node, n)]
