@@ -21,7 +21,6 @@ from samediff.graph.variable import SDVariable
 
 Types = Mapping[str, ValueType]
 
-
 _SLICE_ENDS = 2
 
 

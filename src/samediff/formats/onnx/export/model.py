@@ -14,7 +14,7 @@ from samediff.formats.onnx.export.signature import write_signature
 from samediff.formats.onnx.export.verbatim import Verbatim, runs_correctly, verbatim
 from samediff.formats.onnx.export.writing import Writer
 from samediff.formats.onnx.freeing import WithFreedSizes
-from samediff.formats.onnx.protos import domain_of, opsets_meant, opsets_of, subgraphs_of
+from samediff.formats.onnx.protos import domain_of, opsets_meant, subgraphs_of
 from samediff.formats.onnx.source import ModelSource, all_tensors, constant_tensor, stored_number
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import Node, SDVariable
@@ -147,10 +147,12 @@ class _Export:
         if not all(isinstance(text, str) for entry in entries.items() for text in entry):
             raise ArgumentError(f"metadata must map strings to strings, not {entries!r:.200}.")
         helper.set_model_props(model, entries)
-        if self.opset != opsets_of(model.opset_import).get(""):
+        if self.opset != _opset_of(model):
+            del model.functions[:]
+        if {o.version for o in model.opset_import if not domain_of(o)} != {self.opset}:
             own = [helper.make_opsetid("", self.opset)]
             others = [o for o in self.source.model.opset_import if domain_of(o)]
-            del model.opset_import[:], model.functions[:]
+            del model.opset_import[:]
             model.opset_import.extend([*own, *others])
             least = helper.find_min_ir_version_for(own, ignore_unknown=True)
             model.ir_version = max(model.ir_version, least)
