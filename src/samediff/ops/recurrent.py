@@ -11,7 +11,7 @@ from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations as functions
 from samediff.ops.activations import clamp
-from samediff.ops.dense import require_shape
+from samediff.ops.fitting import require_shape
 from samediff.ops.lists import Pop, Push, StackList, UnstackList, empty_list_for
 from samediff.ops.logic import where
 from samediff.ops.looping import build_while

@@ -10,7 +10,7 @@ from samediff.core.errors import ShapeError
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.variable import SDVariable
 from samediff.ops.activations import Sigmoid, clamp
-from samediff.ops.dense import require_shape
+from samediff.ops.fitting import require_shape
 from samediff.ops.recurrent import Activation, Lstm, initial_state, unroll
 from samediff.ops.shapes import inverse_permutation, move_axis
 from samediff.ops.slicing import Stack, concat, split_sizes
