@@ -21,6 +21,8 @@ NODES = [
     ("ScatterND", [X], {"reduction": "mean"}, "do not fit"),
     ("RNN", [CUBE, normal(1, 3, 3), normal(1, 3, 3), normal(1)], {}, "needs rank 2"),
     ("Unsqueeze", [X, np.float32([np.nan])], {}, "needs integers"),
+    ("Mod", [None, X], {"fmod": 1}, "'a' cannot be left out"),
+    ("Einsum", [None, X], {"equation": "ij,ij"}, "cannot be left out"),
     ("CumSum", [X, np.int64([])], {}, "one integer"),
     ("com.microsoft.QuickGelu", [X], {"alpha": "big"}, "'alpha' cannot be 'big'"),
     ("MeanVarianceNormalization", [], {}, "at least 1 inputs"),

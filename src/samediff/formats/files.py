@@ -1,7 +1,6 @@
 """Writing files so that a failure, Ctrl-C or a kill leaves what was there before."""
 
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -37,7 +36,7 @@ def replacing_together() -> Iterator[Callable[[AnyPath], BinaryIO]]:
             return cleanup.enter_context(open(path, "wb"))
         target = Path(os.path.realpath(path))  # through a link, as a plain write would go
         _remove_abandoned_drafts(target.parent)
-        draft = target.with_name(_DRAFT.format(secrets.token_hex(8)))
+        draft = target.with_name(_DRAFT.format(os.urandom(8).hex()))
         cleanup.callback(draft.unlink, missing_ok=True)
         file = cleanup.enter_context(open(draft, "xb"))  # noqa: SIM115
         if target.exists():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import FLOAT32, INT64, DataType
 from samediff.core.errors import (
+    ArgumentError,
     DataTypeError,
     GraphError,
     NotKnownYetError,
@@ -42,7 +44,10 @@ class CompositeOp(DynamicCustomOp):
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
         """`decompose`, from a node's inputs to a list of outputs."""
-        result = self.decompose(*(None if x.type == ABSENT else x for x in inputs))
+        given = [None if x.type == ABSENT else x for x in inputs]
+        if any(x is None for x in given):
+            require_present(inspect.signature(self.decompose).bind_partial(*given))
+        result = self.decompose(*given)
         outputs = list(result) if isinstance(result, list | tuple) else [result]
         for output in outputs:
             if not isinstance(output, SDVariable):
@@ -173,3 +178,14 @@ def _expanded(op: CompositeOp, inputs: Sequence[ValueType]) -> _Expansion:
 def _remembered(op: CompositeOp, inputs: tuple[ValueType, ...]) -> tuple[int, _Expansion]:
     """`_expanded`, after the serial number that its own symbols are above."""
     return next_serial(), _expanded(op, inputs)
+
+
+def require_present(call: inspect.BoundArguments) -> None:
+    """Refuse None for a parameter that is declared a variable, and nothing else."""
+    for name, value in call.arguments.items():
+        parameter = call.signature.parameters[name]
+        is_needed = (
+            parameter.annotation in ("SDVariable", SDVariable) and parameter.default is not None
+        )
+        if is_needed and any(x is None for x in (value if isinstance(value, tuple) else [value])):
+            raise ArgumentError(f"its input {name!r} cannot be left out.")

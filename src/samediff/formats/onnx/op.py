@@ -16,6 +16,7 @@ from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, Valu
 from samediff.formats.meanings import ForeignOp, translating
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.table import Meaning, translation
+from samediff.graph.composite import require_present
 from samediff.graph.graph import Graph
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
@@ -74,14 +75,7 @@ class OnnxOp(ForeignOp):
             output_count=self.output_count,
             captured_count=self.captured_count,
         )
-        bound = meaning.bound(inputs, keywords)
-        for name, value in bound.arguments.items():
-            given = value if isinstance(value, tuple) else [value]
-            if (
-                any(x is None for x in given)
-                and meaning.signature.parameters[name].annotation == "SDVariable"
-            ):
-                raise ArgumentError(f"its input {name!r} cannot be left out.")
+        require_present(meaning.bound(inputs, keywords))
         return keywords
 
     def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
