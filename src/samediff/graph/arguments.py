@@ -210,6 +210,8 @@ def properties_of(op_class: type) -> tuple[Property, ...]:
         raise ArgumentError(f'{name} needs a name: add op_name = "{name.lower()}" to the class.')
     if any(isinstance(value, dataclasses.Field) for value in vars(op_class).values()):
         raise ArgumentError(f"{name} has properties, so put @dataclass(frozen=True) above it.")
+    if not (fields := dataclasses.fields(op_class)):
+        return ()  # without evaluating the annotations of the class variables, which is slow
     hints = typing.get_type_hints(op_class)
     return tuple(
         Property(
@@ -219,7 +221,7 @@ def properties_of(op_class: type) -> tuple[Property, ...]:
             field.metadata.get("slot", 0),
             field.default is _REQUIRED and field.default_factory is _REQUIRED,
         )
-        for field in dataclasses.fields(op_class)
+        for field in fields
     )
 
 
