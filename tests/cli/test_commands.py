@@ -116,6 +116,8 @@ def test_bench_runs_at_the_sizes_asked_for(samediff, tmp_path, options, rows):
         ([(1, None)], [[1, 64]]),
         ([("n", "length"), (2, "n", 8)], [[1, 64], [2, 1, 8]]),
         ([(None, None), (2, None, 8)], [[1, 64], [2, 1, 8]]),
+        ([(1, 5), (2, None, 8)], [[2, 1, 8]]),
+        ([(1, None, 8)], [[1, 64, 8]]),
     ],
 )
 def test_bench_makes_up_one_example_of_some_length(samediff, declared, fed):

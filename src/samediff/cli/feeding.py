@@ -70,19 +70,15 @@ def made_up(x: SDVariable, shape: Sequence[int] | None = None) -> Array:
 
 
 def _likely_shape(x: SDVariable) -> list[int]:
-    """An open size is 1 if it is a batch's: if it leads any input.
-
-    A recurrent state has its batch second, so a first open size without a name is taken for it too.
-    """
-    leading = (other.shape[0] for other in x.graph.inputs if other.shape)
-    batches = {str(size) for size in leading if not isinstance(size, int)}
-    shape, has_batch = [], False
-    for size in x.shape or ():
-        if not isinstance(size, int):
-            is_batch = bool(batches) and not has_batch if str(size) == "?" else str(size) in batches
-            size, has_batch = 1 if is_batch else _OPEN_SIZE, has_batch or is_batch
-        shape.append(size)
-    return shape
+    """An open size is 1 if it leads any input, as a batch's does."""
+    match x.shape:
+        case (int(layers), size, int(units)) if str(size) == "?" and len(x.graph.inputs) > 1:
+            return [layers, 1, units]  # a recurrent state, whose batch comes second
+    batches = {str(other.shape[0]) for other in x.graph.inputs if other.shape} - {"?"}
+    return [
+        size if isinstance(size, int) else 1 if not axis or str(size) in batches else _OPEN_SIZE
+        for axis, size in enumerate(x.shape or ())
+    ]
 
 
 def files_in(options: Sequence[str] | None) -> list[Path]:
