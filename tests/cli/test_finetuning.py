@@ -91,7 +91,7 @@ def test_finetune_resumes_to_the_same_file(samediff, photos, tmp_path, monkeypat
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sd.ProgressBar, "iteration_done", press_ctrl_c)
+        patch.setattr(sd.CheckpointListener, "iteration_done", press_ctrl_c)
         assert "--resume" in samediff(*command, "t.onnx", status=130).err
     assert not (tmp_path / "t.onnx").exists()
     assert "preprocessing" in samediff(*command, "t.onnx", "--resume", "--mean", 0, status=1).err
