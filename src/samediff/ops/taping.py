@@ -48,9 +48,10 @@ class ShapedLike(CompositeOp):
 
 
 class Recall(ShapedLike):
-    """A value that was kept earlier, with the gradient of the equal one that is computed now."""
+    """A value that was kept earlier, with the gradient of the equal one that is computed now.
 
-    op_name = "recall"
+    It exists only while a step back is built, so it has no name of its own.
+    """
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         return [grad]
