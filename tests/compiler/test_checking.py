@@ -25,7 +25,7 @@ def run(build, x=X):
 
 def run_long_product():
     """A short sum would go to another generator."""
-    return run(lambda x: x @ np.ones((512, 40), "f4"), np.ones((8, 512), "f4"))
+    return run(lambda x: x @ np.ones((1024, 40), "f4"), np.ones((8, 1024), "f4"))
 
 
 ACCESSES = [
@@ -67,7 +67,7 @@ def test_bounds_follow_an_address_into_another_function(monkeypatch):
         right(tile, rows, terms._replace(a=terms.a + 1), *rest, **options)
 
     monkeypatch.setattr(contraction, "multiply_tile", wrong)
-    with pytest.raises(AssertionError, match="touches 4 bytes at byte 16384 of its argument"):
+    with pytest.raises(AssertionError, match="touches 4 bytes at byte 32768 of its argument"):
         run_long_product()
 
 

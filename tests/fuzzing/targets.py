@@ -18,6 +18,7 @@ import samediff
 from samediff.core.dtypes import STRING
 from samediff.formats.nd4j.flatbuffer import Table
 from samediff.formats.tensorflow import checkpoint, protos
+from samediff.formats.varints import read_varint
 
 
 def sometimes_damaged(data, random, chance=0.15):
@@ -116,7 +117,7 @@ class Checkpoint(Target):
         data = changed_bytes(old[entry.offset :][: entry.size], random)
         shard.write_bytes(old + data)
         is_string = protos.dtype_of(entry.dtype) == STRING
-        length, start = checkpoint._varint(stream := io.BytesIO(data + b"\0" * 10)), stream.tell()
+        length, start = read_varint(stream := io.BytesIO(data + b"\0" * 10)), stream.tell()
         summed = struct.pack("<I", length % 2**32) + data[start:] if is_string else data
         changes = {"offset": len(old), "size": len(data), "crc32c": protos.checksum(summed)}
         return protos.BundleEntry(dtype=entry.dtype, shape=entry.shape, **changes)
