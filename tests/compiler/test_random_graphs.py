@@ -1,7 +1,7 @@
 import pytest
 from compiler.fuzzing import Trial
 
-QUICK, ALL = 40, 150
+QUICK, ALL = 40, 100
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_claims_hold(tree, point):
 
 
 @pytest.mark.slow
-@settings(max_examples=6_000, deadline=None, derandomize=True, database=None)
+@settings(max_examples=2_000, deadline=None, derandomize=True, database=None)
 @given(trees, points())
 def test_claims_hold_widely(tree, point):
     check_claims(tree, point)

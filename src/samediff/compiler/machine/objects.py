@@ -7,7 +7,7 @@ import ctypes
 import functools
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import llvmlite
@@ -16,9 +16,12 @@ from llvmlite.binding import ffi
 
 from samediff.compiler.machine import cache
 from samediff.compiler.machine.builder import Function
+from samediff.compiler.machine.target import Target
 
 # Each takes some megabytes, and parsing stays on one at a time.
 _MOST_THREADS = 6
+
+_idle_machines: dict[tuple[Target, int], list[Any]] = {}
 
 
 def object_codes(functions: Sequence[Function], threads: int) -> list[bytes]:
@@ -47,8 +50,8 @@ def object_codes(functions: Sequence[Function], threads: int) -> list[bytes]:
 
 
 def assembly_of(function: Function) -> str:
-    machine = _machine(function)
-    return str(machine.emit_assembly(_module(function, machine)))
+    with _machine(function) as machine:
+        return str(machine.emit_assembly(_module(function, machine)))
 
 
 def _key(function: Function) -> str:
@@ -61,8 +64,8 @@ def _compiled(function: Function) -> bytes:
 
     That lock guards the global context. This module and this machine belong to one thread.
     """
-    machine, emit = _machine(function), ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
-    with ffi.OutputString() as error:
+    emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+    with _machine(function) as machine, ffi.OutputString() as error:
         if not (buffer := emit(machine, _module(function, machine), True, error)):
             raise RuntimeError(str(error))
     start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
@@ -89,12 +92,20 @@ def _module(function: Function, machine: Any) -> Any:
     return module
 
 
-def _machine(function: Function) -> Any:
+@contextlib.contextmanager
+def _machine(function: Function) -> Iterator[Any]:
+    """One that no other thread is using. Making one takes as long as a small function does."""
     # Level 2 takes a fifth longer, and its code is no quicker.
     target, level = function.target, int(function.optimise)
-    return _llvm_target(target.triple).create_target_machine(
-        target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True
-    )
+    idle = _idle_machines.setdefault((target, level), [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _llvm_target(target.triple).create_target_machine(
+            target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True
+        )
+    yield machine
+    idle.append(machine)
 
 
 @functools.cache
