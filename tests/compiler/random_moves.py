@@ -223,7 +223,7 @@ def multiply_matrices(g, x, shape):
     if len(shape) > 1 and g.chance(0.3):
         return _weights(g, x, [*batch, columns, shape[-2]], shape[-2]) @ x
     y = x @ _weights(g, x, [*batch, terms, columns], terms)
-    return y + g.source(y.shape and [columns], x.dtype) if g.chance(0.3) else y
+    return y + g.source([columns] if y.shape else [], x.dtype) if g.chance(0.3) else y
 
 
 @move(1, least_rank=2)
