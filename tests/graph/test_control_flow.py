@@ -7,6 +7,8 @@ import onnxruntime
 import pytest
 
 from samediff import SameDiff, SameDiffError, SDVariable
+from samediff.ops.branching import build_if
+from samediff.ops.contraction import Contract
 
 
 class Python:
@@ -252,3 +254,17 @@ def test_mistakes(mistake, message):
         mistake(graph, x)
     assert graph.inputs == [x]
     assert isinstance(x + 1, SDVariable)
+
+
+def test_the_gradient_of_branches_whose_shapes_differ(backend):
+    graph = SameDiff(backend=backend)
+    x, wide = graph.placeholder("x", (2,)), graph.placeholder("wide", (), "bool")
+    column = x.reshape(2, 1)
+    (y,) = build_if(wide, lambda: [column * np.ones(3, "f")], lambda: [column * x])
+    weights = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+    found = graph.calculate_gradients(
+        {"x": [1, 2], "wide": True}, ["x"], loss=Contract()(y, weights)
+    )
+
+    np.testing.assert_array_equal(found["x"], [weights.sum()] * 2)

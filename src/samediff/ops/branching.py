@@ -86,6 +86,8 @@ class If(ControlFlow):
     def pull_back(self, node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
         condition, *inputs = node.inputs
         cotangents = [grad for grad in grads if grad is not None]
+        # A gradient may have come by sizes that suit only the branch that will be taken.
+        kinds = [either(g.type, y.type) for y, g in zip(node.outputs, grads) if g is not None]
 
         def backward(branch: Subgraph) -> Subgraph:
             def body(*parameters: SDVariable) -> list[SDVariable]:
@@ -96,7 +98,7 @@ class If(ControlFlow):
                 found = backpropagate(zip(seeded, parameters[len(inputs) :]), wrt)
                 return list(map(or_zeros, found, wrt))
 
-            return trace(node.graph, [x.type for x in inputs + cotangents], body).subgraph()
+            return trace(node.graph, [*(x.type for x in inputs), *kinds], body).subgraph()
 
         if (fixed := condition.tensor_type.constant) is not None:
             taken = self.branch(bool(fixed.item()))
