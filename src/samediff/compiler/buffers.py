@@ -13,6 +13,7 @@ from samediff.core.sizes import (
     Substitution,
     Symbol,
     floordiv,
+    maximum,
     minimum,
     product,
     symbols_in,
@@ -70,6 +71,11 @@ def flat_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 def evenly_shared(blocks: Size) -> Size:
     """So many or a few more, that each thread gets as many. Fewer than the threads stay so."""
     return blocks + minimum(floordiv(blocks, THREADS.size), 1) * (-blocks % THREADS.size)
+
+
+def spare_threads(blocks: Size, most: int) -> Size:
+    """How many threads can share each block, where there are fewer blocks than threads."""
+    return minimum(maximum(floordiv(THREADS.size, blocks), 1), most)
 
 
 def estimate(size: Size) -> int:

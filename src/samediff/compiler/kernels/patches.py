@@ -52,9 +52,13 @@ class PatchWriter:
     def __init__(self, k: KernelWriter, tile: Tile, patches: Patches, images: Images) -> None:
         self.k, self._tile, self._patches, self._images = k, tile, patches, images
         self._sides = [filtering.products for filtering in patches.filterings]
-        self.stage = k.array(tile.dtype, patches.points * tile.columns)
+        self._stage = k.array(tile.dtype, patches.points * tile.columns)
         self._addresses = k.array(POINTER, patches.points)
         self._zeros = images.zeros(k)
+
+    def staged(self, start: Value, step: int = 0) -> Pointer:
+        """Room for a tile's width at each point, where a transform may leave its results."""
+        return self._stage + start * self._tile.columns + step * self._tile.columns
 
     def corner(self, patch: Value) -> list[Value]:
         """The batch entry of a patch, and its first output's position."""
@@ -83,7 +87,7 @@ class PatchWriter:
         k, filterings, watches = self.k, self._patches.filterings, stage in ("outputs", "filters")
 
         def staged(start: Value, step: int) -> Pointer:
-            return self.stage + start * lanes + step * lanes
+            return self._stage + start * lanes + step * lanes
 
         total = k.variable(k.constant(0, self._tile.dtype).splat(lanes))
         extents = [filtering.inputs_of(stage) for filtering in filterings]

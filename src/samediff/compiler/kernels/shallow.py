@@ -179,8 +179,7 @@ class _Writer:
             unrolled.insert(0, looped.pop())
         # Weights come from main memory, so each of the first tiles fetches a share of the next.
         line = CACHE_LINE // c.tile.dtype.itemsize
-        shares = max(UNROLL * width // line, 1)
-        ahead = k.size(c.depth * (self.group * width)) + turn % shares * line
+        ahead = k.size(c.depth * (self.group * width)) + turn % c.tile.fetch_shares * line
 
         def weights(term: Value) -> Pointer:
             if self.streams_weights:

@@ -58,6 +58,11 @@ class Tile:
         return self.vectors * self.lanes
 
     @property
+    def fetch_shares(self) -> int:
+        """How many tiles fetch a panel between them, each at one line for its unrolled terms."""
+        return max(UNROLL * self.columns * self.dtype.itemsize // CACHE_LINE, 1)
+
+    @property
     def rows(self) -> int:
         """Beside the sums, one row of b and one element of a need registers; so does a product,
         where there is no fused multiply-add.
@@ -130,9 +135,8 @@ def multiply_tile(
     Weights come from main memory, so each of the first tiles fetches a share of the next panel.
     """
     a, segment_offsets, segments, length, stride = terms
-    shares = max(UNROLL * tile.columns * tile.dtype.itemsize // CACHE_LINE, 1)
     lines = segments * length // UNROLL
-    ahead = panel.following.of(BYTE) + rows.number.min(shares - 1) * (lines * CACHE_LINE)
+    ahead = panel.following.of(BYTE) + rows.number.min(tile.fetch_shares - 1) * (lines * CACHE_LINE)
     places = a, panel.start, sums, row_offsets + rows.top, segment_offsets, ahead
     counts = rows.height, segments, length, stride, a.k.index(adds)
     function = a.k.address_of(_tile_product(tile, terms.spacing, tile.vectors))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from samediff.compiler.buffers import THREADS, Buffer, evenly_shared
+from samediff.compiler.buffers import Buffer, evenly_shared, spare_threads
 from samediff.compiler.kernels.emission import Scope
 from samediff.compiler.kernels.epilogue import Epilogue
 from samediff.compiler.kernels.images import Images, bindings_of
@@ -17,7 +17,7 @@ from samediff.compiler.kernels.patches import Patches, PatchWriter, spaced_out
 from samediff.compiler.kernels.tile import Panel, Terms, Tile, multiply_tile, tile_rows
 from samediff.compiler.machine.values import Pointer, Value
 from samediff.core.dtypes import INT64
-from samediff.core.sizes import ceildiv, floordiv, maximum, minimum
+from samediff.core.sizes import ceildiv
 
 # The transformed inputs of a block are read once for each pair of panels, so they should stay in
 # a second-level cache. But each block reads all the weights, so it must not be very small.
@@ -54,9 +54,8 @@ class _Writer:
         fitting = _BLOCK_BYTES // (self.points * self.channels * tile.dtype.itemsize * tile.rows)
         self.block_patches = min(max(fitting, _LEAST_TILES), _MOST_TILES) * tile.rows
         # Threads share the blocks evenly or, where those are too few, each block's columns.
-        threads = THREADS.size
         self.blocks = evenly_shared(ceildiv(c.patches.count, self.block_patches))
-        self.shares = minimum(maximum(floordiv(threads, self.blocks * self.groups), 1), self.panels)
+        self.shares = spare_threads(self.blocks * self.groups, self.panels)
         self.panels_at_once = min(max(_COLUMNS_AT_ONCE // tile.columns, 1), self.panels)
 
         self.input_stride = spaced_out(self.block_patches * self.channels)
@@ -116,10 +115,7 @@ class _Writer:
         def read(start: Value, step: int) -> Value:
             return (products + start * stride + step * stride).load(width)
 
-        def output(start: Value, step: int = 0) -> Pointer:
-            return self.patches.stage + start * width + step * width
-
-        self.patches.transform("outputs", width, read, output)
+        self.patches.transform("outputs", width, read, self.patches.staged)
         entry, *corner = self.patches.corner(patch)
         axes = zip(c.patches.counts, corner, c.patches.filterings, c.patches.dilations)
         extents = [
@@ -130,4 +126,4 @@ class _Writer:
             strides = map(Value.__mul__, steps, c.patches.dilations)
             place = [group, entry, *map(Value.__add__, corner, strides)]
             scope = Scope(k, bindings_of(c.epilogue.result.index[:-1], place))
-            c.epilogue.finish_row(scope, c.tile, output(point), panel)
+            c.epilogue.finish_row(scope, c.tile, self.patches.staged(point), panel)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from samediff.compiler.buffers import THREADS, Buffer
+from samediff.compiler.buffers import Buffer, spare_threads
 from samediff.compiler.kernels.images import Images
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.patches import Patches, PatchWriter, spaced_out
@@ -72,7 +72,7 @@ class _Writer:
         c, k, size, dtype = self.c, self.k, self.k.size, self.c.tile.dtype
         groups, parts = c.sums.shape[:2]
         # Where parts are too few, threads share each one's columns.
-        shares = minimum(maximum(floordiv(THREADS.size, groups * parts), 1), self.panels)
+        shares = spare_threads(groups * parts, self.panels)
         self.readers = [PatchWriter(k, c.tile, c.patches, x) for x in (c.images, c.gradients)]
         self.inputs = k.scratch(dtype, -(-self.channels // _BAND) * self.points * self.input_stride)
         self.gradients = k.scratch(dtype, self.panels * self.points * self.gradient_stride)
@@ -141,16 +141,13 @@ class _Writer:
         def read(start: Value, step: int) -> Value:
             return (products + start * stride + step * stride).load(width)
 
-        def staged(start: Value, step: int = 0) -> Pointer:
-            return writer.stage + start * width + step * width
-
-        writer.transform("filters", width, read, staged)
+        writer.transform("filters", width, read, writer.staged)
         with writer.positions(kernel) as (taps, point):
             position = part
             for tap, count in zip([*taps, channel], [*kernel, self.channels]):
                 position = position * count + tap
             target = k.pointer(c.sums) + position * columns + panel * width
-            total = k.variable(staged(point).load(width))
+            total = k.variable(writer.staged(point).load(width))
             with k.when(~is_first):
                 total.value += target.load(width)
             target.store(total.value)
