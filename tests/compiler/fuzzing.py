@@ -154,9 +154,6 @@ class Trial:
         names = [y.name for y in (*self.outputs, *self.updates)]
         noisy = None
         for number, (name, a, b) in enumerate(zip(names, found, expected, strict=True)):
-            if a.shape != b.shape and a.size == b.size == 0 and "Literal(-1," in str(self):
-                self.counts["empty results of a reshape, whose -1 could be any size"] += 1
-                continue
             assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{name} is {a.shape} on {shapes}"
             if (wrong := _distance(a, b) > _slack(b)).any():
                 noisy = noisy or [_run_with_noise(reference, feeds, seed) for seed in range(6)]
@@ -215,9 +212,6 @@ def _run_with_noise(reference, feeds, seed):
             (size,) = evaluate_op(op, [np.abs(x) if is_float(x.dtype) else x for x in inputs])
         if op.op_name == "contract" and size.size:  # Winograd's errors spread to windows of zeros
             size = np.where(size == 0, size.mean(), size)
-        if op.op_name == "reduce_prod":  # in another order, a part of it may overflow
-            (most,) = evaluate_op(op, [np.maximum(np.abs(inputs[0]), 1).astype(inputs[0].dtype)])
-            y = np.where(np.isinf(most), np.nan, y)
         noise = ml_dtypes.finfo(outputs[0].dtype).eps * size * rng.uniform(-2, 2, y.shape)
         y = np.where(np.isfinite(noise), y + noise, y)
         if op.op_name in SUMS:

@@ -121,3 +121,12 @@ def test_a_sum_of_no_terms_reads_nothing(graph, monkeypatch):
     x = graph.placeholder("x", shape := (2, 0, 2, 4))
     y = Convolution(padding="same", groups=2)(x, graph.var("w", np.ones((2, 0, 3, 1), "f4")))
     np.testing.assert_array_equal(y.eval({x: np.ones(shape)}), np.zeros((2, 2, 2, 4)))
+
+
+@pytest.mark.parametrize(("dtype", "power"), [("f4", 100), ("f8", 900)])
+@pytest.mark.parametrize("count", [2, 40])
+def test_a_product_survives_a_part_that_overflows(dtype, power, count, graph):
+    large, small = [2.0**power] * count, [2.0**-power] * count
+    rows = [[*large, *small, -3], [*small, *large, 5], [*large, *large, 0], [*large, *large, -1]]
+    y = graph.placeholder("x", (4, 2 * count + 1), dtype).prod(1)
+    np.testing.assert_allclose(y.eval({"x": np.array(rows, dtype)}), [-3, 5, 0, -np.inf], 1e-10)

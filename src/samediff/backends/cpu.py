@@ -48,7 +48,12 @@ class Call(NamedTuple):
 
 class CompiledExecutable:
     def __init__(
-        self, task: Task, options: Options, lock: GraphLock, allows_winograd: bool = True
+        self,
+        task: Task,
+        options: Options,
+        lock: GraphLock,
+        allows_winograd: bool = True,
+        fixes_sizes: bool = False,
     ) -> None:
         self.task, self._options, self._lock = task, options, lock
         self._graph_versions = {y.graph: y.graph.version for y in task.results}
@@ -56,6 +61,7 @@ class CompiledExecutable:
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
         self._changing = [x.weight for x in task.new_values if x.weight is not None]
         self._pinned: frozenset[int] = frozenset()
+        self._fixes_sizes = fixes_sizes
         self._programs: dict[Hashable, Loaded] = {}
         self._calls: dict[Hashable, Call] = {}
         self._recyclers: defaultdict[int, Recycler] = defaultdict(Recycler)
@@ -76,6 +82,8 @@ class CompiledExecutable:
             return outputs
         if status == cells.NOT_FINITE:
             return self._without_winograd(values, run_number)
+        if status == cells.UNUSUAL_SIZES:
+            return self._assuming_less(values, run_number)
         if status:
             self._raise_cause(values, run_number)
         return outputs
@@ -98,11 +106,23 @@ class CompiledExecutable:
     @functools.cached_property
     def _without_winograd(self) -> CompiledExecutable:
         self._require_unedited()
-        return CompiledExecutable(self.task, self._options, self._lock, allows_winograd=False)
+        return CompiledExecutable(self.task, self._options, self._lock, False, self._fixes_sizes)
+
+    @functools.cached_property
+    def _assuming_less(self) -> CompiledExecutable | ReferenceExecutable:
+        """Fixed sizes leave nothing to assume, unless others depend on data."""
+        with self._lock.held():
+            self._require_unedited()
+            if self._fixes_sizes:
+                return ReferenceExecutable(self.task, self._lock)
+            allows_winograd = self._settings.allows_winograd
+            return CompiledExecutable(self.task, self._options, self._lock, allows_winograd, True)
 
     def _call_for(self, values: Sequence[Any], run_number: int) -> Call:
         pinned = self._pinned
-        key, _, sizes = specialisation = specialise(self.task.inputs, values, pinned)
+        key, _, sizes = specialisation = specialise(
+            self.task.inputs, values, pinned, self._fixes_sizes
+        )
         if (loaded := self._programs.get(key)) is None:
             with self._lock.held():
                 if key not in self._programs and pinned is self._pinned:

@@ -23,9 +23,9 @@ class Specialisation(NamedTuple):
 
 
 def specialise(
-    inputs: Sequence[SDVariable], values: Sequence[Any], pinned: Collection[int]
+    inputs: Sequence[SDVariable], values: Sequence[Any], pinned: Collection[int], fixes_sizes: bool
 ) -> Specialisation:
-    """Sizes stay open, unless they were declared. The `pinned` inputs become constants.
+    """Sizes stay open, unless declared or `fixes_sizes`. The `pinned` inputs become constants.
 
     A name in a file does not prove that two sizes are equal, but when they also are, they share
     a symbol here. A run in which they differ gets a program of its own.
@@ -37,6 +37,10 @@ def specialise(
     for position, (x, value) in enumerate(zip(inputs, values)):
         if position in pinned or not isinstance(x.type, TensorType):
             kinds.append(TensorType.of(value.copy()) if position in pinned else x.type)
+            key.append(kinds[-1])
+            continue
+        if fixes_sizes:
+            kinds.append(TensorType(x.dtype, value.shape))
             key.append(kinds[-1])
             continue
         shape: list[Size] = []

@@ -32,7 +32,7 @@ from samediff.compiler.steps import (
     Step,
     all_steps,
 )
-from samediff.core.checks import shape_text
+from samediff.core.checks import Assumption, shape_text
 from samediff.core.dtypes import FLOAT64, INT64
 from samediff.core.sizes import (
     LONGEST_AXIS,
@@ -165,14 +165,15 @@ class DriverWriter:
                     done.when(~self._holds(condition))
 
     def _check(self, margin: Size) -> None:
-        self.fail_when(self.size(margin) < 0)
+        status = cells.UNUSUAL_SIZES if isinstance(margin, Assumption) else cells.FAILED
+        self.fail_when(self.size(margin) < 0, status)
         if bounds(margin)[0] < -(2**63):
             # Sizes may be so large that their product wraps around to one that fits.
             terms = (
                 self._rough_product([factor, *(atom.size for atom in atoms)])
                 for atoms, factor in terms_of(margin).items()
             )
-            self.fail_when(functools.reduce(operator.add, terms) < -(2.0**62))
+            self.fail_when(functools.reduce(operator.add, terms) < -(2.0**62), status)
 
     def _rough_product(self, sizes: Sequence[Size]) -> Value:
         """In floats, where a product that is far too large cannot wrap around to a small one."""
@@ -224,9 +225,9 @@ class DriverWriter:
         with self.k.when(self.frame[cells.STATUS].ne(0)):
             self.k.leave()
 
-    def fail_when(self, condition: Value) -> None:
+    def fail_when(self, condition: Value, status: int = cells.FAILED) -> None:
         with self.k.when(condition):
-            self.frame[cells.STATUS] = cells.FAILED
+            self.frame[cells.STATUS] = status
             self.k.leave()
 
     def address(self, buffer: Buffer) -> Value:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from samediff.compiler.convolutions import lower_depthwise
 from samediff.compiler.group_norms import GROUP_NORM_RULES
+from samediff.compiler.long_products import multiply_within_range
 from samediff.compiler.lowered_ops import (
     Branch,
     Commit,
@@ -64,6 +65,7 @@ class Lowering(RewritingGraph):
             [
                 Rule((DynamicCustomOp,), self._read_sizes),
                 *SIMPLIFICATIONS,
+                multiply_within_range,
                 share_out_reduction,
                 reduce_in_blocks,
                 *GROUP_NORM_RULES,

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from samediff.core.errors import ShapeError
-from samediff.core.sizes import Shape, Size, bounds, broadcast, is_nonnegative
+from samediff.core.sizes import Shape, Size, SizeExpr, bounds, broadcast, is_nonnegative, maximum
 
 _pending: ContextVar[list[Size] | None] = ContextVar("pending checks", default=None)
 
@@ -27,6 +27,21 @@ def may_be_nonnegative(size: Size) -> bool:
     if (checks := _pending.get()) is not None and not is_nonnegative(size):
         checks.append(size)
     return True
+
+
+class Assumption(SizeExpr):
+    """A check that inference relied on. Sizes that fail it are valid, but need another program."""
+
+
+def assume_nonnegative(size: Size) -> None:
+    """Go on as if `size >= 0`, as it is for all usual sizes, so that expressions stay simple."""
+    checks = _pending.get()
+    if checks is not None and isinstance(size, SizeExpr) and not is_nonnegative(size):
+        checks.append(Assumption(size.terms))
+
+
+def assume_nonzero(size: Size) -> None:
+    assume_nonnegative((size if is_nonnegative(size) else maximum(size, -size)) - 1)
 
 
 def may_be_equal(a: Size, b: Size) -> bool:

@@ -264,7 +264,7 @@ def coefficient_of(size: Size, symbol: Symbol) -> Size | None:
 
 
 def floordiv(a: Size, b: Size) -> Size:
-    """a // b, rounded down. Dividing by the integer 0 gives 0 (but n // n is always 1)."""
+    """a // b, rounded down. Dividing by 0 gives 0, unless the divisor `cancels`."""
     if isinstance(b, int):
         if isinstance(a, int) or b == 0:
             return a // b if b else 0
@@ -280,6 +280,11 @@ def floordiv(a: Size, b: Size) -> Size:
             reduced = from_terms({term: c // common for term, c in rest.terms.items()})
             return quotient + floordiv(reduced, b // common)
     return quotient + _call("floordiv", (rest, b))
+
+
+def cancels(a: Size, b: Size) -> bool:
+    """Whether `floordiv` takes a factor `b` out of `a`, which is right unless `b` comes to 0."""
+    return isinstance(b, SizeExpr) and _divide_terms(a, b)[0] != 0
 
 
 def ceildiv(a: Size, b: Size) -> Size:

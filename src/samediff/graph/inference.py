@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from samediff.core.checks import collecting_checks
-from samediff.core.dtypes import BOOL, INT32, INT64, STRING
+from samediff.core.checks import assume_nonnegative, collecting_checks
+from samediff.core.dtypes import BOOL, INT32, INT64, STRING, Array, DataType
 from samediff.core.errors import SameDiffError
 from samediff.core.limits import MOST_FOLDED_CHARACTERS, require_possible
-from samediff.core.sizes import Size, next_serial, symbols_in, terms_of
+from samediff.core.sizes import Size, SizeExpr, next_serial, symbols_in, terms_of
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.evaluation import evaluate_op, has_ops_inside
 
@@ -75,7 +75,8 @@ def _inferred(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> Sequence[Valu
         if elements is not None:
             elements = np.array(elements, object).reshape(results[0].static_shape or ())
             if not any(map(_may_overflow, elements.flat)):
-                return [TensorType.holding(results[0].dtype, elements)]
+                dtype = results[0].dtype
+                return [TensorType.holding(dtype, _within_range(dtype, elements))]
     return outputs
 
 
@@ -91,13 +92,28 @@ def _folded(op: DynamicCustomOp, inputs: Sequence[TensorType]) -> list[TensorTyp
 
 
 def _may_overflow(element: object) -> bool:
-    """Machine integers wrap around and symbolic ones do not, so those are kept to modest sizes."""
+    """Whether it is so large that it is better computed as data, which wraps around."""
     if isinstance(element, int):
         return not -(2**63) <= element < 2**63
     return element is not None and any(
         abs(coefficient) >= 2**31 or len(monomial) > 8
         for monomial, coefficient in terms_of(element).items()  # type: ignore[arg-type]
     )
+
+
+def _within_range(dtype: DataType, elements: Array) -> Array:
+    """Numbers wrap around as the machine's do. Symbolic ones cannot, and are assumed not to."""
+    if dtype == BOOL:
+        return elements
+    # In int64, the check itself needs a bit to spare.
+    limit = 2**31 if dtype == INT32 else 2**62
+    for place, element in np.ndenumerate(elements):
+        if isinstance(element, SizeExpr):
+            assume_nonnegative(limit - 1 - element)
+            assume_nonnegative(limit + element)
+        elif element is not None and dtype == INT32:
+            elements[place] = (element + limit) % (2 * limit) - limit
+    return elements
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from samediff.core import sizes
+from samediff.core.checks import assume_nonzero
 from samediff.core.dtypes import BOOL, FLOAT64, Array, DataType, is_float, is_integer
 from samediff.core.sizes import Size
 from samediff.graph.calling import Operand
@@ -87,6 +88,8 @@ class FloorDivide(Binary):
     function = np.floor_divide
 
     def on_sizes(self, a: Size, b: Size) -> Size:
+        if sizes.cancels(a, b):
+            assume_nonzero(b)
         return sizes.floordiv(a, b)
 
     def partials(self, *_: SDVariable) -> Gradients:

@@ -100,6 +100,19 @@ class ReduceProd(Reduce):
 
     op_name = "reduce_prod"
     function = np.multiply
+    # How far the exponential of a sum of float64 logarithms may be from the product.
+    TOLERANCE = 1e-9
+
+    def reference(self, x: Array) -> list[Array]:
+        if not is_float(x.dtype):
+            return super().reference(x)
+        # Part of a product may leave the range that the whole is in. Logarithms do not.
+        wide = x.astype(FLOAT64)
+        (direct,) = super().reference(wide)
+        logarithm = np.log(abs(wide)).sum(self.axes, keepdims=self.keepdims)
+        rough = np.exp(logarithm) * super().reference(np.copysign(1, wide))[0]
+        is_sound = abs(direct / rough - 1) <= self.TOLERANCE
+        return [np.where(is_sound, direct, rough).astype(x.dtype)]
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         # The product of all other elements, with zeros set apart so that nothing divides by one.

@@ -8,7 +8,14 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from samediff.core import sizes
-from samediff.core.checks import may_be_equal, may_be_nonnegative, shape_text
+from samediff.core.checks import (
+    assume_nonnegative,
+    assume_nonzero,
+    collecting_checks,
+    may_be_equal,
+    may_be_nonnegative,
+    shape_text,
+)
 from samediff.core.dtypes import INT64, STRING, Array, DataType
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import Shape, Size, fresh_size, product
@@ -134,8 +141,10 @@ class Reshape(Movement):
 
     def output_shapes(self, x: TensorType, shape: TensorType) -> list[Shape]:
         target = shape.as_sizes()
-        # A size that was computed from other sizes is never -1, but one read from data may be.
-        is_rest = [sizes.is_less(size, 0) if _may_be_negative(size) else 0 for size in target]
+        with collecting_checks(None):
+            may_fit = x.shape is None or may_be_equal(product(x.dims), product(target))
+        is_usual = may_fit or -1 in target
+        is_rest = [_is_rest(size, is_usual) for size in target]
         if x.shape is None:
             return [
                 tuple(size if rest == 0 else fresh_size() for size, rest in zip(target, is_rest))
@@ -146,6 +155,8 @@ class Reshape(Movement):
         left, right = _without_common_factors(x.dims, given)
         if all(isinstance(rest, int) for rest in is_rest):
             remainder = sizes.floordiv(product(left), product(right))
+            if 1 in is_rest and remainder * product(right) != product(left):
+                assume_nonzero(product(right))  # or else zeros might cancel
         else:
             remainder = _ratio(left, right)
         result = tuple(
@@ -171,8 +182,13 @@ class Reshape(Movement):
         return [grad.reshape(shape_of(node.inputs[0]))]
 
 
-def _may_be_negative(size: Size) -> bool:
-    return size < 0 if isinstance(size, int) else any(symbol.signed for symbol in size.symbols)
+def _is_rest(size: Size, is_usual: bool) -> Size:
+    """1 where `size` is negative. In a usual shape, none is that was computed from other sizes."""
+    is_data = any(symbol.signed for symbol in sizes.symbols_in(size))
+    if is_data or not is_usual or sizes.bounds(size)[1] < 0:
+        return sizes.is_less(size, 0)
+    assume_nonnegative(size)
+    return 0
 
 
 def _ratio(a: Sequence[Size], b: Sequence[Size]) -> Size:

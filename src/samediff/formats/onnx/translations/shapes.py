@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from samediff.core.checks import may_be_equal
+from samediff.core.checks import assume_nonnegative, assume_nonzero, may_be_equal
 from samediff.core.errors import ShapeError
 from samediff.core.limits import MOST_OUTPUTS, require_output_count
+from samediff.core.sizes import SizeExpr, is_equal
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import is_given
 from samediff.formats.operands import axis_of, chosen, integers
@@ -31,11 +32,17 @@ equivalent("Tile")(lambda: Tile())
 
 @translation("Reshape")
 def reshape(x: SDVariable, shape: SDVariable, *, allowzero: int = 0) -> SDVariable:
-    """A size of 0 copies the input's. One computed from other sizes is taken as it is."""
+    """A size of 0 copies the input's."""
     if allowzero:
         return x.reshape(shape)
     shape.fixed_dim(0)
     known = shape.tensor_type.elements.tolist()
+    for axis, element in enumerate(known):
+        # One that is computed from other sizes is 0, as a rule, only where the input's is too.
+        if isinstance(element, SizeExpr) and x.shape is None:
+            assume_nonzero(element)
+        elif isinstance(element, SizeExpr) and axis < x.ndim:
+            assume_nonnegative(is_equal(x.dims[axis], 0) - is_equal(element, 0))
     if not any(element is None or element == 0 for element in known):
         return x.reshape(shape)
     sizes = as_dims(shape)
