@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,6 +36,18 @@ elif case == "exit":
     if rank == 1:
         sys.exit("the disk of rank 1 is gone")
     graph.fit(examples())
+elif case in ("early", "abrupt", "quiet"):
+    if rank == 1:
+        print("the disk of rank 1 is gone", file=sys.stderr, flush=True)
+        os._exit(3) if case == "abrupt" else sys.exit(3 if case == "early" else 0)
+    regression().fit(examples())
+elif case == "shares":
+    regression().fit_batch({name: array[rank::2] for name, array in examples(8).items()})
+elif case == "apart":
+    subprocess.run([sys.executable, "-c", "import samediff"], check=True, close_fds=False)
+    if rank == 0:
+        regression(data_parallel=False).fit(examples())
+    sys.exit()
 elif case == "unlike":
     regression(dtype=["float32", "float64"][rank]).fit(examples())
 

@@ -36,7 +36,9 @@ def test_two_ranks_reach_the_weights_of_one_process(tmp_path):
         assert len(list((tmp_path / "two" / name).iterdir())) == 2  # one writer, two epochs
 
 
-@pytest.mark.parametrize("case", ["before", "during", "between", "exit"])
+@pytest.mark.parametrize(
+    "case", ["before", "during", "between", "exit", "early", "abrupt", "quiet"]
+)
 def test_a_failing_rank_ends_the_job_with_its_error(case, tmp_path):
     result = job(tmp_path, case, MPIEXEC, "-n", "2")
     assert result.returncode != 0
@@ -49,8 +51,21 @@ def test_ranks_with_different_models_are_refused(tmp_path):
     assert "the weights that rank 1 trains differ from rank 0's" in result.stderr
 
 
-def test_the_launcher_of_another_library_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+def test_ranks_with_different_batches_are_refused(tmp_path):
+    result = job(tmp_path, "shares", MPIEXEC, "-n", "2")
+    assert result.returncode != 0
+    assert "rank 1 is fed other values" in result.stderr
+
+
+def test_ranks_that_work_apart_may_start_children_and_end_at_any_time(tmp_path):
+    result = job(tmp_path, "apart", MPIEXEC, "-n", "2")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("variables", ["OMPI_COMM_WORLD_SIZE=2", "RANK=0 WORLD_SIZE=2"])
+def test_a_launcher_that_mpi_does_not_know_is_refused(variables, tmp_path, monkeypatch):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
     assert "Use the mpiexec that came with that library" in job(tmp_path, "train").stderr
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from samediff.backends.executable import Executable
 from samediff.backends.feeds import Feeds, require_mapping
-from samediff.core.dtypes import Array
+from samediff.core.dtypes import Array, as_array
 from samediff.graph.variable import SDVariable, Weight
 from samediff.training.data import example_count, rows_of
 from samediff.training.parallel import Ranks
@@ -80,6 +80,8 @@ class SummingStepper(Stepper):
         return results if math.isfinite(results[0]) else self._fault(feeds, number)
 
     def _accumulate_shards(self, ranks: Ranks, feeds: Feeds, count: int) -> list[Array]:
+        arrays = {getattr(key, "name", key): as_array(value) for key, value in feeds.items()}
+        ranks.require_same_batch(arrays)
         rows = ranks.shard(count)
         size, number = rows.stop - rows.start, self.state.batches * ranks.size + ranks.rank
         mine = self._accumulate(rows_of(feeds, rows, count), size, number) if size else None

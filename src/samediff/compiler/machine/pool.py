@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import os
 import threading
-from pathlib import Path
 
 import numpy as np
 
@@ -69,25 +67,18 @@ class Pool:
                     _python.PyThread_start_new_thread(main, ctypes.c_void_p(self.address + row * 8))
 
 
-POOL = Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.reset)
-
-
 @functools.cache
 def default_threads() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
-    for files in quotas:
-        try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):  # no such controller, or the quota is "max"
-            continue
-        if quota > 0:
-            return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+    import loky
+
+    return int(loky.cpu_count())
+
+
+POOL = Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.reset)
+    os.register_at_fork(after_in_child=default_threads.cache_clear)  # a child may be pinned
 
 
 def _row(pool: Pointer, thread: Value | int) -> Pointer:
