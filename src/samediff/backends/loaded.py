@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from samediff.backends.allocation import aligned_bytes
 from samediff.backends.feeds import handed_over
+from samediff.backends.packed_weights import Edition, Packing
 from samediff.backends.paging import Preparing
 from samediff.backends.workspace import Workspace
 from samediff.compiler.buffers import Buffer
@@ -29,6 +30,9 @@ _WRITABLE = DENSE | 0x400
 EDITED = "the graph was edited while this call was under way. Make the call again."
 
 _version = operator.attrgetter("version")
+# The programs of each graph.
+_programs: weakref.WeakKeyDictionary[GraphLock, weakref.WeakSet[Loaded]]
+_programs = weakref.WeakKeyDictionary()
 
 
 class Loaded:
@@ -50,12 +54,18 @@ class Loaded:
         self._setting = program.target, threads, training
         # The workspaces that no run is using.
         self._idle: list[Workspace] = []
-        self._watched = [*program.weights.values(), *program.sources.values()]
+        sources = program.preparation.sources if program.preparation else {}
+        self._watched = [*program.weights.values(), *sources.values()]
         is_changing = map(set(changing).__contains__, self._watched)
         self._versions_per_run = [2 if changes else 0 for changes in is_changing]
         # The arrays of a run, after the lock's `updates` and the weights' versions as they were.
         self._arrays: tuple[int, list[int], tuple[Array, ...]] = lock.updates, [-1], ()
-        self._prepared: tuple[list[int] | None, tuple[Array, ...]] = None, ()
+        # They are kept from being freed, while they are current.
+        self._packed: dict[Edition, Array] = {}
+        self._source_versions: list[int] | None = None
+        self._prepared: tuple[Array, ...] = ()
+        self._siblings = _programs.setdefault(lock, weakref.WeakSet())
+        self._siblings.add(self)
         self._is_plain = not program.needs_python
 
     def workspace(self) -> Workspace:
@@ -174,19 +184,32 @@ class Loaded:
             if weight.array.flags.num & _WRITABLE != _WRITABLE:
                 weight.array = np.array(weight.array, order="C")
                 weight.version += 1
+        # What is stale goes first, so that the new takes its room. A program that is not run again
+        # would otherwise keep its own copy of the old weights.
+        for loaded in list(self._siblings):
+            loaded._forget_stale()
         versions = list(map(_version, self._watched))
-        if (sources := versions[len(program.weights) :]) != self._prepared[0]:
-            # The old forms go first, unless a run still has them, so that the new take their room.
-            self._arrays, self._prepared = (self._lock.updates, [-1], ()), (None, ())
-            prepared = tuple(aligned_bytes(cast(int, buffer.bytes)) for buffer in program.prepared)
-            if program.preparation is not None:
+        sources = versions[len(program.weights) :]
+        if (preparation := program.preparation) and sources != self._source_versions:
+            packing = Packing(preparation)
+            if packing.due.any():
                 workspace = Preparing(program, *self._setting[1:])
-                arrays = _arrays(program.sources)
-                if status := workspace.enter(prepared, arrays):
+                arrays = (*_arrays(preparation.sources), *packing.due)
+                if status := workspace.enter(packing.arrays, arrays):
                     return status
-            self._prepared = sources, prepared
-        self._arrays = self._lock.updates, versions, (*_arrays(program.weights), *self._prepared[1])
+                packing.share()
+            self._packed, self._prepared = packing.by_edition, packing.arrays
+            self._source_versions = sources
+        self._arrays = self._lock.updates, versions, (*_arrays(program.weights), *self._prepared)
         return 0
+
+    def _forget_stale(self) -> None:
+        versions = list(map(_version, self._watched))
+        if versions != self._arrays[1]:
+            self._arrays = self._lock.updates, [-1], ()
+        if self._packed and versions[len(self.program.weights) :] != self._source_versions:
+            self._source_versions, self._prepared = None, ()
+            self._packed = {key: array for key, array in self._packed.items() if key.is_current}
 
 
 def _arrays(weights: Mapping[Buffer, Weight]) -> tuple[Array, ...]:

@@ -27,10 +27,11 @@ class Preparing(Workspace):
 
     def __init__(self, program: Program, threads: int, training: bool) -> None:
         assert program.preparation is not None
-        super().__init__(program.preparation, program.target, threads, training)
+        sources = program.preparation.sources.values()
+        super().__init__(program.preparation.driver, program.target, threads, training)
         read = set(program.weights.values())
-        _page_out(w for w in dict.fromkeys(program.sources.values()) if w not in read)
-        bases: Iterable[object] = (weight.array.base for weight in program.sources.values())
+        _page_out(w for w in dict.fromkeys(sources) if w not in read)
+        bases: Iterable[object] = (weight.array.base for weight in sources)
         self._files = {base for base in bases if isinstance(base, _Paged)}
         self.frame[cells.IS_TRACING] = bool(self._files)  # for a request after each kernel
 

@@ -13,6 +13,7 @@ from samediff.compiler.driver import Driver
 from samediff.compiler.lowered_ops import Region
 from samediff.compiler.lowering import RUN_NUMBER
 from samediff.compiler.machine.target import Target
+from samediff.compiler.preparation import Preparation, build_preparation
 from samediff.compiler.scheduling import Scheduler
 from samediff.compiler.steps import Boxed, Keep, OpStep, Place, Step, all_steps
 from samediff.core.sizes import Symbol, symbols_in
@@ -21,10 +22,7 @@ from samediff.graph.variable import Weight
 
 @dataclass(frozen=True)
 class Program:
-    """`driver` takes the arrays of `inputs` and `allocated`, then of `weights` and `prepared`.
-
-    `preparation` takes those of `prepared`, which it fills, and then of `sources`.
-    """
+    """`driver` takes the arrays of `inputs`, `allocated`, `weights` and the prepared results."""
 
     target: Target
     driver: Driver
@@ -36,9 +34,7 @@ class Program:
     allocated: Sequence[Buffer]
     weights: Mapping[Buffer, Weight]
     boxed_weights: Mapping[Boxed, Weight]
-    preparation: Driver | None
-    prepared: Sequence[Buffer]
-    sources: Mapping[Buffer, Weight]
+    preparation: Preparation | None
 
     @property
     def needs_python(self) -> bool:
@@ -75,6 +71,7 @@ def build_program(
     shared = set(read) - set(weights)
     prepared = [buffer for buffer in made if buffer in shared]
     arrays = [*(x for x in inputs if isinstance(x, Buffer)), *allocated, *weights, *prepared]
+    stored = {x.weight for x in region.graph.variables}
     return Program(
         target,
         Driver(target, steps, symbols, arrays, allocated),
@@ -84,11 +81,9 @@ def build_program(
         allocated,
         weights,
         {place: weight for place, weight in scheduler.weights.items() if isinstance(place, Boxed)},
-        Driver(target, scheduler.preparation, [], [*prepared, *sources], prepared)
+        build_preparation(target, scheduler.preparation, sources, prepared, stored)
         if prepared
         else None,
-        prepared,
-        sources,
     )
 
 
