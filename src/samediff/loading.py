@@ -15,7 +15,7 @@ import numpy as np
 from samediff.backends.allocation import making_room_for
 from samediff.backends.options import BackendName, Precision
 from samediff.core.dtypes import Array
-from samediff.core.errors import ArgumentError, FileError, SameDiffError
+from samediff.core.errors import ArgumentError, FileError, OutOfMemoryError, SameDiffError
 from samediff.core.limits import unpacking
 from samediff.facade.samediff import SameDiff
 from samediff.formats.nd4j.arrays import is_array_file, read_array
@@ -98,6 +98,10 @@ def _opening(source: object) -> Iterator[Path]:
         if not error.where.startswith((name, str(Path(name)))):
             error.where = f"{name}, {error.where}" if error.where else name
         raise
+    except MemoryError:
+        raise OutOfMemoryError(
+            "there is not enough memory to read it. Check that it is the right file.", name
+        ) from None
 
 
 def _is_model_proto(source: object) -> bool:

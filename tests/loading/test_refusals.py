@@ -50,6 +50,7 @@ REFUSALS = [
     ("reply.onnx", b"Entry not found", "text, beginning 'Entry not found'"),
     ("m.keras", zipped({"config.json": "{}", "model.weights.h5": ""}), r"m\.keras'\)\.export"),
     ("m.h5", b"\x89HDF\r\n\x1a\n" + bytes(9), r"Keras.*HDF5.*\.export"),
+    ("m.weights.h5", b"\x89HDF\r\n\x1a\n" + bytes(9), r"no graph.*load_weights\(.*\.export"),
     ("m.pt", zipped({"m/data.pkl": "", "m/data/0": ""}), r"PyTorch.*torch\.onnx\.export"),
     ("old.pth", pickle.dumps(1, 2), r"pickle.*torch\.onnx\.export"),
     ("m.tflite", b"\x1c\0\0\0TFL3" + bytes(40), r"Lite.*--tflite \S*m\.tflite"),
@@ -143,3 +144,22 @@ def test_a_zip_may_not_unpack_without_end(tmp_path, monkeypatch):
     (tmp_path / "m.samediff").write_bytes(zipped({"samediff.json": " " * 10**6}))
     with pytest.raises(samediff.SameDiffError, match="would unpack to 1,000,000 bytes"):
         samediff.load(tmp_path / "m.samediff")
+
+
+@pytest.mark.parametrize("name", ["m.pb", "m.fb", "m.onnx"])
+def test_a_huge_file_that_is_no_model_is_not_read(tmp_path, name):
+    with open(tmp_path / name, "wb") as file:
+        file.write(b"\xaa\x06\x80\x80\x80\x80\x0c")  # the start of a field of 3 GiB
+        file.truncate(2**32)
+    with pytest.raises(samediff.SameDiffError, match=r"no (ONNX )?model"):
+        samediff.load(tmp_path / name)
+
+
+def test_a_file_that_does_not_fit_in_memory_is_named(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise MemoryError
+
+    (tmp_path / "m.onnx").write_bytes(MODEL)
+    monkeypatch.setattr("samediff.formats.onnx.reading.split_model", fail)
+    with pytest.raises(samediff.SameDiffError, match=r"m\.onnx.*not enough memory"):
+        samediff.load(tmp_path / "m.onnx")

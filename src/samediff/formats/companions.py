@@ -1,5 +1,6 @@
 """Reading the files that belong to a model, without leaving its folder."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -29,6 +30,11 @@ def read_companion(model: Path, name: str, offset: int = 0, size: int | None = N
         count_unpacked(size, "its data")  # any number of tensors may point to the same bytes
         file.seek(offset)
         return file.read(size)
+
+
+def companion_sha1(model: Path, name: str) -> str:
+    with _located(model, name).open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha1(usedforsecurity=False)).hexdigest()
 
 
 def _located(model: Path, name: str) -> Path:

@@ -34,6 +34,15 @@ _KERAS = (
     "it is a Keras model. Convert it with keras.saving.load_model({path}).export('saved_model'), "
     "and load that folder."
 )
+_KERAS_HDF5 = (
+    _KERAS.replace("Keras model", "Keras model in HDF5 form")
+    + " If it holds only weights, build the model with its own code and use model.load_weights."
+)
+_KERAS_WEIGHTS_NAME = r"\.weights(_\d+)?\.h5\Z"  # Keras numbers the shards of a large model
+_KERAS_WEIGHTS = (
+    "it holds the weights of a Keras model, but no graph. Build the model with its own code, call "
+    "model.load_weights({path}) and model.export('saved_model'), and load that folder."
+)
 _PYTORCH = (
     "it is a PyTorch file, which needs PyTorch and often the model's code. Load it there, and "
     "convert it with torch.onnx.export(model, (example_input,), 'model.onnx')."
@@ -67,7 +76,7 @@ STAND_INS = {
     ),
 }
 _SIGNATURES = STAND_INS | {
-    rb"\x89HDF\r\n": _KERAS.replace("Keras model", "Keras model in HDF5 form"),
+    rb"\x89HDF\r\n": _KERAS_HDF5,
     rb"....TFL3": _TFLITE,
     rb"....ORTM": "it is in ONNX Runtime's own format. Load the .onnx file that it was made from.",
     rb".....\0\0\0\{\s*\"": _SAFETENSORS,
@@ -116,13 +125,13 @@ def recognise(path: Path) -> Format:
     if is_array_file(start):
         raise _refusal("it is an ND4J array. Read it with samediff.load_array({path}).", path)
     if found := _recognise_start(start, suffix):
-        return found
+        return _within_size(found, path)
     if suffix in _SUFFIXES:
         raise _refusal(_SUFFIXES[suffix], path)
     if suffix != ".pbtxt" and re.fullmatch(rb"[\t\r\n -~]+", start):
         raise FileError(f"it is text, beginning {start[:60].decode()!r}. {_WHAT_LOADS}")
     if suffix in _FORMAT_OF_SUFFIX:
-        return _FORMAT_OF_SUFFIX[suffix]
+        return _within_size(_FORMAT_OF_SUFFIX[suffix], path)
     raise FileError(f"it is no kind of model that is known. {_WHAT_LOADS}")
 
 
@@ -153,11 +162,26 @@ def is_flatbuffer(start: bytes) -> bool:
     return 8 <= offset <= 128 and offset % 4 == 0
 
 
+def is_onnx(start: bytes) -> bool:
+    """Protobuf has no magic number, but writes fields in order, and ONNX's first is its version."""
+    return bool(re.match(rb"\x08[\x02-\x7f][\x12\x1a\x22\x28\x32\x3a]", start))
+
+
+def _within_size(format: Format, path: Path) -> Format:
+    """Protobuf and FlatBuffers end at 2 GiB, and their readers would first load the whole file."""
+    is_one_message = format in (Format.TENSORFLOW, Format.ND4J) and path.suffix.lower() != ".pbtxt"
+    if is_one_message and (size := path.stat().st_size) >= 2**31:
+        raise FileError(
+            f"it has {size / 2**30:,.1f} GiB, and a graph of TensorFlow or ND4J has less than 2, "
+            f"so it is no model or it is damaged. {_WHAT_LOADS}"
+        )
+    return format
+
+
 def _recognise_start(start: bytes, suffix: str) -> Format | None:
     if is_flatbuffer(start):
         return Format.ND4J
-    # Protobuf has no magic number, but writes fields in order, and the first ones differ.
-    if re.match(rb"\x08[\x02-\x7f][\x12\x1a\x22\x28\x32\x3a]", start):  # ir_version
+    if is_onnx(start):
         return Format.ONNX
     graph_def = rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x0a[\x80-\xff]?[\x01-\x7f][\w./-]+\x12"
     text = rb"(\s|#[^\n]*\n)*(node|library|versions|saved_model_schema_version)\s*[{:]"
@@ -208,4 +232,6 @@ def _missing(path: Path) -> str:
 
 
 def _refusal(message: str, path: Path) -> FileError:
+    if message in (_KERAS, _KERAS_HDF5) and re.search(_KERAS_WEIGHTS_NAME, path.name.lower()):
+        message = _KERAS_WEIGHTS
     return FileError(message.format(path=repr(str(path)), argument=shlex.quote(str(path))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import safetensors.numpy
 from samediff.core.dtypes import STRING, Array, DataType, as_dtype, dtype_name, with_plain_booleans
 from samediff.core.errors import FileError
 
-# safetensors works on whole files in memory, so this bounds what saving and loading add to a model.
+# safetensors reads whole files in memory, so this bounds what loading adds to a model.
 SHARD_BYTES = 2**27
 
 
@@ -30,12 +31,13 @@ class ArrayWriter:
             self._shards.append({})
             self._room = SHARD_BYTES
         self._room -= array.nbytes
-        self._shards[-1][key] = _storable(array)
+        self._shards[-1][key] = array
         return record | {"file": _shard_name(len(self._shards) - 1), "key": key}
 
-    def files(self) -> Iterator[tuple[str, bytes]]:
+    def files(self) -> Iterator[tuple[str, list[memoryview]]]:
+        """Each file's name, and its contents in pieces."""
         for number, shard in enumerate(self._shards):
-            yield _shard_name(number), safetensors.numpy.save(shard)
+            yield _shard_name(number), _pieces({key: _storable(x) for key, x in shard.items()})
 
 
 class ArrayReader:
@@ -66,6 +68,21 @@ class ArrayReader:
             except safetensors.SafetensorError as error:
                 raise FileError(f"it is damaged: {name!r} cannot be read ({error}).") from None
         return self._shards[name]
+
+
+def _pieces(arrays: dict[str, Array]) -> list[memoryview]:
+    """A safetensors file, as views of the arrays. The library would copy them twice."""
+    entries, pieces, end = {}, [], 0
+    # With the widest elements first, each array is aligned.
+    for key, array in sorted(arrays.items(), key=lambda entry: -entry[1].itemsize):
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        offsets = [end, end := end + array.nbytes]
+        entries[key] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
+        little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        pieces.append(little_endian.ravel().view(np.uint8).data)
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    return [memoryview(len(header).to_bytes(8, "little") + header), *pieces]
 
 
 def _shard_name(number: int) -> str:

@@ -52,8 +52,12 @@ def write_archive(file: BinaryIO, graph: Graph, extras: Extras) -> None:
     # A ZipInfo has a fixed date, so that equal graphs give equal files.
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(ARCHIVE_INDEX), json.dumps(index))
-        for name, data in arrays.files():
-            archive.writestr(zipfile.ZipInfo(name), data)
+        for name, pieces in arrays.files():
+            member = zipfile.ZipInfo(name)
+            member.file_size = sum(map(len, pieces))  # which decides whether it needs ZIP64
+            with archive.open(member, "w") as stream:
+                for piece in pieces:
+                    stream.write(piece)
 
 
 def read_archive(

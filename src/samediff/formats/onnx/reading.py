@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import ml_dtypes
@@ -16,12 +18,13 @@ from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_he
 from samediff.core.dtypes import STRING, Array, as_array, is_float, with_plain_booleans
 from samediff.core.errors import FileError
 from samediff.core.limits import count_file, count_unpacked, require_possible
-from samediff.formats.companions import read_companion
+from samediff.formats.companions import companion_sha1, read_companion
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.protos import initializer_names, subgraphs_of
 from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow
 from samediff.formats.onnx.splitting import split_model
 from samediff.formats.onnx.vetting import require_distinct, require_text, require_within_limits
+from samediff.formats.recognition import is_onnx
 from samediff.graph.inference import located
 
 
@@ -40,6 +43,8 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
     require_text(model)
     require_within_limits(model)
     require_distinct("initializer", initializer_names(model.graph))
+    if path is not None:
+        _require_checksums(model, path)
     arrays: list[Array] = []
     external = set()
     for name, tensor in all_tensors(model.graph):
@@ -49,8 +54,8 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
             arrays.append(array_of(tensor, path, raw_data.pop(len(arrays), None)))
         make_hollow(tensor, len(arrays) - 1)
     if path is not None:
-        for nodes in (model.graph.node, *(function.node for function in model.functions)):
-            _read_attributes(nodes, path)
+        for tensor in _external_tensors(model):  # those that are no stored values
+            tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, path), tensor.name))
         # A save replaces the model before its data, so this notices data of another save.
         if external and _version_of(path) != version:
             raise FileError("it was saved anew while its data were being read. Load it again.")
@@ -71,19 +76,57 @@ def _parse(model: ModelProto, path: Path) -> dict[int, bytes]:
             count_file(path)
             rest, raw_data = split_model(file)
         model.ParseFromString(rest)
-    except DecodeError:
+    except (DecodeError, FileError):
         raise FileError("it is no ONNX model, or it is damaged or cut short.") from None
     return raw_data
 
 
-def _read_attributes(nodes: Iterable[NodeProto], model: Path) -> None:
-    """Bring in the external data of tensors that are attributes, and so no stored values."""
-    for node in nodes:
-        for attribute in node.attribute:
-            if any(entry.key == "location" for entry in attribute.t.external_data):
-                attribute.t.CopyFrom(numpy_helper.from_array(array_of(attribute.t, model)))
-        for subgraph in subgraphs_of(node):
-            _read_attributes(subgraph.node, model)
+def data_files_of(path: Path) -> set[Path]:
+    """The real paths of the files in which `path` has its data, if it is an ONNX model."""
+    if not os.path.isfile(path):
+        return set()
+    try:
+        with path.open("rb") as file:
+            if not (path.suffix.lower() == ".onnx" or is_onnx(file.read(3))):
+                return set()
+            file.seek(0)
+            model = ModelProto.FromString(split_model(file, with_data=False)[0])
+        locations = {_entries(tensor)["location"] for tensor in _external_tensors(model)}
+        return {Path(os.path.realpath(path.parent / location)) for location in locations}
+    except (OSError, DecodeError, FileError, TypeError, ValueError):
+        return set()
+
+
+def _external_tensors(model: ModelProto) -> list[TensorProto]:
+    """Initializers and attributes, at any depth, that name a data file."""
+
+    def within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+        for node in nodes:
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+            for subgraph in subgraphs_of(node):
+                yield from (*subgraph.initializer, *within(subgraph.node))
+
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    return [t for t in (*model.graph.initializer, *within(nodes)) if "location" in _entries(t)]
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _require_checksums(model: ModelProto, path: Path) -> None:
+    """ONNX's checksum is the SHA-1 of a whole data file. That of the tensor's part will do too."""
+    of_file = functools.cache(functools.partial(companion_sha1, path))
+    for tensor in _external_tensors(model):
+        entries = _entries(tensor)
+        stated, location = entries.get("checksum", "").lower(), entries["location"]
+        if stated and stated != of_file(location):
+            data = _external_data(tensor, path)
+            if stated != hashlib.sha1(data, usedforsecurity=False).hexdigest():
+                raise FileError(
+                    f"its data file {location!r} fails the checksum that the model states. It is "
+                    "damaged, or belongs to another model, so copy or download it again."
+                )
 
 
 def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None = None) -> Array:
@@ -109,7 +152,7 @@ def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None 
 
 
 def _external_data(tensor: TensorProto, model: Path | None) -> bytes:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
+    entries = _entries(tensor)
     location = entries.get("location", "")
     if model is None:
         raise FileError(
@@ -120,10 +163,10 @@ def _external_data(tensor: TensorProto, model: Path | None) -> bytes:
         offset, size = int(entries.get("offset", 0)), int(entries.get("length", 0))
     except ValueError:
         raise FileError(f"the place of its data, {entries!r:.200}, is damaged.") from None
-    return read_companion(model, location, offset, size or _raw_size(tensor))
+    return read_companion(model, location, offset, size or raw_size(tensor))
 
 
-def _raw_size(tensor: TensorProto) -> int:
+def raw_size(tensor: TensorProto) -> int:
     """In bytes. Types that are narrower than one are packed."""
     dtype = dtype_from_onnx(tensor.data_type)
     bits = 8 * dtype.itemsize

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import shutil
-from contextlib import suppress
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from samediff.core.dtypes import STRING, Array
-from samediff.core.errors import ArgumentError, FileError
-from samediff.formats.files import replacing, replacing_together
+from samediff.core.errors import ArgumentError
+from samediff.formats.files import replacing_together, sole_writer_of
+from samediff.formats.onnx.export.data_files import DataFiles
 from samediff.formats.onnx.export.model import to_model
+from samediff.formats.onnx.reading import raw_size
 from samediff.formats.onnx.source import ModelSource, all_tensors, stored_number
+from samediff.formats.onnx.splitting import spliced
 from samediff.graph.graph import Graph
 
 LARGEST_MESSAGE = onnx.checker.MAXIMUM_PROTOBUF
@@ -24,7 +28,23 @@ LARGEST_MESSAGE = onnx.checker.MAXIMUM_PROTOBUF
 _LARGEST_INLINE = 1024
 # Offsets that are multiples of this let a runtime map large tensors on any operating system.
 _MAPPING_UNIT = 2**16
-_INTERIM = ".samediff-{}.data"
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """A hollow tensor and its array, which goes to the file without passing through a message."""
+
+    tensor: TensorProto
+    array: Array
+
+    def __len__(self) -> int:
+        return raw_size(self.tensor)
+
+    def write_to(self, file: BinaryIO) -> None:
+        if sys.byteorder == "little" and len(self) == self.array.nbytes:
+            file.write(self.array.ravel().view(np.uint8).data)
+        else:  # types that are narrower than a byte are packed
+            file.write(numpy_helper.from_array(self.array).raw_data)
 
 
 def export_onnx(
@@ -45,66 +65,56 @@ def export_onnx(
             f"the model has {size / 2**30:.1f} GiB, and one ONNX file holds at most 2. "
             "Leave out external_data=False."
         )
-    outside = []
+    weights = _fill_small_tensors(model, arrays)
+    with sole_writer_of(path):
+        data_files = DataFiles(path)
+        places = data_files.places() if external_data and weights else []
+        older = sorted(data_files.of_old_model)
+        with replacing_together(path) as drafts:
+            if not places:
+                _write_whole(drafts.of(path, as_private_as=older), model, weights)
+            for place in places:
+                file, data = drafts.of(path), drafts.of(place, as_private_as=[*older, path])
+                for weight in weights:
+                    _append(data, place.name, weight)
+                file.write(model.SerializeToString())
+        data_files.remove_replaced(kept=places[:1])
+
+
+def _fill_small_tensors(model: ModelProto, arrays: Sequence[Array]) -> list[_Weight]:
+    """Returns the others."""
+    large = []
     for _, tensor in all_tensors(model.graph):
         if (number := stored_number(tensor)) is None:
             continue
         array = arrays[number]
-        if external_data and array.nbytes > _LARGEST_INLINE and array.dtype != STRING:
-            outside.append((tensor, array))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        if array.nbytes > _LARGEST_INLINE and array.dtype != STRING:
+            large.append(_Weight(tensor, array))
         else:
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
             contents = numpy_helper.from_array(array)
             contents.ClearField("dims")
             tensor.MergeFrom(contents)
-    if outside:
-        _write_pair(model, outside, path)
-    else:
-        with replacing(path) as file:
-            file.write(model.SerializeToString())
-    for interim in path.parent.glob(glob.escape(path.name) + _INTERIM.format("*")):
-        with suppress(OSError):
-            interim.unlink()
+    return large
 
 
-def _write_pair(model: ModelProto, outside: list[tuple[TensorProto, Array]], path: Path) -> None:
-    """No rename replaces two files, so an older model first gives way to one with interim data.
-
-    Those are a copy, since `onnx.load` refuses a data file that has a second hard link.
-    """
-    places = [_data_path(path)]
-    if os.path.isfile(path) and os.path.isfile(places[0]):
-        places.append(Path(f"{path}{_INTERIM.format(os.urandom(4).hex())}"))
-    with replacing_together() as draft_of:
-        for place in places:
-            file, data = draft_of(path), draft_of(place)
-            if place != places[0]:
-                shutil.copymode(places[0], data.name)
-            for tensor, array in outside:
-                _append(data, place.name, tensor, array)
-            file.write(model.SerializeToString())
+def _write_whole(file: BinaryIO, model: ModelProto, weights: Sequence[_Weight]) -> None:
+    mark = os.urandom(16)
+    for number, weight in enumerate(weights):
+        weight.tensor.raw_data = mark + b"%d" % number
+    for piece in spliced(model, mark, lambda number: weights[int(number)]):
+        if isinstance(piece, bytes):
+            file.write(piece)
+        else:
+            piece.write_to(file)
 
 
-def _data_path(model: Path) -> Path:
-    data = Path(f"{model}.data")
-    # The model is written through its link, and would name a file that lies beside the link.
-    if model.is_symlink() and not data.is_symlink():
-        raise FileError(
-            f"it is a link to {str(model.resolve())!r}, which would be parted from its data. "
-            "Save to that path, or remove the link."
-        )
-    if data.name.encode(errors="replace").decode() != data.name:
-        raise FileError("a model can name its data file only in UTF-8. Choose another name.")
-    return data
-
-
-def _append(file: BinaryIO, location: str, tensor: TensorProto, array: Array) -> None:
-    # NumPy's own types are stored as they lie in memory; the narrow ones may need packing.
-    is_plain = array.dtype.type.__module__ == "numpy" and array.flags.c_contiguous
-    contents = array.data if is_plain else numpy_helper.from_array(array).raw_data
-    file.write(bytes(-file.tell() % (_MAPPING_UNIT if array.nbytes > 2**21 else 64)))
-    entries = {"location": location, "offset": file.tell(), "length": file.write(contents)}
-    tensor.ClearField("external_data")
+def _append(file: BinaryIO, location: str, weight: _Weight) -> None:
+    file.write(bytes(-file.tell() % (_MAPPING_UNIT if len(weight) > 2**21 else 64)))
+    entries = {"location": location, "offset": file.tell(), "length": len(weight)}
+    weight.write_to(file)
+    weight.tensor.data_location = TensorProto.EXTERNAL
+    weight.tensor.ClearField("external_data")
     for key, value in entries.items():
-        tensor.external_data.add(key=key, value=str(value))
+        weight.tensor.external_data.add(key=key, value=str(value))
