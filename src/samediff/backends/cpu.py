@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 import numpy as np
 
 from samediff.backends.allocation import Recycler
+from samediff.backends.diagnosis import Diagnosis
 from samediff.backends.explaining import Plan, Trace, plan_from
 from samediff.backends.feeds import checked_values
 from samediff.backends.loaded import DENSE, EDITED, Loaded
@@ -29,12 +30,15 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock
 from samediff.core.sizes import Substitution
+from samediff.graph.evaluation import Run, running
 from samediff.graph.task import Task
+from samediff.graph.variable import SDVariable
 
 T = TypeVar("T")
 
 _MOST_SHAPES = 256
 _MOST_PROGRAMS = 32
+_MOST_PARTS = 8
 
 
 class Call(NamedTuple):
@@ -64,6 +68,8 @@ class CompiledExecutable:
         self._fixes_sizes = fixes_sizes
         self._programs: dict[Hashable, Loaded] = {}
         self._calls: dict[Hashable, Call] = {}
+        # They compute the values that a diagnosis has asked for.
+        self._parts: dict[Hashable, CompiledExecutable] = {}
         self._recyclers: defaultdict[int, Recycler] = defaultdict(Recycler)
 
     def __call__(
@@ -167,12 +173,24 @@ class CompiledExecutable:
     def _raise_cause(
         self, values: Sequence[Any], run_number: int, error: Exception | None = None
     ) -> NoReturn:
-        """Machine code knows only that something is wrong. The reference says what, and where."""
+        """Machine code knows only that something is wrong. This says what, and where."""
         with self._lock.held():
             self._require_unedited()
-            reference = ReferenceExecutable(self.task, self._lock)
+            diagnosis = Diagnosis(self.task)
+        fed = dict(zip(self.task.inputs, values))
+
+        def compute(wanted: tuple[SDVariable, ...]) -> list[Any]:
+            if (part := self._parts.get(wanted)) is None:
+                with self._lock.held():
+                    self._require_unedited()
+                    task = Task(wanted, training=self.task.training)
+                    part = CompiledExecutable(task, self._options, self._lock)
+                _remember(self._parts, wanted, part, _MOST_PARTS)
+            return part([fed[x] for x in part.task.inputs], run_number)
+
         try:
-            reference.results(values, run_number)
+            with running(Run(run_number, self.task.training)):
+                diagnosis.raise_cause(values, compute)
         except SameDiffError as cause:
             raise cause from None
         raise error or ShapeError("a size or an index within the graph does not fit these feeds.")

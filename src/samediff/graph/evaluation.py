@@ -58,14 +58,17 @@ def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = N
         if expected is not None:
             _verify(outputs, expected)
     except SameDiffError as error:
-        found = ", ".join(str(type_of(value, 0)) for value in inputs[:_MOST_INPUTS_SHOWN])
-        if len(inputs) > _MOST_INPUTS_SHOWN:
-            found += f" and {len(inputs) - _MOST_INPUTS_SHOWN} more"
-        error.where = (
-            op.op_name + (f" {name!r}" if name else "") + (f" of {found}" if found else "")
-        )
+        error.where = place_of(op, name, [type_of(value, 0) for value in inputs])
         raise
     return outputs
+
+
+def place_of(op: DynamicCustomOp, name: str | None, inputs: Sequence[ValueType]) -> str:
+    """A step of a run, as an error message names it."""
+    found = ", ".join(map(str, inputs[:_MOST_INPUTS_SHOWN]))
+    if len(inputs) > _MOST_INPUTS_SHOWN:
+        found += f" and {len(inputs) - _MOST_INPUTS_SHOWN} more"
+    return op.op_name + (f" {name!r}" if name else "") + (f" of {found}" if found else "")
 
 
 def _reference(op: DynamicCustomOp, inputs: Sequence[Any]) -> Any:
