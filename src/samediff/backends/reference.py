@@ -10,8 +10,8 @@ import numpy as np
 from samediff.backends.feeds import checked_values, handed_over
 from samediff.core.locks import GraphLock
 from samediff.graph.evaluation import Run, running
-from samediff.graph.subgraph import Subgraph
 from samediff.graph.task import Task
+from samediff.transforms.widening import widened_between
 
 
 class ReferenceExecutable:
@@ -19,7 +19,7 @@ class ReferenceExecutable:
 
     def __init__(self, task: Task, lock: GraphLock | None = None) -> None:
         self.task, self._lock = task, lock or GraphLock()
-        self._subgraph = Subgraph.between(task.sources, task.results)
+        self._subgraph = widened_between(task.sources, task.results)
 
     def results(self, values: Sequence[Any], run_number: int) -> list[Any]:
         """The task's `results` from checked values, with nothing committed."""

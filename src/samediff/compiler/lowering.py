@@ -42,6 +42,7 @@ from samediff.ops.sources import IsTraining, RunNumber
 from samediff.transforms.copying import copy_into
 from samediff.transforms.rewriting import Replacement, RewritingGraph, Rule
 from samediff.transforms.simplify import SIMPLIFICATIONS
+from samediff.transforms.widening import copy_widened
 
 RUN_NUMBER = Symbol("run", signed=True)
 
@@ -183,7 +184,7 @@ def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: Lowering)
     parameters = [graph.add_input(kinds[x], x.name) for x in task.inputs]
     sources = copy_into(graph, task.stored)  # before any node, which might take one's name
     sources.update(zip(task.inputs, map(graph.settled, parameters)))
-    copies = copy_into(graph, task.results, sources)
+    copies = copy_widened(graph, task.results, sources)
     wanted = [copies[y] for y in task.outputs]
     if task.updates:
         condition = graph.literal(True) if task.commit_if is None else copies[task.commit_if]

@@ -57,6 +57,10 @@ def is_integer(dtype: DataType) -> bool:
     return dtype.kind in "iu" or (dtype.kind == "V" and "int" in dtype.name)
 
 
+def is_half(dtype: DataType) -> bool:
+    return dtype in (FLOAT16, BFLOAT16)
+
+
 def working_type(dtype: DataType) -> DataType:
     """The type that arithmetic is carried out in: float32 for every narrower float."""
     return FLOAT32 if dtype.itemsize < 4 and is_float(dtype) else dtype

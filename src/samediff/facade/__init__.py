@@ -2,5 +2,6 @@
 
 from samediff.backends.eager import compiled_call
 from samediff.graph.calling import SHORTCUTS
+from samediff.transforms.widening import widened_call
 
-SHORTCUTS.append(compiled_call)
+SHORTCUTS += compiled_call, widened_call

@@ -90,8 +90,3 @@ def require_supported(format: str, missing: Counter[str], claim: str) -> None:
             f"these {format} ops are not supported: {found}. To add one, subclass "
             f"samediff.CompositeOp and set its `{claim}`. To leave them out, pass outputs= to load."
         )
-
-
-def is_built_in(op_class: type) -> bool:
-    """Whether an op class is one of ours, and not a user's."""
-    return op_class.__module__.startswith("samediff.")

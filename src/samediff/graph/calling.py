@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from samediff.core.dtypes import (
     BOOL,
+    FLOAT16,
     FLOAT32,
     INT64,
     Array,
@@ -35,6 +37,9 @@ Operand: TypeAlias = SDVariable | npt.ArrayLike | Sequence["int | SDVariable"] |
 
 # Quicker ways to make an eager call, added by the layers that have them. None declines a call.
 SHORTCUTS: list[Callable[[DynamicCustomOp, Sequence[Any]], list[Any] | None]] = []
+
+# Below the first, a float16 is off by more than 1%.
+_LEAST_HALF, _MOST_HALF = 3e-6, 65504
 
 
 def call(
@@ -151,6 +156,9 @@ def _cast_to_peers(op: DynamicCustomOp, operands: list[Any]) -> list[Any]:
         elif position not in peers:
             is_empty_list = isinstance(operand, list | tuple) and not operand
             result.append(as_array(operand, INT64 if is_empty_list else None))
+        elif has_variable and _is_lost_in(dtype, operand):
+            wide = as_variable(cast("Graph", graph_of(operands)), as_array(operand, FLOAT32))
+            result.append(op_named("implicit_cast", dtype=dtype)(wide))
         elif has_variable or not isinstance(operand, np.ndarray):
             result.append(as_array(operand, dtype))
         else:  # eagerly, arrays play the part of variables: they keep their types
@@ -168,6 +176,13 @@ def _common_type(peers: Sequence[Any]) -> DataType | None:
             return FLOAT32 if _is_whole(dtype) and has_float else dtype
     dtypes = [as_array(peer).dtype for peer in peers]
     return FLOAT32 if FLOAT32 in dtypes else INT64 if INT64 in dtypes else None
+
+
+def _is_lost_in(dtype: DataType | None, operand: Any) -> bool:
+    """Whether `operand` is a number, such as 1e-8 or 100000, that a float16 cannot come near."""
+    if dtype != FLOAT16 or isinstance(operand, bool) or not isinstance(operand, int | float):
+        return False
+    return 0 < abs(operand) < _LEAST_HALF or _MOST_HALF < abs(operand) < math.inf
 
 
 def _is_whole(dtype: DataType) -> bool:

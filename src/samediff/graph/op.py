@@ -81,11 +81,13 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
     size_inputs: ClassVar[tuple[int, ...]] = ()
     # False if the same inputs may give another result on another run.
     is_pure: ClassVar[bool] = True
+    # True if the op means something else once its 16-bit inputs have been widened to float32.
+    needs_declared_types: ClassVar[bool] = False
 
     _plumbing = (
         *("check_input_count", "definition", "expand", "from_arguments", "infer"),
         *("infer_unexpanded", "infers_from_types", "known_elements", "least_arguments"),
-        *("legacy_number", "output_shapes", "pull_back", "size_inputs"),
+        *("legacy_number", "needs_declared_types", "output_shapes", "pull_back", "size_inputs"),
     )
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -41,6 +41,11 @@ class Immutable:
         )
 
 
+def is_built_in(op_class: type) -> bool:
+    """Whether an op class is one of ours, and not a user's."""
+    return op_class.__module__.startswith("samediff.")
+
+
 def are_equal(a: object, b: object) -> bool:
     """As dataclasses compare, except that 0.0 is not -0.0: a division could tell them apart."""
     kind: type = type(a)

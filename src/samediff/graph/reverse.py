@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from samediff.core.dtypes import is_half
 from samediff.core.errors import GradientError, NotKnownYetError, SameDiffError
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.arguments import i_arg
@@ -66,12 +67,22 @@ def or_zeros(grad: SDVariable | None, like: SDVariable) -> SDVariable:
 def _pull_back(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
     try:
         with node.graph.undoing_on_error():
-            return _verified(node, node.op.pull_back(node, grads, wanted), wanted)
+            mark = node.graph.mark()
+            found = _verified(node, node.op.pull_back(node, grads, wanted), wanted)
+            return [_unrounded(grad, mark) for grad in found]
     except NotKnownYetError:
         return deferred_gradients(node, grads, wanted)
     except SameDiffError as error:
         error.where = f"the gradient of {describe(node.op, node.name, node.inputs)}"
         raise
+
+
+def _unrounded(grad: SDVariable | None, mark: int) -> SDVariable | None:
+    """A rule that ends in a cast to a 16-bit float only gives the gradient its variable's type."""
+    node = grad.producer if isinstance(grad, SDVariable) and is_half(grad.dtype) else None
+    if node is None or node.position < mark or node.op.op_name != "cast":
+        return grad
+    return op_named("implicit_cast", dtype=node.outputs[0].dtype).outputs(*node.inputs)[0]
 
 
 def _verified(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
@@ -144,5 +155,5 @@ class Gradient(CompositeOp):
             found = dict(
                 zip(xs, _verified(node, op.pull_back(node, grads, self.wanted), self.wanted))
             )
-            results = [found.get(x) for x in wrt]
+            results = [_unrounded(found.get(x), node.position) for x in wrt]
         return list(map(or_zeros, results, wrt))

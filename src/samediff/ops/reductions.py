@@ -135,7 +135,7 @@ class ReduceExtremum(Reduce):
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         (x,), (y,) = node.inputs, node.outputs
         wins = attains(x, self.with_axes_kept(y, x))
-        ties = wins.cast_to(working_type(x.dtype)).sum(self.axes, True).cast_to(x.dtype)
+        ties = wins.cast_to(x.dtype).sum(self.axes, True)
         return [where(wins, self.with_axes_kept(grad, x) / ties, 0)]
 
 

@@ -39,6 +39,10 @@ class SegmentReduce(CompositeOp):
 
     mode: SegmentMode = i_arg(0, default="sum")
 
+    @property
+    def needs_declared_types(self) -> bool:  # type: ignore[override]
+        return self.mode in ("max", "min")  # an empty segment gets the extreme of the type
+
     def decompose(
         self, x: SDVariable, ids: SDVariable, count: SDVariable | None = None
     ) -> SDVariable:

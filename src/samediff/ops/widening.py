@@ -1,4 +1,8 @@
-"""Formulas of several steps, which would round at each of them in a 16-bit float."""
+"""What ops themselves do about narrow floats.
+
+A run widens the whole graph (`transforms/widening.py`). An export keeps its 16-bit nodes, and there
+a formula of several steps would round at each of them.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,11 @@ import ml_dtypes
 
 from samediff.core.dtypes import DataType, is_float, working_type
 from samediff.core.types import ABSENT
+from samediff.graph.arguments import d_arg
 from samediff.graph.composite import CompositeOp
-from samediff.graph.variable import SDVariable
+from samediff.graph.op import Gradients
+from samediff.graph.op_values import op_dataclass
+from samediff.graph.variable import Node, SDVariable
 
 
 def widened(x: SDVariable) -> SDVariable:
@@ -21,6 +28,24 @@ def widened(x: SDVariable) -> SDVariable:
 def float_limits(dtype: DataType) -> Any:
     """`numpy.finfo`, for the narrow floats too."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+@op_dataclass
+class ImplicitCast(CompositeOp):
+    """A cast to a 16-bit float that nobody wrote. It gives the type, and no run rounds."""
+
+    op_name = "implicit_cast"
+
+    dtype: DataType = d_arg(0)
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [self.dtype]
+
+    def decompose(self, x: SDVariable) -> SDVariable:
+        return x.cast_to(self.dtype)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        return [grad.cast_to(node.inputs[0].dtype)]
 
 
 class FloatLayer(CompositeOp):

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from samediff.backends.feeds import Feeds, checked_values, keys_for
-from samediff.graph.evaluation import Run, evaluate_op, running
+from samediff.graph.evaluation import Run, running
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node, SDVariable
+from samediff.transforms.widening import wide_form, wide_value
 
 
 class Observer(Protocol):
@@ -34,7 +35,7 @@ def trace(
     *,
     training: bool = True,
 ) -> None:
-    """Show `before` each node with its inputs, and `after` with its outputs."""
+    """Show `before` each node with its inputs, and `after` with its outputs, as a run has them."""
     sources = sources_of(outputs)
     nodes: Iterator[Node] = iter(nodes_needed_for(outputs))
 
@@ -42,8 +43,9 @@ def trace(
         node = next(nodes)
         if before is not None:
             before(node, inputs)
-        after(node, results := evaluate_op(step.op, inputs, step.name))
+        after(node, results := wide_form(node).evaluate(inputs))
         return results
 
     with running(Run(run_number, training=training)):
-        Subgraph.between(sources, outputs).replay([value_of(x, feeds) for x in sources], apply)
+        values = [wide_value(value_of(x, feeds)) for x in sources]
+        Subgraph.between(sources, outputs).replay(values, apply)

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from samediff.core.dtypes import is_float
+from samediff.core.dtypes import FLOAT32, is_float, is_half
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
 from samediff.ops.branching import If
-from samediff.ops.gathering import Scatter
+from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.logic import Cast, Where, where
 from samediff.ops.padding import PadConstant
 from samediff.ops.reductions import Reduce
@@ -48,6 +48,27 @@ def drop_identity(op: Identity, x: SDVariable) -> SDVariable:
 @rewrite(Reshape, BroadcastTo, Cast)
 def drop_idle_conversion(op: DynamicCustomOp, x: SDVariable, *others: SDVariable) -> Replacement:
     return x if _keeps_shape(op, x, x, *others) else None
+
+
+@rewrite(Cast)
+def drop_round_trip(op: Cast, x: SDVariable) -> Replacement:
+    source = _unwidened(x)
+    return source if source is not None and source.dtype == op.dtype else None
+
+
+@rewrite(Gather)
+def gather_before_widening(op: Gather, x: SDVariable, indices: SDVariable) -> Replacement:
+    """A batch reads few rows of an embedding table, so the table stays narrow."""
+    source = _unwidened(x)
+    return None if source is None else op(source, indices).cast_to(x.dtype)
+
+
+def _unwidened(x: SDVariable) -> SDVariable | None:
+    """The 16-bit float that `x` is a float32 copy of."""
+    match x.producer:
+        case Node(op=Cast(), inputs=[source]) if is_half(source.dtype) and x.dtype == FLOAT32:
+            return source
+    return None
 
 
 @rewrite(Reshape)
@@ -176,6 +197,8 @@ def _product(factors: list[SDVariable]) -> SDVariable:
 SIMPLIFICATIONS = (
     drop_identity,
     drop_idle_conversion,
+    drop_round_trip,
+    gather_before_widening,
     merge_reshapes,
     merge_permutes,
     drop_whole_slice,

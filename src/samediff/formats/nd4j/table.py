@@ -10,13 +10,14 @@ from typing import Any, TypeAlias, TypeVar
 
 from samediff.core.dtypes import INT64, DataType, as_array
 from samediff.core.errors import FileError, UnsupportedError
-from samediff.formats.meanings import is_built_in, translating
+from samediff.formats.meanings import translating
 from samediff.formats.nd4j.schema import FlatNode, OpType
 from samediff.formats.tensor_arrays import TensorArray
 from samediff.graph.arguments import LIST_NAMES, ListName
 from samediff.graph.graph import Graph
 from samediff.graph.identity import name_hash
 from samediff.graph.op import DynamicCustomOp
+from samediff.graph.op_values import is_built_in
 from samediff.graph.registry import REGISTRY
 from samediff.graph.variable import SDVariable
 

@@ -9,12 +9,12 @@ import onnx
 from onnx import helper
 
 from samediff.core.dtypes import Array
-from samediff.formats.meanings import is_built_in
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.source import Key
 from samediff.graph.foreign import Attributes
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
+from samediff.graph.op_values import is_built_in
 from samediff.graph.registry import op_claiming
 from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.ops.sources import Literal, StringLiteral

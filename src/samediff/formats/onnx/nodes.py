@@ -17,7 +17,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, SameDiffError, UnsupportedError, quoted
 from samediff.core.types import TensorType
-from samediff.formats.meanings import is_built_in, require_read, require_supported
+from samediff.formats.meanings import require_read, require_supported
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.attributes import attribute_values
 from samediff.formats.onnx.claims import claimant, claimed_op
@@ -44,6 +44,7 @@ from samediff.formats.onnx.source import (
 from samediff.formats.onnx.table import Meaning, equivalent, translation
 from samediff.formats.onnx.vetting import require_assigned_once, require_distinct
 from samediff.graph.op import DynamicCustomOp
+from samediff.graph.op_values import is_built_in
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import SDVariable
 from samediff.ops.randomness import seed_or_drawn

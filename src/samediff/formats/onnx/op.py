@@ -44,6 +44,10 @@ class OnnxOp(ForeignOp):
         require_output_count(self.output_count)
 
     @property
+    def needs_declared_types(self) -> bool:  # type: ignore[override]
+        return self.name in ("BitCast", "CastLike", "RandomUniformLike")
+
+    @property
     def meaning(self) -> Meaning | None:
         return translation.find(self.domain, self.name, self.opset)
 

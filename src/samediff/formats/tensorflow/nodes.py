@@ -9,7 +9,7 @@ from samediff.core.errors import DataTypeError, NotKnownYetError, UnsupportedErr
 from samediff.core.limits import require_output_count
 from samediff.formats.dataflow import FlowNode
 from samediff.formats.frames import Value
-from samediff.formats.meanings import is_built_in, require_read
+from samediff.formats.meanings import require_read
 from samediff.formats.tensorflow.op import TensorFlowOp
 from samediff.formats.tensorflow.protos import attribute_value
 from samediff.formats.tensorflow.table import MEANINGS
@@ -17,6 +17,7 @@ from samediff.graph.calling import call
 from samediff.graph.foreign import Attributes
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
+from samediff.graph.op_values import is_built_in
 from samediff.graph.registry import op_claiming
 from samediff.graph.variable import SDVariable
 

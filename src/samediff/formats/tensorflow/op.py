@@ -18,6 +18,10 @@ class TensorFlowOp(ForeignOp):
 
     op_name = "tensorflow"
 
+    @property
+    def needs_declared_types(self) -> bool:  # type: ignore[override]
+        return self.name == "Bitcast"
+
     def validate(self) -> None:
         if self.name not in MEANINGS:
             self.refuse(f"the TensorFlow op {self.name!r} is not supported.")

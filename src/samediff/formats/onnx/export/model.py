@@ -17,7 +17,11 @@ from samediff.formats.onnx.freeing import WithFreedSizes
 from samediff.formats.onnx.protos import domain_of, opsets_meant, subgraphs_of
 from samediff.formats.onnx.source import ModelSource, all_tensors, constant_tensor, stored_number
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
+from samediff.graph.reverse import Gradient
+from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
+from samediff.ops.widening import ImplicitCast
+from samediff.transforms.widening import copy_widened, widened_between
 
 DEFAULT_OPSET = 17
 OLDEST_OPSET = 7  # the first in which ops broadcast as NumPy does
@@ -69,6 +73,17 @@ def _opset_of(model: ModelProto) -> int | None:
     return opsets_meant(model).get("")
 
 
+def _needs_widening(graph: Graph, outputs: Sequence[SDVariable]) -> bool:
+    """A 16-bit model stays one. Its gradients, and numbers beyond its range, need float32."""
+    if not any(
+        node in graph.gradient_nodes or isinstance(node.op, Gradient | ImplicitCast)
+        for node in nodes_needed_for(outputs)
+    ):
+        return False
+    sources = sources_of(outputs)
+    return widened_between(sources, outputs) != Subgraph.between(sources, outputs)
+
+
 class _Export:
     """One attempt at writing a graph, in one opset."""
 
@@ -86,8 +101,12 @@ class _Export:
                 self.lowered[x] = self.lowering.add_input(x.type)
             else:
                 self.lowered[x] = self.lowering.add_stored(x.weight, x.variable_type, None)
-        for node in nodes_needed_for(self.outputs):
-            self._lower(node)
+        if _needs_widening(graph, self.outputs):
+            self.lowered = copy_widened(self.lowering, self.outputs, self.lowered)
+            self.is_unedited = False
+        else:
+            for node in nodes_needed_for(self.outputs):
+                self._lower(node)
         self.writer = self._named_writer()
 
     def _lower(self, node: Node) -> None:
