@@ -183,10 +183,10 @@ def test_float64_shows_where_digits_are_lost(samediff):
 @pytest.mark.parametrize(("scale", "status"), [(3, 0), (1e6, 1)])
 def test_half_precision_may_round_but_not_overflow(scale, status, samediff):
     text = """(float[64] x) => (float[64] y) {{
-        narrow = Cast<to={}>(x) once = Mul(narrow, k) twice = Mul(once, k) y = Cast<to=1>(twice)
+        once = Mul(x, k) wide = Mul(once, k) twice = Cast<to={}>(wide) y = Cast<to=1>(twice)
     }}"""
     write_model("a.onnx", text.format(1), k=np.float32(scale**0.5))
-    write_model("b.onnx", text.format(10), k=np.float16(scale**0.5))
+    write_model("b.onnx", text.format(10), k=np.float32(scale**0.5))
     printed = samediff("diff", "a.onnx", "b.onnx", *QUICK, status=status).out
     assert ("In B, NaN or infinity begins at 'twice'" in printed) == bool(status)
 

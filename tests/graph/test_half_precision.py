@@ -131,6 +131,12 @@ def test_a_written_cast_rounds_but_its_gradient_does_not(cast, backend):
     np.testing.assert_array_equal(slopes["x"], np.float32([1e-10, 1e6]))
 
 
+def test_a_cast_to_the_type_that_a_value_is_declared_to_have_rounds(backend):
+    text = "(float16[1] x) => (float16[1] y) { s = Add(x, k) h = Cast<to=10>(s) y = Sub(h, k) }"
+    graph = samediff.load(parsed(text, k=F16(2048)), backend=backend)
+    assert_rounded_once(graph.output({"x": F16([1])})["y"], [0])
+
+
 def test_a_sequence_enters_and_leaves_in_its_own_type(backend):
     text = """(seq(float16[4]) xs) => (seq(float16[4]) ys) { h = SequenceAt(xs, nought)
         s = Mul(h, h) r = Sqrt(s) ys = SequenceInsert(xs, r) }"""

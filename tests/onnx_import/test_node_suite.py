@@ -17,9 +17,11 @@ EXCEPTIONS = {
     r"(adagrad|adam|(nesterov_)?momentum)(_multiple)?": "optimiser nodes are not supported",
     r"dequantizepacked_empty": "GGUF's K formats are not supported",
     r"bernoulli.*|training_dropout(_default)?(_mask)?": "it expects the draws of NumPy's generator",
-    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?": "its own formula rounds to 0",
+    r"logsoftmax_small_log_probability_(?!float16).*_expanded(_ver18)?": (
+        "its own formula rounds to 0"
+    ),
     r"dft_inverse(_opset19)?": "it expects 2e-7 of rounding noise where the answer is 0",
-    r"attention_4d_causal_fp16(_expanded)?": "two elements differ by two float16 rounding steps",
+    r"attention_4d_causal_fp16_expanded": "two elements differ by two float16 rounding steps",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts the overhang of ceil_mode in the divisor, unlike ONNX Runtime and PyTorch"
     ),

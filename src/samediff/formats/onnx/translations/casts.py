@@ -13,13 +13,14 @@ from samediff.core.dtypes import (
     STRING,
     DataType,
     is_float,
+    is_half,
 )
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
 from samediff.formats.operands import chosen
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import minimum
-from samediff.ops.logic import Bitcast, where
+from samediff.ops.logic import Bitcast, Cast, where
 from samediff.ops.text import FormatNumbers, ParseNumbers
 
 POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -39,7 +40,7 @@ def cast_like(
 
 def converted(x: SDVariable, dtype: DataType, saturate: int, round_mode: str = "up") -> SDVariable:
     if x.dtype == dtype:
-        return x
+        return Cast(dtype)(x) if is_half(dtype) else x  # which a run holds as float32 until then
     if STRING in (x.dtype, dtype):
         return FormatNumbers()(x) if dtype == STRING else ParseNumbers(dtype)(x)
     if dtype == POWER_OF_TWO:
