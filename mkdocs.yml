@@ -42,6 +42,7 @@ nav:
       - op-table.md
   - Files:
       - onnx.md
+      - shapes.md
       - export.md
       - onnx-coverage.md
       - tensorflow.md

@@ -31,6 +31,7 @@ def load(
     *,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeLike] | None = None,
+    trust_shapes: bool = False,
     signature: str | None = None,
     backend: BackendName = "compiled",
     threads: int | None = None,
@@ -41,10 +42,16 @@ def load(
 
     Weights from ONNX and TensorFlow are constants until `make_trainable`. `outputs` keeps only what
     those tensors need, and no training state. `shapes` replaces the shapes that inputs declare.
-    `signature` chooses among those of a SavedModel.
+    Where it changes a size that the file fixes, the model is checked for whatever would then give
+    wrong numbers; `trust_shapes` vouches for the change instead. `signature` chooses among those of
+    a SavedModel.
     """
     graph = SameDiff(backend=backend, threads=threads, precision=precision, device=device)
-    selection = {"outputs": _checked_outputs(outputs), "shapes": _checked_shapes(shapes)}
+    selection = {
+        "outputs": _checked_outputs(outputs),
+        "shapes": _checked_shapes(shapes),
+        "trust_shapes": trust_shapes,
+    }
     with making_room_for(graph), unpacking():
         if _is_model_proto(source):
             _importer(Format.ONNX, signature)(graph, source, **selection)

@@ -257,3 +257,11 @@ def test_every_truncation_is_refused(tmp_path):
             path.write_bytes(whole[:size])
             with pytest.raises(samediff.SameDiffError, match=r"cut\.fb"):
                 read(path)
+
+
+def test_a_batch_that_shapes_makes_dynamic_is_compared(tmp_path):
+    file = GraphFile()
+    file.placeholder("in", (1, 3))
+    file.node("softmax", "in", "out", i=[0])
+    with pytest.raises(samediff.SameDiffError, match="mixed up"):
+        samediff.load(file.save(tmp_path / "m.fb"), shapes={"in": ("batch", 3)})

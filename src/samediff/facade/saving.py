@@ -56,20 +56,20 @@ class Saving(Training):
         with replacing(path) as file:
             write_archive(file, self, extras)
 
-    def _load_archive(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
+    def _load_archive(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
         from samediff.formats.archive.container import read_archive
 
-        extras = read_archive(self, path, outputs, shapes)
+        extras = read_archive(self, path, outputs, **shaping)
         self._run_numbers = itertools.count(extras.run_number)
         self._gradient_calls = extras.gradient_calls
         self._restore_training(extras.training, extras.training_arrays)
 
-    def _load_nd4j(self, path: Path, outputs: list[str] | None, shapes: Any) -> None:
+    def _load_nd4j(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
         from samediff.formats.nd4j.importing import import_nd4j
         from samediff.formats.nd4j.training import read_training
         from samediff.training.config import config_from
 
-        flat = import_nd4j(self, path, outputs, shapes)
+        flat = import_nd4j(self, path, outputs, **shaping)
         if outputs is not None or not flat.training_config:
             return
         try:

@@ -65,8 +65,9 @@ def read_archive(
     path: Path,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeLike] | None = None,
+    trust_shapes: bool = False,
 ) -> Extras:
-    """Fill an empty `graph`. `samediff.load` explains `outputs` and `shapes`."""
+    """Fill an empty `graph`. `samediff.load` explains the other arguments."""
     with open_zip(path) as archive, _reporting_damage():
         index = json.loads(archive.read(ARCHIVE_INDEX))
         if index["version"] > VERSION:
@@ -75,7 +76,7 @@ def read_archive(
                 f"version {VERSION}. Upgrade samediff."
             )
         arrays = ArrayReader(archive.read)
-        build_graph(graph, index["graph"], arrays, outputs, shapes or {})
+        build_graph(graph, index["graph"], arrays, outputs, shapes or {}, trust_shapes)
         run_number = int(index["run_number"]) % 2**62
         if outputs is not None:
             return Extras(run_number, [], {}, {})

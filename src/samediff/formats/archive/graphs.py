@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from samediff.core.dtypes import Array
 from samediff.core.errors import FileError, UnknownNameError
 from samediff.core.types import TensorType
 from samediff.formats.archive.arrays import ArrayReader, ArrayWriter
 from samediff.formats.archive.provenance import ProvenanceReader, ProvenanceWriter
 from samediff.formats.archive.types import TypeReader, TypeWriter
+from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
+from samediff.formats.dynamic_dimensions.change import Types
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
@@ -55,14 +58,37 @@ def build_graph(
     arrays: ArrayReader,
     outputs: Sequence[str] | None,
     shapes: Mapping[str, ShapeLike],
+    trust_shapes: bool,
 ) -> None:
-    """Fill an empty `graph`. `samediff.load` explains `outputs` and `shapes`."""
+    """Fill an empty `graph`. `samediff.load` explains the last three arguments."""
     names = [value["name"] for value in record["values"]]
     names += [name for node in record["nodes"] for name in node["outputs"]]
     needed = set(names) if outputs is None else _needed_for(outputs, names, record["nodes"])
-    graph.pruned_inputs.update(record["pruned_inputs"])
-    _add_values(graph, record["values"], arrays, needed, shapes)
+    types = TypeReader(graph)
+    inputs = {x["name"]: x["type"] for x in record["values"] if x["kind"] == "placeholder"}
+    for name in shapes.keys() - inputs:
+        raise UnknownNameError.among("input", name, inputs)
+    graph.pruned_inputs.update(record["pruned_inputs"], inputs.keys() - needed)
+    declared = {name: types.type(kind) for name, kind in inputs.items() if name in needed}
+    wanted = declared | {
+        name: TensorType(declared[name].dtype, graph.declared_shape(shapes[name]))
+        for name in shapes.keys() & needed
+    }
 
+    values = [x for x in record["values"] if x["name"] in needed]
+    stored = {x["name"]: arrays.array(x["array"]) for x in values if x["kind"] != "placeholder"}
+
+    def build(graph: Graph, inputs: Types, adapt: Adapt) -> None:
+        _add_values(graph, values, inputs, stored)
+        _add_nodes(graph, record, outputs, needed, adapt)
+
+    build_with_shapes(graph, build, declared, wanted, trust_shapes)
+
+
+def _add_nodes(
+    graph: Graph, record: Record, outputs: Sequence[str] | None, needed: set[str], adapt: Adapt
+) -> None:
+    """The nodes, and all that refers to them."""
     provenance = ProvenanceReader(graph, record["formats"])
     gradient_nodes = set(record["gradient_nodes"])
     for entry in record["nodes"]:
@@ -71,6 +97,8 @@ def build_graph(
         with located(f"node {entry['name']!r}"):
             op, source = _read_op(provenance, entry["op"])
         inputs = graph.resolve(entry["inputs"])
+        with located(f"node {entry['name']!r}"):
+            op = adapt(next(iter(entry["outputs"]), ""), op, inputs)
         node = graph.add_node(
             op, inputs, entry["name"], output_names=entry["outputs"], source=source
         )
@@ -102,27 +130,15 @@ def read_gradients(graph: Graph, record: Record) -> NamedGradients:
 
 
 def _add_values(
-    graph: Graph,
-    values: Sequence[Record],
-    arrays: ArrayReader,
-    needed: set[str],
-    shapes: Mapping[str, ShapeLike],
+    graph: Graph, values: Sequence[Record], inputs: Types, stored: Mapping[str, Array]
 ) -> None:
-    types = TypeReader(graph)
-    inputs = [value["name"] for value in values if value["kind"] == "placeholder"]
-    for name in shapes.keys() - inputs:
-        raise UnknownNameError.among("input", name, inputs)
-    graph.pruned_inputs.update(set(inputs) - needed)
-    for value in (value for value in values if value["name"] in needed):
+    for value in values:
         name = value["name"]
         if value["kind"] == "placeholder":
-            kind = types.type(value["type"])
-            if name in shapes:
-                kind = TensorType(kind.dtype, graph.declared_shape(shapes[name]))
-            graph.add_input(kind, name)
+            graph.add_input(inputs[name], name)
         else:
             origin = {"variable": VariableType.VARIABLE, "constant": VariableType.CONSTANT}
-            graph.add_stored(Weight(arrays.array(value["array"])), origin[value["kind"]], name)
+            graph.add_stored(Weight(stored[name]), origin[value["kind"]], name)
 
 
 def _read_op(provenance: ProvenanceReader, record: Record) -> tuple[Any, object]:

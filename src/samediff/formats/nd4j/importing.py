@@ -8,8 +8,11 @@ from pathlib import Path
 
 from samediff.core.dtypes import FLOAT32, DataType, is_float, is_integer
 from samediff.core.errors import FileError, UnknownNameError, UnsupportedError, quoted
+from samediff.core.types import TensorType
 from samediff.formats.dataflow import CONTROL_OPS, Dataflow, FlowNode, Port
 from samediff.formats.declared import Declared
+from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
+from samediff.formats.dynamic_dimensions.change import Types
 from samediff.formats.frames import Value, build_frames
 from samediff.formats.meanings import require_supported
 from samediff.formats.nd4j.schema import FlatGraph, FlatNode, FlatVariable, OpType, read_graph
@@ -28,6 +31,7 @@ def import_nd4j(
     path: Path,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeLike] | None = None,
+    trust_shapes: bool = False,
 ) -> FlatGraph:
     """Fill an empty `graph`, and return the file's records, which say how it was being trained."""
     flat = _read(path)
@@ -41,20 +45,24 @@ def import_nd4j(
         flow = Dataflow(wiring.nodes, (port.node for port in ports))
     _require_supported(flow.nodes.values())
 
-    graph.reserve_names(flat.variables)
-    sources = _add_sources(graph, wiring, flow, shapes or {})
+    def build(graph: Graph, inputs: Types, adapt: Adapt) -> None:
+        graph.reserve_names(flat.variables)
+        sources = _add_sources(graph, wiring, flow, inputs)
 
-    def translate(node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
-        if node.name in sources:
-            return [sources[node.name]]
-        declared = [flat.variables[name].dtype for name in node.payload.outputs]
-        return _translate(graph, node.payload, inputs, [element_types.get(node.name), *declared])
+        def translate(node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
+            if node.name in sources:
+                return [sources[node.name]]
+            declared = [flat.variables[name].dtype for name in node.payload.outputs]
+            dtypes = [element_types.get(node.name), *declared]
+            return _translate(graph, node.payload, inputs, dtypes)
 
-    built = build_frames(graph, flow, ports, translate, wiring.names.get)
-    graph.outputs = _results(wiring, dict(zip(ports, built))) if outputs is None else built
-    graph.loss_variables = [name for name in flat.losses if name in graph]
-    if any(x.variable_type is VariableType.VARIABLE for x in sources.values()):
-        graph.source = Declared()  # its author chose, so its constants are meant to stay
+        built = build_frames(graph, flow, ports, translate, wiring.names.get, adapt)
+        graph.outputs = _results(wiring, dict(zip(ports, built))) if outputs is None else built
+        graph.loss_variables = [name for name in flat.losses if name in graph]
+        if any(x.variable_type is VariableType.VARIABLE for x in sources.values()):
+            graph.source = Declared()  # its author chose, so its constants are meant to stay
+
+    build_with_shapes(graph, build, *_input_types(graph, wiring, flow, shapes or {}), trust_shapes)
     return flat
 
 
@@ -96,20 +104,41 @@ def _label(node: FlatNode) -> str:
     return repr(node.op_name) + family
 
 
-def _add_sources(
+def _variables(wiring: Wiring) -> list[FlatVariable]:
+    return [n.payload for n in wiring.nodes.values() if isinstance(n.payload, FlatVariable)]
+
+
+def _input_types(
     graph: Graph, wiring: Wiring, flow: Dataflow, shapes: Mapping[str, ShapeLike]
-) -> dict[str, SDVariable]:
-    """The placeholders and stored values that `flow` needs, in the file's order."""
-    found = [n.payload for n in wiring.nodes.values() if isinstance(n.payload, FlatVariable)]
-    inputs = [x.name for x in found if x.kind is VariableType.PLACEHOLDER]
+) -> tuple[Types, Types]:
+    """The inputs that `flow` needs, as `shapes` finds them and as it wants them."""
+    inputs = {x.name: x for x in _variables(wiring) if x.kind is VariableType.PLACEHOLDER}
     for name in shapes.keys() - inputs:
         raise UnknownNameError.among("input", name, inputs)
-    graph.pruned_inputs.update(set(inputs) - flow.nodes.keys())
-    sources, declares_shapes = {}, any(x.shape for x in found if x.name in inputs)
-    for x in (x for x in found if x.name in flow.nodes):
+    graph.pruned_inputs.update(inputs.keys() - flow.nodes.keys())
+    declared, wanted, declares_shapes = {}, {}, any(x.shape for x in inputs.values())
+    for name, x in ((name, x) for name, x in inputs.items() if name in flow.nodes):
+        with located(f"placeholder {name!r}"):
+            shape = graph.declared_shape(shapes.get(name, _dynamic_shape(x, declares_shapes)))
+        declared[name] = wanted[name] = TensorType(x.dtype or FLOAT32, shape)
+        if name in shapes and x.shape and shape is not None and len(shape) == len(x.shape):
+            # Behind the batch, a None asks for no more than the file gives without `shapes`.
+            is_asked = [
+                i == 0 or size not in (None, -1) for i, size in enumerate(shapes[name] or ())
+            ]
+            sizes = (a if a > 0 and asked else b for a, b, asked in zip(x.shape, shape, is_asked))
+            declared[name] = TensorType(x.dtype or FLOAT32, tuple(sizes))
+    return declared, wanted
+
+
+def _add_sources(
+    graph: Graph, wiring: Wiring, flow: Dataflow, inputs: Types
+) -> dict[str, SDVariable]:
+    """The placeholders and stored values that `flow` needs, in the file's order."""
+    sources = {}
+    for x in (x for x in _variables(wiring) if x.name in flow.nodes):
         if x.kind is VariableType.PLACEHOLDER:
-            shape = shapes.get(x.name, _open_shape(x, declares_shapes))
-            sources[x.name] = graph.placeholder(x.name, shape, x.dtype or FLOAT32)
+            sources[x.name] = graph.add_input(inputs[x.name], x.name)
         elif x.array is None:
             raise FileError(f"it is damaged: {x.name!r} is neither stored nor computed.")
         else:
@@ -120,7 +149,7 @@ def _add_sources(
     return sources
 
 
-def _open_shape(x: FlatVariable, declares_shapes: bool) -> ShapeLike:
+def _dynamic_shape(x: FlatVariable, declares_shapes: bool) -> ShapeLike:
     """ND4J never checks a declared size, so only the rank is kept.
 
     It writes a scalar's shape as it does one that was left out, so the other inputs must tell.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +20,10 @@ from samediff.core.errors import (
     UnknownNameError,
     UnsupportedError,
 )
-from samediff.core.sizes import Symbol
 from samediff.core.types import TensorType, ValueType
-from samediff.formats.onnx.batching import require_examples_apart
+from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
+from samediff.formats.dynamic_dimensions.change import Types
 from samediff.formats.onnx.datatypes import type_from_onnx
-from samediff.formats.onnx.freeing import SizeFreer
-from samediff.formats.onnx.leftovers import leftovers_warning
 from samediff.formats.onnx.nodes import Translator
 from samediff.formats.onnx.protos import (
     describe,
@@ -37,12 +34,9 @@ from samediff.formats.onnx.protos import (
     subgraphs_of,
 )
 from samediff.formats.onnx.reading import dense_array, read_model
-from samediff.formats.onnx.size_change import SizeChange, Types, ignores_change, require_no_cut
 from samediff.formats.onnx.source import Key, NodeSource, all_tensors, own_tensors
-from samediff.formats.onnx.unfreed import UnfreedSizes
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.ops.sources import Absent
 
@@ -54,8 +48,9 @@ def import_onnx(
     model: str | os.PathLike[str] | ModelProto,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeLike] | None = None,
+    trust_shapes: bool = False,
 ) -> None:
-    """Fill an empty `graph`. `samediff.load` explains `outputs` and `shapes`."""
+    """Fill an empty `graph`. `samediff.load` explains the other arguments."""
     source, arrays = read_model(model)
     proto = source.model.graph
     names = [x.name for x in proto.input] + initializer_names(proto)
@@ -73,11 +68,10 @@ def import_onnx(
     inputs = {name: _type_of(name, kind) for name, kind in declared.items() if name in needed}
     wanted = {name: _reshaped(graph, name, kind, shapes or {}) for name, kind in inputs.items()}
     stored = _stored_values(proto, arrays, {*needed, *(key for n in nodes for key in n.reads)})
-    plan = _Plan(names, stored, nodes)
     results = [y.name for y in proto.output] if outputs is None else outputs
-    values = plan.build(graph, wanted, plan.freed_ops(inputs, wanted, results) if shapes else {})
+    plan = _Plan(names, stored, nodes, results)
+    values = build_with_shapes(graph, plan.build, inputs, wanted, trust_shapes)
 
-    graph.outputs = [_defined(values, name, "the model's outputs") for name in results]
     source.stored = [values.get(key) for key, _ in _stored_keys(proto)]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
     graph.metadata.update((entry.key, entry.value) for entry in source.model.metadata_props)
@@ -91,8 +85,9 @@ class _Plan:
     names: Sequence[str]
     stored: Mapping[Key, tuple[str, Array]]
     nodes: Sequence[NodeSource]
+    outputs: Sequence[str]
 
-    def start(self, graph: Graph, inputs: Types) -> Values:
+    def build(self, graph: Graph, inputs: Types, adapt: Adapt) -> Values:
         graph.reserve_names(self.names)
         values: Values = {name: graph.add_input(kind, name) for name, kind in inputs.items()}
         for key, (name, array) in self.stored.items():
@@ -101,53 +96,10 @@ class _Plan:
             values[key] = graph.add_stored(Weight(array), VariableType.CONSTANT, name)
         if any("" in node.reads for node in self.nodes):
             values[""] = graph.add_node(Absent(), []).outputs[0]
-        return values
-
-    def build(
-        self, graph: Graph, inputs: Types, ops: Mapping[NodeSource, DynamicCustomOp]
-    ) -> Values:
-        values = self.start(graph, inputs)
         for node in self.nodes:
-            _add_node(graph, node, ops.get(node, node.op), values)
+            _add_node(graph, node, adapt, values)
+        graph.outputs = [_defined(values, name, "the model's outputs") for name in self.outputs]
         return values
-
-    def freed_ops(
-        self, declared: Types, wanted: Types, outputs: Sequence[str]
-    ) -> dict[NodeSource, DynamicCustomOp]:
-        """The ops that let the model take `wanted` inputs, or an error at the node that cannot."""
-        change = SizeChange(declared, wanted)
-        if not change.is_needed:
-            return {}
-        undone, symbolic = change.undone(), change.symbolic()
-        freed = _symbols_of(symbolic) - _symbols_of(undone)
-        before = self.build(Graph.scratch(), declared, {})
-        graph, freer, ops, guesses = Graph.scratch(), SizeFreer(), {}, {}
-        unfreed = UnfreedSizes(change.old_sizes, freed)
-        with change.explaining():
-            values = self.start(graph, symbolic)
-            for node in self.nodes:
-                ops[node] = node.op
-                if node.reads and node.proto.output[0]:
-                    old, result = before[node.reads[0]], before[node.proto.output[0]]
-                    inputs = [values[key] for key in node.reads]
-                    with located(describe(node.proto)):
-                        require_no_cut(node.op, inputs, old)
-                        unfreed.require_none(node.op, inputs)
-                        ops[node] = freer.adapted(node.op, inputs, old, result)
-                    if ignores_change(node.op, inputs, old, freed):
-                        guesses[node] = old.tensor_type.static_shape
-                _add_node(graph, node, ops[node], values)
-            change.try_out(lambda inputs: self.build(Graph.scratch(), inputs, ops))
-            present = [name for name in outputs if name in values]
-            for axes in change.doubtful_axes(leading=None in guesses.values()) if guesses else ():
-                require_examples_apart(before, values, undone, axes, present, self.nodes, guesses)
-        if warning := leftovers_warning(self.nodes, self.stored, change.old_sizes):
-            warnings.warn(warning, stacklevel=4)
-        return ops
-
-
-def _symbols_of(inputs: Types) -> set[Symbol]:
-    return {symbol for kind in inputs.values() for symbol in kind.symbols}
 
 
 def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:
@@ -229,12 +181,13 @@ def _stored_values(
     return {key: entry for key, entry in stored.items() if key in needed}
 
 
-def _add_node(graph: Graph, source: NodeSource, op: DynamicCustomOp, values: Values) -> None:
+def _add_node(graph: Graph, source: NodeSource, adapt: Adapt, values: Values) -> None:
     proto = source.proto
     inputs = [_defined(values, key, describe(proto)) for key in source.reads]
     given = listed(proto.output)
     names = [name or graph.unused_name(f"{given[-1]}.unused_{i}") for i, name in enumerate(given)]
     try:
+        op = adapt(names[0], source.op, inputs)
         node = graph.add_node(op, inputs, proto.name or names[0], output_names=names, source=source)
     except SameDiffError as error:
         found = ", ".join(f"{x.name!r} {x.type}" for x in inputs[: len(proto.input)])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from samediff.core.dtypes import is_float
+from samediff.core.dtypes import Array, is_float
 from samediff.core.errors import (
     ArgumentError,
     FileError,
@@ -16,8 +17,11 @@ from samediff.core.errors import (
     UnsupportedError,
 )
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
+from samediff.core.types import TensorType
 from samediff.formats.dataflow import CONTROL_OPS, Dataflow, FlowNode, Port
 from samediff.formats.declared import Declared
+from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
+from samediff.formats.dynamic_dimensions.change import Types
 from samediff.formats.frames import Value, build_frames
 from samediff.formats.meanings import require_supported
 from samediff.formats.recognition import saved_model_file
@@ -43,6 +47,7 @@ def import_tensorflow(
     path: Path,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeLike] | None = None,
+    trust_shapes: bool = False,
     signature: str | None = None,
 ) -> None:
     """Add the model in a GraphDef file or a SavedModel folder to an empty `graph`."""
@@ -53,7 +58,7 @@ def import_tensorflow(
     if not graph_def.node:
         raise FileError("it holds no nodes. It is empty, or no TensorFlow graph.")
     try:
-        _Importer(graph, graph_def, model, signature).build(outputs, shapes or {})
+        _Importer(graph_def, model, signature).load(graph, outputs, shapes or {}, trust_shapes)
     except (FileError, UnknownNameError) as error:
         if model is None and (doubt := _doubt_of_the_end(graph_def)):
             error.reason += f" {doubt}"
@@ -61,18 +66,16 @@ def import_tensorflow(
 
 
 class _Importer:
-    def __init__(
-        self, graph: Graph, graph_def: Any, model: SavedModel | None, signature: str | None
-    ) -> None:
-        self.graph, self.graph_def, self.model = graph, graph_def, model
+    def __init__(self, graph_def: Any, model: SavedModel | None, signature: str | None) -> None:
+        self.graph_def, self.model = graph_def, model
         self.flat = model.flat if model else FlatGraph(graph_def)
         self.keys: dict[str, Port] = {}
         self.signature_outputs: list[Port] = []
         if self.model is not None:
             self._adopt(*self.model.signature(signature))
         self.key_of = {port: key for key, port in self.keys.items()}
-        # Placeholders and stored values by node, each made once however often it is asked for.
-        self.sources: dict[str, SDVariable] = {}
+        # The values of constants and variables by node, read once however often the model is built.
+        self.arrays: dict[str, Array] = {}
 
     def _adopt(self, inputs: dict[str, Port], outputs: dict[str, Port]) -> None:
         self.keys.update(inputs)
@@ -81,8 +84,14 @@ class _Importer:
             self.signature_outputs.append(self.flat.add(f"@output/{key}", "Identity", [port]))
             self.keys[f"{key}_output" if key in inputs else key] = self.signature_outputs[-1]
 
-    def build(self, outputs: Sequence[str] | None, shapes: Mapping[str, ShapeLike]) -> None:
-        graph, flat = self.graph, self.flat
+    def load(
+        self,
+        graph: Graph,
+        outputs: Sequence[str] | None,
+        shapes: Mapping[str, ShapeLike],
+        trust_shapes: bool,
+    ) -> None:
+        flat = self.flat
         placeholders = [name for name, node in flat.nodes.items() if node.op in _PLACEHOLDERS]
         fed = [port.node for port in self.keys.values() if port not in self.signature_outputs]
         given = {self._input(name): shape for name, shape in shapes.items()}
@@ -92,15 +101,35 @@ class _Importer:
         ports = self._default_outputs() if outputs is None else list(map(self._port, outputs))
         flow = Dataflow(flat.nodes, (port.node for port in ports))
         self._require_supported(flow)
-        for name in dict.fromkeys([*fed, *placeholders, *given]):
-            if name in flow.nodes:
-                with located(f"input {self._name_of(Port(name))!r}"):
-                    self.sources[name] = self._placeholder(flat.nodes[name], given)
-            else:
-                graph.pruned_inputs.add(self._name_of(Port(name)) or name)
-        graph.outputs = build_frames(graph, flow, ports, self._translate, self._name_of)
+        names = {
+            x: self._name_of(Port(x)) or x for x in dict.fromkeys([*fed, *placeholders, *given])
+        }
+        graph.pruned_inputs.update(names.pop(x) for x in list(names) if x not in flow.nodes)
+        declared, wanted = {}, {}
+        for node_name, name in names.items():
+            with located(f"input {name!r}"):
+                declared[name] = wanted[name] = kind = self._type_of(graph, flat.nodes[node_name])
+                if node_name in given:
+                    wanted[name] = TensorType(kind.dtype, graph.declared_shape(given[node_name]))
+        build = functools.partial(self._build, flow, ports, names)
+        build_with_shapes(graph, build, declared, wanted, trust_shapes)
+
+    def _build(
+        self,
+        flow: Dataflow,
+        ports: Sequence[Port],
+        input_names: Mapping[str, str],
+        graph: Graph,
+        inputs: Types,
+        adapt: Adapt,
+    ) -> None:
+        flat = self.flat
+        # Placeholders and stored values by node, each made once however often it is asked for.
+        sources = {node: graph.add_input(inputs[name], name) for node, name in input_names.items()}
+        translate = functools.partial(self._translate, graph, sources)
+        graph.outputs = build_frames(graph, flow, ports, translate, self._name_of, adapt)
         if self.model is not None:
-            stored = [(name, x.weight) for name, x in self.sources.items() if x.weight is not None]
+            stored = [(name, x.weight) for name, x in sources.items() if x.weight is not None]
             variables = [(name, w) for name, w in stored if flat.nodes[name].op in _VARIABLES]
             if variables:
                 is_trainable = self.model.is_trainable
@@ -161,12 +190,23 @@ class _Importer:
         )
         require_supported("TensorFlow", missing, "tensorflow_name")
 
-    def _translate(self, node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
+    def _translate(
+        self, graph: Graph, sources: dict[str, SDVariable], node: FlowNode, inputs: list[Value]
+    ) -> Sequence[Value]:
         if node.op == "NoOp":
             return []
+        if node.name in sources:
+            return [sources[node.name]]
         if node.op in _SOURCES:
-            return [self.sources[node.name] if node.name in self.sources else self._stored(node)]
-        results = nodes.translate(self.graph, node, inputs)
+            array = self._array(node)
+            is_small = not is_float(array.dtype) and array.size <= MOST_KNOWN_ELEMENTS
+            if is_small and node.op not in _VARIABLES:
+                # Axes and sizes become properties of ops, so they must not look assignable.
+                return [graph.literal(array)]
+            name = self._name_of(Port(node.name))
+            sources[node.name] = graph.add_stored(Weight(array), VariableType.CONSTANT, name)
+            return [sources[node.name]]
+        results = nodes.translate(graph, node, inputs)
         if len(results) > 1 and node.name in self.flat.guessed:
             raise UnsupportedError(
                 "a function reads its outputs by name, and the file does not give their order. "
@@ -174,23 +214,20 @@ class _Importer:
             )
         return results
 
-    def _placeholder(self, node: FlowNode, given: Mapping[str, ShapeLike]) -> SDVariable:
+    def _type_of(self, graph: Graph, node: FlowNode) -> TensorType:
         dtype = protos.dtype_of(_attribute(node, "dtype").type)
-        shape: ShapeLike = None
-        if node.name in given:
-            shape = given[node.name]
-        elif "shape" in node.payload:
-            shape = protos.shape_of_proto(node.payload["shape"].shape)
-            if shape == () and self.graph_def.versions.producer < _SCALAR_PLACEHOLDERS_SINCE:
-                shape = None
-        return self.graph.placeholder(self._name_of(Port(node.name)) or node.name, shape, dtype)
+        shape = (
+            protos.shape_of_proto(node.payload["shape"].shape) if "shape" in node.payload else None
+        )
+        if shape == () and self.graph_def.versions.producer < _SCALAR_PLACEHOLDERS_SINCE:
+            shape = None
+        return TensorType(dtype, graph.declared_shape(shape))
 
-    def _stored(self, node: FlowNode) -> SDVariable:
+    def _array(self, node: FlowNode) -> Array:
+        if node.name in self.arrays:
+            return self.arrays[node.name]
         if node.op not in _VARIABLES:
             array = protos.array_of(_attribute(node, "value").tensor)
-            if not is_float(array.dtype) and array.size <= MOST_KNOWN_ELEMENTS:
-                # Axes and sizes become properties of ops, so they must not look assignable.
-                return self.graph.literal(array)
         elif self.model is not None:
             array = self.model.value(node.name)
         else:
@@ -198,9 +235,7 @@ class _Importer:
                 "it is a variable, and a GraphDef holds no values for those. "
                 "Load the SavedModel, or freeze the graph first."
             )
-        name = self._name_of(Port(node.name))
-        self.sources[node.name] = self.graph.add_stored(Weight(array), VariableType.CONSTANT, name)
-        return self.sources[node.name]
+        return self.arrays.setdefault(node.name, array)
 
 
 def _doubt_of_the_end(graph_def: Any) -> str:

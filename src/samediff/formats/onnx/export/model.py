@@ -8,12 +8,12 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, GraphError, UnsupportedError
+from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
 from samediff.formats.onnx.export.lowering import Lowering, is_literal
 from samediff.formats.onnx.export.native import NEWEST_OPSET, NoFormError
 from samediff.formats.onnx.export.signature import write_signature
 from samediff.formats.onnx.export.verbatim import Verbatim, runs_correctly, verbatim
 from samediff.formats.onnx.export.writing import Writer
-from samediff.formats.onnx.freeing import WithFreedSizes
 from samediff.formats.onnx.protos import domain_of, opsets_meant, subgraphs_of
 from samediff.formats.onnx.source import ModelSource, all_tensors, constant_tensor, stored_number
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
@@ -60,8 +60,8 @@ def to_model(
 def _attempt(
     graph: Graph, source: ModelSource, opset: int, keep_signature: bool
 ) -> tuple[ModelProto, list[Array]]:
-    """Under the source's signature, its own nodes serve in place of those that `shapes=` freed."""
-    if keep_signature and any(isinstance(node.op, WithFreedSizes) for node in graph.nodes):
+    """Under the source's signature, its own nodes serve in place of those adapted to `shapes=`."""
+    if keep_signature and any(isinstance(node.op, WithDynamicSizes) for node in graph.nodes):
         export = _Export(graph, source, opset, has_source_sizes=True)
         result = export.model(keep_signature)
         if export.is_unedited:

@@ -11,9 +11,9 @@ from onnx import NodeProto, helper
 
 from samediff.core.dtypes import BFLOAT16
 from samediff.core.types import TensorType, ValueType
+from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
 from samediff.formats.onnx.export.kernels import has_kernel
 from samediff.formats.onnx.export.native import Form, Written, form, opset_of
-from samediff.formats.onnx.freeing import WithFreedSizes
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.protos import domain_of, listed, subgraphs_of
 from samediff.formats.onnx.source import NodeSource
@@ -32,7 +32,7 @@ class Verbatim(Written):
 def verbatim(node: Node, source_opset: int, opset: int, has_source_sizes: bool) -> Verbatim | None:
     """The op that writes `node` back, unless it was edited or means something else by now."""
     source = node.source
-    op = node.op.op if has_source_sizes and isinstance(node.op, WithFreedSizes) else node.op
+    op = node.op.op if has_source_sizes and isinstance(node.op, WithDynamicSizes) else node.op
     if not isinstance(source, NodeSource) or source.op != op:
         return None
     if source.reads[: len(names := listed(source.proto.input))] != tuple(names):

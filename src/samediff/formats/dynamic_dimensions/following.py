@@ -1,4 +1,4 @@
-"""Freeing sizes that an exporter baked into the constants of `Reshape` and `Resize` nodes.
+"""Makes the constant sizes of `Reshape` and `Resize` nodes follow dimensions that change.
 
 The file is compared with itself: as it was declared, and with symbols for the sizes that change.
 Each constant entry that stands for such a size then follows the input axis that has it.
@@ -9,40 +9,38 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from samediff.core.checks import shape_text
 from samediff.core.errors import ShapeError
-from samediff.core.sizes import Size, symbols_in
+from samediff.core.sizes import Size, Symbol, symbols_in
 from samediff.core.types import TensorType
-from samediff.formats.onnx.op import OnnxOp
+from samediff.formats.dynamic_dimensions.roles import RESHAPES, SIZES_INPUT, op_type, settings
 from samediff.graph.calling import as_variable
 from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.dims import as_dims, dim_product
 
-# Which input of each op type holds the sizes of its result.
-SIZES_INPUT = {"Reshape": 1, "Resize": 3}
-
 
 @dataclass(frozen=True)
-class WithFreedSizes(CompositeOp):
+class WithDynamicSizes(CompositeOp):
     """`op`, with some entries of its sizes input growing in step with axes of its first input.
 
     Each of `links` is (entry, its declared value, the axes' declared product, *axes).
     """
 
-    op_name = "onnx_with_freed_sizes"
+    op_name = "onnx_with_freed_sizes"  # as archives spell it
     same_type_inputs = ()
 
-    op: OnnxOp
+    op: DynamicCustomOp
     links: tuple[tuple[int, ...], ...]
 
     def decompose(self, x: SDVariable, *others: SDVariable | None) -> SDVariable:
-        inputs, position = [x, *others], SIZES_INPUT[self.op.name]
+        inputs, position = [x, *others], SIZES_INPUT[op_type(self.op)]
         sizes = as_dims(as_variable(x.graph, inputs[position]))
         for entry, declared, product, *axes in self.links:
             common = math.gcd(declared, product)
@@ -53,30 +51,54 @@ class WithFreedSizes(CompositeOp):
 
 
 class Factor(NamedTuple):
-    """A run of an axis. One that is `free` changes with the freed sizes."""
+    """A run of an axis. One that `is_dynamic` changes with the inputs."""
 
     declared: int
-    free: bool
+    is_dynamic: bool
 
 
-class SizeFreer:
-    """Adapts the nodes of one graph, in order."""
+class SizeFollower:
+    """Adapts the nodes of one graph, in order. `original` is that graph as the file has it."""
 
-    def __init__(self) -> None:
+    def __init__(self, original: Graph, changed: Set[Symbol]) -> None:
+        self._original, self._changed = original, changed
+        # Both go by the name of a node's result. A guess is a reshape that ignored the change.
+        self.ops: dict[str, DynamicCustomOp] = {}
+        self.guesses: set[str] = set()
         # What each axis that a Reshape merged is made of, major factor first. None if in doubt.
         self._merged: dict[Size, list[Factor] | None] = {}
 
     def adapted(
+        self, name: str, op: DynamicCustomOp, inputs: Sequence[SDVariable]
+    ) -> DynamicCustomOp:
+        """The op that makes `name` of `inputs`, in the place of `op`."""
+        if len(inputs) <= SIZES_INPUT.get(op_type(op), math.inf) or getattr(op, "domain", ""):
+            return op
+        node = self._original[name].producer if name in self._original else None
+        if node is None or node.op != op:
+            return op
+        if op_type(op) in RESHAPES and self._ignores_change(inputs, node.inputs[0]):
+            self.guesses.add(name)
+        self.ops[name] = self._following(op, inputs, node.inputs[0], node.outputs[0])
+        return self.ops[name]
+
+    def _ignores_change(self, inputs: Sequence[SDVariable], declared: SDVariable) -> bool:
+        """Whether a reshape's input may have changed dimensions that its new shape lacks."""
+        if inputs[0].tensor_type.static_shape:
+            return False
+        own, given = inputs[0].type.symbols & self._changed, inputs[-1].type.symbols
+        if own:
+            return not own <= given
+        return inputs[0].type != declared.type and self._changed.isdisjoint(given)
+
+    def _following(
         self,
         op: DynamicCustomOp,
         inputs: Sequence[SDVariable],
         declared_input: SDVariable,
         declared_output: SDVariable,
     ) -> DynamicCustomOp:
-        """The op to apply to `inputs`, given its first input and output as the file had them."""
-        if type(op) is not OnnxOp or op.domain or len(inputs) <= SIZES_INPUT.get(op.name, math.inf):
-            return op
-        x, sizes = inputs[0], inputs[SIZES_INPUT[op.name]].type
+        x, sizes = inputs[0], inputs[SIZES_INPUT[op_type(op)]].type
         old, result = declared_input.shape, declared_output.shape
         if not isinstance(sizes, TensorType) or sizes.known is None or not sizes.known.size:
             return op
@@ -87,20 +109,20 @@ class SizeFreer:
             return op
         if 0 in old[: max(changed) + 1]:  # no elements show where such a size goes
             return op
-        if op.name == "Resize":
-            axes = [axis % x.ndim for axis in dict(op.attributes).get("axes") or range(x.ndim)]
+        if op_type(op) == "Resize":
+            axes = [axis % x.ndim for axis in settings(op).get("axes") or range(x.ndim)]
             following = {j: [axis] for j, axis in enumerate(axes) if axis in changed}
         elif all(isinstance(size, int) for size in (*old, *result)):
-            following = self._reshaped(x.shape, old, result, sizes.elements.tolist())  # type: ignore[arg-type]
+            following = self._reshaped(x.shape, old, result, sizes.elements.ravel().tolist())  # type: ignore[arg-type]
         else:
             following = {0: [0]} if 0 in changed and result[:1] == old[:1] else {}
-        values = sizes.elements.tolist()
+        values = sizes.elements.ravel().tolist()
         links = tuple(
             (j, values[j], math.prod(changed[i] for i in axes), *axes)
             for j, axes in following.items()
             if isinstance(values[j], int) and values[j] > 0  # 0 and -1 follow by themselves
         )
-        return WithFreedSizes(op, links) if links else op
+        return WithDynamicSizes(op, links) if links else op
 
     def _reshaped(
         self,
@@ -113,8 +135,8 @@ class SizeFreer:
 
         def refuse() -> NoReturn:
             raise ShapeError(
-                f"it is not clear where {shape_text(new)} has its free sizes once it is reshaped "
-                f"from {shape_text(old)} to the constant {shape_text(result)}."
+                f"it is not clear where {shape_text(new)} has its dynamic dimensions once it is "
+                f"reshaped from {shape_text(old)} to the constant {shape_text(result)}."
             )
 
         factors: list[Factor] = []
@@ -124,7 +146,9 @@ class SizeFreer:
             factors += own
             owners += [axis] * len(own)
         rest = given.index(-1) if -1 in given else None
-        places = {k: _place(factors, k, result, rest) for k, f in enumerate(factors) if f.free}
+        places = {
+            k: _place(factors, k, result, rest) for k, f in enumerate(factors) if f.is_dynamic
+        }
         following: dict[int, list[int]] = {}
         for axis in sorted({owners[k] for k in places}):
             entry, *others = {place for k, place in places.items() if owners[k] == axis}
@@ -159,7 +183,7 @@ def _place(
     if units := [j for j in around if result[j] == 1]:
         peers = [i for i, f in enumerate(factors) if f.declared == 1 and own[i] == start]
         if len(peers) != len(units):
-            peers = [i for i in peers if factors[i].free]
+            peers = [i for i in peers if factors[i].is_dynamic]
         return units[min(peers.index(k), len(units) - 1)]
     if len(around) < 2 or rest in around:
         return rest if rest in around else next(iter(around), None)
@@ -170,15 +194,15 @@ def _place(
 
 
 def _parts(
-    factors: Sequence[Factor], free: Sequence[int], result: Sequence[int], entry: int
+    factors: Sequence[Factor], dynamic: Sequence[int], result: Sequence[int], entry: int
 ) -> list[Factor]:
-    """One axis of `result`, cut at the free factors that it took."""
+    """One axis of `result`, cut at the dynamic factors that it took."""
     own, edges = _edges([factor.declared for factor in factors]), _edges(result)
     parts, reached = [], edges[entry]
-    for k in free:
+    for k in dynamic:
         if own[k] < reached or own[k + 1] > edges[entry + 1]:  # the -1 of an axis that was cut
             return [Factor(result[entry], True)]
         parts += [Factor(own[k] // reached, False), factors[k]]
         reached = own[k + 1]
     parts.append(Factor(edges[entry + 1] // reached, False))
-    return [part for part in parts if part.free or part.declared != 1]
+    return [part for part in parts if part.is_dynamic or part.declared != 1]

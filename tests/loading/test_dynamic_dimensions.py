@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_import.models import assert_same, normal, parsed, run_onnxruntime
+from tf import graphs
 
 import samediff
 
@@ -80,7 +81,7 @@ DOUBTFUL = {
     "reshape-as-transpose": (
         "t = Transpose <perm = [1, 0, 2]> (x) y = Reshape (t, s0)",
         [(1, 5, 4), (1, 5, 4)],
-        "Reshape 'y'.*mixed up in the outputs",
+        "Reshape 'y'.*mixed up in Reshape 'y'",
     ),
     "unit-axes-in-a-row": (
         "r = Reshape (x, s0) y = Softmax <axis = 0> (r)",
@@ -92,8 +93,8 @@ DOUBTFUL = {
         [(1, 5, 4), (5, 4)],
         "Reshape 'r'.*mixed up in Softmax 'y'",
     ),
-    "slice-of-1": ("y = Slice (x, s0, s1)", [(1, 4), (0, 0), (1, 2)], "Slice 'y'.*constant 1"),
-    "slice-of-4": ("y = Slice (x, s0, s1, s0)", [(4, 3), (0,), (4,)], "Slice 'y'.*constant 4"),
+    "slice-of-1": ("y = Slice (x, s0, s1)", [(1, 4), (0, 0), (1, 2)], "Slice 'y'.*mixed up"),
+    "slice-of-4": ("y = Slice (x, s0, s1, s0)", [(4, 3), (0,), (4,)], "Slice 'y'.*mixed up"),
     "branch-of-1": (BRANCH, [(1, 2, 3), (1, -1)], "If 'y'.*Reshape 'p' inside"),
     "branch-of-4": (BRANCH, [(4, 2, 3), (4, -1)], "If 'y'.*Reshape 'p' inside"),
     "branch-with-value-ints": (
@@ -141,7 +142,7 @@ def test_a_constant_that_is_out_of_reach_is_refused(model, message):
         samediff.load(model, shapes={"x": ("batch", 2, 3)})
 
 
-def test_a_function_may_reshape_what_has_no_free_size():
+def test_a_function_may_reshape_what_has_no_dynamic_dimension():
     model = calling(
         "k = Constant <value_floats = [1., 2., 3.]> () r = Reshape (k, s) b = Mul (a, r)"
     )
@@ -151,30 +152,24 @@ def test_a_function_may_reshape_what_has_no_free_size():
 
 
 @pytest.mark.parametrize("first", [-1, 0])
-def test_a_size_that_is_declared_as_0_is_freed(first):
+def test_a_size_that_is_declared_as_0_is_made_dynamic(first):
     model, x = exported("y = Reshape (x, s0)", (0, 2, 3), (first, 6)), normal(4, 2, 3)
     graph = samediff.load(model, shapes={"x": ("batch", 2, 3)}, backend="reference")
     assert_same([graph.output({"x": x})["y"]], [x.reshape(4, 6)])
 
 
-def test_a_model_that_is_too_large_to_compare_says_so():
+def test_a_model_that_is_too_large_to_compare_is_refused():
     model = exported("y = Reshape (x, s0)", (1, 2**25, 2**25), (1, 2**25, 2**25))
-    with pytest.warns(UserWarning, match="could not be compared"):
+    with pytest.raises(samediff.SameDiffError, match="could not be compared"):
         samediff.load(model, shapes={"x": ("batch", 2**25, 2**25)})
 
 
 @pytest.mark.parametrize("baked", [1, 4])
-def test_a_batch_that_was_merged_with_an_open_size_is_refused(baked):
+def test_a_batch_that_was_merged_with_a_dynamic_dimension_is_refused(baked):
     text = f"(float[{baked}, n, 3] x) => (float[] y) {{ r = Reshape (x, a) y = Reshape (r, b) }}"
     model = parsed(text, a=np.int64([-1, 3]), b=np.int64([baked, -1, 3]))
     with pytest.raises(samediff.SameDiffError, match=r"Reshape 'y'.*mixed up"):
         samediff.load(model, shapes={"x": ("batch", "n", 3)})
-
-
-def test_a_model_that_cannot_be_compared_says_so():
-    body = "r = Reshape (x, s0) noise = RandomNormalLike (r) y = Add (r, noise)"
-    with pytest.warns(UserWarning, match="RandomNormalLike 'noise'"):
-        samediff.load(exported(body, (1, 2, 3), (1, 6)), shapes={"x": ("batch", 2, 3)})
 
 
 @pytest.mark.parametrize("outputs", [None, ["grouped"]])
@@ -195,17 +190,155 @@ def test_saving_gives_the_nodes_and_signature_of_the_file(batch, outputs, tmp_pa
     assert_same(run_onnxruntime(onnx.load(path), feeds), list(graph.output(feeds).values()))
 
 
+@pytest.fixture(params=["onnx", "samediff"])
+def load(request, tmp_path):
+    """Loads an ONNX model directly, or by way of an archive."""
+
+    def loaded(model, **options):
+        if request.param == "samediff":
+            samediff.load(model).save(model := tmp_path / "model.samediff")
+        return samediff.load(model, backend="reference", **options)
+
+    return loaded
+
+
+def on_steps(body, length, k):
+    text = f"(float[1, 4, {length}] x) => (y) {{ last = Constant <value_ints = [2]> () {body} }}"
+    return parsed(text, k=k)
+
+
+SUM = "total = ReduceSum (x, last)"
+DERIVED = {
+    "mean": (f"{SUM} y = Div (total, k)", 6, np.float32(6)),
+    "mean-of-2": (f"{SUM} y = Mul (total, k)", 2, np.float32(0.5)),
+    "mean-of-all": ("total = ReduceSum (x) y = Div (total, k)", 6, np.float32(24)),
+    "divided-first": ("y = Div (x, k) total = ReduceSum (y, last)", 2, np.float32(2)),
+    "unbiased": (f"{SUM} y = Div (total, k)", 6, np.float32(5)),
+    "root": (f"{SUM} y = Div (total, k)", 6, np.sqrt(np.float32(6))),
+    "corrected": ("m = ReduceMean <axes = [2]> (x) y = Mul (m, k)", 6, np.float32(6 / 5)),
+    "pooled-first": (
+        """p = MaxPool <kernel_shape = [2], strides = [2]> (x)
+        total = ReduceSum (p, last) y = Div (total, k)""",
+        14,
+        np.float32(7),
+    ),
+    "last-step": ("y = Gather <axis = 2> (x, k)", 6, np.int64(5)),
+    "last-of-2": ("y = Gather <axis = 2> (x, k)", 2, np.int64(1)),
+    "reversed": ("y = Gather <axis = 2> (x, k)", 3, np.int64([2, 1, 0])),
+    "to-the-end": ("y = Slice (x, last, k, last)", 6, np.int64([6])),
+    "whole-window": ("y = AveragePool <kernel_shape = [6]> (x)", 6, np.int64(0)),
+    "resolution": ("y = Resize (x, , , k)", 6, np.int64([1, 4, 10])),
+}
+
+
+@pytest.mark.parametrize(("body", "length", "k"), DERIVED.values(), ids=DERIVED)
+def test_a_constant_that_may_come_from_a_changed_length_is_refused(load, body, length, k):
+    with pytest.raises(samediff.SameDiffError, match=r"'y'.*constant.*trust_shapes=True"):
+        load(on_steps(body, length, k), shapes={"x": (1, 4, "length")})
+
+
+UNRELATED = {
+    "factor": ("y = Mul (x, k)", 6, np.float32(7)),
+    "half": ("y = Mul (x, k)", 2, np.float32(0.5)),
+    "first-step": ("y = Gather <axis = 2> (x, k)", 6, np.int64(0)),
+    "last-step": ("y = Gather <axis = 2> (x, k)", 6, np.int64(-1)),
+    "last-feature": ("y = Gather <axis = 1> (x, k)", 4, np.int64(3)),
+    "steps-interact": ("y = Softmax <axis = 2> (x)", 1, np.int64(0)),
+    "attention": (
+        """t = Transpose <perm = [0, 2, 1]> (x) s = MatMul (t, x) scaled = Div (s, k)
+        p = Softmax (scaled) y = MatMul (p, t)""",
+        2,
+        np.float32(2),
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "length", "k"), UNRELATED.values(), ids=UNRELATED)
+def test_a_length_that_no_constant_depends_on_is_made_dynamic(load, body, length, k):
+    graph = load(on_steps(body, length, k), shapes={"x": (1, 4, "length")})
+    feeds = {"x": normal(1, 4, 9)}
+    assert_same([graph.output(feeds)["y"]], run_onnxruntime(on_steps(body, 9, k), feeds))
+
+
+MIXING = {
+    "peak": ("peak = ReduceMax (x) y = Div (x, peak)", "ReduceMax 'peak'.*mixed up"),
+    "behind-an-argmax": (
+        "s = Softmax <axis = 0> (x) m = Mul (s, x) y = ArgMax <axis = 1> (m)",
+        "Softmax 's'.*mixed up",
+    ),
+    "random": ("noise = RandomNormalLike (x) y = Add (x, noise)", "'noise'.*random"),
+    "dynamic-quantisation": (
+        "q, scale, zero = DynamicQuantizeLinear (x) y = DequantizeLinear (q, scale, zero)",
+        "one scale for a whole batch",
+    ),
+}
+
+
+@pytest.mark.parametrize("batch", ["batch", None, 3])
+@pytest.mark.parametrize(("body", "message"), MIXING.values(), ids=MIXING)
+def test_a_batch_whose_examples_mix_is_refused(load, body, message, batch):
+    with pytest.raises(samediff.SameDiffError, match=message):
+        load(exported(body, (1, 500)), shapes={"x": (batch, 500)})
+
+
+def test_a_batch_behind_the_steps_is_compared():
+    with pytest.raises(samediff.SameDiffError, match="mixed up"):
+        samediff.load(exported("y = Softmax <axis = 1> (x)", (5, 1, 4)), shapes={"x": (5, None, 4)})
+
+
+def test_a_leading_dimension_that_is_named_a_length_is_no_batch():
+    model, x = exported("y = Softmax <axis = 0> (x)", (5, 4)), normal(7, 4)
+    graph = samediff.load(model, shapes={"x": ("length", 4)}, backend="reference")
+    assert_same([graph.output({"x": x})["y"]], [np.exp(x) / np.exp(x).sum(0)])
+
+
+def test_a_shape_of_any_rank_does_not_escape_the_checks(load):
+    with pytest.raises(samediff.SameDiffError, match="needs 2 sizes"):
+        load(exported(MIXING["peak"][0], (1, 4)), shapes={"x": None})
+
+
+def test_a_trusted_change_is_not_checked_but_reshapes_follow_it(load):
+    model = exported(
+        "r = Reshape (x, s0) peak = ReduceMax (r) y = Div (r, peak)", (1, 2, 3), (1, 6)
+    )
+    graph, x = load(model, shapes={"x": ("batch", 2, 3)}, trust_shapes=True), normal(4, 2, 3)
+    assert_same([graph.output({"x": x})["y"]], [x.reshape(4, 6) / x.max()])
+
+
+def test_a_statically_quantised_batch_is_made_dynamic(load):
+    layers = " ".join(
+        f"m{i} = MatMul (h{i}, w) q{i} = QuantizeLinear (m{i}, s, z) "
+        f"h{i + 1} = DequantizeLinear (q{i}, s, z)"
+        for i in range(6)
+    )
+    weights = {"w": normal(256, 256) / 16, "s": np.float32(0.01), "z": np.int8(0)}
+    model = parsed(f"(float[1, 256] h0) => (h6) {{ {layers} }}", **weights)
+    assert load(model, shapes={"h0": ("batch", 256)})["h6"].shape == ("batch", 256)
+
+
+def test_a_loss_over_the_batch_does_not_stand_in_the_way(tmp_path):
+    graph = samediff.SameDiff()
+    x, target = graph.placeholder("x", (4, 3)), graph.placeholder("target", (4, 3))
+    abs(x - target).mean().rename("loss")
+    graph.save(path := tmp_path / "model.samediff")
+    graph = samediff.load(path, shapes=dict.fromkeys(["x", "target"], ("batch", 3)))
+    assert graph.output({"x": np.zeros((7, 3)), "target": np.ones((7, 3))})["loss"] == 1
+
+
+def test_a_reshape_in_a_tensorflow_file_follows_the_batch(tmp_path):
+    nodes = [graphs.placeholder("x", (1, 2, 3)), graphs.const("sizes", [1, -1])]
+    nodes += [graphs.node("flat", "Reshape", "x", "sizes"), graphs.node("y", "Softmax", "flat")]
+    graph = graphs.load(tmp_path, nodes, shapes={"x": ("batch", 2, 3)})
+    graph.save(tmp_path / "model.samediff")
+    for model in (graph, samediff.load(tmp_path / "model.samediff")):
+        assert_same([model.output({"x": np.zeros((2, 2, 3))})["y"]], [np.full((2, 6), 1 / 6, "f")])
+
+
 @pytest.mark.parametrize(
-    ("body", "constant", "message"),
-    [
-        ("total = ReduceSum (x) y = Div (total, k)", np.float32(6), "Div 'y' has 6"),
-        ("total = ReduceSum (x) y = Mul (total, k)", np.float32(1 / 6), "Mul 'y' has 0.166667"),
-        ("y = Gather <axis = 2> (x, k)", np.int64(5), "Gather 'y' has 5"),
-        ("y = AveragePool <kernel_shape = [6]> (x)", np.int64(0), "AveragePool 'y' has 6"),
-        ("y = Mul (x, k)", np.float32(7), None),
-    ],
+    ("axis", "shape", "message"), [(0, (None, 6), "mixed up"), (1, (1, None), "constant 6")]
 )
-def test_constants_that_may_come_from_a_changed_size_are_named(recwarn, body, constant, message):
-    model = parsed(f"(float[1, 2, 6] x) => (y) {{ {body} }}", k=constant)
-    samediff.load(model, shapes={"x": (1, 2, "length")})
-    assert [message in str(warning.message) for warning in recwarn] == [True] * bool(message)
+def test_a_tensorflow_file_is_checked(tmp_path, axis, shape, message):
+    nodes = [graphs.placeholder("x", (1, 6)), graphs.const("axis", axis), graphs.const("n", 6.0)]
+    nodes += [graphs.node("total", "Sum", "x", "axis"), graphs.node("y", "RealDiv", "total", "n")]
+    with pytest.raises(samediff.SameDiffError, match=message):
+        graphs.load(tmp_path, nodes, shapes={"x": shape})
