@@ -35,6 +35,13 @@ def loop(x, w, c):
     return build_while(x.sum() > 0, [x.graph.literal(0), x], step)
 
 
+def waves(x):
+    doubled = concat([x, x], 1)
+    return make_op("sin")(doubled) + make_op("cos")(doubled)
+
+
+ANGLES = np.outer(np.arange(3), 0.1 ** np.arange(3))
+
 # Each builds on x [2, 3, 3], and makes its weights with `w` and its other constants with `c`.
 USES = {
     "dense": lambda x, w, c: x @ w(3, 4) + w(4),
@@ -63,6 +70,20 @@ USES = {
     "branches": lambda x, w, c: build_if(x.sum() > c(), lambda: [x * w(3)], lambda: [x + w(3)]),
     "loop": loop,
     "lstm": lambda x, w, c: Lstm()(x, w(3, 8), w(2, 8), w(8), None, c(value=np.zeros((3, 2)))),
+    "loss-weights": lambda x, w, c: x.graph.loss.huber_loss(c(2, 3, 3), x * w(3), c(3)),
+    "positive-weights": lambda x, w, c: x.graph.loss.weighted_cross_entropy_with_logits(x, x, c(3)),
+    "class-weights": lambda x, w, c: x.graph.loss.log_loss(x, x, c(5)[x.cast_to("int64")]),
+    "weighted-afterwards": lambda x, w, c: (
+        x.graph.loss.sparse_softmax_cross_entropy(x * w(3), ids := x.argmax(2)) * c(3)[ids]
+    ),
+    "bias-of-each-item": lambda x, w, c: x * w(5)[x.cast_to("int64")],
+    "rotary-tables": lambda x, w, c: x * c(value=np.cos(ANGLES)) + x * c(value=np.sin(ANGLES)),
+    "rotary-frequencies": lambda x, w, c: waves(x[..., :1] @ c(value=ANGLES[1:2])) * w(3),
+    "learned-frequencies": lambda x, w, c: waves(x * w(value=[0.3, 0.9, 0.1])),
+    "sinusoidal-positions": lambda x, w, c: (
+        x @ w(3, 6) + c(value=np.hstack([np.sin(ANGLES), np.cos(ANGLES)]))
+    ),
+    "window": lambda x, w, c: x @ w(3, 8) * c(value=np.hanning(9)[:-1]),
     "unused": lambda x, w, c: c(3, 3),
 }
 
@@ -81,6 +102,45 @@ def test_weights_are_told_by_their_use(build):
 
     build(graph.placeholder("x", (2, 3, 3)), weight, constant)
     assert find_weights(graph) == weights
+
+
+SETTINGS = {
+    "RotaryEmbedding <num_heads = 1> (h, c, d, ids)": (4, 2),
+    "com.microsoft.RotaryEmbedding (h, ids, c, d)": (4, 2),
+    "NegativeLogLikelihoodLoss (h, ids, c)": (4,),
+    "SoftmaxCrossEntropyLoss (h, ids, c)": (4,),
+    "DequantizeLinear (q, c)": (4,),
+}
+
+
+@pytest.mark.parametrize(("node", "shape"), SETTINGS.items())
+def test_the_settings_of_an_onnx_op_are_neither_trained_nor_adapted(node, shape):
+    model = parser.parse_model(f"""
+    <ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>
+    g (float[1, 4, 4] x, int64[1, 4] ids, int8[1, 4] q) => (y) {{
+        h = MatMul (x, w)
+        y = {node}
+    }}""")
+    rng = np.random.default_rng(0)
+    for name, size in (("w", (4, 4)), ("c", shape), ("d", shape)):
+        model.graph.initializer.append(numpy_helper.from_array(rng.random(size, "f"), name))
+    assert [x.name for x in samediff.load(model).make_trainable()] == ["w"]
+    assert [x.name for x in samediff.load(model).add_lora()] == ["w.lora_a", "w.lora_b"]
+
+
+@pytest.mark.parametrize("unfreeze", ["make_trainable", "convert_to_variables"])
+def test_a_batch_norm_that_shares_its_statistics_trains(unfreeze, tmp_path):
+    graph = samediff.load(
+        parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]> g (float[2, 2] x) => (float[2, 2] y)
+        <float[2] one = {1, 1}, float[2] zero = {0, 0}> {
+            y = BatchNormalization <epsilon = 0.0> (x, one, zero, zero, one)
+        }""")
+    )
+    getattr(graph, unfreeze)(["one", "zero"])
+    graph.training_config = samediff.TrainingConfig(graph["y"].sum(), samediff.Sgd(0.1))
+    graph.fit_batch({"x": (x := np.float32([[1, 2], [3, 4]]))})
+    assert_same(run(saved(graph, tmp_path), {"x": x}), [x * np.float32([0.6, 0.4]) - 0.2], 1e-5)
 
 
 def merged():

@@ -155,7 +155,7 @@ def test_summary():
 
 def test_equality_is_identity():
     x = SameDiff().placeholder("x", [2])
-    assert (x == x, x == x + 0, x == 1) == (True, False, False)
+    assert (x == x, x == x + 0) == (True, False)
 
 
 MISTAKES = [

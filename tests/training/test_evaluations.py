@@ -133,3 +133,23 @@ def test_evaluate_runs_the_graph_in_batches(backend):
 def test_misuse_is_explained(misuse, words):
     with pytest.raises(sd.SameDiffError, match=words):
         misuse()
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels", "predictions", "words"),
+    [
+        (sd.EvaluationBinary, [1, 0], [0.3, -2], "threshold=0"),
+        (sd.EvaluationBinary, [0.3, -2], [1, 0], "They come first"),
+        (sd.ROCBinary, [0, 1, 2], [0.1, 0.5, 0.9], "found the label 2"),
+        (sd.Evaluation, [[3.5, -1]], [[1, 0]], "They come first"),
+        (sd.Evaluation, [[0, 0]], [[1, 0]], "names no class"),
+    ],
+)
+def test_what_would_be_misread_is_refused(kind, labels, predictions, words):
+    with pytest.raises(sd.SameDiffError, match=words):
+        kind().eval(labels, predictions)
+
+
+@pytest.mark.parametrize("labels", [[1, 0, 0], [1, -1, -1], [255, 0, 0]])
+def test_logits_are_cut_where_asked(labels):
+    assert sd.EvaluationBinary(0).eval(labels, [0.3, -0.3, 2]).accuracy() == pytest.approx(2 / 3)

@@ -86,8 +86,10 @@ def _converted(kind: ValueType, value: Any) -> Any:
 
 def _require_nothing_lost(value: Any, array: Array) -> None:
     """Beyond what every cast is held to. Unlike an operand, a feed may not overflow."""
-    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
-        raise FeedError("some of its elements are masked. Give them a value first, with filled().")
+    if array.dtype.kind == "c":
+        whole = as_array(value, np.dtype(np.complex128))
+        _require_nothing_lost(whole.real, array.real)
+        _require_nothing_lost(whole.imag, array.imag)
     if not is_float(array.dtype):
         return
     # Floats of a byte or less may have no infinity or NaN to overflow to.

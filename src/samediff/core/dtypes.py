@@ -1,6 +1,8 @@
 """Data types are NumPy dtypes, with the narrow floats and integers of ml_dtypes."""
 
 import contextlib
+import sys
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -25,6 +27,8 @@ FLOAT64: DataType = np.dtype(np.float64)
 STRING: DataType = np.dtype(object)  # each element is a Python str
 
 _PLAIN = (list, tuple, str, bytes)
+_FLAT = (str, bytes, bytearray, memoryview, range)
+_MOST_AXES = 64  # NumPy's limit, which also ends the search of a list that holds itself
 
 
 def as_dtype(spec: DataTypeLike) -> DataType:
@@ -81,11 +85,15 @@ def as_array(value: object, dtype: DataType | None = None) -> Array:
     """
     if type(value) is int and dtype is not None and is_float(dtype) and abs(value) < 2**1023:
         value = float(value)  # a Python scalar takes the type, as nearly as it can
+    _require_unmasked(value)
     try:
         has_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        array = np.from_dlpack(value) if has_only_dlpack else np.asarray(value)  # type: ignore[arg-type]
+        array = np.from_dlpack(value) if has_only_dlpack else np.asanyarray(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise FeedError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
+    if type(array) is not np.ndarray:
+        _require_unmasked(array)  # a netCDF variable, say, shows its mask only once it is read
+        array = np.asarray(array)
     found = as_dtype(array.dtype)
     if found == STRING:
         # NumPy's own strings would drop a final NUL, and spell out a number.
@@ -110,6 +118,25 @@ def as_array(value: object, dtype: DataType | None = None) -> Array:
             f"If it should be rounded, convert it first with astype('{dtype.name}')."
         )
     return cast
+
+
+def _require_unmasked(value: object) -> None:
+    """NumPy would read whatever lies under a mask. Nothing has one until `numpy.ma` is imported."""
+    if type(value) is np.ndarray or "numpy.ma" not in sys.modules:
+        return
+    level, depth = [value], 0
+    while level and depth <= _MOST_AXES:
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(
+            isinstance(x, np.ma.MaskedArray) and np.any(x.recordmask) for x in level
+        ):
+            raise FeedError(
+                "some elements of a masked array are masked. Give them a value first, with "
+                "filled(), or leave those examples out."
+            )
+        nested = {k for k in kinds if issubclass(k, Sequence) and not issubclass(k, _FLAT)}
+        rows: list[Any] = [x for x in level if type(x) in nested] if nested else []
+        level, depth = [item for row in rows for item in row], depth + 1
 
 
 def with_plain_booleans(array: Array) -> Array:

@@ -79,6 +79,8 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
     same_type_inputs: ClassVar[tuple[int, ...] | None] = None
     # The inputs whose elements are sizes, on which the shape of an output depends.
     size_inputs: ClassVar[tuple[int, ...]] = ()
+    # The inputs that are never weights, however the op computes with them: tables, statistics.
+    setting_inputs: ClassVar[tuple[int, ...]] = ()
     # False if the same inputs may give another result on another run.
     is_pure: ClassVar[bool] = True
     # True if the op means something else once its 16-bit inputs have been widened to float32.

@@ -8,12 +8,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from samediff.core.dtypes import Array, DataType, DataTypeLike, as_dtype, is_float
+import numpy as np
+
+from samediff.core.dtypes import (
+    STRING,
+    Array,
+    DataType,
+    DataTypeLike,
+    as_dtype,
+    is_float,
+    is_integer,
+)
 from samediff.core.errors import DataTypeError, GraphError, NotKnownYetError
 from samediff.core.sizes import Shape
 from samediff.core.types import OptionalType, TensorType, ValueType
 from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.registry import op_named
+from samediff.graph.sameness import Sameness
 
 if TYPE_CHECKING:
     from samediff.graph.calling import Operand
@@ -83,7 +94,7 @@ class Node(HidesPlumbing):
 
 
 class SDVariable(HidesPlumbing):
-    """A value in a graph. It takes NumPy's operators, but `==` is identity: use `eq`."""
+    """A value in a graph. It takes NumPy's operators, but compare two variables with `eq`."""
 
     _plumbing = ("dims", "is_differentiable", "tensor_type", "type", "weight")
     __array_ufunc__ = None  # so that `array + variable` comes here
@@ -318,6 +329,23 @@ class SDVariable(HidesPlumbing):
         return op_named("less_equal")(other, self, name=name)
 
     __lt__, __le__, __gt__, __ge__ = lt, lte, gt, gte
+
+    def __eq__(self, other: Any) -> Any:
+        return self._compared(other, "eq", self is other)
+
+    def __ne__(self, other: Any) -> Any:
+        return self._compared(other, "neq", self is not other)
+
+    __hash__ = object.__hash__
+
+    def _compared(self, other: Any, method: str, as_objects: bool) -> Any:
+        """Elementwise with numbers, unless this may be a `Dim`, which Python has to branch on."""
+        if isinstance(other, int | float | np.generic | np.ndarray):
+            if not (is_integer(self.dtype) and self.shape in ((), None)):
+                return getattr(self, method)(other)
+        elif not isinstance(other, SDVariable | list | tuple) and self.dtype != STRING:
+            return NotImplemented
+        return Sameness(as_objects, self.name, method)
 
     def __and__(self, other: Operand) -> SDVariable:
         return op_named("and")(self, other)

@@ -60,6 +60,7 @@ class Divide(Binary):
     """a / b, for floats."""
 
     op_name = "divide"
+    setting_inputs = (1,)
     function = np.divide
 
     def calculate_output_data_types(self, a: DataType, b: DataType) -> list[DataType]:
@@ -186,6 +187,7 @@ class Power(Binary):
     """a ** b. An integer to a negative power is truncated."""
 
     op_name = "pow"
+    setting_inputs = (1,)
     c_function = "pow"
     function = _power
 

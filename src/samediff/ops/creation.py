@@ -161,6 +161,7 @@ class OneHot(CompositeOp):
     """
 
     op_name = "onehot"
+    setting_inputs = (2, 3)
     same_type_inputs = (2, 3)
 
     axis: int = i_arg(0, default=-1)

@@ -176,6 +176,7 @@ class ClipByValue(CompositeOp):
     """
 
     op_name = "clip_by_value"
+    setting_inputs = (1, 2)
 
     def decompose(
         self, x: SDVariable, low: SDVariable | None = None, high: SDVariable | None = None

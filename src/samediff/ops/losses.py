@@ -5,10 +5,11 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from samediff.core.checks import shape_text
-from samediff.core.dtypes import INT64, Array
-from samediff.core.errors import IndexRangeError, ShapeError
+from samediff.core.dtypes import INT64, Array, is_float
+from samediff.core.errors import DataTypeError, IndexRangeError, ShapeError
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
@@ -17,6 +18,7 @@ from samediff.ops.arithmetic import maximum
 from samediff.ops.dims import as_number, dim_product
 from samediff.ops.fitting import may_broadcast, require_shape
 from samediff.ops.gathering import Gather
+from samediff.ops.labels import CheckedLabels
 from samediff.ops.logic import where
 from samediff.ops.transcendental import exp, log
 from samediff.ops.widening import FloatLayer
@@ -43,7 +45,10 @@ class WeightedLoss(FloatLayer):
     """
 
     is_loss = True
+    setting_inputs = (1, 2)
     same_type_inputs = (0, 1)
+    # Labels lie from 0 to this. With None they are any numbers, and may swap with the predictions.
+    highest_label: ClassVar[float | None] = None
 
     reduction: LossReduce = i_arg(0, default=LossReduce.MEAN_BY_NONZERO_WEIGHT_COUNT)
 
@@ -56,8 +61,10 @@ class WeightedLoss(FloatLayer):
         require_shape("the labels", labels, *predictions.dims, layout="as the predictions")
         labels = labels.cast_to(predictions.dtype).reshape(predictions.sizes)
         losses = self.losses(predictions, labels)
+        weights = None if weights is None else self._spread(weights, losses)
+        if self.highest_label is not None:
+            losses = self.losses(predictions, CheckedLabels(self.highest_label)(labels, weights))
         if weights is not None:
-            weights = self._spread(weights, losses)
             losses = losses * weights
         if self.reduction is LossReduce.NONE:
             return losses
@@ -141,6 +148,7 @@ class Hinge(WeightedLoss):
     """max(0, 1 - (2 * label - 1) * prediction), for labels of 0 and 1."""
 
     op_name = "hinge_loss"
+    highest_label = 1
 
     def losses(self, predictions: SDVariable, labels: SDVariable) -> SDVariable:
         return Relu()(1 - (2 * labels - 1) * predictions)
@@ -163,6 +171,7 @@ class LogLoss(WeightedLoss):
     """The binary cross-entropy of probabilities, with `epsilon` added inside each logarithm."""
 
     op_name = "log_loss"
+    highest_label = 1
 
     epsilon: float = t_arg(0, default=1e-7)
 
@@ -182,6 +191,7 @@ class LogPoisson(WeightedLoss):
     """
 
     op_name = "log_poisson_loss"
+    highest_label = math.inf
 
     full: bool = i_arg(1, default=False)
 
@@ -197,6 +207,8 @@ class LogPoisson(WeightedLoss):
 @op_dataclass
 class CrossEntropy(WeightedLoss):
     """`label_smoothing` moves that share of each label to an even split over the classes."""
+
+    highest_label = 1
 
     label_smoothing: float = t_arg(0, default=0.0)
 
@@ -240,6 +252,11 @@ class SparseSoftmaxCrossEntropy(FloatLayer):
     same_type_inputs = (1,)
 
     def decompose(self, labels: SDVariable, logits: SDVariable) -> SDVariable:
+        if is_float(labels.dtype):
+            raise DataTypeError(
+                f"it needs integers as labels, not {labels.dtype}. Pass the logits first, "
+                "and then the class numbers."
+            )
         self.require_integer(labels.dtype)
         axis = self.require_axis(-1, logits.dims)
         require_shape(
@@ -265,12 +282,13 @@ class WeightedCrossEntropy(FloatLayer):
     """The binary cross-entropy of sigmoid(logit), with the positive term times `weights`."""
 
     op_name = "weighted_cross_entropy_with_logits"
+    setting_inputs = (0, 2)
     is_loss = True
     same_type_inputs = (1, 2)
 
     def decompose(self, targets: SDVariable, logits: SDVariable, weights: SDVariable) -> SDVariable:
         require_shape("the targets", targets, *logits.dims, layout="as the logits")
-        targets = targets.cast_to(logits.dtype)
+        targets = CheckedLabels()(targets.cast_to(logits.dtype))
         return weights * targets * Softplus()(-logits) + (1 - targets) * Softplus()(logits)
 
 

@@ -164,6 +164,7 @@ class BatchNorm(Normalization):
     """Standardises with a given mean and variance. Each parameter lies along the channel `axes`."""
 
     op_name = "batchnorm"
+    setting_inputs = (1, 2)
 
     axes: tuple[int, ...] = i_arg(0, default=(1,))
 
@@ -190,6 +191,7 @@ class TrackingBatchNorm(Normalization):
     """
 
     op_name = "tracking_batchnorm"
+    setting_inputs = (1, 2)
     same_type_inputs = (0, 1, 2, 3, 4)
 
     axes: tuple[int, ...] = i_arg(0, default=(1,))

@@ -264,6 +264,7 @@ class Sru(FloatLayer):
     """
 
     op_name = "sru"
+    setting_inputs = (4,)
     output_count = 2
 
     def decompose(

@@ -61,6 +61,7 @@ class Resize(CompositeOp):
     """
 
     op_name = "resize"
+    setting_inputs = (1, 2, 3)
     same_type_inputs = (0,)
 
     axes: tuple[int, ...] = i_arg(0)

@@ -48,6 +48,7 @@ class GridSample(CompositeOp):
     """
 
     op_name = "grid_sample"
+    setting_inputs = (1,)
     same_type_inputs = ()
 
     method: Literal["nearest", "linear", "cubic"] = i_arg(0, default="linear")
@@ -111,6 +112,7 @@ class CropAndResize(CompositeOp):
     """
 
     op_name = "crop_and_resize"
+    setting_inputs = (1,)
     same_type_inputs = ()
 
     method: Literal["linear", "nearest"] = i_arg(0, default="linear")

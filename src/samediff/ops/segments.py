@@ -84,6 +84,7 @@ class ConfusionMatrix(CompositeOp):
     """How often each label (row) met each prediction (column): int64 counts, or summed weights."""
 
     op_name = "confusion_matrix"
+    setting_inputs = (3,)
     same_type_inputs = ()
 
     def decompose(

@@ -31,6 +31,7 @@ class Sqrt(FloatUnary):
     """The square root."""
 
     op_name = "sqrt"
+    setting_inputs = (0,)
     function = np.sqrt
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:

@@ -44,6 +44,11 @@ class Batches:
             self.count = math.ceil(self._rows / self._size)
             order = f"shuffled by seed {seed}" if self._shuffle else "in order"
             self.description = f"{self._rows} examples in batches of {self._size}, {order}"
+        elif hasattr(data, "columns") and hasattr(data, "shape"):
+            raise FeedError(
+                "a data frame does not say which columns feed what. Pass a dict, as in "
+                "{'x': frame[['a', 'b']], 'y': frame['label']}."
+            )
         elif not isinstance(data, Iterable) or isinstance(data, np.ndarray | str):
             raise FeedError(
                 "data is a dict of arrays, as in {'x': images, 'y': labels}, or an iterable of "
@@ -108,6 +113,8 @@ def rows_of(feeds: Feeds, rows: slice, count: int) -> Feeds:
 
 def _as_column(value: Any) -> Any:
     """What can be indexed stays as it is, so that an array on disk is read a batch at a time."""
+    if hasattr(value, "iloc"):  # pandas' brackets go by label, and a frame's choose columns
+        return np.asarray(value)
     return value if hasattr(value, "shape") and hasattr(value, "__getitem__") else _read(value)
 
 

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from samediff.core.dtypes import is_integer
-from samediff.core.errors import NotKnownYetError, SameDiffError
-from samediff.core.types import ValueType
+from samediff.core.errors import NotKnownYetError
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import sources_of
-from samediff.graph.inference import infer_types
 from samediff.graph.op import DynamicCustomOp
-from samediff.graph.subgraph import Step
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.contraction import Contract, MatMul
 from samediff.ops.convolution import Convolving
 from samediff.ops.shapes import Reshape
+from samediff.transforms.walking import steps_within
 
 
 def op_within(node: Node, classes: Any) -> DynamicCustomOp | None:
-    """The first op of these classes that the node's op is, or decomposes into."""
-    return _within(node.op, [x.type for x in node.inputs], classes)
+    """The first op of these classes that the node's op is, or holds."""
+    if isinstance(node.op, classes):
+        return node.op
+    steps = steps_within(node.op, [x.type for x in node.inputs])
+    is_layer = isinstance(node.op, CompositeOp)  # a branch or a loop is not one
+    return next((s.op for s in steps if isinstance(s.op, classes)), None) if is_layer else None
 
 
 def contraction_in(node: Node) -> DynamicCustomOp | None:
@@ -57,21 +59,3 @@ def store_target_shapes(nodes: Iterable[Node]) -> None:
 
 def _size(x: SDVariable) -> int:
     return math.prod(x.tensor_type.static_shape or ())
-
-
-def _within(
-    op: DynamicCustomOp, kinds: Sequence[ValueType], classes: Any
-) -> DynamicCustomOp | None:
-    if issubclass(type(op), classes):
-        return op
-    if not isinstance(op, CompositeOp):
-        return None
-    found: list[DynamicCustomOp | None] = []
-
-    def look(step: Step, inputs: list[ValueType]) -> Sequence[ValueType]:
-        found.append(_within(step.op, inputs, classes))
-        return infer_types(step.op, inputs)
-
-    with contextlib.suppress(SameDiffError):  # it cannot be decomposed until ranks are known
-        op.definition(kinds).replay(kinds, look)
-    return next(filter(None, found), None)

@@ -15,6 +15,7 @@ from samediff.ops.normalization import BatchNorm, TrackingBatchNorm
 from samediff.ops.shapes import Identity
 from samediff.training.config import TrainingConfig
 from samediff.transforms.copying import copy_into
+from samediff.transforms.walking import bodies_of, steps_within
 
 
 class _Norm(NamedTuple):
@@ -31,7 +32,10 @@ class _Norm(NamedTuple):
 
 
 def store_statistics(losses: Sequence[SDVariable], config: TrainingConfig) -> None:
-    """Make each statistic that training will move a variable that serves nothing else."""
+    """Make each statistic that training will move a variable that serves nothing else.
+
+    A frozen one is parted from any trained weight that it was merged with.
+    """
     norms = _norms(losses, config)
     if config.batch_statistics and not norms:
         raise ArgumentError(
@@ -39,22 +43,32 @@ def store_statistics(losses: Sequence[SDVariable], config: TrainingConfig) -> No
             "those into the convolutions, which make_trainable then trains."
         )
     uses = {(node, i) for node, norm in norms.items() if norm.is_tracked for i in norm.positions}
-    for node, position in sorted(uses, key=lambda use: (use[0].position, use[1])):
+    frozen = {(node, i) for node, norm in norms.items() for i in norm.positions} - uses
+    for node, position in sorted(uses | frozen, key=lambda use: (use[0].position, use[1])):
         given = x = node.inputs[position]
         while x.producer is not None and type(x.producer.op) is Identity:
             x = x.producer.inputs[0]
-        if x.weight is None:
+        readers = {(n, i) for n in x.consumers for i, read in enumerate(n.inputs) if read is x}
+        if (node, position) in frozen:
+            is_weight = any(type(n.op) is not Identity for n, _ in readers - frozen)
+            if is_weight and x.variable_type is VariableType.VARIABLE:
+                _store_apart(node, position, x, VariableType.CONSTANT)
+        elif x.weight is None:
             raise UnsupportedError(
                 f"batch norm {node.name!r} cannot track {given.name!r}, which stores no value. "
                 "Make its mean and variance with constant() or var()."
             )
-        readers = {(n, i) for n in x.consumers for i, read in enumerate(n.inputs) if read is x}
-        if not readers <= uses:  # an exporter has merged it with another that happened to be equal
-            name = node.graph.unused_name(given.name)
-            x = node.graph.add_stored(Weight(x.value), VariableType.VARIABLE, name)
-            node.graph.replace_input(node, position, x)
+        elif (
+            not readers <= uses
+        ):  # an exporter has merged it with another that happened to be equal
+            _store_apart(node, position, x, VariableType.VARIABLE)
         elif x.variable_type is VariableType.CONSTANT:
             node.graph.convert_to_variables(x)
+
+
+def _store_apart(node: Node, position: int, x: SDVariable, origin: VariableType) -> None:
+    name = node.graph.unused_name(node.inputs[position].name)
+    node.graph.replace_input(node, position, node.graph.add_stored(Weight(x.value), origin, name))
 
 
 class TrainingCopy:
@@ -108,7 +122,8 @@ def _norms(outputs: Sequence[SDVariable], config: TrainingConfig) -> dict[Node, 
     found = {}
     for node in nodes_needed_for(outputs):
         if isinstance(node.op, ControlFlow):
-            if any(is_tracked(step, step.source) for step in _steps_within(node.op)):
+            within = steps_within(node.op, [x.type for x in node.inputs])
+            if any(is_tracked(x.step, x.step.source) for x in within):
                 raise UnsupportedError(
                     f"a batch norm inside the branch or loop {node.name!r} cannot track "
                     "statistics. Move it outside, or leave them frozen."
@@ -130,12 +145,6 @@ def _body(node: Node) -> Subgraph | None:
     if node.source is None or len(node.inputs) != 5 or not isinstance(node.op, CompositeOp):
         return None
     try:
-        return node.op.definition([x.type for x in node.inputs])
+        return bodies_of(node.op, [x.type for x in node.inputs])[0].subgraph
     except NotKnownYetError:
         return None
-
-
-def _steps_within(op: ControlFlow) -> list[Step]:
-    steps = [step for body in op.subgraphs.values() for step in body.steps]
-    inner = (step.op for step in steps if isinstance(step.op, ControlFlow))
-    return steps + [step for owner in inner for step in _steps_within(owner)]

@@ -11,10 +11,10 @@ from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph, nodes_needed_for
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.reverse import varying_with
-from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import If
 from samediff.ops.looping import While
+from samediff.transforms.walking import Body, bodies_of
 
 Flags = tuple[bool, ...]
 
@@ -95,12 +95,12 @@ def _passes(op: DynamicCustomOp, kinds: tuple[ValueType, ...], seeded: Flags) ->
         return (False,) * len(kinds)
     try:
         if isinstance(op, If):
-            found = [_passes_inside(body, kinds[1:], seeded) for body in op.subgraphs.values()]
+            found = [_passes_inside(body, seeded) for body in bodies_of(op, kinds)]
             return (False, *map(any, zip(*found)))
         if isinstance(op, While):
-            return (False, *_passes_around(op, kinds, seeded))
+            return (False, *_passes_around(bodies_of(op, kinds)[0], seeded))
         if isinstance(op, CompositeOp) and type(op).do_diff is CompositeOp.do_diff:
-            return _passes_inside(op.definition(kinds), kinds, seeded)
+            return _passes_inside(bodies_of(op, kinds)[0], seeded)
         node = graph.add_node(op, inputs)
         grads = [graph.add_input(y.type) if s else None for y, s in zip(node.outputs, seeded)]
         given = dict(enumerate(op.pull_back(node, grads, floats)))
@@ -111,21 +111,20 @@ def _passes(op: DynamicCustomOp, kinds: tuple[ValueType, ...], seeded: Flags) ->
         return floats  # it cannot be told before ranks are known
 
 
-def _passes_inside(body: Subgraph, kinds: Sequence[ValueType], seeded: Flags) -> Flags:
+def _passes_inside(body: Body, seeded: Flags) -> Flags:
     graph = Graph.scratch()
-    inputs = [graph.add_input(kind) for kind in kinds]
-    outputs = [y for y, is_seeded in zip(body.inline(graph, inputs), seeded) if is_seeded]
+    inputs = [graph.add_input(kind) for kind in body.inputs]
+    results = body.subgraph.inline(graph, inputs)
+    outputs = [y for y, is_seeded in zip(results, seeded) if is_seeded]
     nodes, floats = nodes_needed_for(outputs), [x for x in inputs if x.is_differentiable]
     reached = _reached(outputs, nodes, varying_with(floats, nodes))
     return tuple(x in reached for x in inputs)
 
 
-def _passes_around(op: While, kinds: Sequence[ValueType], seeded: Flags) -> Flags:
+def _passes_around(body: Body, seeded: Flags) -> Flags:
     """The same for the inputs of a loop's body, over any number of steps."""
-    count = op.state_count
-    inner = [*op.infer(*kinds), *kinds[1 + count :]]
     while True:
-        found = _passes_inside(op.body, inner, (False, *seeded))
+        found = _passes_inside(body, (False, *seeded))
         before, seeded = seeded, tuple(map(any, zip(seeded, found)))
         if seeded == before:
-            return (*seeded, *found[count:])
+            return (*seeded, *found[len(seeded) :])

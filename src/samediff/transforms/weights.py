@@ -14,44 +14,37 @@ from samediff.core.types import TensorType, ValueType
 from samediff.graph.composite import CompositeOp
 from samediff.graph.editing import redirect
 from samediff.graph.graph import Graph
-from samediff.graph.inference import infer_types
 from samediff.graph.op import DynamicCustomOp
-from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 from samediff.ops.activations import PRelu
-from samediff.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
+from samediff.ops.arithmetic import Add, Divide, Multiply, Subtract
 from samediff.ops.branching import If
 from samediff.ops.contraction import Contract
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import Cast, Where
 from samediff.ops.looping import While
-from samediff.ops.normalization import BatchNorm, InstanceNorm, TrackingBatchNorm
-from samediff.ops.resizing import Resize
+from samediff.ops.losses import WeightedLoss
+from samediff.ops.normalization import InstanceNorm
+from samediff.ops.reductions import ReduceSum
 from samediff.ops.shapes import Identity, Movement, Reshape, ShapeOf
+from samediff.ops.slicing import Concat
 from samediff.ops.transcendental import Sqrt
+from samediff.ops.trigonometry import Cos, Sin
 from samediff.ops.windows import Sliding
 from samediff.transforms.globs import matching
+from samediff.transforms.tables import computed_tables, is_ladder
+from samediff.transforms.walking import Body, bodies_of
 
 # Attention masks are made with -10000 or anything lower, and no trained value comes near that.
 _MASKING = -1e4
-
-# The inputs that are settings or statistics, however the op goes on to compute with them.
-_NEVER_WEIGHTS: dict[type[DynamicCustomOp], tuple[int, ...]] = {
-    BatchNorm: (1, 2),
-    TrackingBatchNorm: (1, 2),
-    Resize: (1, 2, 3),
-    Divide: (1,),
-    Power: (1,),
-    Sqrt: (0,),
-}
 
 
 def find_weights(graph: Graph, match: str | Iterable[str] | None = None) -> list[SDVariable]:
     """The stored values that are weights, or those among them whose names fit a glob in `match`.
 
     Where an exporter merged equal weights into one and its `Identity`s, the graph is edited so
-    that each is stored by itself.
+    that each is stored by itself. So it is where a weight was merged with an op's setting.
     """
     copies = _merged_copies(graph)
     stored = {x: x.weight.array for x in graph.variables if x.weight and is_float(x.dtype)}
@@ -63,7 +56,26 @@ def find_weights(graph: Graph, match: str | Iterable[str] | None = None) -> list
     weights = matching({x: [x.name] for x in graph.variables if x in found}, match, "weight")
     shared = {copies.get(x, x) for x in weights}
     apart = {y: _stored_apart(y, stored[x]) for y, x in copies.items() if x in shared}
-    return [apart.get(x, x) for x in weights]
+    weights = [apart.get(x, x) for x in weights]
+    for x in (x for x in weights if x.variable_type is VariableType.CONSTANT):
+        _part_from_settings(x)
+    return weights
+
+
+def _part_from_settings(weight: SDVariable) -> None:
+    """Give a copy to each layer that reads the weight as a setting, such as a batch norm's mean."""
+    graph = weight.graph
+    uses = [
+        (node, i) for node in weight.consumers for i, x in enumerate(node.inputs) if x is weight
+    ]
+    # A primitive that reads it so, as in w / sqrt(sum(w ** 2)), is part of a formula of the weight.
+    settings = [
+        (n, i) for n, i in uses if isinstance(n.op, CompositeOp) and i in n.op.setting_inputs
+    ]
+    for node, position in settings if len(settings) < len(uses) else ():
+        name = graph.unused_name(weight.name)
+        copy = graph.add_stored(Weight(weight.value), VariableType.CONSTANT, name)
+        graph.replace_input(node, position, copy)
 
 
 def _merged_copies(graph: Graph) -> dict[SDVariable, SDVariable]:
@@ -108,6 +120,10 @@ class _Value(NamedTuple):
     centred_by: frozenset[SDVariable] = frozenset()
     # Whether it is made from the square root of a constant, or from a division by one.
     is_spread: bool = False
+    # The vectors that it has just been scaled by, or looked up in.
+    scaled_by: frozenset[SDVariable] = frozenset()
+    # Whether it is what a loss gave.
+    is_loss: bool = False
 
 
 class _Uses:
@@ -118,6 +134,8 @@ class _Uses:
         self.weights: set[SDVariable] = set()
         self.subtracted: set[SDVariable] = set()
         self.means: set[SDVariable] = set()
+        self.class_weights: set[SDVariable] = set()
+        self.angles: dict[type, set[SDVariable]] = {Sin: set(), Cos: set()}
 
     def weights_of(self, graph: Graph) -> set[SDVariable]:
         values = {x: _Value(x.type, True) for x in graph.inputs}
@@ -133,7 +151,12 @@ class _Uses:
             if node not in graph.gradient_nodes:
                 kinds = [y.type for y in node.outputs]
                 values.update(zip(node.outputs, self._through(node.op, read(node), kinds)))
-        return self.weights | (self.subtracted - self.means)
+        angles = self.angles[Sin] & self.angles[Cos]
+        frequencies = {
+            x for x in angles if _is_vector(self.arrays[x]) and is_ladder(self.arrays[x])
+        }
+        found = (self.weights | (self.subtracted - self.means)) - self.class_weights - frequencies
+        return found - computed_tables({x: self.arrays[x] for x in found})
 
     def _normalizes_groups(self, node: Node, inputs: Sequence[_Value]) -> bool:
         """A group norm is exported as an instance norm of a reshaped input, by ones and zeros."""
@@ -145,16 +168,15 @@ class _Uses:
             for x in value.made_from
         )
 
-    def _inside(self, body: Subgraph, inputs: Sequence[_Value]) -> list[_Value]:
-        return body.replay(
-            inputs,
-            lambda step, xs: self._through(step.op, xs, infer_types(step.op, _types(xs), None)),
-        )
+    def _inside(self, body: Body, inputs: Sequence[_Value]) -> list[_Value]:
+        return body.propagate(inputs, lambda step, xs: self._through(step.op, xs, step.outputs))
 
     def _through(
         self, op: DynamicCustomOp, inputs: list[_Value], kinds: Sequence[ValueType]
     ) -> list[_Value]:
-        for position in _NEVER_WEIGHTS.get(type(op), ()):
+        self._note_class_weights_and_angles(op, inputs)
+        is_loss = op.is_loss or any(x.is_loss for x in inputs)
+        for position in op.setting_inputs:
             if position < len(inputs):
                 inputs[position] = inputs[position]._replace(made_from=frozenset())
         centred_by = self._take_subtracted(op, inputs)
@@ -163,10 +185,11 @@ class _Uses:
         made_from = frozenset().union(*(x.made_from for x in inputs))
         if isinstance(op, PRelu):
             self.weights |= inputs[1].made_from
-        if (made_from or is_centred) and isinstance(op, CompositeOp | If | While):
+        scaled_by = frozenset().union(*(x.scaled_by for x in inputs))
+        if (made_from or is_centred or scaled_by) and isinstance(op, CompositeOp | If | While):
             try:
                 results = self._opened(op, inputs, kinds)
-                return [y._replace(type=kind) for y, kind in zip(results, kinds)]
+                return [y._replace(type=kind, is_loss=is_loss) for y, kind in zip(results, kinds)]
             except SameDiffError:
                 pass  # ranks are missing, or a branch does not fit these sizes
         if made_from and (is_data or isinstance(op, Contract)):
@@ -183,6 +206,12 @@ class _Uses:
             awaits_bias = only_moves and inputs[0].awaits_bias
         is_hidden = any(x.is_hidden for x in inputs) or not self.weights.isdisjoint(made_from)
         is_spread = isinstance(op, Sqrt | Divide) or any(x.is_spread for x in inputs)
+        if not is_data or not isinstance(op, Movement | Concat | Cast | Identity | ReduceSum):
+            scaled_by = frozenset()
+        if is_data and isinstance(op, Multiply | Contract | Gather):
+            own = frozenset(x for x in made_from if _is_vector(self.arrays[x]))
+            is_rescaled = not own and not all(x.is_data for x in inputs)
+            scaled_by = own.union(*(x.scaled_by for x in inputs if is_rescaled))
         return [
             _Value(
                 kind,
@@ -192,9 +221,19 @@ class _Uses:
                 is_hidden and is_data,
                 centred_by,
                 is_spread and not is_data,
+                scaled_by,
+                is_loss,
             )
             for kind in kinds
         ]
+
+    def _note_class_weights_and_angles(self, op: DynamicCustomOp, inputs: list[_Value]) -> None:
+        if isinstance(op, WeightedLoss):
+            self.class_weights |= inputs[1].scaled_by
+        elif isinstance(op, Multiply) and any(x.is_loss for x in inputs):
+            self.class_weights.update(*(x.made_from | x.scaled_by for x in inputs if not x.is_loss))
+        elif type(op) in self.angles:
+            self.angles[type(op)] |= inputs[0].made_from | inputs[0].scaled_by
 
     def _take_subtracted(self, op: DynamicCustomOp, inputs: list[_Value]) -> frozenset[SDVariable]:
         """A subtracted vector is a mean, unless it shifts hidden values and no spread follows."""
@@ -214,10 +253,11 @@ class _Uses:
     def _opened(
         self, op: CompositeOp | If | While, inputs: list[_Value], kinds: Sequence[ValueType]
     ) -> list[_Value]:
+        bodies = bodies_of(op, [x.type for x in inputs])
         if isinstance(op, CompositeOp):
-            return self._inside(op.definition(_types(inputs)), inputs)
+            return self._inside(bodies[0], inputs)
         if isinstance(op, If):
-            branches = [self._inside(body, inputs[1:]) for body in op.subgraphs.values()]
+            branches = [self._inside(body, inputs[1:]) for body in bodies]
             return [
                 _Value(
                     a.type,
@@ -228,7 +268,7 @@ class _Uses:
                 for a, b in zip(*branches)
             ]
         state = [_Value(kind, True, is_hidden=any(x.is_hidden for x in inputs)) for kind in kinds]
-        self._inside(op.body, [*state, *inputs[1 + op.state_count :]])
+        self._inside(bodies[0], [*state, *inputs[1 + op.state_count :]])
         for start in inputs[1 : 1 + op.state_count]:
             self.weights.update(x for x in start.made_from if _varies(self.arrays[x]))
         return state
@@ -242,10 +282,6 @@ def _is_reshaped(x: SDVariable) -> bool:
     except SameDiffError:
         return False
     return any(isinstance(step.op, Reshape) for step in steps[-1:])
-
-
-def _types(values: Iterable[_Value]) -> list[ValueType]:
-    return [value.type for value in values]
 
 
 def _has_one_output(op: Contract, position: int, value: _Value) -> bool:

@@ -5,23 +5,21 @@ Biases, activations and normalisation are left out, and Winograd's savings are n
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from samediff.core.errors import SameDiffError
 from samediff.core.sizes import Size, Symbol, maximum, product, symbols_in
 from samediff.core.types import TensorType, ValueType
-from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
-from samediff.graph.inference import infer_types
 from samediff.graph.op import DynamicCustomOp
-from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node
 from samediff.ops.branching import If
 from samediff.ops.contraction import Contract
 from samediff.ops.convolution import ConvolutionTranspose
 from samediff.ops.looping import While
 from samediff.ops.recurrent import RecurrentLayer
+from samediff.transforms.walking import Body, bodies_of
 from samediff.viewing.sizes import PlainSizes
 
 # How often a loop goes round, where no shape says so.
@@ -66,30 +64,21 @@ class MultiplyAdds:
                 # Each input element meets each of its filters' taps, however that is computed.
                 return self._product([*x.dims, *(w.dims[:-1] if op.kernel_first else w.dims[1:])])
             case RecurrentLayer(), (TensorType() as x, *_):
-                return self._of_body(op.definition(kinds), kinds, x.dims[0])
-            case CompositeOp(), _:
-                return self._of_body(op.definition(kinds), kinds, steps)
-            case If(), (TensorType(constant=fixed), *_):
-                taken = (True, False) if fixed is None else (bool(fixed.item()),) * 2
-                a_count, b_count = (self._of_body(op.branch(t), kinds[1:], steps) for t in taken)
-                is_partial = a_count.is_partial or b_count.is_partial
-                return Count(maximum(a_count.total, b_count.total), is_partial)
+                steps = x.dims[0]
             case While(), _:
-                inputs = [*infer_types(op, kinds), *kinds[1 + op.state_count :]]
-                each = self._of_body(op.body, inputs, STEPS)
+                each = self._of_body(bodies_of(op, kinds)[0], STEPS)
                 whole = self._product([each.total, steps])
                 return Count(whole.total, whole.is_partial or each.is_partial)
-        return Count()
+            case If(), (TensorType(constant=fixed), *_):
+                bodies = bodies_of(op, kinds)
+                taken = bodies if fixed is None else [bodies[0 if fixed.item() else 1]] * 2
+                a_count, b_count = (self._of_body(body, steps) for body in taken)
+                is_partial = a_count.is_partial or b_count.is_partial
+                return Count(maximum(a_count.total, b_count.total), is_partial)
+        return Count.sum(self._of_body(body, steps) for body in bodies_of(op, kinds))
 
-    def _of_body(self, body: Subgraph, kinds: Sequence[ValueType], steps: Size) -> Count:
-        counts = []
-
-        def apply(step: Step, inputs: list[ValueType]) -> Sequence[ValueType]:
-            counts.append(self._of_op(step.op, tuple(inputs), steps))
-            return infer_types(step.op, inputs)
-
-        body.replay(kinds, apply)
-        return Count.sum(counts)
+    def _of_body(self, body: Body, steps: Size) -> Count:
+        return Count.sum(self._of_op(step.op, step.inputs, steps) for step in body.steps())
 
     def _product(self, sizes: Iterable[Size]) -> Count:
         total = product(map(self._sizes, sizes))

@@ -15,6 +15,7 @@ from samediff.core.limits import require_output_count
 from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, ValueType
 from samediff.formats.meanings import ForeignOp, require_read, translating
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
+from samediff.formats.onnx.settings import settings_of
 from samediff.formats.onnx.table import Meaning, translation
 from samediff.graph.composite import require_present
 from samediff.graph.graph import Graph
@@ -50,6 +51,10 @@ class OnnxOp(ForeignOp):
     @property
     def meaning(self) -> Meaning | None:
         return translation.find(self.domain, self.name, self.opset)
+
+    @property
+    def setting_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
+        return settings_of(self.domain, self.name)
 
     def decompose(self, *inputs: SDVariable) -> list[SDVariable]:
         return self.expand(inputs)

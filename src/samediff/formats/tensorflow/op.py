@@ -11,6 +11,13 @@ from samediff.formats.tensorflow import translations  # noqa: F401  (fills the t
 from samediff.formats.tensorflow.table import MEANINGS
 from samediff.graph.variable import SDVariable
 
+_SETTING_INPUTS = {
+    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), (3, 4)),
+    **dict.fromkeys(("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"), (1, 2)),
+    **{f"QuantizeAndDequantizeV{version}": (1, 2) for version in (2, 3, 4)},
+    "SoftmaxCrossEntropyWithLogits": (1,),
+}
+
 
 @dataclass(frozen=True)
 class TensorFlowOp(ForeignOp):
@@ -25,6 +32,10 @@ class TensorFlowOp(ForeignOp):
     def validate(self) -> None:
         if self.name not in MEANINGS:
             self.refuse(f"the TensorFlow op {self.name!r} is not supported.")
+
+    @property
+    def setting_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
+        return _SETTING_INPUTS.get(self.name, ())
 
     def decompose(self, *inputs: SDVariable) -> Sequence[SDVariable]:
         return MEANINGS[self.name].apply(inputs, dict(self.attributes))

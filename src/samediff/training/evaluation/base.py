@@ -14,6 +14,7 @@ from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT64, Array, as_array
 from samediff.core.errors import ArgumentError, FeedError, FileError, ShapeError
 from samediff.graph.graph import Reference
+from samediff.ops.labels import LABEL_SLACK
 from samediff.training.settings import encoded
 
 Tally: TypeAlias = dict[str, Array]
@@ -167,17 +168,35 @@ class Evaluator:
                 f"it needs a label for each of the {predictions.shape[1]} columns.", self._name
             )
 
-    def _require_probabilities(self, predictions: Array) -> None:
+    def _require_probabilities(
+        self, predictions: Array, advice: str = "Evaluate the output of a softmax or a sigmoid."
+    ) -> None:
         if (outside := predictions[(predictions < 0) | (predictions > 1)]).size:
             raise FeedError(
-                f"it needs probabilities, but found {outside[0]:.4g}. "
-                "Evaluate the output of a softmax or a sigmoid.",
+                f"it needs probabilities, but found {outside[0]:.4g}. {advice}", self._name
+            )
+
+    def _truths(self, labels: Array) -> Array:
+        """Yes or no, from probabilities, from -1 and 1, or from a picture's 0 and 255."""
+        outside = labels[(labels < 0) | (labels > 1 + LABEL_SLACK)]
+        if outside.size and not any(np.isin(labels, pair).all() for pair in ((-1, 1), (0, 255))):
+            raise FeedError(
+                f"found the label {outside[0]:.4g}, but labels lie from 0 to 1 here. "
+                "They come first, and then the predictions.",
                 self._name,
             )
+        return labels > 0.5
 
     def _classes(self, labels: Array, count: int) -> Array:
         """Class numbers, from those or from one-hot rows."""
         if labels.shape[1] > 1:
+            self._truths(labels)
+            if not (labels > 0).any(axis=1).all():
+                raise FeedError(
+                    "a row of one-hot labels names no class. Leave such examples out, "
+                    "as eval's mask does.",
+                    self._name,
+                )
             return np.asarray(labels.argmax(axis=1))
         if (wrong := labels[(labels < 0) | (labels >= count) | (labels % 1 != 0)]).size:
             raise FeedError(

@@ -167,6 +167,8 @@ class EvaluationBinary(Decisions):
 
     def _tally(self, labels: Array, predictions: Array) -> Tally:
         self._require_same_columns(labels, predictions)
-        actual, said = labels > 0.5, predictions > self.threshold
+        if self.threshold == 0.5:
+            self._require_probabilities(predictions, "For logits, pass threshold=0.")
+        actual, said = self._truths(labels), predictions > self.threshold
         cases = [actual & said, ~actual & said, actual & ~said, ~actual & ~said]
         return {"counts": np.sum(cases, axis=1)}

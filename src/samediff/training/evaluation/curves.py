@@ -73,7 +73,7 @@ class ROCBinary(Evaluator):
 
     def _columns(self, labels: Array, predictions: Array) -> tuple[Array, Array]:
         self._require_same_columns(labels, predictions)
-        return labels > 0.5, predictions
+        return self._truths(labels), predictions
 
     def _combined(self, tallies: Sequence[Tally]) -> Tally:
         if self.threshold_steps:
@@ -146,7 +146,7 @@ class EvaluationCalibration(Evaluator):
         if labels.shape != predictions.shape:
             count = predictions.shape[1]
             labels = self._classes(labels, count)[:, None] == np.arange(count)
-        truths = labels > 0.5
+        truths = self._truths(labels)
 
         def binned(values: Array, bins: int, weights: Array | None = None) -> Array:
             places = np.minimum(values * bins, bins - 1).astype(np.int64)
