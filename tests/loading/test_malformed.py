@@ -38,8 +38,6 @@ NODES = [
     ),
     ("AveragePool", [CUBE], {"kernel_shape": [2], "strides": [2**63 - 1]}, "the limit is"),
     ("Slice", [X, np.array(["a"], object), np.int64([1])], {}, "must be integers"),
-    ("RegexFullMatch", [np.array(["a"], object)], {"pattern": "[[:alpha:]]"}, "Use ranges"),
-    ("RegexFullMatch", [np.array(["a"], object)], {"pattern": "(?i)é"}, "only for ASCII"),
     (
         "com.microsoft.GroupQueryAttention",
         [CUBE, CUBE, CUBE, None, None, np.int32([1]), np.int32(2)],

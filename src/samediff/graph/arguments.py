@@ -9,6 +9,7 @@ A field's annotation decides how it is checked and how it is spelled in its list
 | `tuple[X, ...]`, `bytes`, `str` | the length, then the items; no length when last in the list |
 | an op | its record, as JSON text |
 | `X \\| None` | 0, or 1 and then the value |
+| the same, last in `i_args` and None by default | the value, or nothing, as ND4J spells axes |
 """
 
 import dataclasses
@@ -162,6 +163,20 @@ class _Optional(Codec):
         return self.item.read(numbers, last) if numbers.popleft() else None
 
 
+class _Axes(_Optional):
+    """ND4J gives no axes to mean all, so an empty tuple needs a spelling of its own."""
+
+    ALL, NONE = 2**31 - 1, -(2**31)
+
+    def write(self, value: Any, last: bool) -> list[Any]:
+        return [] if value is None else self.item.write(value, last) or [self.NONE]
+
+    def read(self, numbers: deque[Any], last: bool) -> Any:
+        if list(numbers) in ([self.ALL], [self.NONE]):
+            return None if numbers.popleft() == self.ALL else self.item.read(numbers, last)
+        return self.item.read(numbers, last)
+
+
 def _integer(value: Any) -> int:
     return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
 
@@ -228,7 +243,11 @@ def properties_of(op_class: type) -> tuple[Property, ...]:
 def properties_in(op_class: type, list_name: ListName) -> list[Property]:
     """The fields that one argument list holds, in slot order."""
     held = (field for field in properties_of(op_class) if field.list_name == list_name)
-    return sorted(held, key=lambda field: field.slot)
+    fields = sorted(held, key=lambda field: field.slot)
+    for last in fields[-1:] if list_name == "i_args" else []:
+        if isinstance(last.codec, _Optional) and getattr(op_class, last.name, _REQUIRED) is None:
+            fields[-1] = last._replace(codec=_Axes(last.codec.item))
+    return fields
 
 
 def write_list(op: object, list_name: ListName) -> tuple[Any, ...]:

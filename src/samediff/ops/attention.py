@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from samediff.core.checks import may_be_equal
-from samediff.core.dtypes import BOOL
-from samediff.core.errors import ShapeError
+from samediff.core.dtypes import BOOL, dtype_name, is_float
+from samediff.core.errors import DataTypeError, ShapeError
 from samediff.graph.arguments import b_arg, i_arg, t_arg
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
@@ -60,9 +60,13 @@ class Attention(FloatLayer):
             return Softmax()(scores) @ values
         if mask.dtype == BOOL:
             scores = where(mask, scores, -math.inf)
-        else:
-            self.require_float(mask.dtype)
+        elif is_float(mask.dtype):
             scores += mask.cast_to(scores.dtype)
+        else:
+            raise DataTypeError(
+                f"the mask is {dtype_name(mask.dtype)}. If it is 1 where a query may look and 0 "
+                "elsewhere, pass mask.astype(bool). A mask of floats is added to the scores."
+            )
         blind = scores.max(-1, keepdims=True).eq(-math.inf)
         return where(blind, 0, Softmax()(where(blind, 0, scores)) @ values)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import DataType
-from samediff.core.errors import ShapeError
+from samediff.core.errors import ArgumentError, ShapeError
 from samediff.graph.arguments import b_arg, i_arg, t_arg
-from samediff.graph.op import Gradients
+from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import build_if
@@ -167,6 +168,21 @@ class BatchNorm(Normalization):
     setting_inputs = (1, 2)
 
     axes: tuple[int, ...] = i_arg(0, default=(1,))
+
+    @classmethod
+    def from_arguments(cls, *lists: Sequence[Any]) -> DynamicCustomOp:
+        """ND4J's list starts with flags for the gain and the bias, which the inputs repeat."""
+        i_args, *others = lists
+        if tuple(i_args[:2]) not in ((0, 0), (1, 0), (1, 1)):
+            raise ArgumentError(
+                f"i_args {list(i_args)} must be [has a gain, has a bias, *axes], "
+                "and a bias needs a gain."
+            )
+        return super().from_arguments(i_args[2:] or [-1], *others)
+
+    @property
+    def i_args(self) -> tuple[int, ...]:
+        return 1, 1, *self.axes
 
     def decompose(
         self,

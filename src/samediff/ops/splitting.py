@@ -65,8 +65,8 @@ class SplitSizes(CompositeOp):
     op_name = "split_v"
     same_type_inputs = (0,)
 
-    count: int = i_arg(0)
-    axis: int = i_arg(1, default=0)
+    count: int = i_arg(1)
+    axis: int = i_arg(0, default=0)
 
     def validate(self) -> None:
         require_output_count(self.count)
@@ -88,10 +88,14 @@ def _or_rest(size: Dim, rest: Dim) -> Dim:
     return choose(size == -1 if isinstance(size, int) else size.eq(-1), rest, size)
 
 
+@op_dataclass
 class Unstack(Split):
     """The `count` slices along an axis, each without that axis."""
 
     op_name = "unstack"
+
+    count: int = i_arg(1)
+    axis: int = i_arg(0, default=0)
 
     def decompose(self, x: SDVariable) -> list[SDVariable]:
         size = x.dims[self.require_axis(self.axis, x.dims)]

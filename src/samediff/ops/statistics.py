@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from samediff.core.dtypes import BOOL, FLOAT32, INT64, UINT64, is_float
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.composite import CompositeOp
+from samediff.graph.op import DynamicCustomOp
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum
@@ -63,7 +65,19 @@ class Variance(FloatStatistic):
 
     op_name = "reduce_variance"
 
-    ddof: int = i_arg(1, default=0)
+    ddof: int = 0
+
+    @classmethod
+    def from_arguments(cls, *lists: Sequence[Any]) -> DynamicCustomOp:
+        """ND4J gives `keepdims` and then `ddof` as booleans or, in its older form, as floats."""
+        i_args, t_args, b_args, d_args = lists
+        given = [*b_args, *t_args[len(b_args) :]]
+        keepdims, ddof, *others = given + [0] * (2 - len(given))
+        return super().from_arguments(i_args, (), [keepdims, *others], d_args).replace(ddof=ddof)
+
+    @property
+    def t_args(self) -> tuple[float, ...]:
+        return float(self.keepdims), float(self.ddof)
 
     def decompose(self, x: SDVariable) -> SDVariable:
         squares = Square()(x - x.mean(self.axes, keepdims=True))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -114,24 +113,27 @@ class SplitStrings(DynamicCustomOp):
 
 @op_dataclass
 class MatchStrings(DynamicCustomOp):
-    """Whether the whole of each string matches a regular expression."""
+    """Whether the whole of each string matches a regular expression of RE2's."""
 
     op_name = "match_strings"
 
     pattern: str = i_arg(0)
-
-    def validate(self) -> None:
-        try:
-            re.compile(self.pattern, re.ASCII)
-        except re.error as error:
-            self.refuse(f"{self.pattern!r} is no regular expression that Python knows: {error}.")
 
     def calculate_output_data_types(self, x: DataType) -> list[DataType]:
         _require_strings(x)
         return [BOOL]
 
     def reference(self, x: Array) -> list[Array]:
-        return [_mapped(lambda text: bool(re.fullmatch(self.pattern, text, re.ASCII)), x, BOOL)]
+        import re2
+
+        options = re2.Options()
+        options.log_errors = False
+        try:
+            matches = re2.compile(self.pattern, options).fullmatch
+        except re2.error as error:
+            reason = error.args[0].decode(errors="replace")
+            self.refuse(f"{self.pattern!r:.80} is no regular expression of RE2's: {reason:.80}.")
+        return [_mapped(lambda text: matches(text.encode(errors="surrogatepass")), x, BOOL)]
 
 
 @op_dataclass

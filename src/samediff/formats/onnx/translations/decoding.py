@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import io
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from samediff.core.dtypes import Array, DataType
+from samediff.core.errors import UnsupportedError
 from samediff.core.sizes import Shape, fresh_size
 from samediff.formats.onnx.table import equivalent
 from samediff.graph.arguments import i_arg
 from samediff.graph.op import DynamicCustomOp
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,25 @@ class DecodeImage(DynamicCustomOp):
         mode = "L" if self.pixel_format == "Grayscale" else "RGB"
         formats = ["BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM"]
         try:
-            image = Image.open(io.BytesIO(x.tobytes()), formats=formats).convert(mode)
-            pixels = np.atleast_3d(np.asarray(image))
+            image = Image.open(io.BytesIO(x.tobytes()), formats=formats)
+            pixels = np.atleast_3d(np.asarray(_with_plain_bytes(image).convert(mode)))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
             pixels = np.zeros((0, 0, len(mode)), np.uint8)
         return [pixels[..., ::-1] if self.pixel_format == "BGR" else pixels]
+
+
+def _with_plain_bytes(image: Picture) -> Picture:
+    """Pillow takes the high bytes of 16-bit colours itself, but would clip 16-bit greys."""
+    from PIL import Image
+
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise UnsupportedError(
+            "the pixels are floats, signed or of 32 bits, so nothing says which is white. "
+            "Save the image with 8 or 16 unsigned bits."
+        )
+    return image.convert("RGBA") if image.mode == "P" else image  # a palette may hold alphas
 
 
 @equivalent("ImageDecoder")

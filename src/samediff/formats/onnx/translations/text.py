@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from samediff.core.errors import ArgumentError, UnsupportedError
@@ -25,11 +23,6 @@ def split(*, delimiter: str = "", maxsplit: int = -1) -> DynamicCustomOp:
 
 @equivalent("RegexFullMatch")
 def full_match(*, pattern: str) -> DynamicCustomOp:
-    """The pattern is RE2's. Python would take these two of its features, and mean other things."""
-    if re.search(r"\[:\^?[a-z]+:\]", pattern):
-        raise UnsupportedError("classes like [:alpha:] are not supported. Use ranges like A-Za-z.")
-    if re.search(r"\(\?[a-zU]*i", pattern) and not pattern.isascii():
-        raise UnsupportedError("(?i) is supported only for ASCII. List both cases of each letter.")
     return MatchStrings(pattern)
 
 

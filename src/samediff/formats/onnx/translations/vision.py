@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samediff.core.dtypes import FLOAT64, INT64
+from samediff.core.errors import ShapeError
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.operands import Ints, chosen, require_rank
@@ -17,13 +18,15 @@ from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.arithmetic import Ceil, Floor, maximum, minimum
 from samediff.ops.creation import iota
-from samediff.ops.dims import as_dim, as_number, dim_product
+from samediff.ops.dims import as_dim, as_dims, as_number, dim_product, larger
+from samediff.ops.fitting import require_shape
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import WrapIndex, where
 from samediff.ops.sampling import GridSample
 from samediff.ops.shapes import full_like, move_axis, stop_gradient
 from samediff.ops.slicing import Stack
 from samediff.ops.suppression import BatchedNonMaxSuppression
+from samediff.ops.widening import widened
 from samediff.ops.windows import place_windows, spatial_axes
 
 
@@ -33,6 +36,25 @@ def grid_sample(
 ) -> DynamicCustomOp:
     op = GridSample(align_corners=bool(align_corners))
     return op.replace(method=mode.removeprefix("bi"), padding=padding_mode)
+
+
+@translation("AffineGrid")
+def affine_grid(theta: SDVariable, size: SDVariable, *, align_corners: int = 0) -> SDVariable:
+    """The schema's own function body loses a batch of one, and divides by 0 on one pixel."""
+    sizes = as_dims(size)
+    if len(sizes) not in (4, 5):
+        raise ShapeError(f"size must be [N, C, H, W] or [N, C, D, H, W], not {len(sizes)} sizes.")
+    require_rank(layout := "N, axes, axes + 1", theta)
+    counts, rank, wide = sizes[2:], len(sizes) - 2, widened(theta)
+    batch = sizes[0] if isinstance(sizes[0], int) else theta.dims[0]
+    require_shape("theta", theta, batch, rank, rank + 1, layout=layout)
+    columns = wide.reshape([theta.dim(0), *[1] * rank, rank, rank + 1])
+    grid = columns[..., rank]
+    for axis, count in enumerate(counts, 1):
+        from_centre = (2 * iota(count, theta) - (count - 1)).cast_to(wide.dtype)
+        places = from_centre / as_number(larger(count - 1, 1) if align_corners else count, wide)
+        grid += along(places, axis, columns[..., 0]) * columns[..., rank - axis]
+    return grid.cast_to(theta.dtype)
 
 
 @translation("NonMaxSuppression")
