@@ -11,7 +11,11 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+
+import numpy as np
+
+from samediff.core.errors import DataTypeError
 
 # No axis is longer. A bound lets `min(n, INT64_MAX)`, an exporter's "to the end", simplify to n.
 LONGEST_AXIS = 2**40
@@ -21,6 +25,8 @@ Bounds: TypeAlias = tuple[float, float]
 
 # A product of sums that would have more terms is left unexpanded, since they multiply.
 _MOST_TERMS = 64
+
+_USE_DIM = "To compute with it, use x.dim(axis) for x.shape[axis], and x.shape_of() for x.shape."
 
 _serials = itertools.count()
 
@@ -177,6 +183,13 @@ class SizeExpr:
     def __rmod__(self, other: Size) -> Size:
         return other - self * floordiv(other, self)
 
+    def refuse_as_number(self, *_: object) -> NoReturn:
+        raise DataTypeError(f"the size {self} has no value until the graph runs. {_USE_DIM}")
+
+    if not TYPE_CHECKING:  # to a type checker, these remain mistakes
+        __index__ = __truediv__ = __rtruediv__ = __pow__ = refuse_as_number
+        __lt__ = __le__ = __gt__ = __ge__ = refuse_as_number
+
     def __repr__(self) -> str:
         if any(symbol.signed for symbol in self.symbols):
             return "?"  # it depends on data
@@ -197,7 +210,13 @@ def fresh_size(name: str = "?") -> SizeExpr:
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:
-    return size.terms if isinstance(size, SizeExpr) else {(): int(size)}
+    return size.terms if isinstance(size, SizeExpr) else {(): _whole(size)}
+
+
+def _whole(number: Any) -> int:
+    if isinstance(number, int | np.integer | np.bool_):
+        return int(number)
+    raise DataTypeError(f"a size from a shape combines with integers, not {number!r}. {_USE_DIM}")
 
 
 def from_terms(terms: Mapping[Monomial, int]) -> Size:

@@ -21,7 +21,7 @@ import operator
 import types
 import typing
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -276,8 +276,6 @@ def read_list(
     op_class: type, list_name: ListName, arguments: Sequence[Any], least: int = 0
 ) -> dict[str, Any]:
     """The properties that an argument list gives. Trailing ones with defaults may be left out."""
-    if not isinstance(arguments, Iterable):
-        raise ArgumentError(f"{list_name} must be a list, not {arguments!r}.")
     fields, numbers = properties_in(op_class, list_name), deque(arguments)
     properties: dict[str, Any] = {}
     try:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from samediff.core.dtypes import DataTypeLike
-from samediff.core.errors import GraphError, SameDiffError, UnknownNameError
+from samediff.core.errors import ArgumentError, GraphError, SameDiffError, UnknownNameError
 
 if TYPE_CHECKING:
     from samediff.graph.op import DynamicCustomOp
@@ -70,8 +70,12 @@ def make_op(
 ) -> DynamicCustomOp:
     """Any registered op, from its name and ND4J's four argument lists."""
     found = op_class(name)
+    lists = {"i_args": i_args, "t_args": t_args, "b_args": b_args, "d_args": d_args}
+    for list_name, values in lists.items():
+        if not isinstance(values, Iterable):
+            raise ArgumentError(f"{list_name} must be a list, not {values!r}.", found.op_name)
     try:
-        return found.from_arguments(i_args, t_args, b_args, d_args)
+        return found.from_arguments(*map(tuple, lists.values()))
     except SameDiffError as error:
         error.where = found.op_name
         raise

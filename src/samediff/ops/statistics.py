@@ -65,7 +65,7 @@ class Variance(FloatStatistic):
 
     op_name = "reduce_variance"
 
-    ddof: int = 0
+    ddof: int = t_arg(1, default=0)
 
     @classmethod
     def from_arguments(cls, *lists: Sequence[Any]) -> DynamicCustomOp:
