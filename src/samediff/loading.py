@@ -21,6 +21,7 @@ from samediff.facade.samediff import SameDiff
 from samediff.formats.nd4j.arrays import is_array_file, read_array
 from samediff.formats.recognition import Format, read_start, recognise
 from samediff.graph.graph import ShapeLike
+from samediff.graph.seeds import global_generator_state, seeds_from
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -52,7 +53,7 @@ def load(
         "shapes": _checked_shapes(shapes),
         "trust_shapes": trust_shapes,
     }
-    with making_room_for(graph), unpacking():
+    with making_room_for(graph), unpacking(), seeds_from(global_generator_state):
         if _is_model_proto(source):
             _importer(Format.ONNX, signature)(graph, source, **selection)
         else:

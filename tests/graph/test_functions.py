@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from samediff import SameDiff, SameDiffError
+from samediff import SameDiff, SameDiffError, load
 
 X = np.float32([[1, 2], [3, -4], [0.5, 6]])
 W = np.float32([[2, -1], [0.5, 3]])
@@ -83,3 +83,45 @@ def test_names_of_functions(layer):
         graph.put_sub_function("layer", SameDiff())
     with pytest.raises(SameDiffError, match="The choices are 'layer'"):
         graph.get_function("other")
+
+
+def with_dense(graph, name):
+    if "x" not in graph:
+        graph.placeholder("x", (1, 3))
+    graph.define_function(name, lambda f, h: h @ f.var("w", shape=(3, 3), init="xavier"), ["x"])
+    return graph
+
+
+def test_functions_start_from_weights_of_their_own():
+    graph = with_dense(with_dense(SameDiff(), "a"), "b")
+    again = with_dense(SameDiff(), "a")
+    a, b, a_again = (g.get_function(n)["w"].value for g, n in zip((graph, graph, again), "aba"))
+    assert (a != b).all()
+    np.testing.assert_array_equal(a, a_again)
+
+
+def test_a_function_takes_another_weight_of_its_name_only_when_told_to():
+    graph = with_dense(SameDiff(), "dense")
+    graph.var("dense/w", 2 * np.eye(3, dtype="f4"))
+    with pytest.raises(SameDiffError, match=r"pass inputs=.*dense/w"):
+        graph.invoke_function_on("dense", graph, ["x"])
+    (y,) = graph.invoke_function_on("dense", graph, {"input": "x", "w": "dense/w"}).values()
+    np.testing.assert_array_equal(y.eval({"x": [[1, 2, 3]]}), [[2, 4, 6]])
+
+
+def test_functions_of_one_name_from_two_graphs_are_not_mistaken():
+    graph, other = (with_dense(SameDiff(), "dense") for _ in range(2))
+    graph.invoke_function_on("dense", graph, ["x"])
+    with pytest.raises(SameDiffError, match="from elsewhere"):
+        other.invoke_function_on("dense", graph, ["x"])
+
+
+@pytest.mark.parametrize("carried", ["copied", "saved"])
+def test_a_function_finds_its_weight_again_under_another_name(carried, tmp_path):
+    graph = with_dense(SameDiff(), "dense")
+    graph.invoke_function_on("dense", graph, ["x"])
+    graph["dense/w"].rename("kernel")
+    graph.save(path := tmp_path / "m.samediff")
+    graph = graph.dup() if carried == "copied" else with_dense(load(path), "dense")
+    (y,) = graph.invoke_function_on("dense", graph, ["x"]).values()
+    assert y.producer.inputs[1] is graph["kernel"]

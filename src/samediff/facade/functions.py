@@ -45,6 +45,7 @@ class Functions(Differentiating):
         The parameters have the types of `inputs`. What `body` returns becomes the outputs.
         """
         function = type(self)(**dataclasses.asdict(self._options))
+        function.seed_scope = f"{self.seed_scope}{name}/"
         parameters = [
             function.add_input(x.type if x.shape is None else x.tensor_type.without_elements())
             for x in self.resolve(inputs)

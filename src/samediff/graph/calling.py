@@ -26,7 +26,7 @@ from samediff.core.types import type_of
 from samediff.graph.evaluation import evaluate_op
 from samediff.graph.inference import located
 from samediff.graph.registry import op_named
-from samediff.graph.variable import SDVariable
+from samediff.graph.variable import Node, SDVariable
 
 if TYPE_CHECKING:
     from samediff.graph.graph import Graph
@@ -56,15 +56,16 @@ def call(
         operands.pop()
     graph = graph_of(operands) if graph is None else graph
     if graph is None:
-        return _computed(op, _harmonised(op, operands, name), out)
+        arrays = _harmonised(op, operands, name)
+        return _computed(op.for_one_use(type_of(x, -1) for x in arrays), arrays, out)
     if out is not None:
         op.refuse("out= is for arrays. In a graph, the compiler decides where results go.")
     if all(isinstance(operand, SDVariable) for operand in operands):
-        node = graph.add_node(op, operands, name)
+        node = _added(graph, op, operands, name)
     else:
         with graph.undoing_on_error():
             variables = [as_variable(graph, x) for x in _harmonised(op, operands, name)]
-            node = graph.add_node(op, variables, name)
+            node = _added(graph, op, variables, name)
     if op.is_loss:
         graph.add_loss_variable(node.outputs[0])
     return list(node.outputs)
@@ -81,6 +82,13 @@ def check(op: DynamicCustomOp, operands: Sequence[Any]) -> None:
     mark = graph.mark()
     call(op, operands)
     graph.remove(graph.nodes_since(mark))
+
+
+def _added(
+    graph: Graph, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None
+) -> Node:
+    used = op.for_one_use(x.type for x in inputs)
+    return graph.add_node(used, inputs, name, default_name=op.op_name)
 
 
 def _computed(

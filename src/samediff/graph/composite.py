@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from samediff.core.checks import collecting_checks, may_be_nonnegative
-from samediff.core.dtypes import FLOAT32, INT64, DataType
+from samediff.core.dtypes import FLOAT32, INT64, STRING, DataType
 from samediff.core.errors import (
     ArgumentError,
     DataTypeError,
@@ -25,7 +27,9 @@ from samediff.core.sizes import Size, fresh_size, next_serial, symbols_in
 from samediff.core.types import ABSENT, TensorType, ValueType, type_of
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp, Gradients, input_counts
+from samediff.graph.op_values import is_built_in
 from samediff.graph.registry import op_named
+from samediff.graph.seeds import holds_drawn_seed, seed_or_drawn, seeds_from
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
 
@@ -67,6 +71,25 @@ class CompositeOp(DynamicCustomOp):
             if all(symbol.serial < serial for symbol in symbols_in(size)):
                 may_be_nonnegative(size)
         return expansion.subgraph
+
+    def likely_definition(
+        self, inputs: Sequence[ValueType]
+    ) -> tuple[Subgraph, list[ValueType]] | None:
+        """A decomposition to look into, and its inputs: what is not known of them is guessed."""
+        for guess in itertools.chain(with_guessed_ranks(inputs), _with_guessed_sizes(inputs)):
+            # A wrong guess may upset a user's code in any way, and must ask nothing of the sizes.
+            with suppress(Exception), collecting_checks([]):
+                return self.definition(guess), guess
+        return None
+
+    def for_one_use(self, inputs: Iterable[ValueType]) -> DynamicCustomOp:
+        """Every decomposition has the same seeds, so a use that draws needs a seed of its own."""
+        if is_built_in(type(self)):
+            return self  # ours have theirs as a property
+        found = self.likely_definition(list(inputs))
+        if holds_drawn_seed(found[0]) if found else not self.is_pure:
+            return op_named("reseeded", op=self, seed=seed_or_drawn(None))
+        return self
 
     @property
     def is_exec_special(self) -> bool:
@@ -139,6 +162,22 @@ def with_guessed_ranks(inputs: Sequence[ValueType]) -> Iterator[list[ValueType]]
         ]
 
 
+def _with_guessed_sizes(inputs: Sequence[ValueType]) -> Iterator[list[ValueType]]:
+    """`inputs` with numbers for open sizes, and for the elements of small tensors."""
+
+    def guessed(kind: ValueType, size: int, element: int) -> ValueType:
+        if not isinstance(kind, TensorType) or kind.shape is None or kind.constant is not None:
+            return kind
+        shape = tuple(n if isinstance(n, int) else size for n in kind.shape)
+        if kind.dtype == STRING or not (fixed := TensorType(kind.dtype, shape)).is_small:
+            return TensorType(kind.dtype, shape)
+        return TensorType.of(np.full(fixed.static_shape or (), element, kind.dtype))
+
+    for ranked in with_guessed_ranks(inputs):
+        for size, element in ((2, 1), (12, 0)):
+            yield [guessed(kind, size, element) for kind in ranked]
+
+
 def deferred_gradients(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
     """The gradients of `node` as one node, which is worked out when it is decomposed."""
     seeded = [grad is not None for grad in grads]
@@ -163,7 +202,8 @@ def _expanded(op: CompositeOp, inputs: Sequence[ValueType]) -> _Expansion:
     graph = Graph.scratch()
     parameters = [graph.add_input(kind) for kind in inputs]
     checks: list[Size] = []
-    with collecting_checks(checks):
+    # An op is taken apart again for its gradient and for other sizes, and must then draw alike.
+    with collecting_checks(checks), seeds_from(bytes):
         outputs = op.expand(parameters)
     if graph.variable_count > len(parameters) + sum(len(node.outputs) for node in graph.nodes):
         raise GraphError(

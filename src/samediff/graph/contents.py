@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -13,7 +14,7 @@ from samediff.core.sizes import Size, SizeExpr
 from samediff.graph.declaring import checked_name
 from samediff.graph.names import Names
 from samediff.graph.plumbing import HidesPlumbing
-from samediff.graph.variable import Node, SDVariable, VariableType
+from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 
 Reference: TypeAlias = str | SDVariable
 
@@ -45,6 +46,13 @@ class Contents(HidesPlumbing):
         self.gradient_nodes: set[Node] = set()
         # How many branches and loop bodies are being built, one inside the other.
         self.open_traces = 0
+        # Goes before a variable's name where that is its seed: a sub-function's own name.
+        self.seed_scope = ""
+        # Tells a graph and its copies from every other.
+        self.lineage = os.urandom(16)
+        # The copies here of sub-functions' stored values, by each function's lineage and the name.
+        # Files hold no functions, so after loading, the name alone counts and the lineage is None.
+        self.function_weights: dict[tuple[bytes | None, str], Weight] = {}
 
     # Looking things up
 

@@ -49,6 +49,7 @@ class Graph(Contents):
         *("infer_node", "mark", "nodes_since", "open_traces", "pruned_inputs", "remove", "reorder"),
         *("reserve_names", "resolve", "retype", "scratch", "source", "undoing_on_error"),
         *("has_fixed_outputs", "unused_name", "variable_count", "variables_after", "version"),
+        *("function_weights", "lineage", "seed_scope"),
     )
 
     def output(
@@ -97,7 +98,7 @@ class Graph(Contents):
             if (array is None) == (shape is None) or (shape is None and init != "zero"):
                 raise ArgumentError("give either an array, or shape= and init=.")
             if shape is not None:
-                full_name = self._scope + str(name or len(self._variables))
+                full_name = self.seed_scope + self._scope + str(name or len(self._variables))
                 array = initial_value(init, fixed_shape(shape), fans, seed, full_name)
                 dtype = "float32" if dtype is None else dtype
             value = owned_array(array, dtype)
@@ -153,12 +154,14 @@ class Graph(Contents):
         *,
         output_names: Sequence[str | None] = (),
         source: object = None,
+        default_name: str | None = None,
     ) -> Node:
         """Apply an op. Its outputs are `name`, `name:1`, ..., but for the `output_names` given."""
         inputs = tuple(map(self.__getitem__, inputs))
         kinds = self.infer_node(op, inputs, name)
         if name is None:
-            name = self._variables.unused(self._scope + op.op_name, self._nodes, len(kinds))
+            base = self._scope + (default_name or op.op_name)
+            name = self._variables.unused(base, self._nodes, len(kinds))
         else:
             name = self._scope + checked_name(name)
         names = [f"{name}:{i}" if i else name for i in range(len(kinds))]

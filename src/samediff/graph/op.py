@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, overload
 
 import numpy as np
@@ -87,9 +87,10 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
     needs_declared_types: ClassVar[bool] = False
 
     _plumbing = (
-        *("check_input_count", "definition", "expand", "from_arguments", "infer"),
+        *("check_input_count", "definition", "expand", "for_one_use", "from_arguments", "infer"),
         *("infer_unexpanded", "infers_from_types", "known_elements", "least_arguments"),
-        *("legacy_number", "needs_declared_types", "output_shapes", "pull_back", "size_inputs"),
+        *("legacy_number", "likely_definition", "needs_declared_types", "output_shapes"),
+        *("pull_back", "size_inputs"),
     )
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -274,6 +275,10 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
     def outputs(self, *inputs: Operand, name: str | None = None) -> list[SDVariable]:
         """Add a node, and return its outputs as a list however many they are."""
         return calling.call(self, inputs, name=name)
+
+    def for_one_use(self, inputs: Iterable[ValueType]) -> DynamicCustomOp:
+        """What a call of this op applies to inputs of these types."""
+        return self
 
     def assert_valid_for_execution(self, *inputs: Operand) -> None:
         """Raise what a call on these variables or arrays would, short of computing anything."""

@@ -9,12 +9,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from samediff.core.checks import collecting_checks
 from samediff.core.dtypes import INT64, UINT64
 from samediff.core.errors import SameDiffError
 from samediff.core.types import ValueType
 from samediff.graph.arguments import i_arg
-from samediff.graph.composite import CompositeOp, with_guessed_ranks
+from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
 from samediff.graph.inference import infer_types
 from samediff.graph.op import DynamicCustomOp, Gradients
@@ -84,14 +83,8 @@ def _may_draw(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def _definition_draws(op: CompositeOp, inputs: tuple[ValueType, ...]) -> bool:
-    for guess in with_guessed_ranks(inputs):
-        try:
-            with collecting_checks([]):  # only looking must ask nothing of the sizes
-                definition = op.definition(guess)
-        except (SameDiffError, ValueError, IndexError):
-            continue
-        return draws(definition, guess)
-    return False
+    found = op.likely_definition(inputs)
+    return found is not None and draws(*found)
 
 
 def first_number(graph: Graph) -> SDVariable:

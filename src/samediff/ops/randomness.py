@@ -28,6 +28,7 @@ from samediff.graph.calling import as_variable
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph
 from samediff.graph.op_values import op_dataclass
+from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import maximum, minimum
 from samediff.ops.dims import as_dim
@@ -42,11 +43,6 @@ from samediff.ops.widening import float_limits
 # The increment and the two multipliers of SplitMix64 (Steele, Lea and Flood; Stafford's mix 13).
 _INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
-
-
-def seed_or_drawn(seed: int | None) -> int:
-    """A missing seed comes from NumPy's global generator, which `numpy.random.seed` fixes."""
-    return int(np.random.randint(2**63 - 1, dtype=np.int64)) if seed is None else seed
 
 
 def run_number(graph: Graph) -> SDVariable:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from samediff.core.checks import may_be_equal
-from samediff.core.errors import DataTypeError, ShapeError
+from samediff.core.errors import DataTypeError, GraphError, ShapeError
 from samediff.core.sizes import SizeExpr, Substitution
 from samediff.core.types import TensorType, ValueType
 from samediff.graph import editing
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
+from samediff.graph.seeds import holds_drawn_seed, reseeded, seed_or_drawn
 from samediff.graph.variable import SDVariable, Weight
 
 
@@ -20,30 +21,34 @@ def invoke(
 ) -> list[SDVariable]:
     """Copy what `outputs` need into `target`, with `given` in the places of some variables.
 
-    Copies are named `scope/name`. With `share_weights`, stored values that are there already under
-    those names are used again.
+    Copies are named `scope/name`. With `share_weights`, stored values that an earlier such call
+    copied are used again. Unseeded random ops draw other values than in any other copy.
     """
     for own, stand_in in given.items():
         _require_fit(own, stand_in)
     copies, sources = dict(given), sources_of(outputs, given)
     prefix = _unused_scope(target, scope)
+    nodes = nodes_needed_for(outputs, given)
+    ops = tuple(node.op for node in nodes)
+    if holds_drawn_seed(ops):
+        ops = reseeded(ops, seed_or_drawn(None))
     added = []
     try:
         with target.undoing_on_error():
             for x in sources:
                 name = f"{scope if share_weights and x.weight else prefix}/{x.name}"
-                if x.weight is not None and share_weights and name in target:
-                    copies[x] = target[name]
-                else:
-                    copies[x] = _copy_source(target, x, name, is_shared=share_weights)
-                    added.append(copies[x])
+                is_shared = share_weights and x.weight is not None
+                copy = _earlier_copy(target, x, name) if is_shared else None
+                if copy is None:
+                    added.append(copy := _copy_source(target, x, name, is_shared))
+                copies[x] = copy
             with target.name_scope(prefix):
-                for node in nodes_needed_for(outputs, given):
+                for node, op in zip(nodes, ops):
                     # The node's `source` stays behind: it may be of another version of its format.
                     names = [f"{target.current_name_scope}/{y.name}" for y in node.outputs]
                     inputs = [copies[x] for x in node.inputs]
-                    copy = target.add_node(node.op, inputs, node.name, output_names=names)
-                    for y, y_copy in zip(node.outputs, copy.outputs):
+                    results = target.add_node(op, inputs, node.name, output_names=names).outputs
+                    for y, y_copy in zip(node.outputs, results):
                         copies.setdefault(y, y_copy)
     except BaseException:
         target.remove(variables=added)
@@ -54,8 +59,27 @@ def invoke(
 def _copy_source(target: Graph, x: SDVariable, name: str, is_shared: bool) -> SDVariable:
     if x.weight is None:
         return target.add_input(_with_sizes_of(target, x.type), name)
-    copy = target.add_stored(Weight(editing.stored_weight(x).array.copy()), x.variable_type, name)
-    return copy.rename(name) if is_shared else copy  # to be found from within any name scope
+    weight = Weight(editing.stored_weight(x).array.copy())
+    copy = target.add_stored(weight, x.variable_type, name)
+    if not is_shared:
+        return copy
+    target.function_weights[x.graph.lineage, name] = weight
+    return copy.rename(name)  # it belongs to no name scope of one use
+
+
+def _earlier_copy(target: Graph, x: SDVariable, name: str) -> SDVariable | None:
+    """What an earlier use of a function made of its stored value `x`, whatever it is now named."""
+    known = target.function_weights
+    if (weight := known.get((x.graph.lineage, name)) or known.get((None, name))) is not None:
+        for copy in target.variables:
+            if copy.weight is weight:
+                return copy
+    if name in target:
+        raise GraphError(
+            f"the function's {x.name!r} would be named {name!r}, but the target has that from "
+            f"elsewhere. Rename one, or pass inputs={{{x.name!r}: {name!r}, ...}} to use it."
+        )
+    return None
 
 
 def _with_sizes_of(target: Graph, kind: ValueType) -> ValueType:

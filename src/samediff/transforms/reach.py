@@ -13,7 +13,9 @@ from samediff.graph.op import DynamicCustomOp
 from samediff.graph.reverse import varying_with
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import If
+from samediff.ops.loop_draws import Numbered
 from samediff.ops.looping import While
+from samediff.ops.reseeding import Reseeded
 from samediff.transforms.walking import Body, bodies_of
 
 Flags = tuple[bool, ...]
@@ -94,6 +96,10 @@ def _passes(op: DynamicCustomOp, kinds: tuple[ValueType, ...], seeded: Flags) ->
     if not any(seeded) or not any(floats):
         return (False,) * len(kinds)
     try:
+        if isinstance(op, Reseeded):
+            return _passes(op.op, kinds, seeded)
+        if isinstance(op, Numbered):
+            return (*_passes(op.op, kinds[:-1], seeded), False)
         if isinstance(op, If):
             found = [_passes_inside(body, seeded) for body in bodies_of(op, kinds)]
             return (False, *map(any, zip(*found)))

@@ -46,6 +46,7 @@ def graph_record(graph: Graph, arrays: ArrayWriter) -> Record:
         "losses": _names(graph.loss_variables),
         "gradient_nodes": sorted(node.name for node in graph.gradient_nodes),
         "pruned_inputs": sorted(graph.pruned_inputs),
+        "function_weights": _function_weights(graph),
         "metadata": graph.metadata,
         "source": provenance.source(graph.source),
         "formats": sorted(provenance.formats),
@@ -89,6 +90,10 @@ def _add_nodes(
     graph: Graph, record: Record, outputs: Sequence[str] | None, needed: set[str], adapt: Adapt
 ) -> None:
     """The nodes, and all that refers to them."""
+    for name, held_by in dict(record.get("function_weights", {})).items():
+        if held_by in graph and (weight := graph[held_by].weight) is not None:
+            graph.function_weights[None, name] = weight
+
     provenance = ProvenanceReader(graph, record["formats"])
     gradient_nodes = set(record["gradient_nodes"])
     for entry in record["nodes"]:
@@ -127,6 +132,12 @@ def read_gradients(graph: Graph, record: Record) -> NamedGradients:
     return NamedGradients(
         graph.resolve(record["losses"]), graph.resolve(record["wrt"]), named, working
     )
+
+
+def _function_weights(graph: Graph) -> dict[str, str]:
+    """For the name that a sub-function gives each of its stored values, the name that it has."""
+    names = {x.weight: x.name for x in graph.variables}
+    return {name: names[w] for (_, name), w in graph.function_weights.items() if w in names}
 
 
 def _add_values(

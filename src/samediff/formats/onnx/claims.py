@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from samediff.core.dtypes import Array
+from samediff.core.types import ABSENT
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.source import Key
 from samediff.graph.foreign import Attributes
@@ -50,7 +51,8 @@ def claimed_op(
     attrs = Attributes(node.name, values, _defaults(node), inputs)
     op = op_class.init_from_onnx(attrs)
     attrs.require_all_read()
-    return op, ["" if x is None else keys[x] for x in attrs.operands]
+    used = op.for_one_use(ABSENT if x is None else x.type for x in attrs.operands)
+    return used, ["" if x is None else keys[x] for x in attrs.operands]
 
 
 def _defaults(node: OnnxOp) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from samediff.formats.onnx.settings import settings_of
 from samediff.formats.onnx.table import Meaning, translation
 from samediff.graph.composite import require_present
 from samediff.graph.graph import Graph
+from samediff.graph.seeds import is_drawn
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 from samediff.ops.sources import Literal, StringLiteral
@@ -117,7 +118,7 @@ class OnnxOp(ForeignOp):
         for name, value in self.attributes:
             if isinstance(value, Literal | StringLiteral):
                 value = numpy_helper.from_array(value.reference()[0])
-            if not isinstance(value, Subgraph) and value != ():
+            if not isinstance(value, Subgraph) and value != () and not is_drawn(value):
                 node.attribute.append(helper.make_attribute(name, value))
         return node
 

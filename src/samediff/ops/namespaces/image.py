@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Literal
 
 from samediff.graph.calling import Operand
+from samediff.graph.seeds import seed_or_drawn
 from samediff.ops import colors, images, sampling, suppression
 from samediff.ops.namespaces.namespace import T
 from samediff.ops.namespaces.rearrangements import PatchExtraction
-from samediff.ops.randomness import seed_or_drawn
 
 
 class Image(PatchExtraction[T]):

@@ -9,12 +9,12 @@ import numpy as np
 
 from samediff.core.errors import ArgumentError
 from samediff.graph.calling import Operand
+from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations, attention, dense, normalization, slopes, transcendental
 from samediff.ops.dropout import Dropout
 from samediff.ops.namespaces.namespace import Namespace, T
 from samediff.ops.pad_modes import Pad, PadMode
-from samediff.ops.randomness import seed_or_drawn
 
 
 class NeuralNetwork(Namespace[T]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from samediff.core.dtypes import FLOAT64, INT64, DataType
 from samediff.formats.tensorflow.table import translation
+from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.variable import SDVariable
 from samediff.ops import randomness
 from samediff.ops.gathering import Gather
@@ -12,7 +13,7 @@ from samediff.ops.sorting import ArgSort
 
 
 def _seed(seed: int, seed2: int) -> int:
-    return randomness.seed_or_drawn((seed << 32 ^ seed2) % 2**63 if seed or seed2 else None)
+    return seed_or_drawn((seed << 32 ^ seed2) % 2**63 if seed or seed2 else None)
 
 
 def _enter(op_type: str, op_class: type[randomness.RandomOp]) -> None:
