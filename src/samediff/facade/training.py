@@ -90,6 +90,8 @@ class Training(Running):
 
     def merge_lora(self) -> None:
         """Add the adapters into their weights for good. Saving as ONNX does so on a copy."""
+        if adapters_in(self):
+            self.training_state.best_weights = {}  # they hold the adapters apart
         merge_adapters(self)
 
     def convert_to_constants(self, references: References) -> None:
@@ -98,6 +100,25 @@ class Training(Running):
         super().convert_to_constants(variables)
         for weight in (x.weight for x in variables if x.weight):
             self.training_state.slots.pop(weight, None)
+
+    def rename_variable(self, old: Reference, name: str) -> None:
+        """The training configuration and state follow the variable to its new name."""
+        variable, config = self[old], self._config
+        before = variable.name
+
+        def renamed(given: Any) -> Any:
+            if isinstance(given, tuple):
+                return tuple(map(renamed, given))
+            is_it = isinstance(given, str) and given in self and self[given] is variable
+            return name if is_it else given
+
+        if config is not None:
+            fields = ("loss", "feature_mapping", "label_mapping")
+            config = config.replace(**{key: renamed(getattr(config, key)) for key in fields})
+        super().rename_variable(variable, name)
+        self._config = config
+        if "training_state" in vars(self):
+            self.training_state.follow_rename(before, name)
 
     def fit_batch(self, feeds: Feeds) -> float:
         """Take one training step. Returns the loss as it was before the step."""
@@ -155,6 +176,7 @@ class Training(Running):
             ],
             ranks=ranks,
             observing=self._observing(),
+            take_run_number=lambda: next(self._run_numbers),
             lock=self._lock,
         )
         try:
@@ -253,21 +275,26 @@ class Training(Running):
         return launched_ranks() if self._required_config().data_parallel else None
 
     @property
-    def _steppers(self) -> dict[tuple[SDVariable, ...], Stepper]:
+    def _steppers(self) -> dict[tuple[SDVariable | None, ...], Stepper]:
         return self._cached("steppers", dict)
 
     def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
-        if (stepper := self._steppers.get(watched)) is None:
+        # Marking a loss is no edit, so it does not clear the steppers.
+        is_named = self._config is not None and self._config.losses
+        key = watched if is_named else (*watched, None, *self._losses)
+        if (stepper := self._steppers.get(key)) is None:
             stepper = self._new_stepper(watched)
-            self._steppers[watched] = stepper  # only now, since making it may edit the graph
+            self._steppers[key] = stepper  # only now, since making it may edit the graph
         return stepper
 
     def _new_stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
         from samediff.training.statistics import store_statistics
         from samediff.training.stepping import Stepper
         from samediff.training.summing import SummingStepper
+        from samediff.training.swapped_labels import require_labels_first
 
         config, losses, ranks = self._required_config(), self._default_losses(), self._ranks()
+        require_labels_first(losses)
         store_statistics([*losses, *watched], config)
         kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
         stepper = kind(self, config, self.training_state, losses, watched, self._prepare)
@@ -287,6 +314,12 @@ class Training(Running):
         """What an archive keeps of training: JSON, and named arrays."""
         if self._config is None and not self.training_state.batches:
             return {}, {}
+        named = self._config.losses if self._config else ()
+        if gone := [getattr(x, "name", x) for x in named if x not in self]:
+            raise ArgumentError(
+                f"the training configuration names the loss {gone[0]!r}, which an edit has "
+                "removed. Assign another training_config, or None."
+            )
         document, arrays = self.training_state.snapshot(self)
         return document | {"config": encoded(self._config)}, arrays
 

@@ -21,8 +21,9 @@ class TrainingConfig(WithSchedules):
 
     loss: a variable, a name, or several that are added. By default, the graph's own.
     clip_norm: gradients are scaled down together so that their joint L2 norm is at most this.
-    accumulation: this many batches make one update, each counting by its number of examples.
+    accumulation: this many batches make one update, as one large batch would.
     loss_is_sum: the loss adds over examples, so batches and shards are added and not averaged.
+        By default it is read off the graph.
     batch_statistics: batch norms use each batch's statistics, and move their stored ones towards
         those by `statistics_momentum`. Otherwise the stored ones are used, and stay as they are.
     recompute: most activations are computed again in the backward pass, and not stored. The numbers
@@ -40,7 +41,7 @@ class TrainingConfig(WithSchedules):
     minimize: bool = True
     clip_norm: Scheduled | None = None
     accumulation: int = 1
-    loss_is_sum: bool = False
+    loss_is_sum: bool | None = None
     batch_statistics: bool = False
     statistics_momentum: float = 0.1
     recompute: bool = False

@@ -105,6 +105,16 @@ def example_count(values: Sequence[Any]) -> int:
     return int(sizes.pop())
 
 
+def leading_size(batch: Feeds) -> int:
+    """The longest first axis, for a batch whose feeds need not agree on one."""
+    lengths = (len(x) if isinstance(x, list | tuple) else _first_size(x) for x in batch.values())
+    return max(lengths, default=1)
+
+
+def _first_size(value: Any) -> int:
+    return int(next(iter(getattr(value, "shape", ())), 1))
+
+
 def rows_of(feeds: Feeds, rows: slice, count: int) -> Feeds:
     """Some of the `count` examples in a batch."""
     columns = {key: _as_column(value) for key, value in feeds.items()}

@@ -63,7 +63,8 @@ class EarlyStopping(Listener):
 
     def operation_end(self, at: Progress) -> None:
         for name, array in at.state.best_weights.items():
-            at.graph[name].value = array
+            if name in at.graph and at.graph[name].shape == array.shape:  # unless edited since
+                at.graph[name].value = array
 
     def _since_best(self, at: Progress) -> int:
         config = getattr(at.graph, "training_config", None)
@@ -81,8 +82,8 @@ def _usual_mode(measure: str) -> str:
         modes = ["min"]
     if len(modes) != 1 or {"neg", "negative", "minus"}.intersection(words):
         raise ArgumentError(
-            f"the name {measure!r} does not say whether lower or higher is better. "
-            "Pass mode='min' or mode='max'.",
+            f"no measure is named {measure!r} among the usual ones, so it is not known whether "
+            "lower or higher is better. Pass mode='min' or mode='max'.",
             "EarlyStopping",
         )
     return modes[0]

@@ -9,23 +9,33 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from samediff.backends.explaining import Plan
 from samediff.backends.feeds import Feeds
+from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FeedError
 from samediff.core.locks import Lock
-from samediff.graph.graph import Graph
+from samediff.graph.graph import Graph, Reference
 from samediff.graph.variable import SDVariable
 from samediff.training.checkpoints import CheckpointListener
-from samediff.training.data import Batches
+from samediff.training.data import Batches, leading_size
 from samediff.training.early_stopping import EarlyStopping
 from samediff.training.evaluation.judging import Judge
 from samediff.training.history import History
 from samediff.training.listeners import Listener, Progress, active_in, relay
+from samediff.training.loss_formula import LossFormulas
 from samediff.training.observing import Observing
 from samediff.training.parallel import Ranks
 from samediff.training.schedules import value_at
 from samediff.training.state import TrainingState
 from samediff.training.stepping import Stepper
+
+_TALLY = "tally/"  # begins the names of the loss's terms among the epoch's totals
+
+
+def _tally_names(size: int) -> list[str]:
+    return [f"{_TALLY}{i} of {size}" for i in range(size)]
 
 
 class _Stopped(Exception):
@@ -47,6 +57,7 @@ class Fitting:
     listeners: list[Listener]
     ranks: Ranks | None
     observing: Observing
+    take_run_number: Callable[[], int]
     # Held while the weights and the counters move, so that another thread sees them agree.
     lock: Lock
 
@@ -120,8 +131,11 @@ class Fitting:
             with self.lock.held_after_others():
                 self.stepper(self._watched).flush(self._preview)
             self._tell("iteration_done")
-        record = {name: total / state.position for name, total in state.totals.items()}
-        record = {"epoch": state.epoch, **record, **(judge.metrics() if is_whole else {})}
+        record = {
+            "epoch": state.epoch,
+            **self._epoch_scores(),
+            **(judge.metrics() if is_whole else {}),
+        }
         is_due = (len(self._at.history) + 1) % self.validation_frequency == 0
         if self.validation is not None and is_due:
             record |= self._validate(self.validation)
@@ -130,6 +144,19 @@ class Fitting:
         self._at.history.records.append(record)
         self._tell(*(["validation_done"] if "validation_loss" in record else []), "epoch_end")
         self._honour_interrupt()
+
+    def _epoch_scores(self) -> dict[str, float]:
+        """Means over the batches, but each loss is that of all the epoch's examples together."""
+        totals, count = self.state.totals, self.state.position
+        scores = {name: x / count for name, x in totals.items() if not name.startswith(_TALLY)}
+        with self.lock.held():
+            stepper = self.stepper(self._watched)
+        names = _tally_names(stepper.formulas.tally_size)
+        if names[0] in totals:  # unless the loss was changed after the last batch
+            losses = stepper.formulas.values(np.array([totals[name] for name in names]))
+            scores |= zip(stepper.score_names, losses if len(losses) > 1 else ())
+            scores["loss"] = sum(losses)
+        return scores
 
     def _step(self, batch: Feeds, judge: Judge) -> None:
         state, at = self.state, self._at
@@ -145,6 +172,9 @@ class Fitting:
             results = stepper.take(self._feeds, self._preview)
             names = ["loss", *stepper.score_names]
             for name, value in (*zip(names, map(float, results)), ("learning_rate", rate)):
+                state.totals[name] = state.totals.get(name, 0.0) + value
+            tally = stepper.formulas.tally(results[-1], leading_size(self._feeds))
+            for name, value in zip(_tally_names(len(tally)), tally.tolist()):
                 state.totals[name] = state.totals.get(name, 0.0) + value
             state.position += 1
         at.loss, at.learning_rate = float(results[0]), rate
@@ -162,9 +192,22 @@ class Fitting:
                 yield batch
                 self._honour_interrupt()
 
+        def tallying(feeds: Feeds, wanted: Sequence[Reference]) -> dict[str, Array]:
+            nonlocal formulas
+            with self.lock.held():
+                run = self.stepper(self._watched).validation(tuple(self.graph.resolve(wanted)))
+            terms, values = run(feeds, self.take_run_number())
+            formulas = run.formulas
+            tallies.append(formulas.tally(terms, leading_size(feeds)))
+            return values
+
+        formulas: LossFormulas | None = None
+        tallies: list[Array] = []
         judge, at = self.judge.fresh(), replace(self._at, operation="validation")
-        with self.observing.operation(self._validating, at) as compute:
-            loss = judge.run(compute, until_interrupted(), self.losses)
+        with replace(self.observing, compute=tallying).operation(self._validating, at) as compute:
+            judge.run(compute, until_interrupted(), self.losses)
+        assert formulas is not None
+        loss = sum(formulas.values(np.sum(tallies, axis=0)))
         measures = {"loss": loss, **judge.metrics()}
         return {f"validation_{name}": value for name, value in measures.items()}
 

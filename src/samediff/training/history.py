@@ -16,9 +16,9 @@ _LARGEST_DRAWN = 1e300
 class History:
     """One record for each epoch; `history["loss"]` is one measure across them.
 
-    A record has "epoch" (from 0), "seconds"; the means over batches of "loss", "learning_rate",
-    each of several losses and each regularisation score; each evaluation's metrics; and with
-    validation data, the loss and metrics again behind "validation_".
+    A record has "epoch" (from 0), "seconds"; "loss" and each of several losses, for all the
+    examples together; the means over batches of "learning_rate" and each regularisation score; each
+    evaluation's metrics; and with validation data, the loss and metrics again behind "validation_".
     """
 
     records: list[dict[str, float]] = field(default_factory=list)

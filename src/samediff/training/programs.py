@@ -26,6 +26,7 @@ from samediff.ops.shapes import ZerosLike, full_like
 from samediff.ops.transcendental import sqrt
 from samediff.training.config import TrainingConfig
 from samediff.training.lookups import WeightGradient, weight_gradient
+from samediff.training.loss_formula import LossFormulas
 from samediff.training.schedules import value_at
 from samediff.training.state import SUM, TrainingState
 from samediff.training.statistics import TrainingCopy
@@ -41,7 +42,7 @@ class Programs:
     """The tasks for one graph, loss and form of configuration.
 
     Those that read a batch give the total loss, which is NaN or infinite if nothing was committed;
-    then the `score_names`; then the `watched` values.
+    then the `score_names`; then the `watched` values; and last the terms of `formulas`.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Programs:
         self.losses = [copies[loss] for loss in losses]
         self._watched = [copies[x] for x in watched]
         self.gradients = self._gradients(x for x in copies.values() if x not in self.statistics)
+        self.formulas = LossFormulas(self.losses, config.loss_is_sum)
         self.slots = {
             w: state.slots_for(w.weight, config.updater) for w in self.gradients if w.weight
         }
@@ -96,7 +98,8 @@ class Programs:
 
     def accumulation(self) -> Task:
         sums = [(self._slot(w, SUM), g.whole) for w, g in self.gradients.items()]
-        groups = [{s: s + g * self._share.cast_to(g.dtype)} for s, g in sums]
+        share = self._share if self.formulas.divisor is None else self.formulas.divisor.reshape(())
+        groups = [{s: s + g * share.cast_to(g.dtype)} for s, g in sums]
         # Packed forms are kept of any weight that a task leaves out, and these would not last.
         return self._batch_task([*groups, *({w: w} for w in self.gradients)])
 
@@ -152,7 +155,7 @@ class Programs:
             penalties = (regularizer.penalty(_widened(w)) for w in weights)
             scores.append(coefficient * self._total(penalties))
         groups += [{stored: new} for stored, new in self.new_statistics.items()]
-        outputs = (where(fault.eq(0), loss, fault), *scores, *self._watched)
+        outputs = (where(fault.eq(0), loss, fault), *scores, *self._watched, self.formulas.terms)
         recompute = self._config.recompute
         return Task(outputs, tuple(groups), fault.eq(0), training=True, recompute=recompute)
 

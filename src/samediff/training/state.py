@@ -42,14 +42,14 @@ class TrainingState(HidesPlumbing):
     _plumbing = (
         *("batches", "pending", "pending_share", "first_epoch", "order", "totals", "slots"),
         *("best_weights", "reported", "begin_run", "end_epoch", "discard_pending", "slots_for"),
-        *("tallies", "snapshot", "restored", "set_updater_state"),
+        *("tallies", "snapshot", "restored", "set_updater_state", "follow_rename"),
     )
 
     iteration: int = 0  # updates made
     epoch: int = 0  # epochs finished
     batches: int = 0  # batches seen; random ops draw from it
     pending: int = 0  # batches accumulated towards the next update
-    pending_share: float = 0  # the examples in those
+    pending_share: float = 0  # what those count for: their examples, or a mask's sum
     first_epoch: int = 0  # of the latest call of `fit`
     position: int = 0  # batches done in the unfinished epoch
     order: str = ""  # describes how that epoch's batches are drawn
@@ -74,6 +74,12 @@ class TrainingState(HidesPlumbing):
             total.array, total.version = np.zeros_like(total.array), total.version + 1
         self.pending, self.pending_share = 0, 0
 
+    def follow_rename(self, old: str, new: str) -> None:
+        if old in self.best_weights:
+            self.best_weights[new] = self.best_weights.pop(old)
+        if old in self.reported:
+            self.reported = self.reported - {old} | {new}
+
     def slots_for(self, weight: Weight, updater: Updater) -> Slots:
         """The slots of `weight`, which start afresh for another kind of updater or a new shape."""
         slots = self.slots.get(weight)
@@ -83,6 +89,10 @@ class TrainingState(HidesPlumbing):
             or any(slot.array.shape != weight.array.shape for slot in slots.arrays.values())
         ):
             slots = self.slots[weight] = Slots(_owner(updater), self.iteration)
+        dtype = working_type(weight.array.dtype)
+        for key, slot in slots.arrays.items():
+            if slot.array.dtype != dtype:  # the weight has been converted
+                slots.arrays[key] = Weight(slot.array.astype(dtype))
         return slots
 
     def set_updater_state(

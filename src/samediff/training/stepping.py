@@ -23,6 +23,7 @@ from samediff.training.diagnosis import NotFiniteError, first_fault
 from samediff.training.programs import Programs
 from samediff.training.state import TrainingState
 from samediff.training.tracing import Observer, checked_feeds, trace
+from samediff.training.validating import ValidationPass
 from samediff.transforms.reach import describe_unreached
 
 # Is shown each weight, with what is about to be subtracted from it.
@@ -32,7 +33,8 @@ Preview: TypeAlias = Callable[[SDVariable, Array], object] | None
 class Stepper:
     """Trains one version of a graph. `config` may be replaced by another of the same form.
 
-    `take` returns the loss, then the values of `score_names`, then those of `watched`.
+    `take` returns the loss, then the values of `score_names`, then those of `watched`, and
+    last the terms of `formulas`.
     """
 
     def __init__(
@@ -47,7 +49,9 @@ class Stepper:
         self.config, self.state = config, state
         self._graph, self._prepare = graph, prepare
         self._programs = Programs(config, state, losses, watched)
-        self.score_names = self._programs.score_names
+        self.score_names, self.formulas = self._programs.score_names, self._programs.formulas
+        self._losses = losses
+        self._validations: dict[tuple[SDVariable, ...], ValidationPass] = {}
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._warn_of_unreached_weights(losses)
 
@@ -65,6 +69,12 @@ class Stepper:
 
     def flush(self, preview: Preview = None) -> None:
         """Make an update from the batches that are accumulated, if there are any."""
+
+    def validation(self, wanted: tuple[SDVariable, ...]) -> ValidationPass:
+        if wanted not in self._validations:
+            is_sum = self.config.loss_is_sum
+            self._validations[wanted] = ValidationPass(self._losses, wanted, is_sum, self._prepare)
+        return self._validations[wanted]
 
     def trace(self, feeds: Feeds, before: Observer, after: Observer) -> None:
         """Run the forward pass of the next step op by op."""

@@ -42,7 +42,7 @@ class SummingStepper(Stepper):
             results = self._accumulate_shards(self.ranks, {key: feeds[key] for key in keys}, count)
         state.batches += 1
         state.pending += 1
-        state.pending_share += count
+        state.pending_share += self.formulas.share(results[-1], count)
         if state.pending >= self.config.accumulation:
             self.flush(preview)
         return results
@@ -54,7 +54,7 @@ class SummingStepper(Stepper):
         if self.ranks is not None:
             self.ranks.add_up(self._sums)
             self._average_statistics(self.ranks)
-        share = 1 if self.config.loss_is_sum else 1 / state.pending_share
+        share = 1 if self.formulas.is_sum else 1 / (state.pending_share or 1)
         if preview is not None:
             self._show(preview, self._run(self._preview, {}, share, state.batches))
         self._run(self._updating, {}, share, state.batches)
@@ -75,7 +75,7 @@ class SummingStepper(Stepper):
 
     def _accumulate(self, feeds: Feeds, count: int, number: int) -> list[Array] | str:
         """The results, or else what kept them from being finite."""
-        share = 1 if self.config.loss_is_sum else count
+        share = 1 if self.formulas.is_sum else count
         results = self._run(self._accumulation, feeds, share, number)
         return results if math.isfinite(results[0]) else self._fault(feeds, number)
 
@@ -90,11 +90,12 @@ class SummingStepper(Stepper):
             self.state.discard_pending()  # other ranks have added this batch to their sums
             self._fail(fault)
         sizes = [n for n, _ in shards]
-        loss_count = 1 + len(self.score_names) - len(self.config.regularizers)
-        return [
-            _joined(parts, sizes, self.config.loss_is_sum and i < loss_count)
-            for i, parts in enumerate(zip(*(results for _, results in shards)))
-        ]
+        *columns, terms = zip(*(results for _, results in shards))
+        tally = np.sum(list(map(self.formulas.tally, terms, sizes)), axis=0)
+        losses = self.formulas.values(tally)
+        scores = [sum(losses), *losses] if len(losses) > 1 else losses
+        others = (_joined(parts, sizes) for parts in columns[len(scores) :])
+        return [*map(np.asarray, scores), *others, self.formulas.joined(tally)]
 
     def _average_statistics(self, ranks: Ranks) -> None:
         stored = self._weights(list(self._programs.new_statistics))
@@ -107,9 +108,9 @@ class SummingStepper(Stepper):
         return [x.weight for x in variables if x.weight is not None]
 
 
-def _joined(parts: Sequence[Array], sizes: Sequence[int], is_sum: bool) -> Array:
+def _joined(parts: Sequence[Array], sizes: Sequence[int]) -> Array:
     """A value for the whole batch, from those for its shards."""
     if parts[0].ndim == 0:
-        return np.asarray(sum(parts) if is_sum else np.average(parts, weights=sizes))
+        return np.asarray(np.average(parts, weights=sizes))
     is_per_example = all(len(part) == size for part, size in zip(parts, sizes))
     return np.concatenate(parts) if is_per_example else parts[0]

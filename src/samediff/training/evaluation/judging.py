@@ -6,13 +6,12 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FeedError, UnknownNameError, quoted, some_quoted
 from samediff.graph.graph import Graph, Reference, sources_of
 from samediff.graph.variable import SDVariable
+from samediff.training.data import leading_size
 from samediff.training.evaluation.base import Evaluator, Tally
 from samediff.training.observing import Compute
 
@@ -80,19 +79,15 @@ class Judge:
         }
 
     def run(
-        self, compute: Compute, batches: Iterable[Feeds], losses: Sequence[SDVariable] = ()
-    ) -> float:
-        """Judge the graph in inference mode. Returns the total loss, averaged over examples."""
-        total, examples = 0.0, 0
+        self, compute: Compute, batches: Iterable[Feeds], also: Sequence[SDVariable] = ()
+    ) -> None:
+        """Judge the graph in inference mode."""
+        examples = 0
         for batch in batches:
-            values = compute(self.feeds_in(batch), [*losses, *self.outputs])
-            self.see(batch, values)
-            count = next((shape[0] for x in batch.values() if (shape := np.shape(x))), 1)
-            total += count * sum(float(values[x.name].sum(dtype=np.float64)) for x in losses)
-            examples += count
+            self.see(batch, compute(self.feeds_in(batch), [*also, *self.outputs]))
+            examples += leading_size(batch)
         if not examples:
             raise FeedError("the data gave no examples. An iterator serves only once: use a list.")
-        return total / examples
 
     def _output(self, named: Reference | None) -> SDVariable:
         if named is not None:
