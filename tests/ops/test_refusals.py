@@ -114,3 +114,9 @@ def test_the_arbitrary_part_of_a_full_factorisation_has_no_gradient(function):
 
     with refused("Pass full_matrices=False"):
         graph.grad(getattr(graph.linalg, function)(x, full_matrices=True)[0], [x])
+
+
+def test_an_integer_attention_mask_is_pointed_to_booleans():
+    x = np.ones((3, 2))
+    with pytest.raises(samediff.SameDiffError, match=r"mask\.astype\(bool\)"):
+        samediff.nn.attention(x, x, x, np.array([1, 1, 0]))

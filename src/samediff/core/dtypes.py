@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from samediff.core.errors import DataTypeError, FeedError
+from samediff.core.sizes import SizeExpr
 
 DataType: TypeAlias = np.dtype[Any]
 DataTypeLike: TypeAlias = npt.DTypeLike
@@ -161,6 +162,8 @@ def _as_strings(array: Array) -> Array:
     strings = array.astype(object, copy=False)
     if all(isinstance(element, str) for element in strings.flat):
         return strings
+    for size in (element for element in strings.flat if isinstance(element, SizeExpr)):
+        size.refuse_as_number()
     return np.array([*map(_as_string, strings.flat)], STRING).reshape(array.shape)
 
 
