@@ -24,6 +24,18 @@ def symbolic_shape(shape: ShapeLike, symbols: dict[str, SizeExpr]) -> Shape | No
     return tuple(_size(size, symbols) for size in shape)
 
 
+def symbolic_shapes(shapes: Sequence[Any]) -> list[Shape]:
+    """Shapes of known ranks, in all of which one name is one size."""
+    symbols: dict[str, SizeExpr] = {}
+    for shape in shapes:
+        if isinstance(shape, str) or not isinstance(shape, Sequence | np.ndarray):
+            raise ShapeError(f"a shape is a sequence of sizes, such as x.shape, not {shape!r:.60}.")
+    return [
+        tuple(n if type(n) is int and n != -1 else _size(n, symbols) for n in shape)
+        for shape in shapes
+    ]
+
+
 def _size(size: object, symbols: dict[str, SizeExpr]) -> Size:
     if isinstance(size, SizeExpr):
         return size

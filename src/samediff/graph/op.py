@@ -32,6 +32,7 @@ from samediff.core.errors import (
 from samediff.core.sizes import Shape, Size, SizeExpr, fresh_size
 from samediff.core.types import TensorType, ValueType
 from samediff.graph import arguments, calling, records, registry
+from samediff.graph.declaring import symbolic_shapes
 from samediff.graph.foreign import Attributes, FormatMapping, mapped_properties
 from samediff.graph.identity import Descriptor, OpType, name_hash, signed
 from samediff.graph.op_values import Immutable, are_equal, op_dataclass
@@ -99,6 +100,8 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
             setattr(cls, "__eq__", are_equal)  # noqa: B010  (which `dataclass` then leaves alone)
         if (method := vars(cls).get("calculate_output_data_types")) is not None:
             setattr(cls, "calculate_output_data_types", _counting_inputs(method))  # noqa: B010
+        if (method := vars(cls).get("calculate_output_shape")) is not None:
+            setattr(cls, "calculate_output_shape", _taking_open_sizes(method))  # noqa: B010
         if "op_name" not in vars(cls):
             return
         for singular in ("onnx_name", "tensorflow_name"):  # a claim is not inherited
@@ -317,7 +320,7 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
         if self._overrides("calculate_output_shape"):
             return [tuple(inputs[0])]
         self.check_input_count(len(inputs))
-        return self._shapes_from_inference(inputs)
+        return self._shapes_from_inference(symbolic_shapes(inputs))
 
     def _shapes_from_inference(self, inputs: Sequence[Shape]) -> list[Shape]:
         def shapes(dtype: DataType) -> list[Shape]:
@@ -387,6 +390,16 @@ def _counting_inputs(method: Callable[..., Sequence[Any]]) -> Callable[..., list
         return list(map(as_dtype, method(op, *map(as_dtype, dtypes))))
 
     return counting
+
+
+def _taking_open_sizes(method: Callable[..., list[Shape]]) -> Callable[..., list[Shape]]:
+    """`calculate_output_shape` takes shapes as placeholders do, and an op sees only sizes."""
+
+    @functools.wraps(method)
+    def taking(op: DynamicCustomOp, *shapes: Any, **named: Any) -> list[Shape]:
+        return method(op, *symbolic_shapes(shapes), **named)
+
+    return taking
 
 
 def _size(size: Size | None) -> Size:
