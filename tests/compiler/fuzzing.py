@@ -210,8 +210,6 @@ def _run_with_noise(reference, feeds, seed):
         size = np.abs(y)
         if op.op_name in SUMS:
             (size,) = evaluate_op(op, [np.abs(x) if is_float(x.dtype) else x for x in inputs])
-        if op.op_name == "contract" and size.size:  # Winograd's errors spread to windows of zeros
-            size = np.where(size == 0, size.mean(), size)
         noise = ml_dtypes.finfo(outputs[0].dtype).eps * size * rng.uniform(-2, 2, y.shape)
         y = np.where(np.isfinite(noise), y + noise, y)
         if op.op_name in SUMS:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.special
 from compiler.levels import LEVELS, use_level
+from compiler.oracles import convolved
 
 import samediff
 from samediff.compiler.machine.linking import compiled_count
@@ -29,20 +30,6 @@ def test_one_matmul_serves_sizes_that_miss_the_tile(dtype, transposed, cpu_level
         right = (rng.standard_normal((depth, columns)) * 4).astype(dtype)
         actual = y.eval({"a": left.T if transposed else left, "b": right})
         assert_close(actual, left.astype(np.float64) @ right)
-
-
-def convolved(x, w, strides, dilations, pads, groups):
-    """A convolution in float64, tap by tap."""
-    rank = x.ndim - 2
-    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])])
-    reach = [(k - 1) * d for k, d in zip(w.shape[2:], dilations)]
-    total = 0
-    for tap in np.ndindex(w.shape[2:]):
-        spans = zip(tap, dilations, x.shape[2:], reach, strides)
-        part = x[(..., *(slice(t * d, t * d + n - r, s) for t, d, n, r, s in spans))]
-        pieces = zip(np.split(part, groups, 1), np.split(w[(..., *tap)], groups))
-        total = total + np.concatenate([np.einsum("nc...,kc->nk...", *p) for p in pieces], 1)
-    return total
 
 
 # The input, the weights, the stride, the dilation, the padding, and the generator that must run,
@@ -149,18 +136,6 @@ def test_without_matrix_units_every_precision_is_float32(precision):
     np.testing.assert_array_equal(asked, usual)
 
 
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_non_finite_input_reaches_only_the_outputs_that_read_it(poison):
-    x, w = (rng.random(s, dtype=np.float32) for s in ((1, 64, 24, 24), (64, 64, 3, 3)))
-    graph = samediff.SameDiff()
-    y = Convolution(pads=(1,) * 4)(graph.placeholder("x", x.shape), graph.constant("w", w))
-    assert "winograd" in {step.kind for step in graph.explain({"x": x}).kernels}
-    x[0, 5, 9, 10] = poison
-
-    expected = convolved(x, w, (1, 1), (1, 1), (1,) * 4, 1)
-    np.testing.assert_allclose(y.eval({"x": x}), expected, rtol=1e-5)
-
-
 def test_the_thread_count_changes_no_bit():
     x, w = (rng.standard_normal(s, dtype=np.float32) for s in ((3, 64, 14, 14), (96, 64, 3, 3)))
     results = []
@@ -200,3 +175,20 @@ def test_a_nan_reaches_only_the_depthwise_taps_that_read_it(open_sizes):
     expected = np.full((16, 1, 3, 3), 33.0)
     expected[3, 0, :, 2] = np.nan
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("length", [1_000_000, "length"])
+@pytest.mark.parametrize("rows", [3, 12])
+def test_a_sum_of_a_million_products_keeps_its_digits(rows, length):
+    graph = samediff.SameDiff()
+    x = graph.placeholder("x", (1, rows, length))
+    gram = (x @ x.permute([0, 2, 1])).eval({"x": np.full((1, rows, 1_000_000), 0.1, np.float32)})
+    np.testing.assert_allclose(gram, 1e4, rtol=1e-4)
+
+
+def test_a_depthwise_gradient_over_millions_of_pixels_keeps_its_digits():
+    x = np.full((1, 2_000_000, 16), 0.1, np.float32)
+    graph = samediff.SameDiff()
+    w = graph.var("w", np.ones((16, 1, 2), np.float32))
+    y = Convolution(groups=16, channels_last=True)(graph.placeholder("x", x.shape), w)
+    np.testing.assert_allclose(graph.calculate_gradients({"x": x}, ["w"], y)["w"], 2e5, rtol=1e-4)

@@ -62,7 +62,7 @@ def test_the_gradient_of_reading_a_row_in_each_step_moves_only_that_row():
     np.testing.assert_allclose(slope.eval({"x": fed}), 2 * fed[::-1], rtol=1e-6)
 
     task = Task((slope,))
-    region = lower(task, {x: x.type}, Settings(current_target(), False, True))
+    region = lower(task, {x: x.type}, Settings(current_target(), False))
     driver = build_program(region, list(x.type.symbols), [], current_target()).driver
     bodies = [step.body for step in driver.steps if isinstance(step, Repeat)]
     works = [step.kernel.work for body in bodies for step in body if isinstance(step, Launch)]

@@ -30,11 +30,11 @@ def test_the_tile_fills_the_vector_registers(target, multiply_add, sums):
     graph = samediff.SameDiff()
     x = graph.placeholder("x", (1, 64, 16, 16))
     y = graph.nn.softmax(Convolution()(x, np.ones((64, 64, 3, 3))))
-    region = lower(Task((y,)), {x: x.type}, Settings(target, False, True))
+    region = lower(Task((y,)), {x: x.type}, Settings(target, False))
     kernels = [step.kernel for step in build_program(region, [], [], target).driver.launches]
 
     assert all(assembly_of(kernel.function) for kernel in kernels)
-    ((_, tile),) = next(kernel for kernel in kernels if kernel.kind == "winograd").function.callees
+    (_, tile), _ = next(kernel for kernel in kernels if kernel.kind == "winograd").function.callees
     loops = re.split(r"^\.LBB\w+:", assembly_of(tile), flags=re.M)
     assert max(len(re.findall(multiply_add, loop)) for loop in loops) >= 4 * sums
 

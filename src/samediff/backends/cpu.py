@@ -52,16 +52,11 @@ class Call(NamedTuple):
 
 class CompiledExecutable:
     def __init__(
-        self,
-        task: Task,
-        options: Options,
-        lock: GraphLock,
-        allows_winograd: bool = True,
-        fixes_sizes: bool = False,
+        self, task: Task, options: Options, lock: GraphLock, fixes_sizes: bool = False
     ) -> None:
         self.task, self._options, self._lock = task, options, lock
         self._graph_versions = {y.graph: y.graph.version for y in task.results}
-        self._settings = Settings(current_target(), task.training, allows_winograd)
+        self._settings = Settings(current_target(), task.training)
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
         self._changing = [x.weight for x in task.new_values if x.weight is not None]
         self._pinned: frozenset[int] = frozenset()
@@ -86,8 +81,6 @@ class CompiledExecutable:
             del outputs[-1:]  # the condition of the update
         elif not (status := loaded.read(values, sizes, outputs, run_number, workspace)):
             return outputs
-        if status == cells.NOT_FINITE:
-            return self._without_winograd(values, run_number)
         if status == cells.UNUSUAL_SIZES:
             return self._assuming_less(values, run_number)
         if status:
@@ -110,19 +103,13 @@ class CompiledExecutable:
         return plan_from(call.loaded.program, traces, sizes, self._threads)
 
     @functools.cached_property
-    def _without_winograd(self) -> CompiledExecutable:
-        self._require_unedited()
-        return CompiledExecutable(self.task, self._options, self._lock, False, self._fixes_sizes)
-
-    @functools.cached_property
     def _assuming_less(self) -> CompiledExecutable | ReferenceExecutable:
         """Fixed sizes leave nothing to assume, unless others depend on data."""
         with self._lock.held():
             self._require_unedited()
             if self._fixes_sizes:
                 return ReferenceExecutable(self.task, self._lock)
-            allows_winograd = self._settings.allows_winograd
-            return CompiledExecutable(self.task, self._options, self._lock, allows_winograd, True)
+            return CompiledExecutable(self.task, self._options, self._lock, fixes_sizes=True)
 
     def _call_for(self, values: Sequence[Any], run_number: int) -> Call:
         pinned = self._pinned

@@ -9,13 +9,15 @@ from samediff.compiler.kernels.strips import MOST_ROW_TAPS, MOST_TAPS, Strips
 from samediff.compiler.lowered_ops import Depthwise, DepthwiseSums, RowMajor
 from samediff.compiler.machine.target import Target
 from samediff.core.dtypes import FLOAT32, FLOAT64
-from samediff.core.sizes import Shape, ceildiv, minimum
+from samediff.core.sizes import Shape, ceildiv, maximum, minimum
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.contraction import Contract
 from samediff.ops.shapes import Permute, move_axis
 from samediff.ops.windows import Unfold
 
 _STRIPS_PER_PART, _MOST_PARTS = 16, 32
+# Beyond those parts, more come only so that no running total is long enough to lose digits.
+_MOST_STRIPS_PER_PART = 512
 
 
 class Convolved(NamedTuple):
@@ -84,6 +86,7 @@ def lower_depthwise(
         y = Depthwise(strips)(images, RowMajor()(by_channel(b)))
     else:
         parts = minimum(ceildiv(strips.count, _STRIPS_PER_PART), _MOST_PARTS)
+        parts = maximum(parts, ceildiv(strips.count, _MOST_STRIPS_PER_PART))
         sums = DepthwiseSums(parts, strips)(images, by_channel(b).expand_dims(0))
         y = sums.sum(0)
     return move_axis(y.reshape([*y.sizes[:-1], groups, columns]), -2, 0)

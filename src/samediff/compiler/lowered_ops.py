@@ -98,13 +98,16 @@ class TiledContract(Anchor):
 
 @dataclass(frozen=True)
 class Winograd(Anchor):
-    """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights."""
+    """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights.
+
+    Its last input is the weights before their transform, for the results that its guard doubts.
+    """
 
     tile: Tile
     patches: Patches
     columns: int
 
-    def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
+    def infer(self, images: TensorType, *weights: TensorType) -> Sequence[ValueType]:
         return [TensorType(images.dtype, (*images.dims[:2], *self.patches.counts, self.columns))]
 
 
@@ -143,7 +146,7 @@ class WinogradSums(PartialSums):
     patches: Patches
 
     def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
-        kernel, width = (f.taps for f in self.patches.filterings), self.tile.columns
+        kernel, width = self.patches.kernel, self.tile.columns
         columns = ceildiv(grad.dims[-1], width) * width
         return [
             TensorType(grad.dtype, (grad.dims[0], self.parts, *kernel, images.dims[-1], columns))

@@ -52,7 +52,6 @@ Tapes: TypeAlias = dict[DynamicCustomOp, TapedWhile]  # by their loops
 class Settings(NamedTuple):
     target: Target
     training: bool
-    allows_winograd: bool
 
 
 class Lowering(RewritingGraph):
@@ -60,8 +59,7 @@ class Lowering(RewritingGraph):
 
     def __init__(self, settings: Settings, taped: Tapes, origin: str = "") -> None:
         """`taped` gains the loops that are differentiated. Those in it get their tapes at once."""
-        target, training, allows_winograd = settings
-        winograd = Rule((Contract,), functools.partial(lower_to_winograd, target, training))
+        target, training = settings
         super().__init__(
             [
                 Rule((DynamicCustomOp,), self._read_sizes),
@@ -75,7 +73,7 @@ class Lowering(RewritingGraph):
                     (RunNumber,),
                     lambda op: self.add_node(Sizes(INT64, (), (RUN_NUMBER.size,)), []).outputs,
                 ),
-                *([winograd] if allows_winograd else []),
+                Rule((Contract,), functools.partial(lower_to_winograd, target, training)),
                 Rule((Contract,), functools.partial(lower_depthwise, target)),
                 Rule((Contract,), functools.partial(lower_narrow_convolution, target)),
                 Rule((Contract,), functools.partial(lower_contraction, target)),

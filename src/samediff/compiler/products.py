@@ -84,8 +84,8 @@ def _images(filler: Filler, x: SDVariable) -> Images:
 
 
 def _winograd(filler: Filler, anchor: Node, epilogue: Epilogue) -> Kernel:
-    op, (x, weights) = cast(Winograd, anchor.op), anchor.inputs
-    operands = _images(filler, x), filler.row_major(weights), op.columns
+    op, (x, weights, taps) = cast(Winograd, anchor.op), anchor.inputs
+    operands = _images(filler, x), filler.row_major(weights), filler.row_major(taps), op.columns
     c = WinogradConvolution(op.tile, op.patches, *operands, epilogue)
     return filler.once(winograd_kernel, c)
 

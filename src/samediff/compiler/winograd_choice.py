@@ -14,10 +14,10 @@ from samediff.compiler.kernels.patches import Patches
 from samediff.compiler.kernels.tile import Tile
 from samediff.compiler.kernels.toom_cook import Filtering
 from samediff.compiler.kernels.winograd_gradient import part_count
-from samediff.compiler.lowered_ops import RowMajor, Winograd, WinogradSums
+from samediff.compiler.lowered_ops import RowMajor, TiledContract, Winograd, WinogradSums
 from samediff.compiler.machine.target import Target
 from samediff.compiler.packing import in_panels
-from samediff.core.dtypes import FLOAT32, Array
+from samediff.core.dtypes import FLOAT32
 from samediff.graph.variable import SDVariable
 from samediff.ops.contraction import Contract
 from samediff.ops.shapes import move_axis
@@ -79,20 +79,18 @@ def _cheapest(
     return best
 
 
-def _filter_matrix(patches: Patches) -> Array:
-    """[point, *kernel]."""
-    matrix = functools.reduce(np.kron, (f.filter_matrix() for f in patches.filterings))
-    return matrix.reshape(-1, *(f.taps for f in patches.filterings)).astype(FLOAT32)
-
-
 def _convolved(tile: Tile, patches: Patches, images: SDVariable, weights: SDVariable) -> SDVariable:
     """`weights` are [group, *kernel, channel, column]."""
     rank = len(patches.filterings)
-    panels = move_axis(in_panels(weights, weights.ndim - 1, tile.columns), -2, -3)
-    by_point = Contract(0, rank)(_filter_matrix(patches), move_axis(panels, 0, rank))
-    return Winograd(tile, patches, weights.fixed_dim(-1))(
-        images, RowMajor()(move_axis(by_point, 0, 1))
-    )
+    matrix = functools.reduce(np.kron, (f.filter_matrix() for f in patches.filterings))
+    panels = in_panels(weights, weights.ndim - 1, tile.columns)
+    # The taps are packed as the transform's own product wants them, so one copy serves both.
+    taps = RowMajor()(panels.permute([0, rank + 2, rank + 1, *range(1, rank + 1), rank + 3]))
+    outer = [taps.fixed_dim(axis) for axis in range(3)]
+    transform = TiledContract(tile, 0, 1, math.prod(outer) * tile.columns)
+    by_point = transform(matrix.astype(FLOAT32), taps).reshape([-1, *outer, tile.columns])
+    winograd = Winograd(tile, patches, weights.fixed_dim(-1))
+    return winograd(images, RowMajor()(move_axis(by_point, 0, 1)), taps)
 
 
 def _weight_gradient(

@@ -73,9 +73,9 @@ class KernelWriter(KernelBuilder):
     def size(self, size: Size, bindings: Mapping[Symbol, Value] | None = None) -> Value:
         return size_value(self, size, bindings or {}, lambda atom: self._argument(atom, INT64))
 
-    def fail(self, status: int = FAILED) -> None:
+    def fail(self) -> None:
         """End the run once this kernel is done."""
-        self.report(STATUS, status)
+        self.report(STATUS, FAILED)
 
     def report(self, cell: int, value: Value | int) -> None:
         self._frame[cell] = value

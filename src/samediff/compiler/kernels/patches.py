@@ -1,23 +1,22 @@
-"""Winograd's patches: where they lie on an image, and their transforms along all axes.
-
-A transform would smear a NaN or an infinity over its whole patch. So a kernel that meets one asks
-for the run to be made again without Winograd.
-"""
+"""Winograd's patches: where they lie on an image, and their transforms along all axes."""
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from samediff.compiler.kernels.images import Images
 from samediff.compiler.kernels.kernel import KernelWriter
 from samediff.compiler.kernels.tile import CACHE_LINE, Tile
 from samediff.compiler.kernels.toom_cook import Filtering, Stage
-from samediff.compiler.machine.frame import NOT_FINITE
+from samediff.compiler.kernels.winograd_guard import Guard
 from samediff.compiler.machine.values import POINTER, Pointer, Value
+from samediff.core.dtypes import INT32, INT64
 from samediff.core.sizes import Shape, Size, ceildiv, product
 
 
@@ -42,6 +41,10 @@ class Patches:
         return self.batch * product(self.grid)
 
     @property
+    def kernel(self) -> list[int]:
+        return [filtering.taps for filtering in self.filterings]
+
+    @property
     def points(self) -> int:
         return math.prod(filtering.products for filtering in self.filterings)
 
@@ -49,12 +52,19 @@ class Patches:
 class PatchWriter:
     """Points are numbered row-major. Callers get a number in two parts, the second fixed."""
 
-    def __init__(self, k: KernelWriter, tile: Tile, patches: Patches, images: Images) -> None:
+    def __init__(
+        self, k: KernelWriter, tile: Tile, patches: Patches, images: Images, block: int
+    ) -> None:
+        """It remembers where the pixels of the last `block` patches lie."""
         self.k, self._tile, self._patches, self._images = k, tile, patches, images
         self._sides = [filtering.products for filtering in patches.filterings]
         self._stage = k.scratch(tile.dtype, patches.points * tile.columns)
-        self._addresses = k.array(POINTER, patches.points)
-        self._zeros = images.zeros(k)
+        self._addresses = k.scratch(INT64, block * patches.points).of(POINTER)
+        self.zeros = images.zeros(k)
+
+    def pixels(self, row: Value) -> Pointer:
+        """For each point of a patch of the block, the address of its pixel, or of `zeros`."""
+        return self._addresses + row * self._patches.points
 
     def staged(self, start: Value, step: int = 0) -> Pointer:
         """Room for a tile's width at each point, where a transform may leave its results."""
@@ -76,20 +86,32 @@ class PatchWriter:
             strides = (math.prod(self._sides[axis + 1 :]) for axis in range(len(extents)))
             yield coordinates, sum(map(Value.__mul__, coordinates, strides), self.k.index(0))
 
-    def transform(
+    def transform_back(self, stage: Stage, products: Pointer, stride: int) -> Guard:
+        """From a tile's width at each point to `staged`. The guard says which results hold."""
+        lanes, filterings = self._tile.columns, self._patches.filterings
+
+        def read(start: Value, step: int) -> Value:
+            return (products + start * stride + step * stride).load(lanes)
+
+        watched = itertools.product(*(filtering.telling_points for filtering in filterings))
+        points = (int(np.ravel_multi_index(point, self._sides)) for point in watched)
+        guard = Guard(filterings, stage, (read(self.k.index(0), point) for point in points))
+        self._transform(stage, lanes, read, self.staged)
+        return guard
+
+    def _transform(
         self,
         stage: Stage,
         lanes: int,
         read: Callable[[Value, int], Value],
         write: Callable[[Value, int], Pointer],
     ) -> None:
-        """Along one axis after another. A NaN or an infinity on the way back ends the run."""
-        k, filterings, watches = self.k, self._patches.filterings, stage in ("outputs", "filters")
+        """Along one axis after another."""
+        filterings = self._patches.filterings
 
         def staged(start: Value, step: int) -> Pointer:
             return self._stage + start * lanes + step * lanes
 
-        total = k.variable(k.constant(0, self._tile.dtype).splat(lanes))
         extents = [filtering.inputs_of(stage) for filtering in filterings]
         for axis, filtering in enumerate(filterings):
             stride, is_last = math.prod(self._sides[axis + 1 :]), axis == len(filterings) - 1
@@ -99,43 +121,48 @@ class PatchWriter:
                 results = filtering.apply(stage, line)
                 for i, result in enumerate(results):
                     (write if is_last else staged)(start, i * stride).store(result)
-                if is_last and watches:
-                    total.value += functools.reduce(Value.__add__, results)
             extents[axis] = len(results)
-        if watches:
-            with k.when((total.value * 0.0).ne(0.0).any()):
-                k.fail(NOT_FINITE)
 
     def transform_images(
         self,
         stage: Stage,
         group: Value,
         patch: Value,
+        row: Value,
         target: Callable[[Value], Pointer],
         point_stride: Value,
         span: tuple[Value, Value] | None = None,
+        occupied: Pointer | None = None,
     ) -> None:
-        """One patch, with zeros beyond the images. `target` locates a channel's first point.
+        """One patch, which is that `row` of the block, with zeros beyond the images.
 
-        A `span` limits it to the channels of some panels.
+        `target` locates a channel's first point. A `span` limits it to the channels of some panels.
+        For each channel, `occupied` gets an int32 that is 0 only if the patch is all zeros.
         """
-        k, tile = self.k, self._tile
+        k, tile, pixels = self.k, self._tile, self.pixels(row)
         entry, *corner = self.corner(patch)
         before = self._patches.before if stage == "inputs" else [0] * len(corner)
         extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
         with self.positions(extents) as (steps, point):
             axes = zip(corner, before, steps, self._patches.dilations)
             place = [entry, *(at - k.size(b) + step * apart for at, b, step, apart in axes)]
-            self._addresses[point] = self._images.address([group, *place], self._zeros)
+            pixels[point] = self._images.address([group, *place], self.zeros)
 
         def transform(channel: Value, lanes: int) -> None:
+            bits = k.variable(k.constant(0, INT32).splat(lanes))
+
             def read(start: Value, step: int) -> Value:
-                return (Pointer((self._addresses + start)[step], tile.dtype) + channel).load(lanes)
+                value = (Pointer((pixels + start)[step], tile.dtype) + channel).load(lanes)
+                if occupied is not None:
+                    bits.value |= value.bits_as(INT32)
+                return value
 
             def write(start: Value, step: int) -> Pointer:
                 return target(channel) + start * point_stride + point_stride * step
 
-            self.transform(stage, lanes, read, write)
+            self._transform(stage, lanes, read, write)
+            if occupied is not None:
+                (occupied + channel).store(bits.value << 1)
 
         channels, done = self._images.channels, 0
         start, stop = span or (k.index(0), k.index(channels))

@@ -79,7 +79,7 @@ class _Writer:
             ):
                 self._add(scope.along(inner, position, width), totals[width])
                 used.append(width)
-        parts = [self._of_vector(totals[width].value) for width in used]
+        parts = [totals[width].value.reduced(self.combine) for width in used]
         return functools.reduce(self.combine, parts or [self.identity])
 
     def in_each_lane(self, lanes: int) -> Value:
@@ -121,10 +121,3 @@ class _Writer:
             total.value = a.multiply_add(b, total.value)
         else:
             total.value = self.combine(total.value, scope.value(body).convert(self.dtype))
-
-    def _of_vector(self, vector: Value) -> Value:
-        while (half := vector.lanes // 2) > 0:
-            vector = self.combine(
-                vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
-            )
-        return vector

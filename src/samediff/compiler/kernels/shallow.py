@@ -31,6 +31,8 @@ from samediff.core.dtypes import INT64
 from samediff.core.sizes import Size, Substitution, ceildiv, product
 
 _MOST_TERMS = 512
+# A running total of more terms than this would lose their last digits.
+_LONGEST_CHUNK = 2048
 # More terms that lie far apart are worth gathering, if many panels read them.
 _MOST_SPREAD_TERMS = 128
 # Two units with a latency of four need this many independent sums.
@@ -104,7 +106,7 @@ class _Writer:
         c, k, size = self.c, self.k, self.k.size
         self.sums = k.array(c.tile.dtype, self.height * c.tile.columns)
         columns, length = extent(c.column), self.line.extent
-        is_regular = isinstance(columns, int) and isinstance(length, int)
+        is_regular = all(isinstance(size, int) for size in (columns, length, c.depth))
         self.has_remainders = not is_regular or length % self.height != 0
         if self.has_remainders:
             self._list_terms()
@@ -131,7 +133,10 @@ class _Writer:
         scope = scope.inside(place | self.line.at(top))
         rows, end = size(self.line.extent) - top, (first + self.group).min(size(c.panels))
         whole = size(columns // width)
-        with k.when(rows >= self.height):
+        is_own = rows >= self.height
+        if not isinstance(c.depth, int):
+            is_own &= size(c.depth) <= _LONGEST_CHUNK
+        with k.when(is_own):
             with k.loop(first, end.min(whole)) as panel:
                 if columns // width != 0:
                     self._tile(scope, panel, width, turn)
@@ -140,7 +145,7 @@ class _Writer:
                     self._tile(scope, whole, columns % width, turn)
         if self.has_remainders:
             done = end if isinstance(columns, int) else whole.max(first)
-            with k.loop((rows < self.height).select(first, done), end) as panel:
+            with k.loop(is_own.select(done, first), end) as panel:
                 self._shared_tile(scope, panel, rows.min(self.height))
 
     def _tile(self, scope: Scope, panel: Value, columns: int, turn: Value) -> None:
@@ -218,7 +223,10 @@ class _Writer:
         self.terms = Terms(k.pointer(c.a.buffer), offsets, k.index(count), length, stride)
 
     def _shared_tile(self, scope: Scope, panel: Value, rows: Value) -> None:
-        """For what is left over at the end of a line, or of columns whose number is open."""
+        """For what is left over at the end of a line, or of columns whose number is open.
+
+        A sum whose length is open comes here too if it turns out long, and goes in chunks.
+        """
         c, k = self.c, self.k
         with k.loop(rows) as row:
             self.row_offsets[row] = k.size(c.row_start, self._down(scope, row).bindings)
@@ -226,8 +234,13 @@ class _Writer:
             self.b + panel * k.size(c.depth * c.tile.columns),
             Rows(k.index(0), k.index(0), rows),
         )
-        weights = Panel(b, b, panel, extent(c.column))
-        multiply_tile(c.tile, part, self.terms, self.row_offsets, weights, self.sums)
+        length = self.terms.length
+        with k.loop(0, length.max(1), _LONGEST_CHUNK) as start:
+            terms = self.terms._replace(
+                a=self.terms.a + start, length=(length - start).min(_LONGEST_CHUNK)
+            )
+            weights = Panel(b + start * c.tile.columns, b, panel, extent(c.column))
+            multiply_tile(c.tile, part, terms, self.row_offsets, weights, self.sums, adds=start)
         self._finish(scope, panel, rows)
 
     def _finish(self, scope: Scope, panel: Value, rows: Value) -> None:

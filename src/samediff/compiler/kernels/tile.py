@@ -180,8 +180,6 @@ def _tile_product(tile: Tile, spacing: Spacing, vectors: int) -> Function:
         with k.when(row_count.eq(height)):
             rows = [a + row_offsets[r] for r in range(height)]
             sums = Sums(k, tile, height, vectors)
-            with k.when(adds.ne(0)):
-                sums.load(c)
             if spacing == "listed":
                 run(segments, lambda i, j: (segment_offsets + i)[j], b)
             else:
@@ -189,6 +187,9 @@ def _tile_product(tile: Tile, spacing: Spacing, vectors: int) -> Function:
                     start = segment_offsets[segment]
                     offset = functools.partial(_evenly_spaced, start, step)
                     run(length, offset, b + segment * length * tile.columns)
+            # Added last, earlier chunks do not swallow the digits of this one's terms.
+            with k.when(adds.ne(0)):
+                sums.add_from(c)
             sums.store(c)
             for r, j in itertools.product(range(height), range(vectors, tile.vectors)):
                 (c + (r * tile.columns + j * tile.lanes)).store(sums.zeros)
@@ -220,9 +221,9 @@ class Sums:
         for total, value in zip(itertools.chain(*self.totals), itertools.chain(*sums)):
             total.value = value
 
-    def load(self, c: Pointer) -> None:
+    def add_from(self, c: Pointer) -> None:
         for place, total in self._places(c):
-            total.value = place.load(self._tile.lanes)
+            total.value += place.load(self._tile.lanes)
 
     def store(self, c: Pointer) -> None:
         for place, total in self._places(c):

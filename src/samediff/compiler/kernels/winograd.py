@@ -6,6 +6,7 @@ inputs, multiply by the transformed weights at each point, and transform back in
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from samediff.compiler.buffers import Buffer, evenly_shared, spare_threads
@@ -15,7 +16,8 @@ from samediff.compiler.kernels.images import Images, bindings_of
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.patches import Patches, PatchWriter, spaced_out
 from samediff.compiler.kernels.tile import Panel, Terms, Tile, multiply_tile, tile_rows
-from samediff.compiler.machine.values import Pointer, Value
+from samediff.compiler.kernels.winograd_guard import Guard, window_product
+from samediff.compiler.machine.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import ceildiv
 
@@ -33,6 +35,8 @@ class WinogradConvolution:
     images: Images
     # Row-major [group, point, panel, channel, tile.columns].
     weights: Buffer
+    # Those before their transform: row-major [group, panel, channel, tap, tile.columns].
+    taps: Buffer
     columns: int
     epilogue: Epilogue
 
@@ -64,7 +68,8 @@ class _Writer:
 
     def write(self) -> Kernel:
         c, k, size = self.c, self.k, self.k.size
-        self.patches = PatchWriter(k, c.tile, c.patches, c.images)
+        self.patches = PatchWriter(k, c.tile, c.patches, c.images, self.block_patches)
+        self.window = k.array(POINTER, math.prod(c.patches.kernel))
         self.inputs = k.scratch(c.tile.dtype, self.points * self.input_stride)
         self.products = k.scratch(c.tile.dtype, self.points * self.product_stride)
         self.row_offsets, self.no_offset = k.array(INT64, self.block_patches), k.array(INT64, 1)
@@ -80,14 +85,16 @@ class _Writer:
             )
             with k.loop(end - first) as row:
                 target, stride = self.inputs + row * self.channels, k.index(self.input_stride)
-                self.patches.transform_images("inputs", group, first + row, target.__add__, stride)
+                self.patches.transform_images(
+                    "inputs", group, first + row, row, target.__add__, stride
+                )
             start, stop = (n * self.panels // size(self.shares) for n in (share, share + 1))
             with k.loop(start, stop, self.panels_at_once) as panel:
                 panels = (stop - panel).min(self.panels_at_once)
                 self._multiply(group, panel, panels, end - first)
                 with k.loop(end - first) as row, k.loop(panels) as j:
                     products = self.products + (j * self.panel_stride + row * c.tile.columns)
-                    self._finish(group, first + row, panel + j, products)
+                    self._finish(group, first + row, row, panel + j, products)
         points = self.groups * c.patches.count * self.points
         work = points * ((self.channels + 16) * (c.columns + 16) // 2)
         items = self.groups * self.blocks * self.shares
@@ -109,13 +116,11 @@ class _Writer:
                 tile, part, terms, self.row_offsets, panel, sums + part.top * tile.columns
             )
 
-    def _finish(self, group: Value, patch: Value, panel: Value, products: Pointer) -> None:
-        c, k, width, stride = self.c, self.k, self.c.tile.columns, self.product_stride
-
-        def read(start: Value, step: int) -> Value:
-            return (products + start * stride + step * stride).load(width)
-
-        self.patches.transform("outputs", width, read, self.patches.staged)
+    def _finish(
+        self, group: Value, patch: Value, row: Value, panel: Value, products: Pointer
+    ) -> None:
+        c, k = self.c, self.k
+        guard = self.patches.transform_back("outputs", products, self.product_stride)
         entry, *corner = self.patches.corner(patch)
         axes = zip(c.patches.counts, corner, c.patches.filterings, c.patches.dilations)
         extents = [
@@ -123,7 +128,24 @@ class _Writer:
             for count, at, filtering, step in axes
         ]
         with self.patches.positions(extents) as (steps, point):
+            result = self.patches.staged(point)
+            found = result.load(c.tile.columns)
+            with k.when(guard.is_dwarfed(found) | guard.may_be_noise(found).any()):
+                pixels = self.patches.pixels(row) + point
+                self._convolve_directly(result, pixels, group * self.panels + panel, guard)
             strides = map(Value.__mul__, steps, c.patches.dilations)
             place = [group, entry, *map(Value.__add__, corner, strides)]
             scope = Scope(k, bindings_of(c.epilogue.result.index[:-1], place))
-            c.epilogue.finish_row(scope, c.tile, self.patches.staged(point), panel)
+            c.epilogue.finish_row(scope, c.tile, result, panel)
+
+    def _convolve_directly(
+        self, result: Pointer, pixels: Pointer, panel: Value, guard: Guard
+    ) -> None:
+        c, k, taps = self.c, self.k, math.prod(self.c.patches.kernel)
+        count = k.variable(0)
+        with self.patches.positions(c.patches.kernel) as (_, point):
+            self.window[count.value] = pixels[point]
+            count.value += 1
+        weights = k.pointer(c.taps) + panel * (self.channels * taps * c.tile.columns)
+        sizes = taps, self.channels, guard.is_finite.convert(INT64)
+        k.call(window_product(k.target, c.tile.columns), [result, self.window, weights, *sizes])

@@ -14,8 +14,9 @@ from samediff.compiler.kernels.images import Images
 from samediff.compiler.kernels.kernel import Kernel, KernelWriter
 from samediff.compiler.kernels.patches import Patches, PatchWriter, spaced_out
 from samediff.compiler.kernels.tile import Panel, Terms, Tile, multiply_tile, tile_rows
+from samediff.compiler.kernels.winograd_guard import Guard
 from samediff.compiler.machine.values import Pointer, Value
-from samediff.core.dtypes import INT64
+from samediff.core.dtypes import INT32, INT64
 from samediff.core.sizes import Size, ceildiv, floordiv, maximum, minimum
 
 # Each block is transformed back, so a long one is quicker even if it overflows the second cache.
@@ -29,7 +30,7 @@ _MOST_PARTS, _MOST_PARTIAL_SUMS = 16, 2**21
 
 
 def part_count(patches: Patches, channels: int, columns: int) -> Size:
-    weights = math.prod(f.taps for f in patches.filterings) * channels * columns
+    weights = math.prod(patches.kernel) * channels * columns
     most = min(max(_MOST_PARTIAL_SUMS // weights, 1), _MOST_PARTS)
     blocks = ceildiv(patches.count, _block_length(patches, channels, columns))
     # One, or an even number that leaves each part a few blocks of nearly full length.
@@ -73,10 +74,13 @@ class _Writer:
         groups, parts = c.sums.shape[:2]
         # Where parts are too few, threads share each one's columns.
         shares = spare_threads(groups * parts, self.panels)
-        self.readers = [PatchWriter(k, c.tile, c.patches, x) for x in (c.images, c.gradients)]
+        self.readers = [
+            PatchWriter(k, c.tile, c.patches, x, self.block) for x in (c.images, c.gradients)
+        ]
         self.inputs = k.scratch(dtype, -(-self.channels // _BAND) * self.points * self.input_stride)
         self.gradients = k.scratch(dtype, self.panels * self.points * self.gradient_stride)
         self.products = k.scratch(dtype, self.points * self.product_stride)
+        self.occupied = k.scratch(INT32, self.block * self.channels)
         self.row_offsets = k.array(INT64, self.band)
         with k.loop(self.band) as row:
             self.row_offsets[row] = row
@@ -99,7 +103,7 @@ class _Writer:
                     rows = (self.channels - top).min(_BAND)
                     self._multiply(top // _BAND, rows, panel, end - first)
                     with k.loop(rows) as row:
-                        self._add_taps(whole, top + row, panel, row, is_first=block.eq(0))
+                        self._add_taps(whole, top + row, panel, row, end - first, block.eq(0))
         points = groups * c.patches.count * self.points
         work = points * ((self.channels + 16) * (self.columns + 16) // 2)
         multiply_adds = points * self.channels * self.columns
@@ -117,9 +121,10 @@ class _Writer:
             start = self.gradients + panel * (self.points * self.gradient_stride)
             return start + row * self.width + step
 
-        images.transform_images("inputs", group, patch, input_at, k.index(self.input_stride))
+        stride, occupied = k.index(self.input_stride), self.occupied + row * self.channels
+        images.transform_images("inputs", group, patch, row, input_at, stride, occupied=occupied)
         stride, span = k.index(self.gradient_stride), (left * self.width, right * self.width)
-        gradients.transform_images("gradients", group, patch, gradient_at, stride, span)
+        gradients.transform_images("gradients", group, patch, row, gradient_at, stride, span)
 
     def _multiply(self, band: Value, rows: Value, panel: Value, patches: Value) -> None:
         k, tile = self.k, self.c.tile
@@ -132,22 +137,46 @@ class _Writer:
             multiply_tile(tile, part, terms, self.row_offsets, weights, sums)
 
     def _add_taps(
-        self, part: Value, channel: Value, panel: Value, row: Value, is_first: Value
+        self, part: Value, channel: Value, panel: Value, row: Value, patches: Value, is_first: Value
     ) -> None:
         c, k, writer, width = self.c, self.k, self.readers[0], self.width
-        kernel, columns = [f.taps for f in c.patches.filterings], self.panels * width
-        products, stride = self.products + row * width, self.product_stride
-
-        def read(start: Value, step: int) -> Value:
-            return (products + start * stride + step * stride).load(width)
-
-        writer.transform("filters", width, read, writer.staged)
+        kernel, columns = c.patches.kernel, self.panels * width
+        guard = writer.transform_back("filters", self.products + row * width, self.product_stride)
         with writer.positions(kernel) as (taps, point):
             position = part
             for tap, count in zip([*taps, channel], [*kernel, self.channels]):
                 position = position * count + tap
             target = k.pointer(c.sums) + position * columns + panel * width
-            total = k.variable(writer.staged(point).load(width))
+            found = writer.staged(point).load(width)
+            # After a ReLU, true zeros are too many to compute again. Beside products of an
+            # ordinary size, nothing is lost by taking noise for one.
+            is_noise = guard.may_be_noise(found)
+            total = k.variable(is_noise.select(0.0, found))
+            is_lost = guard.is_dwarfed(found) | (is_noise & guard.outliers).any()
+            with k.when(is_lost | ~guard.is_finite):
+                total.value = self._summed_directly(point, channel, panel, patches, guard)
             with k.when(~is_first):
                 total.value += target.load(width)
             target.store(total.value)
+
+    def _summed_directly(
+        self, tap: Value, channel: Value, panel: Value, patches: Value, guard: Guard
+    ) -> Value:
+        """One tap's gradient over the block. `tap` is the number of its point."""
+        k, (images, gradients), dtype = self.k, self.readers, self.c.tile.dtype
+        left, outputs = panel * self.width, [f.outputs for f in self.c.patches.filterings]
+        mask = k.lane_numbers(self.width) < self.columns - left
+        total = k.variable(k.constant(0, dtype).splat(self.width))
+        with (
+            k.loop(patches) as row,
+            k.when(self.occupied[row * self.channels + channel].ne(0) | ~guard.is_finite),
+            images.positions(outputs) as (_, point),
+        ):
+            address = gradients.pixels(row)[point]
+            with k.when(address.ne(gradients.zeros.address)):  # else it is beyond the outputs
+                x = Pointer(images.pixels(row)[point + tap], dtype)[channel]
+                grad = (Pointer(address, dtype) + left).load(
+                    self.width, mask if self.columns % self.width else None
+                )
+                total.value = grad.multiply_add(x, total.value)
+        return total.value

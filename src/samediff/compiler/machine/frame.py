@@ -28,8 +28,7 @@ ARGUMENTS = 16
 # Values of STATUS, beyond 0.
 FAILED = 1  # a size or an index is wrong
 RAISED = 2  # a Python exception is pending
-NOT_FINITE = 3  # a kernel that cannot carry NaN or infinity has met one
-UNUSUAL_SIZES = 4  # the program assumes something of its sizes that is not so
+UNUSUAL_SIZES = 3  # the program assumes something of its sizes that is not so
 
 # Values of REQUEST.
 GROW = 0  # the slot at cell DETAIL needs AMOUNT bytes

@@ -237,6 +237,14 @@ class Value:
         products = a.convert(INT32) * b.convert(INT32)
         return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
 
+    def reduced(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All lanes combined, half with half."""
+        if (half := self.lanes // 2) == 0:
+            return self
+        total = combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half)))
+        total = total.reduced(combine)
+        return combine(total, self.shuffle([2 * half])) if self.lanes % 2 else total
+
     def any(self) -> Value:
         if self.lanes == 1:
             return self
