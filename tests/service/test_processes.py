@@ -59,6 +59,22 @@ def test_a_forked_child_gets_workers_of_its_own():
     check(graph, batch(900))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@in_own_process
+def test_a_forked_child_counts_its_own_cores():
+    graph = dense_layer(threads=None)
+    check(graph, batch(900))
+
+    def child():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        before = len(os.listdir("/proc/self/task"))
+        for each in (graph, dense_layer(threads=None)):
+            each.output({"x": batch(900)})
+        assert len(os.listdir("/proc/self/task")) <= before
+
+    in_a_fork(child)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("activity", ["running", "compiling", "training"])
 @in_own_process

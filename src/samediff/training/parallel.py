@@ -51,7 +51,7 @@ class Ranks:
             self._fail_without(parcels.index([]))
         return [value for (value,) in parcels]
 
-    def require_same_batch(self, feeds: Mapping[str, Array]) -> None:
+    def require_same_batch(self, feeds: Mapping[Any, Array]) -> None:
         """Each rank takes only its shard, so the rest of a batch of its own would be lost."""
         first, *others = self.exchange({name: _checksum(x) for name, x in feeds.items()})
         for rank, checksums in enumerate(others, 1):

@@ -43,16 +43,25 @@ class Pool:
         count = _PER_THREAD + MOST_THREADS * 2 * _LINE
         self.address = -(-_python.PyMem_RawCalloc(count + _LINE, 8) // 128) * 128
         self._state = np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(self.address))
-        self.reset()
+        self._inherited_cores = 0
+        self._reset()
 
-    def reset(self) -> None:
-        """Start again with no workers, as a forked child must."""
+    def after_fork(self) -> None:
+        """A child has none of the workers, and may be pinned to fewer cores."""
+        if default_threads.cache_info().currsize:
+            self._inherited_cores = default_threads()
+        default_threads.cache_clear()
+        self._reset()
+
+    def _reset(self) -> None:
         self._state[:] = 0
         self._growing = threading.Lock()
         self.threads = 0
 
     def grow(self, threads: int, target: Target) -> None:
         """Have workers for jobs of this many threads."""
+        if self._inherited_cores and default_threads() < self._inherited_cores:
+            threads = min(threads, default_threads())  # the parent's programs ask for its count
         with self._growing:
             for thread in range(self.threads, threads):
                 lock = _python.PyThread_allocate_lock()
@@ -77,8 +86,7 @@ def default_threads() -> int:
 
 POOL = Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.reset)
-    os.register_at_fork(after_in_child=default_threads.cache_clear)  # a child may be pinned
+    os.register_at_fork(after_in_child=POOL.after_fork)
 
 
 def _row(pool: Pointer, thread: Value | int) -> Pointer:
