@@ -18,7 +18,13 @@ from samediff.comparing.parting import Pair
 from samediff.comparing.signatures import feeds_for
 from samediff.comparing.values import Gap, Tolerance
 from samediff.core.dtypes import FLOAT64
-from samediff.core.errors import ArgumentError, UnknownNameError, quoted, some_quoted
+from samediff.core.errors import (
+    ArgumentError,
+    UnknownNameError,
+    UnsupportedError,
+    quoted,
+    some_quoted,
+)
 from samediff.core.text import printable
 from samediff.facade.samediff import SameDiff
 from samediff.graph.variable import SDVariable
@@ -45,7 +51,7 @@ def diff(
         ),
     ] = None,
     precision: Annotated[
-        str | None, typer.Option(metavar="A,B", help="float64, float32, bfloat16_3x or bfloat16.")
+        str | None, typer.Option(metavar="A,B", help="float64 or float32.")
     ] = None,
     rtol: Annotated[
         float | None,
@@ -67,6 +73,11 @@ def diff(
     backends = _for_each("--backend", backend, typing.get_args(BackendName))
     choices = ("float64", *typing.get_args(Precision))
     precisions = _for_each("--precision", precision or "float32", choices)
+    for name in sorted(set(precisions) - {"float64", "float32"}):
+        raise UnsupportedError(
+            f"no kernel computes in {name}, so float32 would run in its place. Compare "
+            "--precision float64,float32, or two files of which one holds the narrower type."
+        )
     sides = list(zip((first, second or first), backends, precisions))
     if second is None and sides[0] == sides[1]:
         raise ArgumentError(
@@ -74,11 +85,14 @@ def diff(
             "--backend reference,compiled or --precision float64,float32."
         )
     declared = parsed_shapes(shapes)
-    a, b = (_loaded(*side, outputs, declared, threads) for side in sides)
+    a, b = (_loaded(path, name, outputs, declared, threads) for path, name, _ in sides)
+    if precision:
+        for graph, name in zip((a, b), precisions):
+            _set_precision(graph, name, is_compared=len(set(precisions)) > 1)
     for name in (name for name in declared if name not in a and name not in b):
         raise UnknownNameError.among("input", name, (x.name for x in (*a.inputs, *b.inputs)))
     if rtol is None:
-        is_narrow = "bfloat16" in precisions or has_narrow_floats(a) or has_narrow_floats(b)
+        is_narrow = has_narrow_floats(a) or has_narrow_floats(b)
         rtol = _NARROW_RELATIVE if is_narrow else _RELATIVE
     with working("Comparing"):
         feeds = feeds_for(a, b, feeds_from(a, inputs or []), made_up)
@@ -101,21 +115,32 @@ def _for_each(option: str, text: str, choices: Sequence[str]) -> list[str]:
 def _loaded(
     path: Path,
     backend: Any,
-    precision: Any,
     outputs: Sequence[str] | None,
     shapes: Mapping[str, Any],
     threads: int | None,
 ) -> SameDiff:
     """With those of the `shapes` that name its inputs."""
     settings: dict[str, Any] = {"outputs": outputs, "backend": backend, "threads": threads}
-    settings["precision"] = "float32" if precision == "float64" else precision
     with working(f"Loading {path}"):
         graph = load(path, **settings)
         if own := {name: shape for name, shape in shapes.items() if name in graph}:
             graph = load(path, shapes=own, **settings)
-        if precision == "float64":
-            graph.convert_data_types(dict.fromkeys(float_sources(graph), FLOAT64))
     return graph
+
+
+def _set_precision(graph: SameDiff, name: str, is_compared: bool) -> None:
+    """16-bit floats stay as they are under float32, in which they are computed anyway."""
+    sources = [x for x in float_sources(graph) if name == "float64" or x.dtype == FLOAT64]
+    graph.convert_data_types(dict.fromkeys(sources, name))
+    if not is_compared:
+        return
+    # A cast in the model names its own type, whatever the weights and the inputs are.
+    kinds = {x.dtype == FLOAT64 for x in graph.variables if x.producer and x.is_differentiable}
+    if (name == "float64") not in kinds:
+        raise UnsupportedError(
+            f"nothing in the model would be computed in {name}, since its own casts set the "
+            "types, or it has no floats. Compare --backend reference,compiled."
+        )
 
 
 def _report(found: Comparison, tolerance: str) -> None:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from samediff.comparing.integers import is_all_ones, varied_integers
 from samediff.comparing.values import is_finite
 from samediff.core.dtypes import Array, is_float
-from samediff.core.errors import FeedError, UnknownNameError, quoted
+from samediff.core.errors import FeedError, SameDiffError, UnknownNameError, quoted
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable
 
 Feeds: TypeAlias = dict[str, Any]
+Values: TypeAlias = dict[SDVariable, Any]
 Maker: TypeAlias = Callable[[SDVariable, Sequence[int]], Array]
 
 _BATCH, _OTHER_SIZES = 2, 32  # for open sizes. At 1, many a fault would not show
@@ -54,8 +57,9 @@ def feeds_for(a: Graph, b: Graph, given: Mapping[str, Any], make: Maker) -> tupl
     groups = [[x, shared[x]] if x in shared else [x] for x in a.inputs]
     groups += [[y] for y in b.inputs if y not in shared.values()]
     unused = {bare(name): value for name, value in given.items()}
-    values: dict[SDVariable, Any] = {}
+    values: Values = {}
     floats: list[SDVariable] = []
+    integers: list[list[SDVariable]] = []
     for group in groups:
         names = sorted({bare(x.name) for x in group} & unused.keys())
         if len(names) > 1:
@@ -63,15 +67,36 @@ def feeds_for(a: Graph, b: Graph, given: Mapping[str, Any], make: Maker) -> tupl
         value = unused.pop(names[0]) if names else _made_for(group, make)
         values |= {x: _laid_out_for(x, value) for x in group}
         floats += group if not names and is_float(value.dtype) else []
+        integers += [group] if not names and is_all_ones(value) else []
     for name in unused.keys() - map(bare, a.pruned_inputs | b.pruned_inputs):
         raise UnknownNameError.among("input", name, dict.fromkeys(x.name for x in values))
 
     # Negative numbers show more faults, unless they are outside the model's domain.
     signed = values | {x: np.asarray(2 * values[x] - 1, values[x].dtype) for x in floats}
     with located("running A"):
-        if floats and all(map(is_finite, a.output({x.name: signed[x] for x in a.inputs}).values())):
-            values = signed
-    return {x.name: values[x] for x in a.inputs}, {y.name: values[y] for y in b.inputs}
+        results = a.output(_for(a, signed)) if floats or integers else {}
+    if all(map(is_finite, results.values())):
+        values = signed
+    for group in integers:
+        values = _with_varied(a, group, values)
+    return _for(a, values), _for(b, values)
+
+
+def _for(graph: Graph, values: Mapping[SDVariable, Any]) -> Feeds:
+    return {x.name: values[x] for x in graph.inputs}
+
+
+def _with_varied(a: Graph, group: Sequence[SDVariable], values: Values) -> Values:
+    """With the most telling integers for one input that A can run on."""
+    for value in varied_integers(group, values[group[0]]):
+        tried = values | {x: _laid_out_for(x, value) for x in group}
+        with contextlib.suppress(SameDiffError):
+            a.output(_for(a, tried))
+            return tried
+    raise FeedError(
+        f"no values can be made up for {group[0].name!r} that would show a difference. "
+        f"Give some: --input {group[0].name}=FILE."
+    )
 
 
 def _made_for(inputs: Sequence[SDVariable], make: Maker) -> Array:
