@@ -96,6 +96,7 @@ def test_finetune_resumes_to_the_same_file(samediff, photos, tmp_path, monkeypat
     assert not (tmp_path / "t.onnx").exists()
     assert "preprocessing" in samediff(*command, "t.onnx", "--resume", "--mean", 0, status=1).err
     assert "after 2 epochs and 1 step" in samediff(*command, "t.onnx", "--resume").err
+    assert not list(tmp_path.glob("*.checkpoint.*"))
     assert (tmp_path / "t.onnx").read_bytes() == (tmp_path / "whole.onnx").read_bytes()
 
 

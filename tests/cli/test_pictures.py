@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import samediff as sd
-from samediff.training.classifiers.pictures import Preprocessing
+from samediff.training.classifiers.preprocessing import Preprocessing
 
 
 def rotated_by_exif():

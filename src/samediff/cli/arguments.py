@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from samediff.core.errors import ArgumentError
+from samediff.training.classifiers.preprocessing import Given
 
 
 class Backend(enum.StrEnum):
@@ -58,7 +60,13 @@ Mean = Annotated[
     str | None,
     typer.Option(metavar="R,G,B", help="Subtracted from pixels, which run from 0 to 1."),
 ]
-Deviation = Annotated[str | None, typer.Option("--std", metavar="R,G,B", help="Divides them next.")]
+Deviation = Annotated[
+    str | None,
+    typer.Option("--std", metavar="R,G,B", help="Divides them next; 1/255 gives 0 to 255."),
+]
+Bgr = Annotated[
+    bool | None, typer.Option("--bgr/--rgb", help="The order of the model's colour channels.")
+]
 Size = Annotated[
     str | None, typer.Option(metavar="H,W", help="The size that images are scaled and cropped to.")
 ]
@@ -79,15 +87,16 @@ def _size(text: str) -> int | str | None:
 
 
 def parsed_preprocessing(
-    mean: str | None, std: str | None, size: str | None
-) -> list[tuple[float, ...] | None]:
-    return [_numbers("--mean", mean), _numbers("--std", std), _numbers("--size", size)]
+    mean: str | None, std: str | None, size: str | None, is_bgr: bool | None
+) -> Given:
+    return Given(_numbers("--mean", mean), _numbers("--std", std), _numbers("--size", size), is_bgr)
 
 
 def _numbers(option: str, text: str | None) -> tuple[float, ...] | None:
     if text is None:
         return None
     try:
-        return tuple(map(float, text.replace("x", ",").replace(",", " ").split()))
-    except ValueError:
+        words = text.replace("x", ",").replace(",", " ").split()
+        return tuple(float(Fraction(word)) for word in words)
+    except (ArithmeticError, ValueError):
         raise ArgumentError(f"{option} cannot be {text!r}. Use numbers between commas.") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from samediff.cli.arguments import (
     Backend,
     BackendOption,
     BatchSize,
+    Bgr,
     DataSet,
     Deviation,
     Mean,
@@ -26,14 +28,18 @@ from samediff.cli.arguments import (
     parsed_preprocessing,
     parsed_shapes,
 )
+from samediff.cli.feeding import no_pictures_in
 from samediff.cli.terminal import counted, note, show, working
-from samediff.core.errors import ArgumentError, FeedError, UnknownNameError
+from samediff.core.errors import FeedError, UnknownNameError
 from samediff.graph.variable import SDVariable
 from samediff.loading import load
 from samediff.training.classifiers.batching import inputs_of, judged
+from samediff.training.classifiers.conventions import settled_for_scoring
 from samediff.training.classifiers.datasets import Examples, read_examples
 from samediff.training.classifiers.head import class_count, class_scores, recorded_classes
-from samediff.training.classifiers.pictures import Preprocessing
+from samediff.training.classifiers.preprocessing import Given
+
+_MOST_REASONS_SHOWN = 5
 
 
 def evaluate(
@@ -43,6 +49,7 @@ def evaluate(
     mean: Mean = None,
     std: Deviation = None,
     size: Size = None,
+    is_bgr: Bgr = None,
     shapes: Shapes = None,
     batch_size: BatchSize = 32,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
@@ -53,7 +60,8 @@ def evaluate(
     with working(f"Loading {model}"):
         graph = load(model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads)
     y = class_scores(graph, scores)
-    examples = _in_classes_of(y, examples_for(y, data, mean, std, size))
+    examples = examples_for(y, data, parsed_preprocessing(mean, std, size, is_bgr))
+    examples = with_preprocessing(y, _in_classes_of(y, examples), settled_for_scoring)
     with working("Evaluating"):
         evaluation = judged(y, examples, examples.classes, batch_size)
     if as_json:
@@ -63,24 +71,29 @@ def evaluate(
         show(evaluation.stats())
 
 
-def examples_for(
-    scores: SDVariable, path: Path, mean: str | None, std: str | None, size: str | None
-) -> Examples:
-    """Read a data set for a model, and say what was found and assumed."""
-    given = parsed_preprocessing(mean, std, size)
+def examples_for(scores: SDVariable, path: Path, given: Given) -> Examples:
+    """Read a data set for a model, and say what was found."""
     with working(f"Reading {path}"):
-        examples = read_examples(
-            path, inputs_of(scores), lambda x: Preprocessing.of(scores.graph, x, *given)
-        )
-    if any(given) and not examples.preprocessing:
-        raise ArgumentError(
-            f"--mean, --std and --size apply to image files and uint8 pictures, but {path} holds "
-            "other arrays, which are fed as they are. Leave the options out."
-        )
+        examples = read_examples(path, inputs_of(scores), given)
+    if given and not examples.preprocessing:
+        raise no_pictures_in(str(path))
     note(f"Data: {counted(len(examples), 'example')} in {counted(len(examples.classes), 'class')}")
     if skipped := examples.skipped:
-        first = ", ".join(str(file.relative_to(path)) for file in skipped[:3])
-        note(f"Skipped {counted(len(skipped), 'file')} that no class can use, such as {first}")
+        note(f"Skipped {counted(len(skipped), 'file')} that no class can use, such as")
+        one_for_each_reason = {reason: file for file, reason in reversed([*skipped.items()])}
+        for reason, file in [*one_for_each_reason.items()][:_MOST_REASONS_SHOWN]:
+            note(f"  {file.relative_to(path)}: {reason}")
+    return examples
+
+
+def with_preprocessing(
+    scores: SDVariable, examples: Examples, settle: Callable[[SDVariable, Examples], Examples]
+) -> Examples:
+    """Settle a mean and std that are only assumed, and say what the model is fed."""
+    if examples.preprocessing and examples.preprocessing.candidates:
+        note("The model records no mean and std, so the usual ones are tried on a sample")
+        with working("Trying them"):
+            examples = settle(scores, examples)
     note(f"Preprocessing: {examples.preprocessing or 'none; the arrays are fed as they are'}")
     return examples
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from samediff.cli.terminal import note
 from samediff.core.dtypes import STRING, Array, is_float
-from samediff.core.errors import FeedError, quoted
+from samediff.core.errors import ArgumentError, FeedError, quoted
 from samediff.core.text import printable
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph
@@ -20,38 +19,70 @@ from samediff.graph.variable import SDVariable
 from samediff.loading import load_array
 from samediff.training.classifiers.array_files import read_arrays
 from samediff.training.classifiers.batching import baked_batch_size
-from samediff.training.classifiers.pictures import Preprocessing, is_picture_file
+from samediff.training.classifiers.conventions import require_usual_range
+from samediff.training.classifiers.pictures import is_picture_file
+from samediff.training.classifiers.preprocessing import (
+    Given,
+    Preprocessing,
+    holds_pictures,
+    recorded,
+)
 
 # For a length or an image's side. Networks that halve an image five times take it.
 _OPEN_SIZE = 64
+_NOTHING = Given()
 
 
-def feeds_from(
-    graph: Graph, options: Sequence[str], overrides: Sequence[Any] = ()
-) -> dict[str, Array]:
-    """The arrays that --input names. `overrides` are the mean, deviation and size of pictures."""
+def feeds_from(graph: Graph, options: Sequence[str], given: Given = _NOTHING) -> dict[str, Array]:
+    """The arrays that --input names, with pictures among them preprocessed."""
     feeds: dict[str, Array] = {}
+    has_pictures = False
     for option in options:
-        name, path = _name_and_file(option)
-        if path.suffix.lower() == ".npz" and not name:
-            found = read_arrays(path)
-        else:
-            name = name or _only_input(graph, option)
-            if is_picture_file(path):
-                preprocessing = Preprocessing.of(graph, name, *overrides)
-                note(f"Preprocessing: {preprocessing}")
-                copies = baked_batch_size([graph[name]]) or 1
-                found = {name: preprocessing.batch([path]).repeat(copies, axis=0)}
-            elif path.suffix.lower() == ".bin":
-                found = {name: load_array(path)}
-            else:
-                found = {name: _one_array(path, name)}
-        for key, array in found.items():
+        for key, value in _contents(graph, option).items():
             name = graph[key].name if key in graph else key  # with or without ":0"
             if name in feeds:
                 raise FeedError(f"{name!r} is fed twice. Give one --input for it.")
-            feeds[name] = array
+            if isinstance(value, Path) or _needs_preprocessing(value, graph, name, given):
+                value, has_pictures = _preprocessed(value, graph[name], given), True
+            feeds[name] = value
+    if given and not has_pictures:
+        raise no_pictures_in("--input")
     return feeds
+
+
+def no_pictures_in(source: str) -> ArgumentError:
+    return ArgumentError(
+        f"--mean, --std, --size and --bgr apply to image files and uint8 pictures, but {source} "
+        "holds other arrays, which are fed as they are. Leave the options out."
+    )
+
+
+def _contents(graph: Graph, option: str) -> Mapping[str, Array | Path]:
+    """The arrays or the image file of one --input, by the names of their inputs."""
+    name, path = _name_and_file(option)
+    if path.suffix.lower() == ".npz" and not name:
+        return read_arrays(path)
+    name = name or _only_input(graph, option)
+    if path.suffix.lower() == ".bin":
+        return {name: load_array(path)}
+    return {name: path if is_picture_file(path) else _one_array(path, name)}
+
+
+def _needs_preprocessing(array: Array, graph: Graph, name: str, given: Given) -> bool:
+    """Where nothing says that the model takes pictures, bytes are numbers like any others."""
+    is_meant = array.dtype == np.uint8 and name in graph and bool(given or recorded(graph))
+    return is_meant and holds_pictures(array, graph[name], given)
+
+
+def _preprocessed(source: Array | Path, x: SDVariable, given: Given) -> Array:
+    preprocessing = Preprocessing.of(x, given)
+    note(f"Preprocessing: {preprocessing}")
+    if isinstance(source, Path):
+        if len(x.graph.outputs) == 1:
+            require_usual_range(x.graph.outputs[0], source, preprocessing)
+        return preprocessing.batch([source]).repeat(baked_batch_size([x]) or 1, axis=0)
+    is_one = source.ndim == 3 and len(preprocessing.mean) == 3 and 3 in source.shape[::2]
+    return preprocessing.batch(preprocessing.pictures_in(source[None] if is_one else source))
 
 
 def made_up(x: SDVariable, shape: Sequence[int] | None = None) -> Array:

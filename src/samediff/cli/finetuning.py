@@ -13,6 +13,7 @@ from samediff.cli.arguments import (
     Backend,
     BackendOption,
     BatchSize,
+    Bgr,
     DataSet,
     Deviation,
     Mean,
@@ -21,9 +22,10 @@ from samediff.cli.arguments import (
     Shapes,
     Size,
     Threads,
+    parsed_preprocessing,
     parsed_shapes,
 )
-from samediff.cli.evaluating import examples_for
+from samediff.cli.evaluating import examples_for, with_preprocessing
 from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
 from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.dtypes import working_type
@@ -34,6 +36,7 @@ from samediff.training.classifiers.batching import (
     judged,
     with_free_batch,
 )
+from samediff.training.classifiers.conventions import settled_for_tuning
 from samediff.training.classifiers.datasets import Examples
 from samediff.training.classifiers.head import (
     Head,
@@ -43,6 +46,7 @@ from samediff.training.classifiers.head import (
     record_classes,
     recorded_classes,
 )
+from samediff.training.classifiers.preprocessing import METADATA_KEY, recorded
 from samediff.training.layers import layers_reading
 from samediff.training.parallel import launched_ranks
 from samediff.training.state import TrainingState
@@ -87,6 +91,7 @@ def finetune(
     mean: Mean = None,
     std: Deviation = None,
     size: Size = None,
+    is_bgr: Bgr = None,
     shapes: Shapes = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint beside OUT, if any.")
@@ -116,9 +121,10 @@ def finetune(
     graph.training_state = TrainingState()  # the schedule starts at 0, whatever the model has seen
     name = class_scores(graph, scores).name
     graph.outputs = [name] if scores else graph.outputs
-    examples = examples_for(graph[name], data, mean, std, size)
+    examples = examples_for(graph[name], data, parsed_preprocessing(mean, std, size, is_bgr))
     if len(examples.classes) < 2:
         raise FeedError(f"{data} has only the class {quoted(examples.classes)}. Give two or more.")
+    examples = with_preprocessing(graph[name], examples, settled_for_tuning)
     training, held_out = examples.split(validation, seed)
     note(f"Holding out {len(held_out):,} for validation, and training on {len(training):,}")
 
@@ -173,6 +179,7 @@ def finetune(
         return
     save_model(graph, out, has_new_shapes=bool(is_freed or shapes))
     note(f"Wrote {out}")
+    checkpoint.expanduser().unlink(missing_ok=True)
     if curves:
         history.save_picture(curves)
     with working("Evaluating"):
@@ -226,7 +233,7 @@ def _resume(graph: samediff.SameDiff, checkpoints: samediff.CheckpointListener) 
         note(f"There is no {checkpoints.path} yet, so training starts from the beginning")
         return
     saved = samediff.load(path)
-    for key in (key for key, text in graph.metadata.items() if saved.metadata.get(key) != text):
+    for key in (key for key in graph.metadata if not _has_same_entry(graph, saved, key)):
         raise ArgumentError(
             f"its {key} is {saved.metadata.get(key)}, but this run's is {graph.metadata[key]}. "
             "Repeat the first command, or leave out --resume.",
@@ -235,3 +242,9 @@ def _resume(graph: samediff.SameDiff, checkpoints: samediff.CheckpointListener) 
     graph.resume_from(saved)
     state = graph.training_state
     note(f"Resuming after {counted(state.epoch, 'epoch')} and {counted(state.position, 'step')}")
+
+
+def _has_same_entry(graph: samediff.SameDiff, saved: samediff.SameDiff, key: str) -> bool:
+    if key == METADATA_KEY:  # a record may leave its defaults out
+        return recorded(graph) == recorded(saved)
+    return graph.metadata[key] == saved.metadata.get(key)

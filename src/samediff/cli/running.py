@@ -13,6 +13,7 @@ import typer
 from samediff.cli.arguments import (
     Backend,
     BackendOption,
+    Bgr,
     Deviation,
     Inputs,
     Mean,
@@ -51,6 +52,7 @@ def run(
     mean: Mean = None,
     std: Deviation = None,
     size: Size = None,
+    is_bgr: Bgr = None,
     backend: BackendOption = Backend.compiled,
     threads: Threads = None,
 ) -> None:
@@ -66,7 +68,7 @@ def run(
         )
     if save is not None:
         _require_room(save, sum(isinstance(y.type, TensorType) for y in set(graph.outputs)) or 1)
-    feeds = feeds_from(graph, inputs or [], parsed_preprocessing(mean, std, size))
+    feeds = feeds_from(graph, inputs or [], parsed_preprocessing(mean, std, size, is_bgr))
     with working("Running"):
         results = graph.output(feeds)
     if save is not None:  # first, since whoever reads the rest may close the pipe

@@ -9,6 +9,7 @@ import typer
 from samediff.cli.arguments import (
     Backend,
     BackendOption,
+    Bgr,
     Deviation,
     Inputs,
     Mean,
@@ -28,7 +29,8 @@ from samediff.core.errors import FeedError, quoted
 from samediff.formats.files import replacing
 from samediff.loading import load
 from samediff.training.classifiers.batching import inputs_of
-from samediff.training.classifiers.pictures import Preprocessing
+from samediff.training.classifiers.conventions import require_usual_range
+from samediff.training.classifiers.preprocessing import Preprocessing
 from samediff.training.classifiers.saliency import saliency_of, scores_to_explain
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
@@ -57,6 +59,7 @@ def saliency(
     mean: Mean = None,
     std: Deviation = None,
     size: Size = None,
+    is_bgr: Bgr = None,
     shapes: Shapes = None,
     inputs: Inputs = None,
     backend: BackendOption = Backend.compiled,
@@ -73,8 +76,9 @@ def saliency(
             f"the picture needs one input, but {quoted(x.name for x in free) or 'none'} are left. "
             "Feed all the others with --input NAME=FILE."
         )
-    preprocessing = Preprocessing.of(graph, free[0], *parsed_preprocessing(mean, std, size))
+    preprocessing = Preprocessing.of(free[0], parsed_preprocessing(mean, std, size, is_bgr))
     picture = preprocessing.batch([image])
+    require_usual_range(y, image, preprocessing)
     note(f"Preprocessing: {preprocessing}")
     with working("Differentiating"):
         found = saliency_of(y, free[0], picture, preprocessing, others, wanted, smooth)

@@ -1,19 +1,20 @@
-"""Labelled examples from an .npz file or a folder of images, read a batch at a time."""
+"""Labelled examples from an .npz file or a folder of images."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from samediff.core.dtypes import Array, is_float
+from samediff.core.dtypes import Array
 from samediff.core.errors import FeedError, FileError, quoted
 from samediff.graph.variable import SDVariable
 from samediff.training.classifiers.array_files import read_arrays
-from samediff.training.classifiers.pictures import Preprocessing, is_picture_file, is_readable
+from samediff.training.classifiers.folders import pictures_in
+from samediff.training.classifiers.preprocessing import Given, Preprocessing, holds_pictures
 
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -32,19 +33,22 @@ class Rows:
         rest = self.preprocessing.shape if self.preprocessing else self.source.shape[1:]
         return len(self.chosen), *rest
 
+    def stored(self, rows: slice | Array) -> Any:
+        return self.source[self.chosen[rows]]
+
     def __getitem__(self, rows: slice | Array) -> Array:
-        found = self.source[self.chosen[rows]]
+        found = self.stored(rows)
         return self.preprocessing.batch(found) if self.preprocessing else np.asarray(found)
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`labels` are positions in `classes`."""
+    """`labels` are positions in `classes`. `skipped` has the reason for each file left out."""
 
     inputs: dict[str, Rows]
     labels: Array
     classes: list[str]
-    skipped: Sequence[Path] = ()
+    skipped: Mapping[Path, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,6 +56,16 @@ class Examples:
     @property
     def preprocessing(self) -> Preprocessing | None:
         return next((x.preprocessing for x in self.inputs.values() if x.preprocessing), None)
+
+    def preprocessed(self, convention: Preprocessing) -> Examples:
+        """With the mean and std of `convention`."""
+        inputs = {
+            name: replace(
+                x, preprocessing=x.preprocessing and x.preprocessing.scaled_as(convention)
+            )
+            for name, x in self.inputs.items()
+        }
+        return replace(self, inputs=inputs)
 
     def subset(self, rows: Array) -> Examples:
         inputs = {name: replace(x, chosen=x.chosen[rows]) for name, x in self.inputs.items()}
@@ -70,18 +84,18 @@ class Examples:
         return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))
 
 
-def read_examples(
-    path: Path, inputs: Sequence[SDVariable], preprocessing: Callable[[SDVariable], Preprocessing]
-) -> Examples:
-    """The examples for a model's `inputs`. `preprocessing` is asked only if there are pictures."""
+def read_examples(path: Path, inputs: Sequence[SDVariable], given: Given) -> Examples:
+    """The examples for a model's `inputs`."""
     if not path.is_dir():
-        return _from_arrays(path, inputs, preprocessing)
+        return _from_arrays(path, inputs, given)
     if len(inputs) != 1:
         raise FeedError(
             "a folder of images feeds one input, but the model has "
             f"{quoted(x.name for x in inputs)}. Use an .npz file with an array for each."
         )
-    files, names, skipped = _picture_files(path)
+    pictures, skipped = pictures_in(path)
+    files = [file for found in pictures.values() for file in found]
+    names = [name for name, found in pictures.items() for _ in found]
     # Numbered classes keep their numbers, as a head that is kept counts them.
     classes = sorted(sorted(set(names)), key=int if all(map(str.isdecimal, names)) else None)
     is_nested = all(len(file.relative_to(path).parts) > 2 for file in files)
@@ -93,34 +107,11 @@ def read_examples(
             str(path),
         )
     numbers = {name: number for number, name in enumerate(classes)}
-    rows = Rows(np.array(files, object), np.arange(len(files)), preprocessing(inputs[0]))
+    rows = Rows(np.array(files, object), np.arange(len(files)), Preprocessing.of(inputs[0], given))
     return Examples({inputs[0].name: rows}, np.array([numbers[n] for n in names]), classes, skipped)
 
 
-def _picture_files(folder: Path) -> tuple[list[Path], list[str], list[Path]]:
-    """The images, the name of each one's class, and the files that are none."""
-    files, names, skipped = [], [], []
-    for entry in sorted(folder.iterdir()):
-        for path in sorted(entry.rglob("*")) if entry.is_dir() else [entry]:
-            parts = path.relative_to(folder).parts
-            if path.is_dir() or any(part.startswith((".", "__MACOSX")) for part in parts):
-                continue
-            if path != entry and is_picture_file(path) and is_readable(path):
-                files.append(path)
-                names.append(entry.name)
-            else:
-                skipped.append(path)
-    if not files:
-        raise FileError(
-            "it has no subfolders with images. Make one for each class: cats/1.jpg, dogs/1.jpg.",
-            str(folder),
-        )
-    return files, names, skipped
-
-
-def _from_arrays(
-    path: Path, inputs: Sequence[SDVariable], preprocessing: Callable[[SDVariable], Preprocessing]
-) -> Examples:
+def _from_arrays(path: Path, inputs: Sequence[SDVariable], given: Given) -> Examples:
     arrays = read_arrays(path)
     keys, names = quoted(arrays), arrays.pop("classes", None)
     fed = {x: arrays.pop(x.name) for x in inputs if x.name in arrays}
@@ -141,15 +132,9 @@ def _from_arrays(
             raise FileError(
                 f"it has {len(numbers)} labels, but {x.name!r} is {list(array.shape)}.", str(path)
             )
-        has_pictures = array.dtype == np.uint8 and array.ndim in (3, 4) and is_float(x.dtype)
-        steps = preprocessing(x) if has_pictures and len(x.shape or ()) == 4 else None
-        if steps and array.ndim == 4 and array.shape[3] not in (1, 3, 4):
-            if array.shape[1] not in (1, 3, 4):
-                raise FileError(
-                    f"{list(array.shape)} has no axis of 1, 3 or 4 channels.", str(path)
-                )
-            array = np.moveaxis(array, 1, -1)
-        columns[x.name] = Rows(array, np.arange(len(numbers)), steps)
+        steps = Preprocessing.of(x, given) if holds_pictures(array, x, given) else None
+        source = steps.pictures_in(array) if steps else array
+        columns[x.name] = Rows(source, np.arange(len(numbers)), steps)
     return Examples(columns, numbers, classes)
 
 

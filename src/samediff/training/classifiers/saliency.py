@@ -22,7 +22,8 @@ from samediff.training.classifiers.head import (
     probabilities,
     recorded_classes,
 )
-from samediff.training.classifiers.pictures import Preprocessing, read_picture
+from samediff.training.classifiers.pictures import read_picture
+from samediff.training.classifiers.preprocessing import Preprocessing
 from samediff.transforms.retyping import convert_data_types
 
 _NOISE = 0.1  # of the input's range: SmoothGrad's authors advise 0.1 to 0.2
