@@ -40,6 +40,15 @@ class Waiting(samediff.CompositeOp):
         return dropped(x.reshape(x.fixed_dim(0)))
 
 
+class Particular(samediff.CompositeOp):
+    """No guess at its size lets it be looked into."""
+
+    op_name = "own_noise_particular"
+
+    def decompose(self, x):
+        return dropped(x.reshape(x.fixed_dim(0) // 64, 64)).reshape(-1)
+
+
 class WithRule(samediff.CompositeOp):
     """Its parts pass no gradient, and its rule reads its result."""
 
@@ -82,6 +91,7 @@ USES = {
     "composite": lambda graph, x: Drop()(x),
     "nested": lambda graph, x: Nested()(x),
     "waiting": lambda graph, x: Waiting()(x),
+    "particular": lambda graph, x: Particular()(x),
     "with a rule": lambda graph, x: WithRule()(x),
     "function": by_function,
     "graph": invoking(small_graph(lambda _, h: dropped(h))),

@@ -86,10 +86,19 @@ class CompositeOp(DynamicCustomOp):
         """Every decomposition has the same seeds, so a use that draws needs a seed of its own."""
         if is_built_in(type(self)):
             return self  # ours have theirs as a property
-        found = self.likely_definition(list(inputs))
-        if holds_drawn_seed(found[0]) if found else not self.is_pure:
-            return op_named("reseeded", op=self, seed=seed_or_drawn(None))
-        return self
+        if not self._may_draw_unseeded(list(inputs)):
+            return self
+        return op_named("reseeded", op=self, seed=seed_or_drawn(None))
+
+    def _may_draw_unseeded(self, inputs: Sequence[ValueType]) -> bool:
+        try:
+            self.check_input_count(len(inputs))
+            return holds_drawn_seed(_remembered(self, tuple(inputs))[1].subgraph)
+        except NotKnownYetError:
+            found = self.likely_definition(inputs)
+            return found is None or not self.is_pure or holds_drawn_seed(found[0])
+        except SameDiffError:
+            return False  # adding the node says what is wrong
 
     @property
     def is_exec_special(self) -> bool:

@@ -55,7 +55,7 @@ def seeds_from(origin: Callable[[], bytes]) -> Iterator[None]:
 
 def global_generator_state() -> bytes:
     """An origin that `numpy.random.seed` fixes, and that leaves the generator where it is."""
-    generator = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if generator.seed_seq is not None:  # which `numpy.random.seed` takes away
         return os.urandom(16)  # or two loads of a file would draw alike
     return repr(generator.state).encode()

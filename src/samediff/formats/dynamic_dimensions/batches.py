@@ -18,9 +18,10 @@ from samediff.core.sizes import Symbol, symbols_in
 from samediff.core.types import TensorType
 from samediff.formats.dynamic_dimensions.change import ShapeChange
 from samediff.formats.dynamic_dimensions.roles import describe, is_among
-from samediff.graph.evaluation import Run, evaluate_op, running
+from samediff.graph.evaluation import Run, running
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import Node, SDVariable
+from samediff.transforms.widening import wide_form, wide_value
 
 
 class _Runs(NamedTuple):
@@ -197,9 +198,12 @@ def _run(
 
 
 def _evaluated(node: Node, inputs: Sequence[_Runs]) -> list[_Runs]:
+    def results(run: Sequence[Any]) -> list[Any]:
+        return wide_form(node).evaluate(list(map(wide_value, run)))
+
     if all(x.first is x.second is x.joined for x in inputs):
-        return [_Runs(y, y, y) for y in evaluate_op(node.op, [x.first for x in inputs], node.name)]
-    return list(map(_Runs, *(evaluate_op(node.op, run, node.name) for run in zip(*inputs))))
+        return [_Runs(y, y, y) for y in results([x.first for x in inputs])]
+    return list(map(_Runs, *map(results, zip(*inputs))))
 
 
 def _compared(runs: _Runs, is_output: bool) -> tuple[_Verdict, _Runs]:
@@ -236,7 +240,7 @@ def _compared(runs: _Runs, is_output: bool) -> tuple[_Verdict, _Runs]:
 
 def _is_close(found: Array, expected: Array, apart: float) -> bool:
     """Nearly all elements agree but for rounding, and the rest are off by little beside `apart`."""
-    rounding = 1e-2 if found.dtype.itemsize == 2 and is_float(found.dtype) else 1e-5
+    rounding = 1e-5
     if np.array_equal(found, expected):
         return True
     error, size = abs(_finite(found) - _finite(expected)), abs(_finite(expected))

@@ -12,6 +12,7 @@ from samediff.core.dtypes import Array
 from samediff.core.types import ABSENT
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.source import Key
+from samediff.graph.composite import CompositeOp
 from samediff.graph.foreign import Attributes
 from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
@@ -51,8 +52,16 @@ def claimed_op(
     attrs = Attributes(node.name, values, _defaults(node), inputs)
     op = op_class.init_from_onnx(attrs)
     attrs.require_all_read()
-    used = op.for_one_use(ABSENT if x is None else x.type for x in attrs.operands)
-    return used, ["" if x is None else keys[x] for x in attrs.operands]
+    return _for_one_node(op, attrs.operands), ["" if x is None else keys[x] for x in attrs.operands]
+
+
+def _for_one_node(op: DynamicCustomOp, operands: Sequence[SDVariable | None]) -> DynamicCustomOp:
+    """Types are not known yet, so only noise that shows with guessed ones is the node's own."""
+    kinds = [ABSENT if x is None else x.type for x in operands]
+    if is_built_in(type(op)) or not isinstance(op, CompositeOp):
+        return op
+    found = op.likely_definition(kinds)
+    return op if found is None else op.for_one_use(found[1])
 
 
 def _defaults(node: OnnxOp) -> dict[str, Any]:
