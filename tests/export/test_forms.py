@@ -100,17 +100,20 @@ LAYERS = [
     ("GRU", recurrent.Gru(reset_after=True), [SEQUENCE, normal(3, 6), normal(2, 6), normal(6)]),
     ("LSTM", recurrent.Lstm(reverse=True), [SEQUENCE, normal(3, 8), normal(2, 8), normal(8)]),
 ]
+# The nodes that let NaN win.
+FOR_NAN = {
+    "MaxPool": ["IsNaN", "Cast", "MaxPool", "Less", "Where"],
+    "TopK": ["IsNaN", "Cast", "Min", "Where", "GatherElements"],
+}
 
 
 @pytest.mark.parametrize(("op_type", "layer", "arrays"), LAYERS, ids=[row[0] for row in LAYERS])
 class TestLayers:
     def test_is_written_as_its_own_op(self, op_type, layer, arrays, tmp_path):
         model = checked(tmp_path, layer, arrays)
-        assert set(op_types(model)) - {"Transpose", "Slice", "Concat", "Squeeze", "Unsqueeze"} <= {
-            op_type,
-            "Expand",
-        }
-        assert op_types(model).count(op_type) == 1
+        moves = {"Transpose", "Slice", "Concat", "Squeeze", "Unsqueeze", "Expand"}
+        computing = [name for name in op_types(model) if name not in moves]
+        assert sorted(computing) == sorted([op_type, *FOR_NAN.get(op_type, [])])
 
     def test_gradient_with_open_sizes(self, op_type, layer, arrays, tmp_path):
         checked(tmp_path, layer, arrays, is_open=True, gradients=True, tolerance=2e-3)

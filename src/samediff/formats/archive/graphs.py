@@ -48,7 +48,7 @@ def graph_record(graph: Graph, arrays: ArrayWriter) -> Record:
         "pruned_inputs": sorted(graph.pruned_inputs),
         "function_weights": _function_weights(graph),
         "metadata": graph.metadata,
-        "source": provenance.source(graph.source),
+        "source": provenance.graph_source(),
         "formats": sorted(provenance.formats),
     }
 

@@ -33,6 +33,11 @@ class ProvenanceWriter:
         # The formats whose ops have been met.
         self.formats: set[str] = set()
 
+    def graph_source(self) -> Any:
+        """A source that can tell is asked for the part that the graph still holds."""
+        source: Any = self._graph.source
+        return self.source(source.left_in(self._graph) if hasattr(source, "left_in") else source)
+
     def op(self, op: DynamicCustomOp, source: object = None) -> dict[str, Any]:
         """An op, its source, and those of the steps of its subgraphs."""
         return _shallow(op_to_record(op)) | self._sources(op, source)

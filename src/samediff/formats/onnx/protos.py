@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
 
 from onnx import (
     FunctionProto,
@@ -30,6 +30,35 @@ def function_key(proto: NodeProto | FunctionProto) -> FunctionKey:
 
 def subgraphs_of(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """These nodes, and those of their subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs_of(node):
+            yield from nested_nodes(graph.node)
+
+
+def keep_only(field: Any, is_kept: Callable[[Any], bool]) -> None:
+    """Of a repeated field."""
+    for position in reversed(range(len(field))):
+        if not is_kept(field[position]):
+            del field[position]
+
+
+def drop_uncalled_functions(model: ModelProto) -> None:
+    """Their domains go too, unless a node is left in one."""
+    functions = {function_key(function): function for function in model.functions}
+    used: set[FunctionKey] = set()
+    pending = [model.graph.node] if functions else []
+    while pending:
+        new = set(map(function_key, nested_nodes(pending.pop()))) - used
+        pending += [functions[key].node for key in new if key in functions]
+        used |= new
+    keep_only(model.functions, lambda function: function_key(function) in used)
+    unused = {key[0] for key in functions} - {key[0] for key in used} - {""}
+    keep_only(model.opset_import, lambda entry: entry.domain not in unused)
 
 
 def with_scalar_counters(body: GraphProto) -> GraphProto:

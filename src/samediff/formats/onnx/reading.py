@@ -21,7 +21,7 @@ from samediff.core.limits import count_file, count_unpacked, require_possible
 from samediff.formats.companions import companion_sha1, read_companion
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.protos import initializer_names, subgraphs_of
-from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow
+from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow, remember_elements
 from samediff.formats.onnx.splitting import split_model
 from samediff.formats.onnx.vetting import require_distinct, require_text, require_within_limits
 from samediff.formats.recognition import is_onnx
@@ -53,6 +53,7 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
         with located(f"tensor {name!r}"):
             arrays.append(array_of(tensor, path, raw_data.pop(len(arrays), None)))
         make_hollow(tensor, len(arrays) - 1)
+        remember_elements(tensor, arrays[-1])
     if path is not None:
         for tensor in _external_tensors(model):  # those that are no stored values
             tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, path), tensor.name))

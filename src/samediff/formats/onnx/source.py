@@ -6,13 +6,17 @@ The file is kept as a skeleton: every initializer and tensor-valued `Constant`, 
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from samediff.formats.onnx.protos import domain_of, subgraphs_of
+from samediff.core.dtypes import STRING, Array
+from samediff.core.limits import MOST_KNOWN_ELEMENTS
+from samediff.formats.onnx.protos import domain_of, drop_uncalled_functions, keep_only, subgraphs_of
+from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 
@@ -20,6 +24,7 @@ from samediff.graph.variable import SDVariable
 Key: TypeAlias = str | int
 
 _NUMBER = "samediff.stored"
+_FINGERPRINT = "samediff.crc32"
 _DATA_FIELDS = (
     "raw_data",
     "float_data",
@@ -68,8 +73,32 @@ class ModelSource:
         _require_kind(SDVariable | None, [*self.stored, *self.variables.values()])
         _require_kind(int, self.external)
         numbers = [stored_number(tensor) for _, tensor in all_tensors(self.model.graph)]
-        if numbers != list(range(len(self.stored))):
+        present = set(numbers)
+        if numbers != [number for number in range(len(self.stored)) if number in present]:
             raise ValueError("the stored values do not line up with the model's tensors")
+
+    def left_in(self, graph: Graph) -> ModelSource:
+        """What may be written of the file: nothing that `outputs=` or an edit has taken out."""
+        variables = {name: x for name, x in self.variables.items() if x in graph}
+        stored = [x if x is not None and x in graph else None for x in self.stored]
+        sources = (node.source for node in graph.nodes if isinstance(node.source, NodeSource))
+        names = {*variables, *(y for source in sources for y in source.proto.output if y)}
+        model = ModelProto()
+        model.CopyFrom(self.model)
+        proto = model.graph
+        model.ClearField("metadata_props")  # `graph.metadata` has taken its place
+        if any(y.name not in names for y in proto.output):
+            model.ClearField("training_info")
+        keep_only(proto.node, lambda node: not names.isdisjoint(node.output))
+        for values in (proto.input, proto.initializer, proto.value_info):
+            keep_only(values, lambda value: value.name in names)
+        keep_only(proto.quantization_annotation, lambda note: note.tensor_name in names)
+        proto.ClearField("sparse_initializer")  # their values are stored ones now
+        for y in proto.output:
+            if y.name not in names:
+                y.Clear()  # the gap tells that the graph no longer stands in for the file
+        drop_uncalled_functions(model)
+        return ModelSource(model, stored, self.external, variables)
 
 
 def _require_kind(kind: Any, values: Iterable[object]) -> None:
@@ -84,6 +113,23 @@ def make_hollow(tensor: TensorProto, number: int) -> None:
         tensor.ClearField(name)
     tensor.data_location = TensorProto.EXTERNAL
     tensor.external_data.add(key=_NUMBER, value=str(number))
+
+
+def remember_elements(tensor: TensorProto, array: Array) -> None:
+    """A small constant may hold sizes, on which the file's declarations then rest."""
+    if array.size <= MOST_KNOWN_ELEMENTS and array.dtype != STRING:
+        tensor.external_data.add(key=_FINGERPRINT, value=_fingerprint(array))
+
+
+def has_other_elements(tensor: TensorProto, array: Array) -> bool:
+    """Than those that the hollow tensor remembers, if it does."""
+    return any(
+        e.key == _FINGERPRINT and e.value != _fingerprint(array) for e in tensor.external_data
+    )
+
+
+def _fingerprint(array: Array) -> str:
+    return str(zlib.crc32(array.tobytes()))
 
 
 def stored_number(tensor: TensorProto) -> int | None:

@@ -14,9 +14,10 @@ _INTEGERS = "int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 # It runs float16 wherever it runs float32, by adding casts of its own.
 _KERNELS = {
     "float16 float32": """
-        Acos Acosh Asin Asinh Atan Atanh AveragePool Celu Conv ConvTranspose Cosh Det Elu Erf Gelu
-        GridSample HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu LpPool Mish
-        PRelu Selu Sinh Softplus Softsign Tan ThresholdedRelu""",
+        Acos Acosh Asin Asinh Atan Atanh AveragePool Celu Col2Im Conv ConvTranspose Cosh Det Elu Erf
+        GRU Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish
+        Hardmax InstanceNormalization LRN LSTM LeakyRelu LpPool MaxUnpool Mean Mish PRelu RNN Selu
+        Sinh Softplus Softsign Tan ThresholdedRelu""",
     "float16 float32 float64": """
         BatchNormalization Ceil Cos DFT Exp Floor Gemm IsInf IsNaN LayerNormalization Log LogSoftmax
         RandomNormalLike RandomUniformLike Reciprocal Round Sigmoid Sin Softmax Sqrt Tanh""",
@@ -54,12 +55,16 @@ def has_kernel(op_type: str, dtype: DataType) -> bool:
 @functools.cache
 def running_type(op_type: str, opset: int, position: int, dtype: DataType) -> DataType | None:
     """`dtype`, or else the narrowest type that holds its values, in which this input may come."""
-    schema = onnx.defs.get_schema(op_type, opset)
-    allowed = schema.inputs[min(position, len(schema.inputs) - 1)].types
     for candidate in (dtype, *_wider_types(op_type, dtype)):
-        if has_kernel(op_type, candidate) and _in_schemas(candidate) in allowed:
+        if has_kernel(op_type, candidate) and is_allowed(op_type, opset, position, candidate):
             return candidate
     return None
+
+
+def is_allowed(op_type: str, opset: int, position: int, dtype: DataType) -> bool:
+    """Whether ONNX defines the op for a tensor of this type as this input."""
+    inputs = onnx.defs.get_schema(op_type, opset).inputs
+    return not inputs or _in_schemas(dtype) in inputs[min(position, len(inputs) - 1)].types
 
 
 @functools.cache

@@ -10,27 +10,25 @@ from samediff.core.dtypes import FLOAT64, INT64, Array, is_float
 from samediff.core.errors import NotKnownYetError
 from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.onnx.export import forms  # noqa: F401  (fills FORMS)
-from samediff.formats.onnx.export.native import FORMS, NoFormError, Onnx, Written
+from samediff.formats.onnx.export.native import FORMS, NoFormError, Onnx, OpsetGraph, Written
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import nodes_needed_for
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import ControlFlow, If
 from samediff.ops.sources import Absent, IsTraining, Literal, RunNumber, StringLiteral
-from samediff.transforms.rewriting import RewritingGraph
 
 LITERALS = (Literal, StringLiteral)
 
 
-class Lowering(RewritingGraph):
+class Lowering(OpsetGraph):
     """Holds ONNX nodes, literals, conditionals, loops, and the ops that have no ONNX form.
 
     Those last are in `failures`, and are an error only if an output turns out to need them.
     """
 
     def __init__(self, opset: int) -> None:
-        super().__init__(())
-        self.opset = opset
+        super().__init__(opset)
         self.failures: dict[Node, NoFormError] = {}
 
     def settled(self, variable: SDVariable) -> SDVariable:

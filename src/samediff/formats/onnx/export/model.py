@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
@@ -9,13 +10,21 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, GraphError, UnsupportedError
 from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
+from samediff.formats.onnx.export.edits import outdated_values
 from samediff.formats.onnx.export.lowering import Lowering, is_literal
-from samediff.formats.onnx.export.native import NEWEST_OPSET, NoFormError
+from samediff.formats.onnx.export.native import NEWEST_OPSET, NoFormError, with_control_flow
+from samediff.formats.onnx.export.ranks import PossibleRanks, by_cases
 from samediff.formats.onnx.export.signature import write_signature
-from samediff.formats.onnx.export.verbatim import Verbatim, runs_correctly, verbatim
+from samediff.formats.onnx.export.verbatim import Verbatim, runs_correctly, takes, verbatim
 from samediff.formats.onnx.export.writing import Writer
-from samediff.formats.onnx.protos import domain_of, opsets_meant, subgraphs_of
-from samediff.formats.onnx.source import ModelSource, all_tensors, constant_tensor, stored_number
+from samediff.formats.onnx.protos import (
+    domain_of,
+    drop_uncalled_functions,
+    keep_only,
+    opsets_meant,
+    subgraphs_of,
+)
+from samediff.formats.onnx.source import ModelSource, NodeSource, constant_tensor, stored_number
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.reverse import Gradient
 from samediff.graph.subgraph import Subgraph
@@ -35,7 +44,9 @@ def to_model(
         raise GraphError("the graph has no outputs, so there is nothing to write. Set `outputs`.")
     if opset is not None and opset not in range(OLDEST_OPSET, NEWEST_OPSET + 1):
         raise ArgumentError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}.")
-    source = graph.source if isinstance(graph.source, ModelSource) else ModelSource(ModelProto())
+    source = ModelSource(ModelProto())
+    if isinstance(graph.source, ModelSource):
+        source = graph.source.left_in(graph)
     first = int(opset or _opset_of(source.model) or DEFAULT_OPSET)
     failures = []
     for candidate in range(first, NEWEST_OPSET + 1):
@@ -95,7 +106,11 @@ class _Export:
         self.outputs = list(dict.fromkeys(graph.outputs))
         self.lowering = Lowering(opset)
         self.lowered: dict[SDVariable, SDVariable] = {}
-        self.is_unedited = True
+        nodes = nodes_needed_for(self.outputs)
+        self.outdated = outdated_values(source, nodes)
+        self.is_unedited = self.outdated.isdisjoint(self.outputs)
+        self._ranks = PossibleRanks()
+        self._own_nodes = {tuple(node.output): node for node in source.model.graph.node}
         for x in sources_of(self.outputs):
             if x.weight is None:
                 self.lowered[x] = self.lowering.add_input(x.type)
@@ -105,16 +120,18 @@ class _Export:
             self.lowered = copy_widened(self.lowering, self.outputs, self.lowered)
             self.is_unedited = False
         else:
-            for node in nodes_needed_for(self.outputs):
+            for node in nodes:
                 self._lower(node)
         self.writer = self._named_writer()
 
     def _lower(self, node: Node) -> None:
         inputs = [self.lowered[x] for x in node.inputs]
-        source_opset = _opset_of(self.source.model) or self.opset
-        kept = verbatim(node, source_opset, self.opset, self.has_source_sizes)
+        kept, cases = self._verbatim(node), self._ranks.cases_of(node)
         if not (kept and runs_correctly(kept.source.proto, [x.type for x in inputs], self.opset)):
             outputs = self.lowering.add_node(node.op, inputs).outputs
+            if cases and self.lowering.can_never_write(outputs, inputs):
+                branched = functools.partial(by_cases, node.op, cases)
+                outputs = tuple(with_control_flow(branched, *inputs))
             # What cannot be spelled out stays as it came: another runtime may take it.
             if not (kept and self.lowering.can_never_write(outputs, inputs)):
                 self.lowered.update(zip(node.outputs, outputs))
@@ -123,6 +140,19 @@ class _Export:
         reads = zip(kept.source.reads, node.inputs)
         self.is_unedited &= all(x.name == key for key, x in reads if key and isinstance(key, str))
         self.lowered.update(zip(node.outputs, self.lowering.add_node(kept, inputs).outputs))
+
+    def _verbatim(self, node: Node) -> Verbatim | None:
+        if not isinstance(node.source, NodeSource):
+            return None
+        proto = node.source.proto
+        if self._own_nodes.get(tuple(proto.output)) != proto:
+            return None  # it was copied from another file, which has its own opset and functions
+        if not self.outdated.isdisjoint(node.outputs) and not takes(
+            proto, [x.type for x in node.inputs], self.opset
+        ):
+            return None
+        source_opset = _opset_of(self.source.model) or self.opset
+        return verbatim(node, source_opset, self.opset, self.has_source_sizes)
 
     def _named_writer(self) -> Writer:
         """Values keep their names. Where a subgraph has one too, only the signature comes first."""
@@ -148,10 +178,21 @@ class _Export:
         self._write_body(model.graph, nodes)
         needed = [x for x in self.graph.inputs if x in self.lowered]
         original = self.source.model.graph if keep_signature else GraphProto()
-        write_signature(model, self.graph, needed, original, self.is_unedited)
+        write_signature(model, self.graph, needed, original, self.is_unedited, self.outdated)
+        self._drop_unwritten(model)
         if len(model.graph.input) < len(needed) + len(model.graph.initializer):
             model.ir_version = max(model.ir_version, 4)  # before it, every weight was an input
         return model, self.writer.arrays
+
+    def _drop_unwritten(self, model: ModelProto) -> None:
+        """What the source says of parts that the outputs do not need."""
+        proto = model.graph
+        names = {x.name for x in (*proto.input, *proto.initializer)}
+        names.update(name for node in proto.node for name in node.output)
+        keep_only(proto.quantization_annotation, lambda note: note.tensor_name in names)
+        if not (self.is_unedited and names >= {y.name for y in self.source.model.graph.output}):
+            model.ClearField("training_info")
+        drop_uncalled_functions(model)
 
     def _shell(self) -> ModelProto:
         """The source's metadata and opsets, around an empty graph."""
@@ -162,7 +203,7 @@ class _Export:
             model.graph.name = "samediff"
         for name in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
             model.graph.ClearField(name)
-        entries = {entry.key: entry.value for entry in model.metadata_props} | self.graph.metadata
+        entries = self.graph.metadata
         if not all(isinstance(text, str) for entry in entries.items() for text in entry):
             raise ArgumentError(f"metadata must map strings to strings, not {entries!r:.200}.")
         helper.set_model_props(model, entries)
@@ -181,9 +222,6 @@ class _Export:
         """Each stored value goes where the source file had it: an initializer, or a `Constant`."""
         original, writer = self.source.model.graph, self.writer
         unplaced = dict.fromkeys(writer.stored)
-        for (_, tensor), x in zip(all_tensors(original), self.source.stored):
-            if x is not None and x.weight is not None:
-                self.is_unedited &= tuple(tensor.dims) == x.weight.array.shape
 
         def claim(number: int | None) -> tuple[str, Array] | None:
             x = None if number is None else self.source.stored[number]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import onnx
@@ -18,9 +18,7 @@ from samediff.graph.graph import Graph
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
-
-if TYPE_CHECKING:
-    from samediff.formats.onnx.export.lowering import Lowering
+from samediff.transforms.rewriting import RewritingGraph
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
@@ -31,6 +29,14 @@ class NoFormError(UnsupportedError):
     def __init__(self, reason: str, later: bool = False) -> None:
         super().__init__(reason)
         self.later = later
+
+
+class OpsetGraph(RewritingGraph):
+    """A graph on its way into a file of one opset."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(())
+        self.opset = opset
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,7 @@ class Onnx:
 
 
 def opset_of(graph: Graph) -> int:
-    return cast("Lowering", graph).opset
+    return cast(OpsetGraph, graph).opset
 
 
 def with_control_flow(

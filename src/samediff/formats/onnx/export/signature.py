@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
-from samediff.core.errors import SameDiffError, UnsupportedError
+from samediff.core.errors import UnsupportedError
 from samediff.core.sizes import Size, Symbol, as_symbol
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx, type_from_onnx, type_to_onnx
+from samediff.formats.onnx.export.edits import contradicts, declared_type
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 
@@ -20,6 +21,7 @@ def write_signature(
     needed: Sequence[SDVariable],
     original: GraphProto,
     is_unedited: bool,
+    outdated: Set[SDVariable],
 ) -> None:
     """Declare what the `original` did wherever that still holds, and otherwise what we infer."""
     proto = model.graph
@@ -33,8 +35,13 @@ def write_signature(
         declared = {}  # new nodes may rely on a size that the original left open
     symbols = {symbol for x in inputs for symbol in x.type.symbols}
 
+    def holds(x: SDVariable, info: ValueInfoProto) -> bool:
+        if is_unedited:  # types that we inferred for other inputs say nothing against it
+            return is_narrowed or not contradicts(x.type, info)
+        return x not in outdated and _agrees(x.type, info)
+
     def value(x: SDVariable) -> ValueInfoProto:
-        if x.name in declared and (is_unedited or _agrees(x.type, declared[x.name])):
+        if x.name in declared and holds(x, declared[x.name]):
             return declared[x.name]
         info = _inferred(x, symbols)
         if is_narrowed and declared and x not in inputs:  # its sizes are those for other inputs
@@ -60,10 +67,8 @@ def write_signature(
     if is_unedited:
         present = {name for node in proto.node for name in node.output}
         present.update(tensor.name for tensor in proto.initializer)
-        proto.value_info.extend(x for x in original.value_info if x.name in present)
-    for y in filter(_lacks_rank, proto.output):
-        # The checker insists on a shape. Runtimes read an empty one as no promise.
-        y.type.tensor_type.shape.SetInParent()
+        notes = (info for info in original.value_info if info.name in present)
+        proto.value_info.extend(x for x in notes if x.name not in graph or holds(graph[x.name], x))
 
 
 def _inferred(x: SDVariable, symbols: set[Symbol]) -> ValueInfoProto:
@@ -87,19 +92,11 @@ def _lacks_rank(value: ValueInfoProto) -> bool:
 
 
 def _agrees(kind: ValueType, declared: ValueInfoProto) -> bool:
-    """Whether nothing that we know contradicts the declaration."""
-    try:
-        theirs = type_from_onnx(declared.type)
-    except SameDiffError:  # tools that add an output often leave its type out
-        return False
-    if type(theirs) is not type(kind) or theirs.dtype != kind.dtype:
-        return False
-    if not (isinstance(kind, TensorType) and isinstance(theirs, TensorType)):
-        return True
-    if kind.shape is None or theirs.shape is None:
-        return kind.shape is None
-    return kind.rank == theirs.rank and all(
-        a == b for a, b in zip(kind.dims, theirs.dims) if isinstance(a, int) and isinstance(b, int)
+    """Whether the declaration fits what we know, and has a rank if we do."""
+    theirs = declared_type(declared)
+    has_rank = isinstance(kind, TensorType) and kind.shape is not None
+    return not (
+        theirs is None or contradicts(kind, declared) or (has_rank and _lacks_rank(declared))
     )
 
 

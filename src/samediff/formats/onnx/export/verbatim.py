@@ -9,10 +9,10 @@ from typing import Any
 import onnx
 from onnx import NodeProto, helper
 
-from samediff.core.dtypes import BFLOAT16
-from samediff.core.types import TensorType, ValueType
+from samediff.core.dtypes import BFLOAT16, FLOAT64
+from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
-from samediff.formats.onnx.export.kernels import has_kernel
+from samediff.formats.onnx.export.kernels import has_kernel, is_allowed
 from samediff.formats.onnx.export.native import Form, Written, form, opset_of
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.protos import domain_of, listed, subgraphs_of
@@ -55,7 +55,9 @@ def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Form:
     variables = [as_variable(graph, x) for x in inputs]
     kinds, opset = [x.type for x in variables], opset_of(graph)
     proto = op.proto(kinds)
-    if not (_keeps_its_meaning(proto, op.opset, opset) and runs_correctly(proto, kinds, opset)):
+    if not _keeps_its_meaning(proto, op.opset, opset):
+        return None
+    if not (takes(proto, kinds, opset) and runs_correctly(proto, kinds, opset)):
         return None
     written = Verbatim(op.name, tuple(op.infer(*kinds)), NodeSource(proto, op, tuple(proto.input)))
     return graph.add_node(written, variables).outputs
@@ -72,6 +74,21 @@ def _keeps_its_meaning(node: NodeProto, source_opset: int, opset: int) -> bool:
     }
     inner = (n for graph in subgraphs_of(node) for n in graph.node)
     return len(versions) == 1 and all(_keeps_its_meaning(n, source_opset, opset) for n in inner)
+
+
+def takes(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> bool:
+    """Whether the node is sure to be valid for inputs that it was not written for."""
+    if subgraphs_of(node):
+        return False  # they declare types and shapes of their own
+    if node.domain == "com.microsoft":
+        return not any(kind.dtype in (FLOAT64, BFLOAT16) for kind in inputs)
+    if domain_of(node) or not onnx.defs.has(node.op_type, opset):
+        return False
+    return all(
+        is_allowed(node.op_type, opset, position, kind.dtype)
+        for position, kind in enumerate(inputs[: len(node.input)])
+        if isinstance(kind, TensorType) and kind != ABSENT
+    )
 
 
 def runs_correctly(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> bool:
@@ -98,6 +115,8 @@ def runs_correctly(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> 
             return opset < 22
         case "Pow":
             return all(has_kernel("Pow", kind.dtype) for kind in inputs)
+        case "OneHot" | "MelWeightMatrix":
+            return all(kind.dtype != FLOAT64 for kind in inputs)
         case "LSTM" | "GRU" | "RNN":
             return not settings.get("layout")
     return True

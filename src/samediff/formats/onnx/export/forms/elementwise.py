@@ -7,14 +7,31 @@ import math
 
 import numpy as np
 
-from samediff.core.dtypes import BOOL, FLOAT32, FLOAT64, UINT64, is_float, working_type
+from samediff.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT64,
+    DataType,
+    is_float,
+    working_type,
+)
 from samediff.core.sizes import bounds
 from samediff.formats.onnx.datatypes import dtype_to_onnx
-from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, opset_of
+from samediff.formats.onnx.export.native import (
+    Form,
+    NoFormError,
+    Onnx,
+    form,
+    opset_of,
+    with_control_flow,
+)
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops import arithmetic, logic, transcendental
 from samediff.ops.logic import where
+from samediff.ops.looping import build_while
 from samediff.ops.transcendental import exp, log
 
 _SAME_MEANING: dict[type[DynamicCustomOp], str] = {
@@ -22,7 +39,6 @@ _SAME_MEANING: dict[type[DynamicCustomOp], str] = {
     arithmetic.Subtract: "Sub",
     arithmetic.Multiply: "Mul",
     arithmetic.Divide: "Div",
-    arithmetic.Power: "Pow",
     arithmetic.Negate: "Neg",
     arithmetic.Abs: "Abs",
     logic.Equal: "Equal",
@@ -40,6 +56,33 @@ _SAME_MEANING: dict[type[DynamicCustomOp], str] = {
 @form(*_SAME_MEANING)
 def same_meaning(op: DynamicCustomOp, *inputs: SDVariable) -> Form:
     return Onnx(_SAME_MEANING[type(op)], *inputs)
+
+
+@form(arithmetic.Power)
+def power(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+    """ONNX Runtime raises integers in float64, where they round and do not wrap."""
+    if is_float(a.dtype):
+        return Onnx("Pow", a, b)
+    known = b.tensor_type.constant
+    if known is None or known.shape != () or known < 1:
+        return with_control_flow(_by_squaring, a, b)
+    result = a
+    for bit in f"{known.item():b}"[1:]:
+        result = result * result * a if bit == "1" else result * result
+    return result
+
+
+def _by_squaring(a: SDVariable, b: SDVariable) -> list[SDVariable]:
+    def is_unfinished(exponent: SDVariable) -> SDVariable:
+        return exponent.neq(0).cast_to(INT64).sum() > 0
+
+    def step(result: SDVariable, base: SDVariable, exponent: SDVariable) -> list[SDVariable]:
+        result, half = where((exponent % 2).eq(1), result * base, result), exponent // 2
+        return [is_unfinished(half), result, base * base, half]
+
+    ones, exponent = (a + b) * 0 + 1, where(b < 0, b % 2, b)
+    result = build_while(is_unfinished(exponent), [ones, a, exponent], step)[0]
+    return [where((b < 0) & abs(a).neq(1), 0, result)]
 
 
 @form(arithmetic.Floor, arithmetic.Ceil, arithmetic.Round)
@@ -138,8 +181,21 @@ def shift(op: DynamicCustomOp, a: SDVariable, count: SDVariable) -> Form:
 def cast(op: logic.Cast, x: SDVariable) -> Form:
     if x.dtype == op.dtype:
         return x
+    if is_float(x.dtype) and op.dtype.kind in "iu":
+        return _saturated(x.cast_to(working_type(x.dtype)), op.dtype)
     is_float8 = op.dtype.name.startswith("float8")
     return Onnx("Cast", x, to=dtype_to_onnx(op.dtype), saturate=0 if is_float8 else None)
+
+
+def _saturated(x: SDVariable, dtype: DataType) -> SDVariable:
+    """ONNX leaves it open what becomes of NaN, and of a float that the integers do not reach."""
+    limits = np.iinfo(dtype)
+    low, high = x.dtype.type(limits.min), x.dtype.type(limits.max)
+    is_exact = int(high) == limits.max
+    high = high if is_exact else np.nextafter(high, low)
+    inside = where(abs(x) > 0, arithmetic.minimum(arithmetic.maximum(x, low), high), 0)
+    y = Onnx("Cast", inside, to=dtype_to_onnx(dtype)).like(x, dtype)
+    return y if is_exact else where(x > high, dtype.type(limits.max), y)
 
 
 @form(logic.Bitcast)
@@ -147,11 +203,6 @@ def bitcast(op: logic.Bitcast, x: SDVariable) -> Form:
     if x.dtype == op.dtype or {x.dtype.kind, op.dtype.kind} == {"i", "u"}:
         return x.cast_to(op.dtype)
     return Onnx("BitCast", x, to=dtype_to_onnx(op.dtype))
-
-
-@form(logic.WrapIndex)
-def wrap_index(op: DynamicCustomOp, index: SDVariable, size: SDVariable) -> Form:
-    return where(index < 0, index + size, index)
 
 
 @form(transcendental.Expm1)

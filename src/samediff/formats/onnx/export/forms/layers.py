@@ -5,15 +5,33 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from samediff.core.dtypes import is_float
+from samediff.formats.onnx.export.forms.reductions import is_nan
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.convolution import Convolution, ConvolutionTranspose, Convolving
+from samediff.ops.dense import BiasAdd, Linear
 from samediff.ops.dims import as_dims
+from samediff.ops.logic import where
 from samediff.ops.lrn import LocalResponseNormalization
 from samediff.ops.padding import PadConstant
 from samediff.ops.pooling import AveragePool, MaxPool, Pool
 from samediff.ops.shapes import move_axis
 from samediff.ops.windows import Padding, Windows, place_windows
+
+
+@form(Linear)
+def linear(op: Linear, x: SDVariable, w: SDVariable, bias: SDVariable | None = None) -> Form:
+    if x.shape is not None or w.ndim != 2:
+        return None
+    return x @ w if bias is None else BiasAdd()(x @ w, bias)
+
+
+@form(BiasAdd)
+def bias_add(op: BiasAdd, x: SDVariable, bias: SDVariable) -> Form:
+    return x + bias if x.shape is None and bias.ndim == 1 and not op.nchw else None
 
 
 @form(LocalResponseNormalization)
@@ -45,7 +63,14 @@ def pool(op: Pool, x: SDVariable) -> Form:
         geometry["ceil_mode"] = 1
     if "dilations" in geometry and any(pads):
         return None  # a window may then hold only padding, for which ONNX names no result
-    return Onnx(type(op).__name__, x, count_include_pad=counts_padding or None, **geometry)
+    if isinstance(op, AveragePool) or not is_float(x.dtype):
+        return Onnx(type(op).__name__, x, count_include_pad=counts_padding or None, **geometry)
+    # ONNX does not say that NaN wins.
+    largest, has_nan = (
+        Onnx("MaxPool", values, **geometry).giving(x.graph, op.infer(x.type))[0]
+        for values in (x, is_nan(x).cast_to(x.dtype))
+    )
+    return where(has_nan > 0, np.nan, largest)
 
 
 @form(Convolution)

@@ -9,6 +9,7 @@ from samediff.formats.onnx.export.native import Form, Onnx, form, with_control_f
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import Sign
+from samediff.ops.assertions import After, Assert
 from samediff.ops.factoring import LU, Cholesky
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import where
@@ -57,7 +58,8 @@ def solve(op: SolveMatrices, a: SDVariable, b: SDVariable) -> Form:
 def cholesky(op: DynamicCustomOp, x: SDVariable) -> Form:
     def step(k: SDVariable, m: SDVariable) -> list[SDVariable]:
         rows, columns = positions_along(m, -2), positions_along(m, -1)
-        column = where(rows < k, 0, _column(m, k) / sqrt(_row(_column(m, k), k)))
+        pivot = _row(_column(m, k), k)
+        column = where(rows < k, 0, _column(m, k) / sqrt(After()(pivot, Assert()(~(pivot <= 0)))))
         rest = where(columns > k, m - column @ transposed(column), m)
         return [where(columns.eq(k), column, rest)]
 
@@ -88,7 +90,8 @@ def _substituted(a: SDVariable, b: SDVariable, is_lower: bool) -> SDVariable:
 
     def step(done: SDVariable, a: SDVariable, x: SDVariable) -> list[SDVariable]:
         k, rows = done if is_lower else a.dim(-1) - 1 - done, positions_along(a, -2)
-        solved = _row(x, k) / _row(_column(a, k), k)
+        pivot = _row(_column(a, k), k)
+        solved = _row(x, k) / After()(pivot, Assert()(pivot.neq(0)))
         rest = where(rows > k if is_lower else rows < k, x - _column(a, k) * solved, x)
         return [a, where(rows.eq(k), solved, rest)]
 

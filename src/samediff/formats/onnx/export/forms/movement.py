@@ -12,7 +12,6 @@ from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops import shapes
 from samediff.ops.arithmetic import maximum
-from samediff.ops.assertions import After, Assert
 from samediff.ops.dims import as_dims, choose
 from samediff.ops.padding import PadConstant, fill_value
 from samediff.ops.slicing import Concat, Slice
@@ -21,14 +20,9 @@ from samediff.ops.sources import Iota
 _BEFORE_THE_FIRST = np.iinfo(INT64).min
 
 
-@form(shapes.Identity, shapes.StopGradient, After)
-def identity(op: DynamicCustomOp, x: SDVariable, *earlier: SDVariable) -> Form:
+@form(shapes.Identity, shapes.StopGradient)
+def identity(op: DynamicCustomOp, x: SDVariable) -> Form:
     return x
-
-
-@form(Assert)
-def assertion(op: DynamicCustomOp, condition: SDVariable, *shown: SDVariable) -> Form:
-    return condition.graph.literal(True)  # an ONNX model has no way to raise an error
 
 
 @form(shapes.ShapeOf)

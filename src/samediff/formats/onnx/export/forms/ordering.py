@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from samediff.core.dtypes import INT64
+import numpy as np
+
+from samediff.core.dtypes import FLOAT64, INT64, is_float
 from samediff.core.types import TensorType
-from samediff.formats.onnx.export.forms.reductions import in_signed_order
+from samediff.formats.onnx.export.forms.reductions import in_signed_order, is_nan
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
+from samediff.ops.arithmetic import minimum
 from samediff.ops.gathering import Scatter
+from samediff.ops.logic import where
 from samediff.ops.reductions import positions_along
 from samediff.ops.shapes import shape_of
 from samediff.ops.sorting import ArgSort, GroupEqual, InvertPermutation, TopK
@@ -16,15 +20,26 @@ from samediff.ops.sorting import ArgSort, GroupEqual, InvertPermutation, TopK
 
 @form(TopK)
 def top_k(op: TopK, x: SDVariable, k: SDVariable) -> Form:
-    return _top_k(x, k.reshape(1).cast_to(INT64), op.axis, op.largest)
+    count = k.reshape(1).cast_to(INT64)
+    if not is_float(x.dtype):
+        return _top_k(x, count, op.axis, op.largest)
+    keys = _with_nan_largest(x)
+    found = _top_k(keys, count, op.axis, op.largest).giving(x.graph, op.infer(keys.type, k.type))
+    return [Onnx("GatherElements", x, found[1], axis=op.axis).like(found[1], x.dtype), found[1]]
 
 
 @form(ArgSort)
 def argsort(op: ArgSort, x: SDVariable) -> Form:
-    x = in_signed_order(x)
+    x = _with_nan_largest(x) if is_float(x.dtype) else in_signed_order(x)
     kinds = [TensorType(dtype, x.shape) for dtype in (x.dtype, INT64)]
     count = shape_of(x)[op.axis].reshape(1)
     return _top_k(x, count, op.axis, op.descending).giving(x.graph, kinds)[1]
+
+
+def _with_nan_largest(x: SDVariable) -> SDVariable:
+    """Keys that sort as the floats do in samediff. ONNX gives NaN no place."""
+    wide = x.cast_to(FLOAT64)
+    return where(is_nan(wide), np.inf, minimum(wide, np.finfo(FLOAT64).max))
 
 
 def _top_k(x: SDVariable, count: SDVariable, axis: int, largest: bool) -> Onnx:

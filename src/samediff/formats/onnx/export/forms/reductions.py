@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import numpy as np
 
-from samediff.core.dtypes import INT64, UINT64, extremes, is_float
-from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
+from samediff.core.dtypes import BOOL, INT32, INT64, UINT64, extremes, is_float
+from samediff.formats.onnx.export.native import (
+    Form,
+    Onnx,
+    form,
+    native_producer,
+    opset_of,
+    with_control_flow,
+)
 from samediff.graph.variable import SDVariable
 from samediff.ops import reductions
 from samediff.ops.activations import clamp
+from samediff.ops.arithmetic import maximum
 from samediff.ops.contraction import Contract, MatMul
 from samediff.ops.dims import dim_product
+from samediff.ops.logic import where
+from samediff.ops.looping import build_while
 from samediff.ops.padding import pad_axis
 from samediff.ops.shapes import move_axis
 
@@ -42,7 +52,46 @@ def total(op: reductions.ReduceSum, x: SDVariable) -> Form:
     return sums.expand_dims(axes) if op.keepdims else sums
 
 
-@form(reductions.ReduceProd, reductions.ReduceMax, reductions.ReduceMin)
+@form(reductions.ReduceProd)
+def product(op: reductions.ReduceProd, x: SDVariable) -> Form:
+    """ONNX Runtime multiplies integers in float64 too, which is exact for sizes."""
+    if is_float(x.dtype) or x.tensor_type.known is not None or native_producer(x, "Shape"):
+        return reduce(op, x)
+    if x.shape is None and op.axes is None and not op.keepdims:
+        return op(x.reshape(-1))
+    axes = op.require_axes(op.axes, x.dims)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    sizes = [x.dim(axis) for axis in kept]
+    count = dim_product(x.dim(axis) for axis in axes)
+    rows = x.permute([*axes, *kept]).reshape([count, dim_product(sizes)])
+    products = with_control_flow(_halved_to_one_row, rows)[0].reshape(sizes)
+    return products.expand_dims(axes) if op.keepdims else products
+
+
+def _halved_to_one_row(x: SDVariable) -> list[SDVariable]:
+    def step(rows: SDVariable) -> list[SDVariable]:
+        count = x.graph.literal(0) + rows.dim(0)
+        half = maximum((count + 1) // 2, 1)
+        pairs = pad_axis(rows, 0, 0, 2 * half - count, 1).reshape([2, half, x.dim(1)])
+        return [half > 1, pairs[0] * pairs[1]]
+
+    return build_while(x.graph.literal(True), [x], step)
+
+
+@form(reductions.ReduceMax, reductions.ReduceMin)
+def extremum(op: reductions.ReduceExtremum, x: SDVariable) -> Form:
+    plain = reduce(op, x)
+    if not is_float(x.dtype) or not isinstance(plain, Onnx):
+        return plain
+    # ONNX does not say that NaN wins. Whichever sum holds one is NaN, and the others are 0.
+    nans = reductions.ReduceSum(op.axes, op.keepdims)(where(is_nan(x), x, 0))
+    return plain.giving(x.graph, op.infer(x.type))[0] - nans
+
+
+def is_nan(x: SDVariable) -> SDVariable:
+    return Onnx("IsNaN", x).like(x, BOOL)
+
+
 def reduce(op: reductions.AlongAxes, x: SDVariable) -> Form:
     if x.dtype == UINT64 and isinstance(op, reductions.ReduceExtremum):
         return op(in_signed_order(x)).cast_to(UINT64) + _HALF_RANGE
@@ -66,6 +115,10 @@ def arg_extremum(op: reductions.ArgExtremum, x: SDVariable) -> Form:
         return None
     axis = op.axis if x.shape is None else op.axis % x.ndim
     x, last = in_signed_order(x), op.last or None
+    if is_float(x.dtype):  # NaN wins, so where there is one, only NaN may be the extreme
+        flags = is_nan(x).cast_to(INT32)
+        sign = 1 if isinstance(op, reductions.ArgMax) else -1
+        x = where(flags.max(axis, keepdims=True) > 0, (flags * sign).cast_to(x.dtype), x)
     return Onnx(type(op).__name__, x, axis=axis, keepdims=op.keepdims, select_last_index=last)
 
 
