@@ -58,6 +58,11 @@ def hydra_connection() -> int | None:
         return None
 
 
+def is_open_mpi_rank() -> bool:
+    """Open MPI gives each rank a process group within its own session. Children only join that."""
+    return "OMPI_COMM_WORLD_SIZE" in os.environ and os.getpgrp() == os.getpid() != os.getsid(0)
+
+
 def _number(variable: str) -> int | None:
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else None

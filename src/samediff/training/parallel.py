@@ -18,7 +18,7 @@ import numpy as np
 from samediff.core.dtypes import Array
 from samediff.core.errors import FeedError, SameDiffError, UnsupportedError
 from samediff.graph.variable import Weight
-from samediff.training.launchers import current_launcher, hydra_connection
+from samediff.training.launchers import current_launcher, hydra_connection, is_open_mpi_rank
 
 # Before MPI 4, which Open MPI 5 lacks, the length of a message is a C int.
 LONGEST_MESSAGE = 2**31 - 1
@@ -133,6 +133,8 @@ def launched_ranks() -> Ranks | None:
             f"this process was started by {launcher.name}, but mpi4py cannot be loaded ({error}). "
             f"Install samediff[mpi], and start the job with mpiexec. {otherwise}"
         ) from None
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
     size = MPI.COMM_WORLD.size
     if not launcher.agrees_with(size):  # they would train apart, and write the same checkpoints
         raise UnsupportedError(
@@ -166,11 +168,24 @@ def _leave(process: int) -> None:
 def _watch_for_exit() -> None:
     """On import, since a rank may end while it is still reading its data."""
     atexit.register(_leave, os.getpid())
-    # Hydra overlooks a process that ends before it has started MPI, and the others wait forever.
-    if (connection := hydra_connection()) is not None:
-        os.set_inheritable(connection, False)
-        with contextlib.suppress(ImportError, RuntimeError):  # only training needs it, and says so
+    # An mpiexec may overlook a rank that ends before it has started MPI, and the rest then wait.
+    with contextlib.suppress(ImportError, RuntimeError):  # only training needs mpi4py, and says so
+        if (connection := hydra_connection()) is not None:
+            os.set_inheritable(connection, False)
             importlib.import_module("mpi4py.MPI")
+        elif is_open_mpi_rank() and "mpi4py.MPI" not in sys.modules:
+            _start_open_mpi()
+
+
+def _start_open_mpi() -> None:
+    """And no other library: under this launcher it would abort, even a job that never trains."""
+    import mpi4py
+
+    mpi4py.rc(initialize=False, finalize=True)
+    from mpi4py import MPI
+
+    if MPI.get_vendor()[0] == "Open MPI":
+        MPI.Init_thread()
 
 
 if current_launcher():
