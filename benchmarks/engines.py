@@ -45,7 +45,7 @@ def torch_inference(network, feeds):
 def samediff_training(path, batches):
     """A step of Adam on each batch's mean squared error. It gives the losses."""
     import samediff
-    from samediff.compiler.machine.linking import compiled_count
+    from samediff.compiler.llvm.linking import compiled_count
 
     graph = samediff.load(path, threads=THREADS)
     graph.make_trainable()

@@ -44,7 +44,7 @@ def peak_megabytes():
 
 def bytes_per_second():
     from samediff.backends.limits import measured_limits
-    from samediff.compiler.machine.target import current_target
+    from samediff.compiler.cpu.target import current_target
 
     return measured_limits(current_target(), THREADS).bytes
 

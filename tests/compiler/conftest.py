@@ -1,6 +1,6 @@
 import pytest
 
-from samediff.compiler.machine.target import available_levels
+from samediff.compiler.cpu.target import available_levels
 
 
 @pytest.fixture(params=available_levels() or [""])

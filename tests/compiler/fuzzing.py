@@ -25,8 +25,8 @@ from compiler.random_graphs import RandomGraph
 import samediff
 from samediff.backends.executable import prepare
 from samediff.backends.options import Options
-from samediff.compiler import winograd_choice
-from samediff.compiler.machine import runtime
+from samediff.compiler.cpu.runtime import calls
+from samediff.compiler.cpu.winograd import lowering
 from samediff.core.dtypes import is_float
 from samediff.core.errors import GradientError, ShapeError, UnsupportedError
 from samediff.graph import subgraph
@@ -92,8 +92,8 @@ class Trial:
             use_level(self.level, patch)
             if self.favours_winograd:  # which would seldom pay on images this small
                 for cost in ("_TRANSFORM_COST", "_WEIGHT_COST"):
-                    patch.setattr(winograd_choice, cost, 0)
-                patch.setattr(winograd_choice, "_MEMORY_COST", 1)
+                    patch.setattr(lowering, cost, 0)
+                patch.setattr(lowering, "_MEMORY_COST", 1)
             updates = tuple({w: new} for w, new in self.updates.items())
             task = Task(
                 tuple(self.outputs), updates, training=bool(updates), recompute=self.recomputes
@@ -242,7 +242,7 @@ def _slack(expected):
 
 
 def _work(jobs, pipe):
-    runtime._WORK_PER_THREAD = 64  # so that small kernels are shared out too
+    calls._WORK_PER_THREAD = 64  # so that small kernels are shared out too
     gc.set_threshold(50_000)
     for seed, skipped in jobs:
         signal.setitimer(signal.ITIMER_PROF, 60)  # ends a process that hangs

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from samediff.compiler.machine import target
+from samediff.compiler.cpu import target
 
 # The same IR as for that CPU, which LLVM fits to this one by splitting vectors and spilling.
 _SHAPES = {"like-avx512": (64, 32), "like-neon": (16, 32)}

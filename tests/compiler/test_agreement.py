@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import samediff
-from samediff.compiler.machine.linking import compiled_count
+from samediff.compiler.llvm.linking import compiled_count
 from samediff.core.errors import ShapeError
 from samediff.ops.convolution import Convolution
 from samediff.ops.gathering import Scatter

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import samediff
-from samediff.compiler.kernels import contraction, emission
-from samediff.compiler.kernels.kernel import KernelWriter
+from samediff.compiler.cpu.gemm import blocked
+from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.loops import scope
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.padding import PadConstant
 
@@ -42,12 +43,12 @@ ACCESSES = [
 @pytest.mark.parametrize(("access", "build", "expected"), ACCESSES)
 def test_an_access_one_element_out_is_caught(access, build, expected, shift, monkeypatch):
     np.testing.assert_array_equal(run(build), expected)
-    right = getattr(emission.Scope, access)
+    right = getattr(scope.Scope, access)
 
     def wrong(scope, memory, *rest):
         return right(scope, memory + shift * (memory.dtype == X.dtype), *rest)
 
-    monkeypatch.setattr(emission.Scope, access, wrong)
+    monkeypatch.setattr(scope.Scope, access, wrong)
     with pytest.raises(AssertionError, match=r"kernel of '.*' \(.*float32\[.*\], which has 256\."):
         run(build)
 
@@ -61,12 +62,12 @@ def test_too_little_room_of_a_kernels_own_is_caught(memory, name, monkeypatch):
 
 
 def test_bounds_follow_an_address_into_another_function(monkeypatch):
-    right = contraction.multiply_tile
+    right = blocked.multiply_tile
 
     def wrong(tile, rows, terms, *rest, **options):
         right(tile, rows, terms._replace(a=terms.a + 1), *rest, **options)
 
-    monkeypatch.setattr(contraction, "multiply_tile", wrong)
+    monkeypatch.setattr(blocked, "multiply_tile", wrong)
     with pytest.raises(AssertionError, match="touches 4 bytes at byte 32768 of its argument"):
         run_long_product()
 

@@ -8,7 +8,7 @@ from compiler.levels import LEVELS, use_level
 from compiler.oracles import convolved
 
 import samediff
-from samediff.compiler.machine.linking import compiled_count
+from samediff.compiler.llvm.linking import compiled_count
 from samediff.ops.convolution import Convolution
 
 rng = np.random.default_rng(0)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from samediff.compiler.machine.linking import compiled_count
+from samediff.compiler.llvm.linking import compiled_count
 from samediff.core.errors import ShapeError
 from samediff.graph.evaluation import evaluate_op
 from samediff.ops import Im2col, LocalResponseNormalization

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from samediff.compiler.buffers import Buffer
-from samediff.compiler.memory import plan_memory
-from samediff.compiler.steps import Keep, Move
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.steps import Keep, Move
+from samediff.compiler.schedule.memory_plan import plan_memory
 from samediff.core.sizes import Substitution, Symbol
 
 N, M = Symbol("n"), Symbol("m")

@@ -6,9 +6,9 @@ import pytest
 import scipy.special
 
 import samediff
-from samediff.compiler.machine.builder import KernelBuilder
-from samediff.compiler.machine.linking import address_of
-from samediff.compiler.machine.target import current_target
+from samediff.compiler.cpu.target import current_target
+from samediff.compiler.llvm.builder import KernelBuilder
+from samediff.compiler.llvm.linking import address_of
 from samediff.core.dtypes import INT32
 
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 1e-39, 88.7, 88.8, -87.5, -103.9, -1e30, 3e38]

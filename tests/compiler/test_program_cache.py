@@ -9,7 +9,7 @@ from onnx_import.models import parsed
 
 import samediff
 from samediff.backends import cpu
-from samediff.compiler import program_cache
+from samediff.compiler import cache
 from samediff.graph import registry
 
 rng = np.random.default_rng(0)
@@ -116,8 +116,8 @@ def test_another_version_of_onnx_may_define_an_op_otherwise(built, monkeypatch):
 
 def test_a_process_that_is_older_than_its_source_caches_no_program(built, monkeypatch):
     monkeypatch.setattr(registry, "BEGUN_AT", 0)
-    digest = program_cache._compiler_digest.__wrapped__
-    monkeypatch.setattr(program_cache, "_compiler_digest", digest)
+    digest = cache._compiler_digest.__wrapped__
+    monkeypatch.setattr(cache, "_compiler_digest", digest)
     for _ in range(2):
         np.testing.assert_array_equal(run(lambda g, x: -x), -X)
     assert len(built) == 2

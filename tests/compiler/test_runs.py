@@ -7,11 +7,11 @@ from service.support import W, check, dense_layer, rng
 import samediff
 from samediff.backends.executable import prepare
 from samediff.backends.options import Options
-from samediff.compiler.lowering import Settings, lower
-from samediff.compiler.machine.linking import compiled_count
-from samediff.compiler.machine.target import current_target
+from samediff.compiler.cpu.target import current_target
+from samediff.compiler.ir.steps import Launch, Repeat
+from samediff.compiler.llvm.linking import compiled_count
+from samediff.compiler.passes.lowering import Settings, lower
 from samediff.compiler.program import build_program
-from samediff.compiler.steps import Launch, Repeat
 from samediff.graph.task import Task
 
 

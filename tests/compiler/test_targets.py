@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import samediff
-from samediff.compiler.lowering import Settings, lower
-from samediff.compiler.machine import target as targets
-from samediff.compiler.machine.builder import KernelBuilder
-from samediff.compiler.machine.objects import assembly_of
-from samediff.compiler.machine.target import Target
+from samediff.compiler.cpu import target as targets
+from samediff.compiler.cpu.target import Target
+from samediff.compiler.llvm.builder import KernelBuilder
+from samediff.compiler.llvm.objects import assembly_of
+from samediff.compiler.passes.lowering import Settings, lower
 from samediff.compiler.program import build_program
 from samediff.core.dtypes import FLOAT32
 from samediff.graph.task import Task

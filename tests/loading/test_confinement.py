@@ -11,7 +11,7 @@ from onnx_import.models import parsed
 from tf import graphs as tf
 
 import samediff
-from samediff.compiler.machine import objects
+from samediff.compiler.llvm import objects
 
 W = np.arange(600, dtype=np.float32)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 2400\n"

@@ -6,7 +6,7 @@ import stat
 import pytest
 from service.support import batch, check, dense_layer, finish, posix_only, start
 
-from samediff.compiler.machine import cache, objects
+from samediff.compiler.llvm import disk_cache, objects
 
 KEY = f"{1:064x}"
 
@@ -14,8 +14,8 @@ KEY = f"{1:064x}"
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMEDIFF_CACHE_DIR", str(tmp_path))
-    cache.write(KEY, b"code")
-    assert cache.read(KEY) == b"code"
+    disk_cache.write(KEY, b"code")
+    assert disk_cache.read(KEY) == b"code"
     return tmp_path / "code"
 
 
@@ -60,8 +60,8 @@ def test_an_unwritable_cache_changes_no_result(tmp_path):
 def test_an_entry_that_is_no_file_is_a_miss(make, folder):
     (folder / KEY).unlink()
     make(folder / KEY)
-    assert cache.read(KEY) is None
-    cache.write(KEY, b"code")
+    assert disk_cache.read(KEY) is None
+    disk_cache.write(KEY, b"code")
     assert os.listdir(folder) == [KEY]
 
 
@@ -71,20 +71,22 @@ def test_the_cache_is_private(folder, monkeypatch):
     for path, mode in modes.items():
         assert stat.S_IMODE(path.stat().st_mode) == mode
         path.chmod(mode | 0o020)
-        assert cache.read(KEY) is None
+        assert disk_cache.read(KEY) is None
         path.chmod(mode)
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
-    assert cache.read(KEY) is None
+    assert disk_cache.read(KEY) is None
 
 
 def test_the_cache_keeps_what_was_used_last_and_what_is_not_its_own(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 10 * 4096)
-    numbers = range(cache.BYTES_PER_TRIM - 20, cache.BYTES_PER_TRIM + 1)  # only the last trims
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 10 * 4096)
+    numbers = range(
+        disk_cache.BYTES_PER_TRIM - 20, disk_cache.BYTES_PER_TRIM + 1
+    )  # only the last trims
     keys = [f"{number:064x}" for number in numbers]
     for name in ("notes.txt", f"{KEY}dead.part"):
         (folder / name).write_text("old")
         os.utime(folder / name, (0, 0))
     for second, key in enumerate(keys, 1):
-        cache.write(key, b"code")
+        disk_cache.write(key, b"code")
         os.utime(folder / key, (second, second))
     assert set(os.listdir(folder)) == {"notes.txt", KEY, *keys[-10:]}

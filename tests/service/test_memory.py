@@ -10,8 +10,8 @@ import pytest
 from service.support import W, batch, in_own_process
 
 import samediff
-from samediff.compiler.machine import linking
-from samediff.compiler.machine.linking import compiled_count
+from samediff.compiler.llvm import linking
+from samediff.compiler.llvm.linking import compiled_count
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 

@@ -27,7 +27,7 @@ from service.support import (
 )
 
 import samediff
-from samediff.compiler.machine.linking import llvm
+from samediff.compiler.llvm.linking import llvm
 
 pytestmark = posix_only
 

@@ -20,12 +20,12 @@ from samediff.backends.options import Options
 from samediff.backends.reference import ReferenceExecutable
 from samediff.backends.specialising import Specialisation, inputs_to_pin, specialise
 from samediff.backends.workspace import Workspace
-from samediff.compiler.lowering import Settings, lower
-from samediff.compiler.machine import frame as cells
-from samediff.compiler.machine.pool import MOST_THREADS, default_threads
-from samediff.compiler.machine.target import current_target
+from samediff.compiler.cache import ProgramEntry
+from samediff.compiler.cpu.runtime import frame as cells
+from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
+from samediff.compiler.cpu.target import current_target
+from samediff.compiler.passes.lowering import Settings, lower
 from samediff.compiler.program import build_program
-from samediff.compiler.program_cache import ProgramEntry
 from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock

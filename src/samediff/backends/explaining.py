@@ -17,9 +17,9 @@ from samediff.formats.files import replacing
 
 if TYPE_CHECKING:
     from samediff.backends.limits import Limits
-    from samediff.compiler.machine.target import Target
+    from samediff.compiler.cpu.target import Target
+    from samediff.compiler.ir.steps import HostStep, Launch
     from samediff.compiler.program import Program
-    from samediff.compiler.steps import HostStep, Launch
 
 # Each step of a run, with the time at which it ended.
 Trace: TypeAlias = "list[tuple[Launch | HostStep, float]]"

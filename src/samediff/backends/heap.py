@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from samediff.backends.allocation import aligned_bytes, array_at
-from samediff.compiler.machine.linked_lists import CONTENT, PREVIOUS, RANK, SHAPE
+from samediff.compiler.cpu.runtime.linked_lists import CONTENT, PREVIOUS, RANK, SHAPE
 from samediff.core.dtypes import Array, DataType
 from samediff.core.lists import TensorList
 

@@ -13,11 +13,11 @@ from samediff.backends.feeds import handed_over
 from samediff.backends.packed_weights import Edition, Packing
 from samediff.backends.paging import Preparing
 from samediff.backends.workspace import Workspace
-from samediff.compiler.buffers import Buffer
-from samediff.compiler.machine import frame as cells
-from samediff.compiler.machine.pool import POOL
+from samediff.compiler.cpu.runtime import frame as cells
+from samediff.compiler.cpu.runtime.pool import POOL
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.steps import Boxed
 from samediff.compiler.program import Program
-from samediff.compiler.steps import Boxed
 from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError
 from samediff.core.locks import GraphLock

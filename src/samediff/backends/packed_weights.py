@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from samediff.backends.allocation import aligned_bytes
-from samediff.compiler.preparation import Preparation, Recipe
+from samediff.compiler.cpu.preparation import Preparation, Recipe
 from samediff.core.dtypes import Array
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from samediff.backends.workspace import Workspace
-from samediff.compiler.machine import frame as cells
+from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.program import Program
 from samediff.core.dtypes import Array
 from samediff.graph.variable import Weight

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from samediff.compiler.lowered_ops import Region
+from samediff.compiler.ir.ops import Region
 from samediff.core.sizes import Size, Symbol, as_symbol
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.composite import CompositeOp

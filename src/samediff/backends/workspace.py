@@ -12,14 +12,14 @@ import numpy as np
 from samediff.backends.allocation import aligned_bytes, array_at
 from samediff.backends.explaining import Trace
 from samediff.backends.heap import Heap
-from samediff.compiler.buffers import Buffer
-from samediff.compiler.driver import Driver
-from samediff.compiler.machine import frame as cells
-from samediff.compiler.machine.entry import entry_for
-from samediff.compiler.machine.linking import address_of
-from samediff.compiler.machine.pool import POOL
-from samediff.compiler.machine.target import Target
-from samediff.compiler.steps import Boxed, HostStep, Linked, Place
+from samediff.compiler.cpu.driver import Driver
+from samediff.compiler.cpu.runtime import frame as cells
+from samediff.compiler.cpu.runtime.entry import entry_for
+from samediff.compiler.cpu.runtime.pool import POOL
+from samediff.compiler.cpu.target import Target
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.steps import Boxed, HostStep, Linked, Place
+from samediff.compiler.llvm.linking import address_of
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array
 from samediff.core.errors import ShapeError

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from samediff.compiler.buffers import Buffer
-from samediff.compiler.driver import Driver
-from samediff.compiler.lowered_ops import Region
-from samediff.compiler.lowering import RUN_NUMBER
-from samediff.compiler.machine.target import Target
-from samediff.compiler.preparation import Preparation, build_preparation
-from samediff.compiler.scheduling import Scheduler
-from samediff.compiler.steps import Boxed, Keep, OpStep, Place, Step, all_steps
+from samediff.compiler.cpu.driver import Driver
+from samediff.compiler.cpu.preparation import Preparation, build_preparation
+from samediff.compiler.cpu.target import Target
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.ops import Region
+from samediff.compiler.ir.steps import Boxed, Keep, OpStep, Place, Step, all_steps
+from samediff.compiler.passes.lowering import RUN_NUMBER
+from samediff.compiler.schedule.order import Scheduler
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
 

@@ -1,0 +1,126 @@
+"""Whole programs in the disk cache, so that a graph that was compiled before needs no pass.
+
+They are pickles. The cache is trusted that far in any case, since it holds machine code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import io
+import pickle
+import sys
+import time
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from types import FunctionType
+from typing import Any, cast
+
+import ml_dtypes
+import numpy as np
+
+from samediff.compiler.ir.buffers import THREADS
+from samediff.compiler.llvm import disk_cache
+from samediff.compiler.passes.lowering import RUN_NUMBER, Settings
+from samediff.compiler.program import Program
+from samediff.core.types import ValueType
+from samediff.graph import registry
+from samediff.graph.editing import stored_type
+from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.task import Task
+from samediff.graph.variable import Weight
+
+# Those whose code the key accounts for. What a user's op does may change under the same name.
+_KNOWN_PACKAGES = ("samediff", "numpy", "ml_dtypes", "builtins")
+
+
+class ProgramEntry:
+    """The place in the cache of one task, for inputs of these types."""
+
+    def __init__(self, task: Task, kinds: Sequence[ValueType], settings: Settings) -> None:
+        weights = {x: cast(Weight, x.weight) for x in task.stored}
+        # What a program refers to but does not own.
+        self._outside = [THREADS, RUN_NUMBER, *weights.values()]
+        self._key: str | None = None
+        # All that lowering can see. Of a weight that is its type, with a small constant's elements.
+        identity = (
+            Subgraph.between([*task.inputs, *weights], [*task.results, *task.new_values]),
+            [(x.name, kind) for x, kind in zip(task.inputs, kinds)],
+            [(x.name, w, stored_type(w.array, x.variable_type)) for x, w in weights.items()],
+            (len(task.outputs), [len(group) for group in task.updates], task.recompute),
+            settings,
+            # Its schemas define some ops, and it is loaded wherever a graph has one of those.
+            getattr(sys.modules.get("onnx"), "__version__", None),
+        )
+        with contextlib.suppress(pickle.PicklingError, RecursionError, OSError):
+            if (compiler := _compiler_digest()) is not None:
+                outline = self._pickled(_Outliner, identity)
+                self._key = hashlib.sha256(compiler + outline).hexdigest()
+
+    def read(self) -> Program | None:
+        if self._key is None or (content := disk_cache.read(self._key)) is None:
+            return None
+        unpickler = _Unpickler(zlib.decompress(content), self._outside)
+        return cast(Program, unpickler.load())
+
+    def write(self, program: Program) -> None:
+        if self._key is not None:
+            with contextlib.suppress(pickle.PicklingError, RecursionError):
+                disk_cache.write(self._key, zlib.compress(self._pickled(_Pickler, program), 1))
+
+    def _pickled(self, kind: type[_Pickler], value: object) -> bytes:
+        kind(file := io.BytesIO(), self._outside).dump(value)
+        return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, outside: Sequence[object]) -> None:
+        super().__init__(file)
+        self._numbers = {id(x): number for number, x in enumerate(outside)}
+
+    def persistent_id(self, x: object) -> int | None:
+        return self._numbers.get(id(x))
+
+    def reducer_override(self, x: Any) -> Any:
+        if isinstance(x, Step):  # without its source, which only an exporter reads
+            return Step, (x.op, x.inputs, x.output_count, x.name)
+        return NotImplemented
+
+
+class _Outliner(_Pickler):
+    """Its output is only hashed. It leaves out what objects have cached, which varies."""
+
+    def reducer_override(self, x: Any) -> Any:
+        if isinstance(x, type | FunctionType):
+            if x.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
+                raise pickle.PicklingError(x.__qualname__)
+        elif dataclasses.is_dataclass(x) and not isinstance(x, Step):
+            return type(x), tuple(getattr(x, field.name) for field in dataclasses.fields(x))
+        return super().reducer_override(x)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, outside: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._outside = outside
+
+    def persistent_load(self, number: int) -> object:
+        return self._outside[number]
+
+
+@functools.cache
+def _compiler_digest() -> bytes | None:
+    """Of the package's source, and of the versions that fold constants and read pickles.
+
+    None if an upgrade or an edit has come since the import: that is not the code that runs.
+    """
+    digest = hashlib.sha256(f"{sys.version} {np.__version__} {ml_dtypes.__version__}".encode())
+    for path in (here := Path(__file__), *sorted(here.parents[1].rglob("*.py"))):
+        digest.update(path.read_bytes())
+        status = path.stat()
+        if any(registry.BEGUN_AT < at <= time.time() for at in (status.st_mtime, status.st_ctime)):
+            return None
+    return digest.digest()

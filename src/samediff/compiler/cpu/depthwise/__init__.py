@@ -1,0 +1,1 @@
+"""Convolutions in which each channel reads only itself, or a small group."""

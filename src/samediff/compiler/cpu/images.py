@@ -1,0 +1,48 @@
+"""Channels-last images, as the generators for windows read them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.ir.expressions import Load
+from samediff.compiler.llvm.values import Pointer, Value
+from samediff.core.sizes import Shape, Size, Symbol, as_symbol
+
+
+class Images(NamedTuple):
+    """[group, batch, *sizes, channel] in memory, channels adjacent: the `element` at `place`."""
+
+    element: Load
+    place: Shape
+    shape: Shape
+
+    @property
+    def channels(self) -> int:
+        return cast(int, self.shape[-1])
+
+    def zeros(self, k: KernelWriter) -> Pointer:
+        """A pixel to stand for those outside the images."""
+        pixel = k.scratch(self.element.dtype, self.channels)
+        with k.loop(self.channels) as channel:
+            pixel[channel] = 0
+        return pixel
+
+    def pixel(self, k: KernelWriter, place: Sequence[Value]) -> Pointer:
+        """Where the channels at [group, batch, *position] begin."""
+        offset = k.size(self.element.offset, bindings_of(self.place, [*place, k.index(0)]))
+        return k.pointer(self.element.buffer) + offset
+
+    def address(self, pixel: Sequence[Value], zeros: Pointer) -> Value:
+        """That of a pixel, or of `zeros` if it is outside."""
+        k = cast(KernelWriter, zeros.k)
+        margins = (at | (k.size(size - 1) - at) for at, size in zip(pixel[1:], self.shape[1:]))
+        inside = self.pixel(k, pixel).address
+        return (functools.reduce(Value.__or__, margins) < 0).select(zeros.address, inside)
+
+
+def bindings_of(index: Sequence[Size], values: Sequence[Value]) -> dict[Symbol, Value]:
+    """An axis of size 1 has no symbol."""
+    return {s: value for s, value in zip(map(as_symbol, index), values) if s is not None}

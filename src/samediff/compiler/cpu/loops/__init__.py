@@ -1,0 +1,1 @@
+"""Loop nests: elementwise ops, views, reductions, and the epilogues of all other kernels."""

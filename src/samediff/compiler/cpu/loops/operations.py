@@ -1,0 +1,144 @@
+"""The machine code of each elementwise primitive."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+from samediff.compiler.llvm import vector_math
+from samediff.compiler.llvm.sizes import floor_divide
+from samediff.compiler.llvm.storage import from_memory, memory_type, rounded, to_memory
+from samediff.compiler.llvm.values import Value
+from samediff.core.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DataType,
+    is_float,
+    working_type,
+)
+from samediff.ops import arithmetic, logic, transcendental
+from samediff.ops.elementwise import Elementwise
+
+
+def larger(a: Value, b: Value) -> Value:
+    if a.dtype == BOOL:
+        return a | b
+    a, b = (b, a) if a.number is not None else (a, b)
+    return a.max(b) if _cannot_be_nan(b) else b.ne(b).select(b, a.max(b))
+
+
+def smaller(a: Value, b: Value) -> Value:
+    if a.dtype == BOOL:
+        return a & b
+    a, b = (b, a) if a.number is not None else (a, b)
+    return a.min(b) if _cannot_be_nan(b) else b.ne(b).select(b, a.min(b))
+
+
+def _cannot_be_nan(x: Value) -> bool:
+    return x.dtype.kind != "f" or (x.number is not None and x.number == x.number)
+
+
+def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient is derived from the exact remainder, so that the two agree."""
+    a, b = a.matched(b)
+    rest = a.k.pure(f"frem {a}, {b.name}", a.dtype, a.lanes, a, b)
+    crosses = rest.ne(0) & ((rest < 0) ^ (b < 0))
+    quotient = ((a - rest) / b).intrinsic("rint") - crosses.convert(a.dtype)
+    rest = crosses.select(rest + b, rest).intrinsic("copysign", b)
+    return b.eq(0).select(a / b, quotient), rest
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    return _float_divmod(a, b)[0] if a.dtype.kind == "f" else floor_divide(a, b)
+
+
+def _floor_mod(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        return _float_divmod(a, b)[1]
+    return b.eq(0).select(0, a - floor_divide(a, b) * b)
+
+
+def _absolute(x: Value) -> Value:
+    return x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x)
+
+
+def _rounding(intrinsic: str) -> Callable[[Value], Value]:
+    return lambda x: x.intrinsic(intrinsic) if x.dtype.kind == "f" else x
+
+
+def _rounded_to_odd(x: Value) -> Value:
+    """A float64 cut to a float32's digits, in such a way that it rounds to the same float16."""
+    bits, dropped = x.bits_as(INT64), 2**29 - 1
+    return ((bits | ((bits & dropped) + dropped)) & ~dropped).bits_as(FLOAT64)
+
+
+def _fits_shift(count: Value) -> Value:
+    return (count >= 0) & (count < count.dtype.itemsize * 8)
+
+
+def _shift_right(a: Value, count: Value) -> Value:
+    gone = a >> (a.dtype.itemsize * 8 - 1) if a.dtype.kind == "i" else 0
+    return _fits_shift(count).select(a >> count, gone)
+
+
+_OPERATIONS: dict[type[Elementwise], Callable[..., Value]] = {
+    arithmetic.Abs: _absolute,
+    arithmetic.Add: operator.add,
+    arithmetic.Divide: operator.truediv,
+    arithmetic.Floor: _rounding("floor"),
+    arithmetic.FloorDivide: _floor_divide,
+    arithmetic.FloorMod: _floor_mod,
+    arithmetic.Maximum: larger,
+    arithmetic.Minimum: smaller,
+    arithmetic.Multiply: operator.mul,
+    arithmetic.Negate: operator.neg,
+    arithmetic.Round: _rounding("rint"),
+    arithmetic.Subtract: operator.sub,
+    logic.And: operator.and_,
+    logic.Equal: Value.eq,
+    logic.Less: operator.lt,
+    logic.LessEqual: operator.le,
+    logic.Or: operator.or_,
+    logic.ShiftLeft: lambda a, count: _fits_shift(count).select(a << count, 0),
+    logic.ShiftRight: _shift_right,
+    logic.Where: Value.select,
+    logic.Xor: operator.xor,
+    transcendental.Sqrt: lambda x: x.intrinsic("sqrt"),
+}
+
+# The functions of the C library that have a vector form here, for float32.
+_ELEMENTARY = {
+    name: getattr(vector_math, name)
+    for name in ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos")
+}
+
+
+def has_machine_code(op: Elementwise, dtype: DataType) -> bool:
+    if type(op) in _OPERATIONS or isinstance(op, logic.Cast | logic.Bitcast | logic.WrapIndex):
+        return True
+    return op.c_function is not None and is_float(dtype)
+
+
+def cost_of(op: Elementwise) -> int:
+    """Roughly how many simple instructions it takes, for one element."""
+    return 1 if op.c_function is None else 16 if op.c_function in _ELEMENTARY else 200
+
+
+def apply(op: Elementwise, operands: Sequence[Value], source: DataType, result: DataType) -> Value:
+    """`source` is the data type of the first operand."""
+    x = operands[0]
+    if isinstance(op, logic.Bitcast):
+        return from_memory(to_memory(x, source).bits_as(memory_type(result)), result)
+    if isinstance(op, logic.Cast):
+        is_halved = (source, result) == (FLOAT64, FLOAT16)
+        value = (_rounded_to_odd(x) if is_halved else x).convert(working_type(result))
+    elif type(op) in _OPERATIONS:
+        value = _OPERATIONS[type(op)](*operands)
+    elif op.c_function in _ELEMENTARY and x.dtype == FLOAT32:
+        value = _ELEMENTARY[op.c_function](*operands)
+    else:
+        value = vector_math.from_library(str(op.c_function), *operands)
+    return rounded(value, result)

@@ -1,0 +1,1 @@
+"""Convolutions with a fraction of the multiplications, by Winograd's minimal filtering."""

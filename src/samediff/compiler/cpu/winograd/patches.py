@@ -1,0 +1,183 @@
+"""Winograd's patches: where they lie on an image, and their transforms along all axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from samediff.compiler.cpu.gemm.inner_loop import CACHE_LINE, Tile
+from samediff.compiler.cpu.images import Images
+from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.winograd.guard import Guard
+from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
+from samediff.compiler.llvm.values import POINTER, Pointer, Value
+from samediff.core.dtypes import INT32, INT64
+from samediff.core.sizes import Shape, Size, ceildiv, product
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The patches that cover a convolution's `counts` outputs, for each of `batch` images."""
+
+    filterings: tuple[Filtering, ...]
+    batch: Size
+    counts: Shape
+    before: Shape
+    # Outputs this far apart read the same inputs, so each remainder has patches of its own.
+    dilations: tuple[int, ...]
+
+    @property
+    def grid(self) -> list[Size]:
+        axes = zip(self.counts, self.filterings, self.dilations)
+        return [ceildiv(count, f.outputs * step) * step for count, f, step in axes]
+
+    @property
+    def count(self) -> Size:
+        return self.batch * product(self.grid)
+
+    @property
+    def kernel(self) -> list[int]:
+        return [filtering.taps for filtering in self.filterings]
+
+    @property
+    def points(self) -> int:
+        return math.prod(filtering.products for filtering in self.filterings)
+
+
+class PatchWriter:
+    """Points are numbered row-major. Callers get a number in two parts, the second fixed."""
+
+    def __init__(
+        self, k: KernelWriter, tile: Tile, patches: Patches, images: Images, block: int
+    ) -> None:
+        """It remembers where the pixels of the last `block` patches lie."""
+        self.k, self._tile, self._patches, self._images = k, tile, patches, images
+        self._sides = [filtering.products for filtering in patches.filterings]
+        self._stage = k.scratch(tile.dtype, patches.points * tile.columns)
+        self._addresses = k.scratch(INT64, block * patches.points).of(POINTER)
+        self.zeros = images.zeros(k)
+
+    def pixels(self, row: Value) -> Pointer:
+        """For each point of a patch of the block, the address of its pixel, or of `zeros`."""
+        return self._addresses + row * self._patches.points
+
+    def staged(self, start: Value, step: int = 0) -> Pointer:
+        """Room for a tile's width at each point, where a transform may leave its results."""
+        return self._stage + start * self._tile.columns + step * self._tile.columns
+
+    def corner(self, patch: Value) -> list[Value]:
+        """The batch entry of a patch, and its first output's position."""
+        corner, p = [], self._patches
+        for count, filtering, step in list(zip(p.grid, p.filterings, p.dilations))[::-1]:
+            patch, place = divmod(patch, self.k.size(count))
+            corner.append(place // step * (filtering.outputs * step) + place % step)
+        return [patch, *corner[::-1]]
+
+    @contextmanager
+    def positions(self, extents: Sequence[Value | int]) -> Iterator[tuple[list[Value], Value]]:
+        """Loops over part of a patch, giving the coordinates and the point's number."""
+        with ExitStack() as loops:
+            coordinates = [loops.enter_context(self.k.loop(extent)) for extent in extents]
+            strides = (math.prod(self._sides[axis + 1 :]) for axis in range(len(extents)))
+            yield coordinates, sum(map(Value.__mul__, coordinates, strides), self.k.index(0))
+
+    def transform_back(self, stage: Stage, products: Pointer, stride: int) -> Guard:
+        """From a tile's width at each point to `staged`. The guard says which results hold."""
+        lanes, filterings = self._tile.columns, self._patches.filterings
+
+        def read(start: Value, step: int) -> Value:
+            return (products + start * stride + step * stride).load(lanes)
+
+        watched = itertools.product(*(filtering.telling_points for filtering in filterings))
+        points = (int(np.ravel_multi_index(point, self._sides)) for point in watched)
+        guard = Guard(filterings, stage, (read(self.k.index(0), point) for point in points))
+        self._transform(stage, lanes, read, self.staged)
+        return guard
+
+    def _transform(
+        self,
+        stage: Stage,
+        lanes: int,
+        read: Callable[[Value, int], Value],
+        write: Callable[[Value, int], Pointer],
+    ) -> None:
+        """Along one axis after another."""
+        filterings = self._patches.filterings
+
+        def staged(start: Value, step: int) -> Pointer:
+            return self._stage + start * lanes + step * lanes
+
+        extents = [filtering.inputs_of(stage) for filtering in filterings]
+        for axis, filtering in enumerate(filterings):
+            stride, is_last = math.prod(self._sides[axis + 1 :]), axis == len(filterings) - 1
+            steps, extents[axis] = range(0, extents[axis] * stride, stride), 1
+            with self.positions(extents) as (_, start):
+                line = [staged(start, i).load(lanes) if axis else read(start, i) for i in steps]
+                results = filtering.apply(stage, line)
+                for i, result in enumerate(results):
+                    (write if is_last else staged)(start, i * stride).store(result)
+            extents[axis] = len(results)
+
+    def transform_images(
+        self,
+        stage: Stage,
+        group: Value,
+        patch: Value,
+        row: Value,
+        target: Callable[[Value], Pointer],
+        point_stride: Value,
+        span: tuple[Value, Value] | None = None,
+        occupied: Pointer | None = None,
+    ) -> None:
+        """One patch, which is that `row` of the block, with zeros beyond the images.
+
+        `target` locates a channel's first point. A `span` limits it to the channels of some panels.
+        For each channel, `occupied` gets an int32 that is 0 only if the patch is all zeros.
+        """
+        k, tile, pixels = self.k, self._tile, self.pixels(row)
+        entry, *corner = self.corner(patch)
+        before = self._patches.before if stage == "inputs" else [0] * len(corner)
+        extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
+        with self.positions(extents) as (steps, point):
+            axes = zip(corner, before, steps, self._patches.dilations)
+            place = [entry, *(at - k.size(b) + step * apart for at, b, step, apart in axes)]
+            pixels[point] = self._images.address([group, *place], self.zeros)
+
+        def transform(channel: Value, lanes: int) -> None:
+            bits = k.variable(k.constant(0, INT32).splat(lanes))
+
+            def read(start: Value, step: int) -> Value:
+                value = (Pointer((pixels + start)[step], tile.dtype) + channel).load(lanes)
+                if occupied is not None:
+                    bits.value |= value.bits_as(INT32)
+                return value
+
+            def write(start: Value, step: int) -> Pointer:
+                return target(channel) + start * point_stride + point_stride * step
+
+            self._transform(stage, lanes, read, write)
+            if occupied is not None:
+                (occupied + channel).store(bits.value << 1)
+
+        channels, done = self._images.channels, 0
+        start, stop = span or (k.index(0), k.index(channels))
+        # Wide vectors first. What is left at the end is one vector, of whatever width.
+        for lanes in [2 * tile.lanes] * (tile.vectors % 2 == 0) + [tile.lanes]:
+            first, done = done, channels - channels % lanes
+            if first < done:
+                with k.loop(start.max(first), stop.min(done), lanes) as channel:
+                    transform(channel, lanes)
+        if done < channels:
+            with k.when(stop > done):
+                transform(k.index(done), channels - done)
+
+
+def spaced_out(count: int) -> int:
+    """Room for so many float32 in an odd number of cache lines, so that points share no set."""
+    line = CACHE_LINE // 4
+    return (-(-count // line) | 1) * line

@@ -1,0 +1,97 @@
+"""Slabs: the parts of large values that a pipeline takes through all its kernels at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samediff.compiler.ir.buffers import SLAB_NUMBERS, Buffer
+from samediff.compiler.passes.elements import Index, loop_index
+from samediff.core.sizes import Shape, Size, Symbol, as_symbol, ceildiv, minimum, product
+
+# The rows of a slab: a multiple of every tile's height, and of an even number of them.
+_ROWS = 48
+
+
+class OutsideSlabError(Exception):
+    """A kernel wants an element from another slab, so it cannot be part of a pipeline."""
+
+
+@dataclass(frozen=True)
+class Slab:
+    """One position along each of the leading `axes`, or `rows` positions along the last of them.
+
+    Without axes, it is the whole value.
+    """
+
+    axes: Shape = ()
+    rows: int = 1
+
+    @classmethod
+    def of_rows(cls, axes: Shape) -> Slab:
+        """If their number is known, all slabs have as many rows where they can."""
+        divisors = (n for n in range(2 * _ROWS, _ROWS // 2, -1) if axes[-1] % n == 0)
+        return cls(axes, next(divisors, _ROWS))
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return (*[1] * (len(self.axes) - 1), self.rows)[: len(self.axes)]
+
+    @property
+    def grid(self) -> dict[Symbol, Size]:
+        """The symbols that number the slabs, and how far each goes."""
+        counts = zip(SLAB_NUMBERS, map(ceildiv, self.axes, self.lengths))
+        return {number: count for number, count in counts if count != 1}
+
+    @functools.cached_property
+    def corner(self) -> Index:
+        steps = zip(SLAB_NUMBERS, self.lengths)
+        return tuple(number.size * step if number in self.grid else 0 for number, step in steps)
+
+    @functools.cached_property
+    def extents(self) -> Shape:
+        return tuple(
+            length if size % length == 0 else minimum(size - start, length)
+            for size, start, length in zip(self.axes, self.corner, self.lengths)
+        )
+
+    @property
+    def count(self) -> Size:
+        return product(self.grid.values())
+
+    def index(self, shape: Shape) -> Index:
+        """An index that ranges over this slab of a value."""
+        if shape[: len(self.axes)] != self.axes:
+            raise OutsideSlabError
+        steps = loop_index((*self.extents, *shape[len(self.axes) :]))
+        return (
+            *(start + step for start, step in zip(self.corner, steps)),
+            *steps[len(self.axes) :],
+        )
+
+    def holding(self, whole: Buffer) -> Buffer:
+        """A buffer for this slab alone."""
+        if not self.axes:
+            return whole
+        if whole.shape[: len(self.axes)] != self.axes:
+            raise OutsideSlabError
+        shape = (*self.lengths, *whole.shape[len(self.axes) :])
+        return SlabBuffer(whole.dtype, shape, whole.order, slab=self)
+
+
+WHOLE = Slab()
+
+
+@dataclass(frozen=True, eq=False)
+class SlabBuffer(Buffer):
+    """It is indexed as the whole value is. Each thread has its own."""
+
+    slab: Slab = WHOLE
+
+    def offset(self, index: Sequence[Size]) -> Size:
+        steps = [i - start for i, start in zip(index, self.slab.corner)]
+        for step, size in zip(steps, self.slab.extents):
+            if step != 0 and ((symbol := as_symbol(step)) is None or symbol.extent != size):
+                raise OutsideSlabError
+        return super().offset([*steps, *index[len(steps) :]])

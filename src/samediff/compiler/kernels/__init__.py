@@ -1,1 +1,0 @@
-"""The generators that write one kernel each."""

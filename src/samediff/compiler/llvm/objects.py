@@ -1,0 +1,135 @@
+"""Turns functions of LLVM IR into object code: on several threads, and through the disk cache."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite.binding import ffi
+
+from samediff.compiler.cpu.target import Target
+from samediff.compiler.llvm import disk_cache
+from samediff.compiler.llvm.builder import Function
+
+# Each takes some megabytes, and parsing stays on one at a time.
+_MOST_THREADS = 6
+# LLVM's passes recurse, and expect as much stack as a main thread has.
+_STACK_BYTES = 2**23
+
+_idle_machines: dict[tuple[Target, int], list[Any]] = {}
+
+
+def object_codes(functions: Sequence[Function], threads: int) -> list[bytes]:
+    codes = {function: disk_cache.read(_key(function)) for function in functions}
+    pending = sorted((f for f in functions if codes[f] is None), key=lambda f: len(f.text))
+    for function in pending:
+        _llvm_target(function.target.triple)  # LLVM sets these up only on one thread
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while function := pending.pop():
+                codes[function] = _compiled(function)
+
+    # Any other thread that calls may have a small stack, so it only waits.
+    takes_part = threading.current_thread() is threading.main_thread()
+    helpers: list[threading.Thread] = []
+    try:
+        # Where no thread can start, as during Python 3.12's exit, the last line does it all.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(min(threads, len(pending), _MOST_THREADS) - takes_part):
+                helpers.append(_started(work))
+        if takes_part:
+            work()
+        for helper in helpers:
+            helper.join()
+    finally:
+        pending.clear()
+        for helper in helpers:
+            helper.join()
+    return [codes[function] or _compiled(function) for function in functions]
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    """Python has one stack size for all new threads, so the user's is put back at once."""
+    thread, usual = threading.Thread(target=work), threading.stack_size(_STACK_BYTES)
+    try:
+        thread.start()
+    finally:
+        threading.stack_size(usual)
+    return thread
+
+
+def assembly_of(function: Function) -> str:
+    with _machine(function) as machine:
+        return str(machine.emit_assembly(_module(function, machine)))
+
+
+def _key(function: Function) -> str:
+    identity = (llvmlite.__version__, function.target, function.optimise, function.text)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _compiled(function: Function) -> bytes:
+    """What `machine.emit_object` does, without the lock that llvmlite takes around every call.
+
+    That lock guards the global context. This module and this machine belong to one thread.
+    """
+    emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+    with _machine(function) as machine, ffi.OutputString() as error:
+        if not (buffer := emit(machine, _module(function, machine), True, error)):
+            raise RuntimeError(str(error))
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    disk_cache.write(_key(function), code)
+    return code
+
+
+def _module(function: Function, machine: Any) -> Any:
+    # LLVM's global context never frees what a module leaves in it.
+    module = llvm.parse_assembly(function.text, llvm.create_context())
+    module.triple, module.data_layout = function.target.triple, str(machine.target_data)
+    module.verify()
+    if function.optimise:
+        with (
+            llvm.create_pipeline_tuning_options(speed_level=1) as options,
+            llvm.create_pass_builder(machine, options) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, builder)
+    return module
+
+
+@contextlib.contextmanager
+def _machine(function: Function) -> Iterator[Any]:
+    """One that no other thread is using. Making one takes as long as a small function does."""
+    # Level 2 takes a fifth longer, and its code is no quicker.
+    target, level = function.target, int(function.optimise)
+    idle = _idle_machines.setdefault((target, level), [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _llvm_target(target.triple).create_target_machine(
+            target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True
+        )
+    yield machine
+    idle.append(machine)
+
+
+@functools.cache
+def _llvm_target(triple: str) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if triple != llvm.get_process_triple():  # the others take memory even if never used
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple)

@@ -1,0 +1,1 @@
+"""From the user's graph to kernel specs. Nothing here depends on the machine."""

@@ -1,0 +1,195 @@
+"""Lowering: from the user's graph to primitives whose every size is an expression."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from samediff.compiler.cpu.depthwise.lowering import lower_depthwise
+from samediff.compiler.cpu.gemm.convolutions import lower_narrow_convolution
+from samediff.compiler.cpu.gemm.lowering import lower_contraction
+from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
+from samediff.compiler.cpu.target import Target
+from samediff.compiler.cpu.winograd.lowering import lower_to_winograd
+from samediff.compiler.ir.ops import (
+    Branch,
+    Commit,
+    Loop,
+    ReadSizes,
+    Region,
+    Result,
+    Sizes,
+)
+from samediff.compiler.passes.group_norms import GROUP_NORM_RULES
+from samediff.compiler.passes.long_products import multiply_within_range
+from samediff.core.checks import collecting_checks, may_be_nonnegative
+from samediff.core.dtypes import INT64
+from samediff.core.errors import IndexRangeError, ShapeError
+from samediff.core.limits import MOST_ELEMENTS
+from samediff.core.sizes import Shape, Symbol, next_serial, product
+from samediff.core.types import TensorType, ValueType, either, forget_symbols_after
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.task import Task
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.branching import If
+from samediff.ops.contraction import Contract
+from samediff.ops.looping import TapedWhile, While, settled_types
+from samediff.ops.padding import PadConstant
+from samediff.ops.shapes import Reshape
+from samediff.ops.sources import IsTraining, RunNumber
+from samediff.transforms.copying import copy_into
+from samediff.transforms.rewriting import Replacement, RewritingGraph, Rule
+from samediff.transforms.simplify import SIMPLIFICATIONS
+from samediff.transforms.widening import copy_widened
+
+RUN_NUMBER = Symbol("run", signed=True)
+
+Tapes: TypeAlias = dict[DynamicCustomOp, TapedWhile]  # by their loops
+
+
+class Settings(NamedTuple):
+    target: Target
+    training: bool
+
+
+class Lowering(RewritingGraph):
+    """In this graph, `node.source` is the name of the user's node that a node came from."""
+
+    def __init__(self, settings: Settings, taped: Tapes, origin: str = "") -> None:
+        """`taped` gains the loops that are differentiated. Those in it get their tapes at once."""
+        target, training = settings
+        super().__init__(
+            [
+                Rule((DynamicCustomOp,), self._read_sizes),
+                *SIMPLIFICATIONS,
+                multiply_within_range,
+                share_out_reduction,
+                reduce_in_blocks,
+                *GROUP_NORM_RULES,
+                Rule((IsTraining,), lambda op: self.literal(training)),
+                Rule(
+                    (RunNumber,),
+                    lambda op: self.add_node(Sizes(INT64, (), (RUN_NUMBER.size,)), []).outputs,
+                ),
+                Rule((Contract,), functools.partial(lower_to_winograd, target, training)),
+                Rule((Contract,), functools.partial(lower_depthwise, target)),
+                Rule((Contract,), functools.partial(lower_narrow_convolution, target)),
+                Rule((Contract,), functools.partial(lower_contraction, target)),
+                Rule((If,), self._branch),
+                Rule((TapedWhile,), lambda op, *inputs: taped.update({op.loop: op})),
+                Rule((While,), self._loop),
+            ]
+        )
+        self.checks = []
+        self._counted: set[Shape] = set()
+        self._settings, self._taped, self._origin = settings, taped, origin
+
+    def add_node(
+        self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None = None, **_: Any
+    ) -> Node:
+        self._origin = name or self._origin
+        return super().add_node(op, inputs)
+
+    def add_as_is(self, op: DynamicCustomOp, inputs: Sequence[SDVariable]) -> Sequence[SDVariable]:
+        outputs = super().add_as_is(op, inputs)
+        for y in outputs:
+            assert y.producer is not None
+            y.producer.source = self._origin
+            if isinstance(y.type, TensorType) and y.shape and y.dims not in self._counted:
+                self._check_count(y.dims)
+        return outputs
+
+    def _check_count(self, shape: Shape) -> None:
+        """A view has no memory to run out of, but the count of its elements must not wrap."""
+        self._counted.add(shape)
+        with collecting_checks(self.checks):
+            may_be_nonnegative(MOST_ELEMENTS - product(shape))
+
+    def result(self, variable: SDVariable) -> SDVariable:
+        """A copy of its own, which is never shared with an equal one."""
+        return self.add_as_is(Result(), [variable])[0]
+
+    def settled(self, variable: SDVariable) -> SDVariable:
+        kind = variable.type
+        if not isinstance(kind, TensorType) or kind.known is None or kind.constant is not None:
+            return super().settled(variable)
+        is_settled = variable.producer is not None and isinstance(variable.producer.op, Sizes)
+        if is_settled or None in kind.known.flat:
+            return variable
+        op = Sizes(kind.dtype, kind.elements.shape, tuple(kind.elements.flat))
+        return self.add_node(op, []).outputs[0]
+
+    def _read_sizes(self, op: DynamicCustomOp, *inputs: SDVariable) -> Replacement:
+        """Sizes that depend on data get symbols before an op uses them."""
+        read = list(inputs)
+        for position in (position for position in op.size_inputs if position < len(inputs)):
+            kind = inputs[position].type
+            if isinstance(kind, TensorType) and kind.is_small and None in kind.elements.flat:
+                # Only the last such input counts elements. Any before it hold offsets.
+                signed = isinstance(op, Reshape | PadConstant) or position != op.size_inputs[-1]
+                read[position] = ReadSizes(signed)(inputs[position])
+        return None if read == list(inputs) else self.add_node(op, read).outputs
+
+    def _region(
+        self, body: Subgraph, kinds: Sequence[ValueType], has_condition: bool = False
+    ) -> Region:
+        graph = Lowering(self._settings, self._taped, self._origin)
+        parameters = [graph.add_input(kind) for kind in kinds]
+        results = body.inline(graph, [graph.settled(x) for x in parameters])
+        if has_condition:
+            results[0] = results[0].reshape(())
+        return Region(graph, parameters, [graph.result(y) for y in results])
+
+    def _branch(self, op: If, condition: SDVariable, *inputs: SDVariable) -> Replacement:
+        serial, kinds = next_serial(), [x.type for x in inputs]
+        try:
+            regions = tuple(self._region(op.branch(taken), kinds) for taken in (True, False))
+        except (ShapeError, IndexRangeError):
+            return None  # a branch that fails if it is taken, which a host step will find out
+        outputs = ([forget_symbols_after(serial, y.type) for y in r.results] for r in regions)
+        lowered = Branch(regions, tuple(map(either, *outputs)))
+        return self.add_as_is(lowered, [condition.reshape(()), *inputs])
+
+    def _loop(self, op: While, condition: SDVariable, *inputs: SDVariable) -> Replacement:
+        if op in self._taped:
+            return self._taped[op].outputs(condition, *inputs)[: op.state_count]
+        state, invariants = inputs[: op.state_count], inputs[op.state_count :]
+        regions = []
+
+        def step(kinds: Sequence[ValueType]) -> list[ValueType]:
+            regions.append(self._region(op.body, [*kinds, *(x.type for x in invariants)], True))
+            return [y.type for y in regions[-1].results[1:]]
+
+        try:
+            kinds = settled_types([x.type for x in state], step)
+        except (ShapeError, IndexRangeError):
+            return None  # likewise, for a loop that may make no step
+        carried = [self.result(x) for x in (condition.reshape(()), *state)]
+        return self.add_as_is(Loop((regions[-1],), tuple(kinds)), [*carried, *invariants])
+
+
+def lower(task: Task, kinds: Mapping[SDVariable, ValueType], settings: Settings) -> Region:
+    """The task for inputs of these types. It gives the outputs, then any commit's condition."""
+    taped: Tapes = {}
+    region = _lowered(task, kinds, Lowering(settings, taped))
+    # Knowing which loops need tapes, the forward pass can fill them, and run only once.
+    return _lowered(task, kinds, Lowering(settings, taped)) if taped else region
+
+
+def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: Lowering) -> Region:
+    parameters = [graph.add_input(kinds[x], x.name) for x in task.inputs]
+    sources = copy_into(graph, task.stored)  # before any node, which might take one's name
+    sources.update(zip(task.inputs, map(graph.settled, parameters)))
+    copies = copy_widened(graph, task.results, sources)
+    wanted = [copies[y] for y in task.outputs]
+    if task.updates:
+        condition = graph.literal(True) if task.commit_if is None else copies[task.commit_if]
+        wanted.append(condition.min())
+    results = [graph.result(y) for y in wanted]
+    for group in task.updates:
+        stored = [copies[x] for x in group]
+        new = [copies[y].cast_to(x.dtype).reshape(x.sizes) for x, y in zip(stored, group.values())]
+        graph.add_as_is(Commit(), stored + new)
+    return Region(graph, parameters, results)

@@ -1,0 +1,84 @@
+"""A program's outermost steps as jobs that read and write temporaries, and may change places."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.steps import Launch, Place, Step, all_steps
+from samediff.compiler.schedule.memory_plan import estimate_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """The launches that make one value, or any other step with all that is inside it."""
+
+    steps: Sequence[Step]
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        """If it has any, it does nothing but fill its `writes`: it can wait, or be done again."""
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    def on(self, others: Mapping[Buffer, Buffer]) -> Job:
+        """The same machine code, with some buffers in the place of others."""
+        if not self.launches:
+            return self
+        steps = [launch.on(others) for launch in self.launches]
+        return Job(steps, *([others.get(b, b) for b in some] for some in (self.reads, self.writes)))
+
+
+def jobs_in(steps: Iterable[Step], external: Container[Place]) -> list[Job]:
+    """Whichever job is the first to touch a temporary writes it."""
+    runs: list[list[Step]] = []
+    for step in steps:
+        if isinstance(step, Launch) and step.continues:
+            runs[-1].append(step)
+        else:
+            runs.append([step])
+    jobs, written = [], set[Buffer]()
+    for run in runs:
+        owners = dict.fromkeys(b.owner for step in all_steps(run) for b in step.buffers)
+        touched = [b for b in owners if b not in external]
+        reads = [b for b in touched if b in written]
+        jobs.append(Job(run, reads, [b for b in touched if b not in written]))
+        written.update(touched)
+    return jobs
+
+
+class Timeline:
+    """Jobs in one order, and the times at which they touch each temporary."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self.written = {b: time for time, job in enumerate(jobs) for b in job.writes}
+        self.read: dict[Buffer, list[int]] = defaultdict(list)
+        for time, job in enumerate(jobs):
+            for buffer in job.reads:
+                self.read[buffer].append(time)
+        self.bytes = {buffer: estimate_bytes(buffer) for buffer in self.written}
+
+    def writer(self, buffer: Buffer) -> Job:
+        return self.jobs[self.written[buffer]]
+
+    def last_use(self, buffer: Buffer) -> int:
+        return max(self.read[buffer], default=self.written[buffer])
+
+    def totals(self, spans: Iterable[tuple[int, int, int]]) -> list[int]:
+        """For each time, the sum of the amounts whose (first, last, amount) covers it."""
+        changes = [0] * (len(self.jobs) + 1)
+        for first, last, amount in spans:
+            changes[first] += amount
+            changes[last + 1] -= amount
+        return list(itertools.accumulate(changes))
+
+    def peak(self, without: Container[Buffer] = ()) -> int:
+        """The most bytes that are in use at one time."""
+        counted = (buffer for buffer in self.written if buffer not in without)
+        return max(self.totals((self.written[b], self.last_use(b), self.bytes[b]) for b in counted))
