@@ -142,7 +142,7 @@ def test_misuse_is_explained(misuse, words):
         (sd.EvaluationBinary, [0.3, -2], [1, 0], "They come first"),
         (sd.ROCBinary, [0, 1, 2], [0.1, 0.5, 0.9], "found the label 2"),
         (sd.Evaluation, [[3.5, -1]], [[1, 0]], "They come first"),
-        (sd.Evaluation, [[0, 0]], [[1, 0]], "names no class"),
+        (sd.Evaluation, [[0, 0]], [[1, 0]], "name no class"),
     ],
 )
 def test_what_would_be_misread_is_refused(kind, labels, predictions, words):

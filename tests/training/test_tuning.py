@@ -102,3 +102,23 @@ def test_imported_statistics_are_frozen_unless_asked(asked, backend, tmp_path):
     assert gain.tolist() == [1] * 6
     found = run_onnxruntime(tmp_path / "b.onnx", X)
     np.testing.assert_allclose(graph["y"].eval({"x": X}), found, atol=1e-5)
+
+
+@pytest.mark.parametrize("inside", ["branch", "composite"])
+def test_statistics_that_cannot_be_tracked_are_refused(inside):
+    class Block(sd.CompositeOp):
+        op_name = f"block_in_{inside}"
+
+        def decompose(self, x, mean, variance):
+            return x.graph.nn.batch_norm(x, mean, variance, momentum=0.9)
+
+    graph = sd.SameDiff(backend="reference")
+    x = graph.placeholder("x", (None, 2)) * graph.var("w", 1.0)
+    stored = x, graph.zero("mean", 2), graph.one("variance", 2)
+    if inside == "branch":
+        y = graph.if_cond(x.sum() > 0, lambda: Block().decompose(*stored), lambda: x)
+    else:
+        y = Block()(*stored)
+    graph.training_config = sd.TrainingConfig(y.sum())
+    with pytest.raises(sd.SameDiffError, match="cannot track"):
+        graph.fit_batch({"x": np.eye(2)})

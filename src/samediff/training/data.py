@@ -107,12 +107,11 @@ def example_count(values: Sequence[Any]) -> int:
 
 def leading_size(batch: Feeds) -> int:
     """The longest first axis, for a batch whose feeds need not agree on one."""
-    lengths = (len(x) if isinstance(x, list | tuple) else _first_size(x) for x in batch.values())
-    return max(lengths, default=1)
-
-
-def _first_size(value: Any) -> int:
-    return int(next(iter(getattr(value, "shape", ())), 1))
+    longest = 0
+    for x in batch.values():
+        shape = getattr(x, "shape", None) or ((len(x),) if isinstance(x, list | tuple) else (1,))
+        longest = max(longest, shape[0])
+    return longest if batch else 1
 
 
 def rows_of(feeds: Feeds, rows: slice, count: int) -> Feeds:

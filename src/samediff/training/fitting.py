@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import threading
 import time
@@ -34,6 +35,7 @@ from samediff.training.stepping import Stepper
 _TALLY = "tally/"  # begins the names of the loss's terms among the epoch's totals
 
 
+@functools.cache
 def _tally_names(size: int) -> list[str]:
     return [f"{_TALLY}{i} of {size}" for i in range(size)]
 
@@ -174,7 +176,7 @@ class Fitting:
             for name, value in (*zip(names, map(float, results)), ("learning_rate", rate)):
                 state.totals[name] = state.totals.get(name, 0.0) + value
             tally = stepper.formulas.tally(results[-1], leading_size(self._feeds))
-            for name, value in zip(_tally_names(len(tally)), tally.tolist()):
+            for name, value in zip(_tally_names(len(tally)), tally):
                 state.totals[name] = state.totals.get(name, 0.0) + value
             state.position += 1
         at.loss, at.learning_rate = float(results[0]), rate
@@ -193,21 +195,19 @@ class Fitting:
                 self._honour_interrupt()
 
         def tallying(feeds: Feeds, wanted: Sequence[Reference]) -> dict[str, Array]:
-            nonlocal formulas
             with self.lock.held():
                 run = self.stepper(self._watched).validation(tuple(self.graph.resolve(wanted)))
             terms, values = run(feeds, self.take_run_number())
-            formulas = run.formulas
-            tallies.append(formulas.tally(terms, leading_size(feeds)))
+            tally = run.formulas.tally(terms, leading_size(feeds))
+            tallies[run.formulas] = np.add(tallies.get(run.formulas, 0), tally)
             return values
 
-        formulas: LossFormulas | None = None
-        tallies: list[Array] = []
+        tallies: dict[LossFormulas, Array] = {}
         judge, at = self.judge.fresh(), replace(self._at, operation="validation")
         with replace(self.observing, compute=tallying).operation(self._validating, at) as compute:
             judge.run(compute, until_interrupted(), self.losses)
-        assert formulas is not None
-        loss = sum(formulas.values(np.sum(tallies, axis=0)))
+        formulas, tally = tallies.popitem()  # the only one, unless a listener edited the graph
+        loss = sum(formulas.values(tally))
         measures = {"loss": loss, **judge.metrics()}
         return {f"validation_{name}": value for name, value in measures.items()}
 

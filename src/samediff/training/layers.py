@@ -21,7 +21,7 @@ from samediff.transforms.walking import steps_within
 
 def op_within(node: Node, classes: Any) -> DynamicCustomOp | None:
     """The first op of these classes that the node's op is, or holds."""
-    if isinstance(node.op, classes):
+    if issubclass(type(node.op), classes):
         return node.op
     steps = steps_within(node.op, [x.type for x in node.inputs])
     is_layer = isinstance(node.op, CompositeOp)  # a branch or a loop is not one

@@ -47,7 +47,7 @@ class LossFormulas:
         terms = [(x, x in each.added) for each in self._formulas for x in each.terms]
         self.terms = concat([x.cast_to(FLOAT64).reshape(-1) for x, _ in terms])
         sizes = [_size(x) for x, _ in terms]
-        self._is_added = np.repeat([is_added for _, is_added in terms], sizes)
+        self._is_added = np.repeat([is_added for _, is_added in terms], sizes).tolist()
         self._starts = np.cumsum([0, *sizes])
         self.tally_size = sum(sizes) + 1
 
@@ -61,8 +61,10 @@ class LossFormulas:
         """What a batch counts for among those of one update."""
         return float(terms[self._divisor_at[0]]) if self._divisor_at else examples
 
-    def tally(self, terms: Array, examples: int) -> Array:
-        return np.append(np.where(self._is_added, terms, terms * examples), examples)
+    def tally(self, terms: Array, examples: int) -> list[float]:
+        # In plain Python, since NumPy's calls would take longer than a small model's step.
+        pairs = zip(terms.tolist(), self._is_added)
+        return [x if is_added else x * examples for x, is_added in pairs] + [examples]
 
     def joined(self, tally: Array) -> Array:
         """The terms that one batch of all the examples would have."""

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from samediff.core.errors import ArgumentError, NotKnownYetError, UnsupportedError
 from samediff.graph.composite import CompositeOp
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
+from samediff.graph.op import DynamicCustomOp
+from samediff.graph.op_values import is_built_in
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
-from samediff.ops.branching import ControlFlow
 from samediff.ops.normalization import BatchNorm, TrackingBatchNorm
 from samediff.ops.shapes import Identity
 from samediff.training.config import TrainingConfig
@@ -121,19 +122,25 @@ def _norms(outputs: Sequence[SDVariable], config: TrainingConfig) -> dict[Node, 
 
     found = {}
     for node in nodes_needed_for(outputs):
-        if isinstance(node.op, ControlFlow):
-            within = steps_within(node.op, [x.type for x in node.inputs])
-            if any(is_tracked(x.step, x.step.source) for x in within):
-                raise UnsupportedError(
-                    f"a batch norm inside the branch or loop {node.name!r} cannot track "
-                    "statistics. Move it outside, or leave them frozen."
-                )
-        elif body := _body(node):
+        if body := _body(node):
             for step in body.steps:
                 is_norm = isinstance(step.op, BatchNorm | TrackingBatchNorm)
                 if is_norm and max(step.inputs[1:3]) < body.input_count:
                     found[node] = _Norm(body, step, is_tracked(step, node.source))
+        if node not in found and _holds_layers(node.op):
+            within = steps_within(node.op, [x.type for x in node.inputs])
+            if any(is_tracked(x.step, x.step.source) for x in within):
+                raise UnsupportedError(
+                    f"a batch norm inside the branch, loop or composite {node.name!r} cannot "
+                    "track statistics. Move it outside, or leave them frozen."
+                )
     return found
+
+
+def _holds_layers(op: DynamicCustomOp) -> bool:
+    """Whether its inside is the user's or the file's: a subgraph, or a composite of their own."""
+    properties = op.properties_for_function().values()
+    return not is_built_in(type(op)) or any(isinstance(x, Subgraph) for x in properties)
 
 
 def _body(node: Node) -> Subgraph | None:

@@ -80,7 +80,7 @@ class SummingStepper(Stepper):
         return results if math.isfinite(results[0]) else self._fault(feeds, number)
 
     def _accumulate_shards(self, ranks: Ranks, feeds: Feeds, count: int) -> list[Array]:
-        arrays = {getattr(key, "name", key): as_array(value) for key, value in feeds.items()}
+        arrays = {str(getattr(key, "name", key)): as_array(value) for key, value in feeds.items()}
         ranks.require_same_batch(arrays)
         rows = ranks.shard(count)
         size, number = rows.stop - rows.start, self.state.batches * ranks.size + ranks.rank

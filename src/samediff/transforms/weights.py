@@ -29,8 +29,7 @@ from samediff.ops.normalization import InstanceNorm
 from samediff.ops.reductions import ReduceSum
 from samediff.ops.shapes import Identity, Movement, Reshape, ShapeOf
 from samediff.ops.slicing import Concat
-from samediff.ops.transcendental import Sqrt
-from samediff.ops.trigonometry import Cos, Sin
+from samediff.ops.transcendental import Cos, Sin, Sqrt
 from samediff.ops.windows import Sliding
 from samediff.transforms.globs import matching
 from samediff.transforms.tables import computed_tables, is_ladder

@@ -193,8 +193,8 @@ class Evaluator:
             self._truths(labels)
             if not (labels > 0).any(axis=1).all():
                 raise FeedError(
-                    "a row of one-hot labels names no class. Leave such examples out, "
-                    "as eval's mask does.",
+                    f"along axis {self.axis}, some one-hot labels name no class. Set axis=, or "
+                    "leave such examples out, as eval's mask does.",
                     self._name,
                 )
             return np.asarray(labels.argmax(axis=1))
