@@ -89,3 +89,15 @@ def test_drawn_attributes(draw, seed, backend):
         for size in model.graph.input[0].type.tensor_type.shape.dim:
             size.dim_param = "any"
     assert_matches(model, feeds, backend)
+
+
+@pytest.mark.parametrize(
+    ("length", "scale", "coordinates"), [(20, 0.3, "half_pixel"), (10, 1.2, "asymmetric")]
+)
+@pytest.mark.parametrize("rounding", ["round_prefer_ceil", "round_prefer_floor"])
+def test_a_tie_between_pixels_survives_a_float32_scale(
+    length, scale, coordinates, rounding, backend
+):
+    inputs = [np.arange(length, dtype=np.float32), None, np.float32([scale])]
+    attributes = {"nearest_mode": rounding, "coordinate_transformation_mode": coordinates}
+    assert_matches(*single_node("Resize", inputs, attributes), backend)

@@ -40,6 +40,8 @@ _RADIUS = {
     "linear": 1, "cubic": 2, "area": 1, "box": 1,
     "lanczos1": 1, "lanczos3": 3, "lanczos5": 5, "gaussian": 2, "mitchell": 2,
 }  # fmt: skip
+# 9 / 1.2 is a tie, though in float32 it falls just short of one.
+_TIE_MARGINS = {"round_prefer_ceil": 1e-6, "round_prefer_floor": -1e-6}
 _CUBIC_TABLE_SIZE = 1024  # TensorFlow looks its cubic weights up
 
 
@@ -104,6 +106,8 @@ class Resize(CompositeOp):
                 scale = None if scales is None else scales[i]
                 region = roi[i :: len(axes)] if roi is not None and crops else None
                 position, step = self._positions(x, axis, counts[i], scale, region)
+                if self.method == "nearest" and scale is not None:
+                    position += _TIE_MARGINS.get(self.rounding, 0.0)
                 position = stop_gradient(position).reshape([counts[i]] + [1] * (x.ndim - 1 - axis))
                 y = self._resampled(y, axis, position, stop_gradient(step))
                 outside.append((position < 0) | (position > as_number(x.dim(axis) - 1, position)))
