@@ -325,8 +325,9 @@ def test_a_loss_over_the_batch_does_not_stand_in_the_way(tmp_path):
     assert graph.output({"x": np.zeros((7, 3)), "target": np.ones((7, 3))})["loss"] == 1
 
 
-def test_a_reshape_in_a_tensorflow_file_follows_the_batch(tmp_path):
-    nodes = [graphs.placeholder("x", (1, 2, 3)), graphs.const("sizes", [1, -1])]
+@pytest.mark.parametrize("sizes", [[1, -1], [1, 6]])
+def test_a_reshape_in_a_tensorflow_file_follows_the_batch(tmp_path, sizes):
+    nodes = [graphs.placeholder("x", (1, 2, 3)), graphs.const("sizes", sizes)]
     nodes += [graphs.node("flat", "Reshape", "x", "sizes"), graphs.node("y", "Softmax", "flat")]
     graph = graphs.load(tmp_path, nodes, shapes={"x": ("batch", 2, 3)})
     graph.save(tmp_path / "model.samediff")

@@ -207,9 +207,9 @@ def test_a_graph_def_cut_between_nodes_does_not_pass_in_silence(tmp_path):
         path.write_bytes(whole[: tf.graph_pb2.GraphDef(node=nodes[:count]).ByteSize()])
         return path
 
-    with pytest.raises(SameDiffError, match=r"nothing reads its last node, a Const.*cut short"):
+    with pytest.raises(SameDiffError, match=r"outputs=.*'h'.*ends at 'w'.*cut short"):
         samediff.load(cut_after(3))
-    with pytest.warns(UserWarning, match="ends at 'h'.*may be cut short"):
+    with pytest.raises(SameDiffError, match=r"outputs=.*ends at 'h'.*cut short"):
         samediff.load(cut_after(2))
     with pytest.raises(SameDiffError, match=r"no tensor is named 'y'.*ends at 'h'.*cut short"):
         samediff.load(cut_after(2), outputs=["y"])

@@ -265,3 +265,11 @@ def test_a_batch_that_shapes_makes_dynamic_is_compared(tmp_path):
     file.node("softmax", "in", "out", i=[0])
     with pytest.raises(samediff.SameDiffError, match="mixed up"):
         samediff.load(file.save(tmp_path / "m.fb"), shapes={"in": ("batch", 3)})
+
+
+def test_a_reshape_follows_the_batch_that_shapes_makes_dynamic(tmp_path):
+    file = GraphFile()
+    file.placeholder("in", (1, 3))
+    file.node("reshape", "in", "out", i=[-99, 1, 3, 1])
+    graph = samediff.load(file.save(tmp_path / "m.fb"), shapes={"in": ("batch", 3)})
+    np.testing.assert_equal(graph.output({"in": X})["out"], X[:, :, None])

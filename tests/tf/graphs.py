@@ -67,9 +67,9 @@ def function(name, parameters, nodes, results, effects=()):
     }
 
 
-def graph_def(nodes, functions=()):
+def graph_def(nodes, functions=(), **library):
     return graph_pb2.GraphDef(
-        node=nodes, library={"function": functions}, versions={"producer": 1000}
+        node=nodes, library={"function": functions, **library}, versions={"producer": 1000}
     )
 
 
@@ -102,8 +102,11 @@ def write_table(path, records, change=bytes):
     path.write_bytes(data + footer + struct.pack("<Q", 0xDB4775248B80FB57))
 
 
-def write_saved_model(folder, nodes, variables, trainable, signatures):
-    """`variables` are float32 arrays by name, and each signature a pair of {key: tensor}."""
+def write_saved_model(folder, nodes, variables, trainable, signatures, **version_2):
+    """`variables` are float32 arrays by name, and each signature a pair of {key: tensor}.
+
+    TensorFlow 2 adds a `library`, an `object_graph_def`, and the checkpoint's `saved_objects`.
+    """
     records, shard = {b"": b"\x08\x01"}, b""
     saver = [const("save/file", "model"), const("save/slices", [""] * len(variables))]
     saver += [const("save/keys", [f"key/{name}" for name in variables])]
@@ -120,9 +123,20 @@ def write_saved_model(folder, nodes, variables, trainable, signatures):
         shard += data
         saver += [node(name, "VarHandleOp")]
         saver += [node(f"save/{name}", "AssignVariableOp", name, f"save/read:{slot}")]
+    if saved_objects := version_2.pop("saved_objects", None):
+        data = saved_objects.SerializeToString()
+        length = struct.pack("<I", len(data))
+        checked = struct.pack("<I", masked_crc32c(length)) + data
+        stored = _varint(len(data)) + checked
+        records[b"_CHECKPOINTABLE_OBJECT_GRAPH"] = (
+            b"\x08\x07\x20%b\x28%b\x35" % (_varint(len(shard)), _varint(len(stored)))
+        ) + struct.pack("<I", masked_crc32c(length + checked))
+        shard += stored
+    library = version_2.pop("library", {})
     listed = [VariableDef(variable_name=f"{name}:0").SerializeToString() for name in trainable]
     meta = meta_graph_pb2.MetaGraphDef(
-        graph_def=graph_def(nodes + saver),
+        **version_2,
+        graph_def=graph_def(nodes + saver, **library),
         saver_def={"restore_op_name": "save/all"},
         collection_def={"trainable_variables": {"bytes_list": {"value": listed}}},
         signature_def={

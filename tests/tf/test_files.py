@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 from numpy.testing import assert_allclose, assert_array_equal
+from tensorboard.compat.proto.trackable_object_graph_pb2 import TrackableObjectGraph
 from tf.graphs import (
     Attr,
+    call,
     const,
+    function,
     graph_def,
     load,
     node,
@@ -232,7 +235,6 @@ def test_a_damaged_checkpoint_never_gives_other_weights(saved_model, name):
         samediff.load(saved_model)
 
 
-@pytest.mark.filterwarnings("ignore:.*may be cut short")
 def test_a_damaged_graph_raises_only_our_errors(tmp_path):
     data, path = graph_def(FROZEN).SerializeToString(), tmp_path / "graph.pb"
     for at in range(len(data)):
@@ -296,3 +298,35 @@ def test_the_missing_extra_is_named(saved_model):
     code = "import sys, samediff; sys.modules['tensorboard'] = None; samediff.load(sys.argv[1])"
     run = subprocess.run([sys.executable, "-c", code, saved_model], capture_output=True, text=True)
     assert "pip install tensorboard" in run.stderr.splitlines()[-1]
+
+
+def test_a_variable_that_only_the_saved_objects_tie_to_the_checkpoint(tmp_path):
+    """Keras 3 has the restoring code fill a copy, which the signature does not read."""
+    scale = function("scale", "x w", [node("y", "Mul", "x", "w")], ["y:z:0"])
+    nodes = [placeholder("x", [2]), node("kernel", "VarHandleOp")]
+    nodes += [node("y", "StatefulPartitionedCall", "x", "kernel", f=call("scale"))]
+    stored = {"attributes": [{"name": "VARIABLE_VALUE", "checkpoint_key": "key/copy"}]}
+    folder = write_saved_model(
+        tmp_path / "model",
+        nodes,
+        {"copy": np.float32([3, 4])},
+        [],
+        {"serving_default": ({"x": "x:0"}, {"y": "y:0"})},
+        library={"functions": [scale]},
+        object_graph_def={
+            "nodes": [{}, {"variable": {"trainable": True}}],
+            "concrete_functions": {"scale": {"bound_inputs": [1]}},
+        },
+        saved_objects=TrackableObjectGraph(nodes=[{}, stored]),
+    )
+    graph = samediff.load(folder)
+    assert_array_equal(graph.output({"x": [1, 2]})["y"], [3, 8])
+    assert [w.name for w in graph.make_trainable()] == ["kernel"]
+
+
+@pytest.mark.parametrize("op", ["Div", "FloorDiv", "FloorMod", "TruncateMod"])
+def test_integer_division_by_zero_is_an_error(tmp_path, op):
+    graph = load(tmp_path, [placeholder("x", [2], np.int32), node("y", op, "x", "x")])
+    assert_array_equal(graph.output({"x": [5, -3]})["y"], [int("Div" in op)] * 2)
+    with pytest.raises(SameDiffError, match="divided by zero"):
+        graph.output({"x": [5, 0]})

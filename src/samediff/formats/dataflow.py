@@ -95,8 +95,8 @@ def reachable(nodes: Mapping[str, FlowNode], targets: Iterable[str]) -> dict[str
 def origin(nodes: Mapping[str, FlowNode], port: Port) -> Port:
     """The output that `port` is a copy of."""
     for _ in nodes:
-        node = nodes[port.node]
-        if node.op != "Identity" or not node.inputs:
+        node = nodes.get(port.node)
+        if node is None or node.op != "Identity" or not node.inputs:
             break
         port = node.inputs[0]
     return port

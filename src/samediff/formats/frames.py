@@ -21,7 +21,6 @@ from samediff.formats.dataflow import (
     Taken,
     in_order,
 )
-from samediff.formats.dynamic_dimensions.building import Adapt
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.ops.assertions import After, Assert
@@ -53,17 +52,15 @@ def build_frames(
     outputs: Sequence[Port],
     translate: Translate,
     name_of: Callable[[Port], str | None] = str,
-    adapt: Adapt = lambda name, op, inputs: op,
 ) -> list[SDVariable]:
     """Add what `outputs` need to `graph`, and return them.
 
     `translate` builds every node but an "Identity" and those in `CONTROL_OPS`. It may be called
     more than once for a node inside a loop, so it must remember the stored values that it makes.
-    Each tensor outside all loops and branches gets the name that `name_of` gives, if any,
-    and `adapt` has a say in the op that makes it.
+    Each tensor outside all loops and branches gets the name that `name_of` gives, if any.
     """
     graph.reserve_names(filter(None, map(name_of, [*map(Port, flow.nodes), *flow.ports_read])))
-    builder = _Builder(graph, flow, translate, name_of, adapt, set(outputs))
+    builder = _Builder(graph, flow, translate, name_of, set(outputs))
     root = _Scope(frozenset(), ChainMap())
     builder.evaluate(root, outputs)
     for port in outputs:
@@ -111,7 +108,6 @@ class _Builder:
     flow: Dataflow
     translate: Translate
     name_of: Callable[[Port], str | None]
-    adapt: Adapt
     outputs: set[Port]
     # How many results of branches and loop bodies have been made to wait for a check.
     waits: int = 0
@@ -160,16 +156,7 @@ class _Builder:
             return [inputs[0], inputs[0]]
         if node.op in CONTROL_OPS or node.op == "Identity":
             return inputs[:1]
-        mark, results = self.graph.mark(), self.translate(node, inputs)
-        if scope.assumed or len(results) != 1 or not isinstance(results[0], SDVariable):
-            return results
-        made, name = results[0].producer, self.name_of(Port(node.name))
-        if made is None or made.position < mark or name is None:
-            return results
-        if (op := self.adapt(name, made.op, made.inputs)) is made.op:
-            return results
-        self.graph.remove([made], [])
-        return self.graph.add_node(op, made.inputs).outputs
+        return self.translate(node, inputs)
 
     def _named(self, port: Port, value: Value, checks: Iterable[SDVariable], mark: int) -> Value:
         if not isinstance(value, SDVariable):

@@ -70,7 +70,7 @@ class SizesInBodies:
 
     def _old_constant(self, op: DynamicCustomOp, kinds: Kinds) -> list[object]:
         """The sizes that `op` is given, if they may hold an old one. Otherwise none."""
-        if (kind := op_type(op)) not in _SIZES_INPUT or getattr(op, "domain", ""):
+        if (kind := op_type(op)) not in _SIZES_INPUT or settings(op).get("domain"):
             return []
         sizes = list(settings(op).get(_SIZES_ATTRIBUTE.get(kind, ""), ()))
         for given in kinds[_SIZES_INPUT[kind] :][:1]:

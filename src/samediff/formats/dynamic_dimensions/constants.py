@@ -99,7 +99,7 @@ class _Finder:
 
     def _factors(self, node: Node, x: SDVariable) -> set[float]:
         """The numbers by which `node` must not scale `x`."""
-        factors: set[float] = self._sizes - self._explained(x)
+        factors = {*map(float, self._sizes)} - self._explained(x)
         for other in (*_neighbours(node, is_forward=False), *_neighbours(node, is_forward=True)):
             for n in self._reduced_counts(other):
                 if n >= _LEAST_SIZE:  # a mean, and a variance with or without its correction

@@ -72,7 +72,7 @@ class SizeFollower:
         self, name: str, op: DynamicCustomOp, inputs: Sequence[SDVariable]
     ) -> DynamicCustomOp:
         """The op that makes `name` of `inputs`, in the place of `op`."""
-        if len(inputs) <= SIZES_INPUT.get(op_type(op), math.inf) or getattr(op, "domain", ""):
+        if len(inputs) <= SIZES_INPUT.get(op_type(op), math.inf) or settings(op).get("domain"):
             return op
         node = self._original[name].producer if name in self._original else None
         if node is None or node.op != op:

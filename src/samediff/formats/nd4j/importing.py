@@ -54,9 +54,9 @@ def import_nd4j(
                 return [sources[node.name]]
             declared = [flat.variables[name].dtype for name in node.payload.outputs]
             dtypes = [element_types.get(node.name), *declared]
-            return _translate(graph, node.payload, inputs, dtypes)
+            return _translate(graph, node.payload, inputs, dtypes, adapt)
 
-        built = build_frames(graph, flow, ports, translate, wiring.names.get, adapt)
+        built = build_frames(graph, flow, ports, translate, wiring.names.get)
         graph.outputs = _results(wiring, dict(zip(ports, built))) if outputs is None else built
         graph.loss_variables = [name for name in flat.losses if name in graph]
         if any(x.variable_type is VariableType.VARIABLE for x in sources.values()):
@@ -160,13 +160,17 @@ def _dynamic_shape(x: FlatVariable, declares_shapes: bool) -> ShapeLike:
 
 
 def _translate(
-    graph: Graph, node: FlatNode, inputs: Sequence[Value], dtypes: Sequence[DataType | None]
+    graph: Graph,
+    node: FlatNode,
+    inputs: Sequence[Value],
+    dtypes: Sequence[DataType | None],
+    adapt: Adapt,
 ) -> list[Value]:
     """`dtypes` are an overriding one or None, and then those that the file gives the outputs."""
     translation = translation_of(node)
     assert translation is not None
     dtype = next((dtype for dtype in dtypes[:2] if dtype is not None), FLOAT32)
-    results = Call(node, graph, dtype).run(translation, inputs)
+    results = Call(node, graph, dtype, adapt).run(translation, inputs)
     if len(results) < len(node.outputs):
         raise UnsupportedError(f"it gives {len(results)} outputs here, not {len(node.outputs)}.")
     return list(map(_in_declared_width, results, dtypes[1:]))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from samediff.core.dtypes import INT64, DataType, as_array
 from samediff.core.errors import FileError, UnsupportedError
+from samediff.formats.dynamic_dimensions.building import Adapt
 from samediff.formats.meanings import translating
 from samediff.formats.nd4j.schema import FlatNode, OpType
 from samediff.formats.tensor_arrays import TensorArray
@@ -42,6 +43,8 @@ class Call:
     graph: Graph
     # What the file says of the first output.
     dtype: DataType
+    # Lets a reshape follow the dimensions that `shapes=` changes.
+    adapt: Adapt = lambda name, op, inputs: op
     _read: set[tuple[ListName, int]] = field(default_factory=set)
 
     def i(self, slot: int, default: Any = _REQUIRED) -> Any:

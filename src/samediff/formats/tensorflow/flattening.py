@@ -6,6 +6,7 @@ itself does before it runs them. Pruning and control flow then have one form to 
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from samediff.core.errors import FileError, UnsupportedError, quoted
 from samediff.core.limits import require_modest_inlining, require_shallow
 from samediff.formats.dataflow import CONTROL_OPS, FlowNode, Port
 from samediff.formats.tensorflow.nodes import gives_list, output_count, output_names
-from samediff.formats.tensorflow.protos import AttrValue, text_of
+from samediff.formats.tensorflow.protos import AttrValue, GraphDef, text_of
 
 # A variable's handle stands for its value, since no op that assigns to one is supported.
 _COPIES = {
@@ -28,6 +29,8 @@ _COPIES = {
     "Snapshot",
 }
 _RENAMED = dict.fromkeys(_COPIES, "Identity") | {f"Ref{op}": op for op in CONTROL_OPS}
+
+_GRADIENT = "_gradient_op_type"
 
 # Adds nodes under a prefix, from arguments and the nodes that gate them. Gives the results.
 Body = Callable[[str, Sequence[Port], Sequence[str]], list[Port]]
@@ -44,12 +47,31 @@ class FlatGraph:
         self.nodes: dict[str, FlowNode] = {}
         # Nodes of an op that no table describes, whose outputs a function reads by name.
         self.guessed: set[str] = set()
+        # For each node with a custom gradient, the prefix and the arguments of its function.
+        self.scopes: dict[str, tuple[str, Mapping[str, Port]]] = {}
         self._functions = {f.signature.name: f for f in graph_def.library.function}
+        # TensorFlow 1 pairs a function with its gradient here. That of its own swish is true.
+        self._gradients = {
+            pair.function_name: AttrValue(s=pair.gradient_func.encode())
+            for pair in graph_def.library.gradient
+            if not pair.function_name.startswith("swish_f")
+        }
         self._op_defs = {op.name: op for op in op_defs}
         self._op_defs.update({name: f.signature for name, f in self._functions.items()})
         self._inlining: list[str] = []
         self._written = len(graph_def.node) + sum(len(f.node_def) for f in self._functions.values())
         self._add_block(graph_def.node, "", {}, (), {})
+
+    def calling(self, function: str, arguments: Sequence[str]) -> FlatGraph:
+        """Another graph: a node named after one of this graph's functions, which calls it."""
+        other = copy.copy(self)
+        other.nodes, other.scopes, other._inlining = {}, {}, []
+        calls = GraphDef()
+        for name in arguments:
+            calls.node.add(name=name, op="Placeholder")
+        calls.node.add(name=function, op=function, input=arguments)
+        other._add_block(calls.node, "", {}, (), {})
+        return other
 
     def port(self, name: str) -> Port:
         """The port for a name such as "x" or "x:1", which may belong to no node."""
@@ -130,14 +152,30 @@ class FlatGraph:
                 attributes = {"f": AttrValue(func={"name": op, "attr": attributes})}
                 op = "PartitionedCall"
             if op in _NESTING:
-                results = _NESTING[op](self, name, inputs, controls, _Lookup(name, attributes))
-                for slot, result in enumerate(results[:-1]):
+                *results, done = _NESTING[op](
+                    self, name, inputs, controls, _Lookup(name, attributes)
+                )
+                if custom := self._gradient_of_call(op, attributes):
+                    joint = f"{name}/@gradient"
+                    self.add(joint, "IdentityN", [*results, *inputs], (), {_GRADIENT: custom})
+                    results = [Port(joint, slot) for slot in range(len(results))]
+                for slot, result in enumerate(results):
                     self.add(f"{name}:{slot}", "Identity", [result])
-                self.add(name, "NoOp", controls=[results[-1].node])
+                self.add(name, "NoOp", controls=[done.node])
             else:
+                if gradient_type(node.op, attributes):
+                    self.scopes[name] = prefix, arguments
+                    op = "IdentityN" if op == "Identity" else op  # or it would be seen through
                 frame = prefix + text_of(attributes.get("frame_name", AttrValue()).s)
                 self.add(name, op, inputs, controls, attributes, frame)
         return port
+
+    def _gradient_of_call(self, op: str, attributes: Mapping[str, Any]) -> Any:
+        """TensorFlow marks every call with a gradient type of its own, which is the true one."""
+        if "f" in attributes and attributes["f"].func.name in self._gradients:
+            return self._gradients[attributes["f"].func.name]
+        kind = gradient_type(op, attributes)
+        return attributes[_GRADIENT] if kind and not kind.startswith("PartitionedCall") else None
 
     def _offset(self, node: str, op: str, output: str) -> int:
         """Functions name an output by its argument in the op's definition."""
@@ -251,6 +289,12 @@ class FlatGraph:
             self.add(f"{name}/@next{i}", "NextIteration", [result])
         exits = [self.add(f"{name}/@exit{i}", "Exit", [Port(s)]) for i, s in enumerate(switches)]
         return [*exits, exits[0]]
+
+
+def gradient_type(op: str, attributes: Mapping[str, Any]) -> str:
+    """The name of the gradient that a node has in place of its own, if any."""
+    name = text_of(attributes[_GRADIENT].s) if _GRADIENT in attributes else ""
+    return "" if name == op else name
 
 
 def _is_slot(text: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from samediff.core.errors import (
     FileError,
     UnknownNameError,
     UnsupportedError,
+    quoted,
 )
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.types import TensorType
@@ -26,11 +26,13 @@ from samediff.formats.frames import Value, build_frames
 from samediff.formats.meanings import require_supported
 from samediff.formats.recognition import saved_model_file
 from samediff.formats.tensorflow import nodes, protos
+from samediff.formats.tensorflow.custom_gradients import CustomGradients
 from samediff.formats.tensorflow.flattening import FlatGraph
 from samediff.formats.tensorflow.saved_model import FEEDABLE_OPS, SavedModel
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
+from samediff.ops.shapes import Reshape
 
 _PLACEHOLDERS = FEEDABLE_OPS - {"PlaceholderWithDefault"}
 _VARIABLES = {"VarHandleOp", "Variable", "VariableV2"}
@@ -73,6 +75,7 @@ class _Importer:
         self.signature_outputs: list[Port] = []
         if self.model is not None:
             self._adopt(*self.model.signature(signature))
+        self.gradients = CustomGradients(self.flat, graph_def, model)
         self.key_of = {port: key for key, port in self.keys.items()}
         # The values of constants and variables by node, read once however often the model is built.
         self.arrays: dict[str, Array] = {}
@@ -126,8 +129,8 @@ class _Importer:
         flat = self.flat
         # Placeholders and stored values by node, each made once however often it is asked for.
         sources = {node: graph.add_input(inputs[name], name) for node, name in input_names.items()}
-        translate = functools.partial(self._translate, graph, sources)
-        graph.outputs = build_frames(graph, flow, ports, translate, self._name_of, adapt)
+        translate = functools.partial(self._translate, graph, sources, adapt)
+        graph.outputs = build_frames(graph, flow, ports, translate, self._name_of)
         if self.model is not None:
             stored = [(name, x.weight) for name, x in sources.items() if x.weight is not None]
             variables = [(name, w) for name, w in stored if flat.nodes[name].op in _VARIABLES]
@@ -165,13 +168,13 @@ class _Importer:
         flat, own = self.flat, self.graph_def.node
         read = {text.lstrip("^").partition(":")[0] for node in own for text in node.input}
         ends = [node for node in own if node.name not in read]
-        if doubt := _doubt_of_the_end(self.graph_def):
-            advice = "If the file is whole, name its results with outputs=."
-            if own[-1].op in _SOURCES and own[-1] in ends and len(ends) > 1:
-                raise FileError(f"nothing reads its last node, a {own[-1].op}. {advice}")
-            warnings.warn(f"{doubt} {advice}", stacklevel=5)
         ignored = _SOURCES | _WITHOUT_RESULTS | CONTROL_OPS - {"Merge"}
         names = [node.name for node in ends if node.op not in ignored]
+        if _doubt_of_the_end(self.graph_def):
+            raise FileError(
+                "its results may be missing. If it is whole, name them with outputs=, or --output "
+                f"on the command line. Nothing reads {quoted(names[-5:] or [own[-1].name])}."
+            )
         ports = [port for name in names for port in flat.ports_of(name)]
         flow = Dataflow(flat.nodes, (port.node for port in ports))
         ports = [port for port in ports if not flow.context_of(port)]
@@ -191,7 +194,12 @@ class _Importer:
         require_supported("TensorFlow", missing, "tensorflow_name")
 
     def _translate(
-        self, graph: Graph, sources: dict[str, SDVariable], node: FlowNode, inputs: list[Value]
+        self,
+        graph: Graph,
+        sources: dict[str, SDVariable],
+        adapt: Adapt,
+        node: FlowNode,
+        inputs: list[Value],
     ) -> Sequence[Value]:
         if node.op == "NoOp":
             return []
@@ -206,7 +214,13 @@ class _Importer:
             name = self._name_of(Port(node.name))
             sources[node.name] = graph.add_stored(Weight(array), VariableType.CONSTANT, name)
             return [sources[node.name]]
-        results = nodes.translate(graph, node, inputs)
+        tensors, name = (
+            [x for x in inputs if isinstance(x, SDVariable)],
+            self._name_of(Port(node.name)),
+        )
+        if node.op == "Reshape" and name and (op := adapt(name, Reshape(), tensors)) != Reshape():
+            return op.outputs(*tensors)
+        results = self.gradients.translate(graph, node, inputs)
         if len(results) > 1 and node.name in self.flat.guessed:
             raise UnsupportedError(
                 "a function reads its outputs by name, and the file does not give their order. "
@@ -239,11 +253,11 @@ class _Importer:
 
 
 def _doubt_of_the_end(graph_def: Any) -> str:
-    """TensorFlow writes `versions` after the nodes, but tools that edit graphs often drop it.
+    """TensorFlow writes `library` and `versions` after the nodes, but some tools drop them.
 
-    Without it, a file that is cut between two nodes is a whole GraphDef of less than the model.
+    Without them, a file that is cut between two nodes is a whole GraphDef of less than the model.
     """
-    if graph_def.HasField("versions"):
+    if graph_def.HasField("versions") or graph_def.HasField("library"):
         return ""
     last = graph_def.node[-1].name
     return f"The GraphDef ends at {last!r} without its version, so it may be cut short."

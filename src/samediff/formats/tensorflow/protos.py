@@ -59,6 +59,7 @@ def _message(name: str, **fields: Any) -> Any:
 AttrValue: Any = attr_value_pb2.AttrValue
 GraphDef: Any = graph_pb2.GraphDef
 TrackableObjectGraph: Any = trackable_object_graph_pb2.TrackableObjectGraph
+DOUBLE: int = types_pb2.DT_DOUBLE
 VariableDef: Any = variable_pb2.VariableDef
 SavedModel = _message(
     "SavedModel",

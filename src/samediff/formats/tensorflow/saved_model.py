@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import FileError, UnknownNameError, UnsupportedError
@@ -19,6 +19,16 @@ _INIT_SIGNATURE = "__saved_model_init_op"
 _MAIN_OPS = ("saved_model_main_op", "legacy_init_op")
 FEEDABLE_OPS = {"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"}
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+class GradientFunction(NamedTuple):
+    """It takes a cotangent for each output of a node, and then the `captured` values."""
+
+    name: str
+    # The inputs of the node whose gradients it gives.
+    targets: tuple[int, ...]
+    # A tensor's name in the node's function, a variable, or None for what cannot be found.
+    captured: list[str | Port | None]
 
 
 class SavedModel:
@@ -83,6 +93,51 @@ class SavedModel:
     def is_trainable(self, variable: str) -> bool:
         return variable in self._trainable
 
+    def gradient_function(self, gradient_type: str) -> GradientFunction | None:
+        objects = self._meta.object_graph_def
+        name = self._gradient_functions.get(gradient_type, "")
+        if name not in objects.concrete_functions:
+            return None
+        saved = objects.concrete_functions[name]
+        kind = saved.output_signature.WhichOneof("kind")
+        is_several = kind in ("list_value", "tuple_value")
+        results = (
+            getattr(saved.output_signature, kind).values if is_several else [saved.output_signature]
+        )
+        targets = tuple(i for i, result in enumerate(results) if not result.HasField("none_value"))
+        variables = {number: Port(node) for node, number in self._objects.items()}
+        captured = [
+            objects.nodes[number].captured_tensor.name or variables.get(number)
+            if 0 <= number < len(objects.nodes)
+            else None
+            for number in saved.bound_inputs
+        ]
+        return GradientFunction(name, targets, captured)
+
+    @cached_property
+    def _gradient_functions(self) -> dict[str, str]:
+        registered = self.graph_def.library.registered_gradients
+        return {entry.registered_op_type: entry.gradient_func for entry in registered}
+
+    @cached_property
+    def _objects(self) -> dict[str, int]:
+        """The number of the saved object that a node stands for, where a call passes it on."""
+        functions = self._meta.object_graph_def.concrete_functions
+        objects: dict[str, int] = {}
+        for node in self.graph_def.node:
+            if "f" in node.attr and (name := node.attr["f"].func.name) in functions:
+                passed = [text.partition(":")[0] for text in node.input if not text.startswith("^")]
+                objects.update(zip(passed[::-1], functions[name].bound_inputs[::-1]))
+        return objects
+
+    @cached_property
+    def _saved_objects(self) -> Sequence[Any]:
+        """In TensorFlow 2, the model and its checkpoint number the same objects."""
+        if not self._meta.object_graph_def.nodes or _OBJECT_GRAPH not in self._checkpoint:
+            return []
+        saved = protos.parsed(protos.TrackableObjectGraph, self._checkpoint.text(_OBJECT_GRAPH))
+        return list(saved.nodes)
+
     @cached_property
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self._path)
@@ -116,6 +171,12 @@ class SavedModel:
                     names, parts = map(texts, reader.inputs[1:])
                     if value.slot < min(len(names), len(parts)):
                         keys[variable.node] = names[value.slot], parts[value.slot]
+        # For Keras 3 that code restores copies, and only the saved objects tell of the originals.
+        for name, number in self._objects.items():
+            if name not in keys and 0 <= number < len(self._saved_objects):
+                for attribute in self._saved_objects[number].attributes:
+                    if attribute.name == "VARIABLE_VALUE":
+                        keys[name] = attribute.checkpoint_key, ""
         return keys
 
     def _texts(self, port: Port) -> Sequence[str]:
@@ -126,16 +187,16 @@ class SavedModel:
 
     @cached_property
     def _trainable(self) -> set[str]:
-        """TensorFlow 1 lists them. In 2, the model and its checkpoint number the same objects."""
-        objects = self._meta.object_graph_def.nodes
-        if not objects or _OBJECT_GRAPH not in self._checkpoint:
+        """TensorFlow 1 lists them. In 2, each saved object says so."""
+        if not self._saved_objects:
             listed = self._meta.collection_def["trainable_variables"].bytes_list.value
             definitions = (protos.parsed(protos.VariableDef, data) for data in listed)
             return {definition.variable_name.partition(":")[0] for definition in definitions}
-        saved = protos.parsed(protos.TrackableObjectGraph, self._checkpoint.text(_OBJECT_GRAPH))
         keys = {
             attribute.checkpoint_key
-            for model_object, saved_object in zip(objects, saved.nodes)
+            for model_object, saved_object in zip(
+                self._meta.object_graph_def.nodes, self._saved_objects
+            )
             if model_object.variable.trainable
             for attribute in saved_object.attributes
         }

@@ -9,6 +9,7 @@ import numpy as np
 from samediff.core.errors import FileError
 from samediff.formats.nd4j.schema import OpType
 from samediff.formats.nd4j.table import CUSTOM, LEGACY, Call, alike, plain, translates
+from samediff.graph.calling import as_variable
 from samediff.graph.variable import SDVariable
 from samediff.ops import creation, shapes, splitting
 from samediff.ops.pad_modes import Pad
@@ -40,7 +41,8 @@ def reshape(call: Call, x: SDVariable, shape: SDVariable | None = None) -> SDVar
     order = call.i(0, 0)
     if order == _FORTRAN_ORDER:
         return x.T.reshape(_operand(call, shape, 1)[::-1]).T
-    return shapes.Reshape()(x, _operand(call, shape, order == _C_ORDER))
+    inputs = [x, as_variable(x.graph, _operand(call, shape, order == _C_ORDER))]
+    return call.adapt(next(iter(call.node.outputs), ""), shapes.Reshape(), inputs)(*inputs)
 
 
 @translates("permute", "transpose")

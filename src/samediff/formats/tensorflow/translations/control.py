@@ -2,19 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
 from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import BOOL, STRING, DataType
-from samediff.core.errors import ShapeError
+from samediff.core.errors import GradientError, ShapeError
 from samediff.formats.tensor_arrays import TensorArray
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import PartialShape
-from samediff.graph.variable import SDVariable
+from samediff.graph.composite import CompositeOp
+from samediff.graph.op import Gradients
+from samediff.graph.reverse import or_zeros
+from samediff.graph.subgraph import Subgraph
+from samediff.graph.variable import Node, SDVariable
 from samediff.ops.assertions import After, Assert
 from samediff.ops.shapes import shape_of, stop_gradient
 
 Value = SDVariable | TensorArray
+
+
+@dataclass(frozen=True)
+class CustomGradient(CompositeOp):
+    """Its first `count` inputs, with another gradient than their own.
+
+    `backward` takes their cotangents and the other inputs, and gives the gradients of the `targets`
+    among those others. Without it, differentiating is an error that gives the `refusal`.
+    """
+
+    op_name = "tensorflow_custom_gradient"
+    same_type_inputs = ()
+
+    count: int
+    refusal: str
+    backward: Subgraph | None = None
+    targets: tuple[int, ...] = ()
+
+    def decompose(self, *inputs: SDVariable) -> Sequence[SDVariable]:
+        return inputs[: self.count]
+
+    def do_diff(self, node: Node, *grads: SDVariable | None) -> Gradients:
+        if self.backward is None:
+            raise GradientError(self.refusal)
+        others = node.inputs[self.count :]
+        cotangents = map(or_zeros, grads, node.outputs)
+        found = dict(zip(self.targets, self.backward.inline(node.graph, [*cotangents, *others])))
+        return [None] * self.count + [
+            found[i].cast_to(x.dtype) if i in found else None for i, x in enumerate(others)
+        ]
 
 
 @translation("IdentityN", outputs="output*inputs")
@@ -22,9 +59,15 @@ def identities(*inputs: Value) -> tuple[Value, ...]:
     return inputs
 
 
-@translation("StopGradient", "PreventGradient")
-def without_gradient(x: Value, *, message: str = "") -> Value:
+@translation("StopGradient")
+def without_gradient(x: Value) -> Value:
     return stop_gradient(x) if isinstance(x, SDVariable) else x
+
+
+@translation("PreventGradient")
+def refusing_gradient(x: Value, *, message: str = "") -> Value:
+    refusal = f"the file forbids it with PreventGradient: {message or 'it gives no reason'}"
+    return CustomGradient(1, refusal.rstrip(".") + ".")(x) if isinstance(x, SDVariable) else x
 
 
 @translation("PlaceholderWithDefault")

@@ -17,6 +17,7 @@ from samediff.formats.tensorflow.translations.operands import PartialShape, with
 from samediff.graph.variable import SDVariable
 from samediff.ops import activations, arithmetic, functions, logic, transcendental, trigonometry
 from samediff.ops.arithmetic import maximum, minimum
+from samediff.ops.assertions import After, Assert
 from samediff.ops.creation import OnesLike, iota
 from samediff.ops.logic import Bitcast, where
 from samediff.ops.losses import L2Loss
@@ -78,27 +79,43 @@ _BINARY: dict[str, Callable[[SDVariable, SDVariable], SDVariable]] = {
     "BitwiseAnd": operator.and_,
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
-    "Div": quotient,
-    "FloorMod": operator.mod,
     "Greater": operator.gt,
     "GreaterEqual": operator.ge,
     "Less": operator.lt,
     "LessEqual": operator.le,
     "LogicalAnd": operator.and_,
     "LogicalOr": operator.or_,
-    "Mod": arithmetic.TruncateMod(),
     "Mul": operator.mul,
     "Pow": operator.pow,
-    "RealDiv": quotient,
     "SquaredDifference": functions.SquaredDifference(),
     "Sub": operator.sub,
+}
+
+_DIVIDING: dict[str, Callable[[SDVariable, SDVariable], SDVariable]] = {
+    "Div": quotient,
+    "FloorMod": operator.mod,
+    "Mod": arithmetic.TruncateMod(),
+    "RealDiv": quotient,
     "TruncateDiv": arithmetic.TruncateDivide(),
     "TruncateMod": arithmetic.TruncateMod(),
 }
 
 
+def _divisor(y: SDVariable) -> SDVariable:
+    """An integer 0 is an error, as in TensorFlow. Sizes go unchecked, so that shapes infer."""
+    known = y.tensor_type.known
+    if is_float(y.dtype) or (known is not None and all(n not in (0, None) for n in known.flat)):
+        return y
+    return After()(y, Assert("an integer is divided by zero.")(y.neq(0)))
+
+
+def _dividing(function: Callable[..., SDVariable], x: SDVariable, y: SDVariable) -> SDVariable:
+    return function(x, _divisor(y))
+
+
 enter_unary(_UNARY)
 enter_binary(_BINARY)
+enter_binary({name: functools.partial(_dividing, f) for name, f in _DIVIDING.items()})
 
 
 @translation("AddN", "AccumulateNV2")
@@ -114,7 +131,7 @@ def reciprocal(x: SDVariable) -> SDVariable:
 @translation("FloorDiv")
 def floor_divide(x: SDVariable, y: SDVariable) -> SDVariable:
     """A float quotient is rounded before its floor is taken: 1 // 0.1 is 10, and in NumPy 9."""
-    return arithmetic.Floor()(x / y) if is_float(x.dtype) else x // y
+    return arithmetic.Floor()(x / y) if is_float(x.dtype) else x // _divisor(y)
 
 
 # Where operands tie, TensorFlow gives the first the whole gradient, as clipping does.
