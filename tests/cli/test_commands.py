@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from cli.models import X
+from onnx_import.models import parsed
 from training.onnx_models import classifier, run_onnxruntime
 
 import samediff as sd
@@ -48,6 +49,14 @@ def test_inspect(samediff):
     assert "x  float32[batch, 3, 8, 8]" in printed
     assert "216 parameters in 5 tensors" in printed  # 162 + 6 + 6 + 36 + 6, and no statistics
     assert re.search(r"fc.weight +float32\[6, 6\]", printed)
+
+
+def test_a_shape_that_is_refused_can_be_vouched_for(samediff):
+    text = "(float[1, 4] x) => (y) { y = Softmax <axis = 0> (x) }"
+    onnx.save(parsed(text), "m.onnx")
+    command = "inspect", "m.onnx", "--shape", "x=batch,4"
+    assert "--trust-shapes" in samediff(*command, status=1).err
+    assert "[batch, 4]" in samediff(*command, "--trust-shapes").out
 
 
 def test_convert_there_and_back(samediff):

@@ -211,6 +211,8 @@ SUM = "total = ReduceSum (x, last)"
 DERIVED = {
     "mean": (f"{SUM} y = Div (total, k)", 6, np.float32(6)),
     "mean-of-2": (f"{SUM} y = Mul (total, k)", 2, np.float32(0.5)),
+    "mean-of-1": (f"{SUM} y = Div (total, k)", 1, np.float32(1)),
+    "from-the-end": ("i = ArgMax <axis = 2> (x) y = Sub (k, i)", 6, np.int64(5)),
     "mean-of-all": ("total = ReduceSum (x) y = Div (total, k)", 6, np.float32(24)),
     "divided-first": ("y = Div (x, k) total = ReduceSum (y, last)", 2, np.float32(2)),
     "unbiased": (f"{SUM} y = Div (total, k)", 6, np.float32(5)),
@@ -243,6 +245,7 @@ UNRELATED = {
     "first-step": ("y = Gather <axis = 2> (x, k)", 6, np.int64(0)),
     "last-step": ("y = Gather <axis = 2> (x, k)", 6, np.int64(-1)),
     "last-feature": ("y = Gather <axis = 1> (x, k)", 4, np.int64(3)),
+    "best-features": ("y, places = TopK <axis = 1> (x, k)", 3, np.int64([3])),
     "steps-interact": ("y = Softmax <axis = 2> (x)", 1, np.int64(0)),
     "attention": (
         """t = Transpose <perm = [0, 2, 1]> (x) s = MatMul (t, x) scaled = Div (s, k)

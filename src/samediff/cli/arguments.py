@@ -49,6 +49,10 @@ Shapes = Annotated[
         "--shape", metavar="NAME=SIZES", help="An input's shape, as in x=batch,3,224,224."
     ),
 ]
+TrustShapes = Annotated[
+    bool,
+    typer.Option("--trust-shapes", help="Vouch for a --shape that would otherwise be refused."),
+]
 Scores = Annotated[
     str | None,
     typer.Option("--scores", metavar="NAME", help="The class scores, among several outputs."),

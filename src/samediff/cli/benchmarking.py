@@ -7,7 +7,15 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.arguments import Inputs, Model, Outputs, Shapes, Threads, parsed_shapes
+from samediff.cli.arguments import (
+    Inputs,
+    Model,
+    Outputs,
+    Shapes,
+    Threads,
+    TrustShapes,
+    parsed_shapes,
+)
 from samediff.cli.feeding import feeds_from, files_in, made_up
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import counted, note, print_table, show, working
@@ -21,6 +29,7 @@ def bench(
     inputs: Inputs = None,
     outputs: Outputs = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 20,
     kernels: Annotated[bool, typer.Option("--kernels", help="Time each kernel too.")] = False,
     trace: Annotated[
@@ -32,7 +41,13 @@ def bench(
     require_target(trace, (), [model, *files_in(inputs)])
     with working(f"Loading {model}"):
         start = time.perf_counter()
-        graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), threads=threads)
+        graph = load(
+            model,
+            outputs=outputs,
+            shapes=parsed_shapes(shapes),
+            trust_shapes=trust_shapes,
+            threads=threads,
+        )
         loading = time.perf_counter() - start
     feeds = feeds_from(graph, inputs or [])
     feeds |= {x.name: made_up(x) for x in graph.inputs if x.name not in feeds}

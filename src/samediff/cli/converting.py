@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.arguments import Model, Outputs, Shapes, parsed_shapes
+from samediff.cli.arguments import Model, Outputs, Shapes, TrustShapes, parsed_shapes
 from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
 from samediff.cli.terminal import note, working
 from samediff.core.errors import ArgumentError, some_quoted
@@ -18,6 +18,7 @@ def convert(
     target: Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix names the format.")],
     outputs: Outputs = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset to write.")] = None,
     gradients: Annotated[
         bool, typer.Option("--gradients", help="Add an output NAME-grad for each float input.")
@@ -43,7 +44,9 @@ def convert(
     if (losses or wrt or cotangents) and not gradients:
         raise ArgumentError("--loss, --wrt and --cotangents need --gradients. Add that.")
     with working(f"Loading {model}"):
-        graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes))
+        graph = load(
+            model, outputs=outputs, shapes=parsed_shapes(shapes), trust_shapes=trust_shapes
+        )
     if gradients:
         added = add_gradient_outputs(graph, losses or (), wrt or (), cotangents)
         note(f"Differentiating {', plus '.join(added.terms)}")

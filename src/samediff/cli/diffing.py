@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from samediff.backends.options import BackendName, Precision
-from samediff.cli.arguments import Inputs, Outputs, Shapes, Threads, parsed_shapes
+from samediff.cli.arguments import Inputs, Outputs, Shapes, Threads, TrustShapes, parsed_shapes
 from samediff.cli.feeding import feeds_from, made_up
 from samediff.cli.terminal import print_table, show, working
 from samediff.comparing.models import Comparison, compare, has_narrow_floats
@@ -44,6 +44,7 @@ def diff(
     inputs: Inputs = None,
     outputs: Outputs = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     backend: Annotated[
         str | None,
         typer.Option(
@@ -85,7 +86,9 @@ def diff(
             "--backend reference,compiled or --precision float64,float32."
         )
     declared = parsed_shapes(shapes)
-    a, b = (_loaded(path, name, outputs, declared, threads) for path, name, _ in sides)
+    a, b = (
+        _loaded(path, name, outputs, declared, trust_shapes, threads) for path, name, _ in sides
+    )
     if precision:
         for graph, name in zip((a, b), precisions):
             _set_precision(graph, name, is_compared=len(set(precisions)) > 1)
@@ -117,6 +120,7 @@ def _loaded(
     backend: Any,
     outputs: Sequence[str] | None,
     shapes: Mapping[str, Any],
+    trust_shapes: bool,
     threads: int | None,
 ) -> SameDiff:
     """With those of the `shapes` that name its inputs."""
@@ -124,7 +128,7 @@ def _loaded(
     with working(f"Loading {path}"):
         graph = load(path, **settings)
         if own := {name: shape for name, shape in shapes.items() if name in graph}:
-            graph = load(path, shapes=own, **settings)
+            graph = load(path, shapes=own, trust_shapes=trust_shapes, **settings)
     return graph
 
 

@@ -25,6 +25,7 @@ from samediff.cli.arguments import (
     Shapes,
     Size,
     Threads,
+    TrustShapes,
     parsed_preprocessing,
     parsed_shapes,
 )
@@ -51,6 +52,7 @@ def evaluate(
     size: Size = None,
     is_bgr: Bgr = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     batch_size: BatchSize = 32,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
     backend: BackendOption = Backend.compiled,
@@ -58,7 +60,13 @@ def evaluate(
 ) -> None:
     """Measure a classifier on labelled data."""
     with working(f"Loading {model}"):
-        graph = load(model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads)
+        graph = load(
+            model,
+            shapes=parsed_shapes(shapes),
+            trust_shapes=trust_shapes,
+            backend=backend.value,
+            threads=threads,
+        )
     y = class_scores(graph, scores)
     examples = examples_for(y, data, parsed_preprocessing(mean, std, size, is_bgr))
     examples = with_preprocessing(y, _in_classes_of(y, examples), settled_for_scoring)

@@ -22,6 +22,7 @@ from samediff.cli.arguments import (
     Shapes,
     Size,
     Threads,
+    TrustShapes,
     parsed_preprocessing,
     parsed_shapes,
 )
@@ -93,6 +94,7 @@ def finetune(
     size: Size = None,
     is_bgr: Bgr = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint beside OUT, if any.")
     ] = False,
@@ -116,7 +118,11 @@ def finetune(
         raise ArgumentError("--head-only leaves nothing for --lora to tune. Choose one.")
     with working(f"Loading {model}"):
         graph = samediff.load(
-            model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads
+            model,
+            shapes=parsed_shapes(shapes),
+            trust_shapes=trust_shapes,
+            backend=backend.value,
+            threads=threads,
         )
     graph.training_state = TrainingState()  # the schedule starts at 0, whatever the model has seen
     name = class_scores(graph, scores).name

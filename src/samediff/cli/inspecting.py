@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from samediff.cli.arguments import Model, Outputs, Shapes, parsed_shapes
+from samediff.cli.arguments import Model, Outputs, Shapes, TrustShapes, parsed_shapes
 from samediff.cli.terminal import counted, print_table, show
 from samediff.loading import load
 from samediff.viewing.report import report
@@ -17,6 +17,7 @@ def inspect(
     model: Model,
     outputs: Outputs = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     weights: Annotated[
         bool, typer.Option("--weights", help="List the weights that would be trained.")
     ] = False,
@@ -24,7 +25,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
 ) -> None:
     """Show a model's inputs, outputs, ops, multiply-adds and weights."""
-    graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes))
+    graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), trust_shapes=trust_shapes)
     facts = report(graph)
     if config := graph.training_config:
         state, updater = graph.training_state, str(config.updater)

@@ -22,6 +22,7 @@ from samediff.cli.arguments import (
     Shapes,
     Size,
     Threads,
+    TrustShapes,
     parsed_preprocessing,
     parsed_shapes,
 )
@@ -49,6 +50,7 @@ def run(
         typer.Option("--save", "-o", metavar="FILE", help="Write the outputs to .npz or .npy."),
     ] = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     mean: Mean = None,
     std: Deviation = None,
     size: Size = None,
@@ -63,6 +65,7 @@ def run(
             model,
             outputs=outputs,
             shapes=parsed_shapes(shapes),
+            trust_shapes=trust_shapes,
             backend=backend.value,
             threads=threads,
         )

@@ -18,6 +18,7 @@ from samediff.cli.arguments import (
     Shapes,
     Size,
     Threads,
+    TrustShapes,
     parsed_preprocessing,
     parsed_shapes,
 )
@@ -61,6 +62,7 @@ def saliency(
     size: Size = None,
     is_bgr: Bgr = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     inputs: Inputs = None,
     backend: BackendOption = Backend.compiled,
     threads: Threads = None,
@@ -68,7 +70,13 @@ def saliency(
     """Show which pixels a classifier's answer depends on."""
     require_target(out, (*_FORMATS, ".npy"), [model, image, *files_in(inputs)])
     with working(f"Loading {model}"):
-        graph = load(model, shapes=parsed_shapes(shapes), backend=backend.value, threads=threads)
+        graph = load(
+            model,
+            shapes=parsed_shapes(shapes),
+            trust_shapes=trust_shapes,
+            backend=backend.value,
+            threads=threads,
+        )
     y, others = scores_to_explain(graph, scores), feeds_from(graph, inputs or [])
     fed = graph.resolve(others)
     if len(free := [x for x in inputs_of(y) if x not in fed]) != 1:

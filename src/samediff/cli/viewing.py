@@ -8,7 +8,15 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.arguments import Inputs, Model, Outputs, Shapes, Threads, parsed_shapes
+from samediff.cli.arguments import (
+    Inputs,
+    Model,
+    Outputs,
+    Shapes,
+    Threads,
+    TrustShapes,
+    parsed_shapes,
+)
 from samediff.cli.feeding import feeds_from, files_in, made_up
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, working
@@ -29,6 +37,7 @@ def view(
     inputs: Inputs = None,
     outputs: Outputs = None,
     shapes: Shapes = None,
+    trust_shapes: TrustShapes = False,
     timing: Annotated[
         bool, typer.Option(help="Run the model, to time its nodes. Missing inputs are made up.")
     ] = True,
@@ -39,7 +48,13 @@ def view(
     out = (out or Path(f"{source.stem}.html")).expanduser()
     require_target(out, (".html", ".htm"), [model, *files_in(inputs)])
     with working(f"Loading {model}"):
-        graph = load(model, outputs=outputs, shapes=parsed_shapes(shapes), threads=threads)
+        graph = load(
+            model,
+            outputs=outputs,
+            shapes=parsed_shapes(shapes),
+            trust_shapes=trust_shapes,
+            threads=threads,
+        )
     given = feeds_from(graph, inputs or [])
     run, remark = _timed(graph, given) if timing else (None, "")
     with working("Drawing"), replacing(out) as file:

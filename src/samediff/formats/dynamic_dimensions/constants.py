@@ -80,8 +80,15 @@ class _Finder:
         constants = [constant_of(x) for x in node.inputs]
         if kind in _SCALING and len(constants) == 2:
             for constant, x in zip(constants, node.inputs[::-1]):
-                if constant is not None and constant.size == 1 and constant_of(x) is None:
-                    yield from _among(constant, _with_inverses(self._factors(node, x)))
+                if constant is not None and constant_of(x) is None:
+                    found = [*_among(constant, _with_inverses(self._factors(node, x)))]
+                    yield from found if len(found) == constant.size else ()
+        elif kind in ("Sub", "subtract") and not is_float(node.outputs[0].dtype):
+            # A position that is counted back from the end.
+            if constants[1] is None:
+                yield from _among(constants[0], {n - k for n in self._sizes for k in (0, 1)})
+        elif kind in ("TopK", "top_k") and self._keeps_lengths(node):
+            return
         elif kind in _COUNTING:
             yield from _among(_at(constants, _COUNTING[kind]), self._sizes)
         elif is_among(node, "pool") and node.inputs:
@@ -106,7 +113,7 @@ class _Finder:
                     factors |= {n, n / (n - 1)}
                 if is_among(other, *_SUMS):
                     factors |= {n, n - 1, math.sqrt(n), math.sqrt(max(n - 1, 1))}
-        return factors - {0, 1}
+        return factors - ({0} if is_among(node, "div") else {0, 1})
 
     def _explained(self, x: SDVariable) -> set[float]:
         """What fixed dimensions account for: the scale of attention, or a mean over features."""
@@ -137,6 +144,10 @@ class _Finder:
                 if rest and whole % rest == 0 and not is_among(node, "matmul", "gemm"):
                     counts.add(whole // rest)
         return counts - {0}
+
+    def _keeps_lengths(self, node: Node) -> bool:
+        x, y = node.inputs[0], node.outputs[0]
+        return self._axes(x, self._lengths) == self._axes(y, self._lengths)
 
     def _ends_in_length(self, node: Node) -> bool:
         return bool(symbols_in(*(node.inputs[0].shape or ())[-1:]) & self._changed)
