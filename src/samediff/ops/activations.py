@@ -11,6 +11,7 @@ from samediff.graph.op import Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import maximum, minimum
+from samediff.ops.chain_rule import times
 from samediff.ops.logic import where
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.slicing import concat
@@ -111,8 +112,7 @@ class Elu(FloatLayer):
     alpha: float = t_arg(0, default=1.0)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        # The inner choice keeps an overflow on the unused side out of the gradient.
-        return where(x > 0, x, self.alpha * Expm1()(where(x > 0, 0, x)))
+        return where(x > 0, x, self.alpha * Expm1()(x))
 
 
 @op_dataclass
@@ -128,7 +128,7 @@ class Celu(FloatLayer):
             self.refuse("alpha cannot be 0, since x is divided by it.")
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        return where(x > 0, x, self.alpha * Expm1()(where(x > 0, 0, x) / self.alpha))
+        return where(x > 0, x, self.alpha * Expm1()(x / self.alpha))
 
 
 @op_dataclass
@@ -154,7 +154,7 @@ class Sigmoid(FloatLayer):
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         (y,) = node.outputs
-        return [grad * y * (1 - y)]
+        return [times(grad, y * (1 - y))]
 
 
 @op_dataclass
@@ -195,7 +195,7 @@ class Softplus(FloatLayer):
         return maximum(x, 0) + Log1p()(exp(-abs(x)))
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        return [grad * Sigmoid()(node.inputs[0])]
+        return [times(grad, Sigmoid()(node.inputs[0]))]
 
 
 class LogSigmoid(FloatLayer):
@@ -274,7 +274,7 @@ class Softmax(FloatLayer):
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         (y,) = node.outputs
-        return [y * (grad - (grad * y).sum(self.axis, keepdims=True))]
+        return [times(grad - times(grad, y).sum(self.axis, keepdims=True), y)]
 
 
 @op_dataclass
@@ -294,7 +294,7 @@ class LogSoftmax(FloatLayer):
         return shifted - Log1p()(others + ties)
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        return [grad - exp(node.outputs[0]) * grad.sum(self.axis, keepdims=True)]
+        return [grad - times(grad.sum(self.axis, keepdims=True), exp(node.outputs[0]))]
 
 
 def _below_maximum(x: SDVariable, axis: int) -> SDVariable:

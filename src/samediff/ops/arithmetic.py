@@ -12,8 +12,9 @@ from samediff.graph.calling import Operand
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import Gradients
 from samediff.graph.registry import op_named
-from samediff.graph.variable import SDVariable
-from samediff.ops.elementwise import Binary, Unary
+from samediff.graph.variable import Node, SDVariable
+from samediff.ops.chain_rule import over, times
+from samediff.ops.elementwise import Binary, Unary, sum_like
 from samediff.ops.logic import where
 
 
@@ -53,7 +54,7 @@ class Multiply(Binary):
         return a * b
 
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, b: SDVariable) -> Gradients:
-        return [grad * b, grad * a]
+        return [times(grad, b), times(grad, a)]
 
 
 class Divide(Binary):
@@ -66,9 +67,9 @@ class Divide(Binary):
     def calculate_output_data_types(self, a: DataType, b: DataType) -> list[DataType]:
         return [self.require_same_type(a, b) if a.kind == "c" else self.require_float(a, b)]
 
-    def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, b: SDVariable) -> Gradients:
-        share = grad / b
-        return [share, -(share * y)]
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        (a, b), (y,) = node.inputs, node.outputs
+        return [sum_like(over(grad, b), a), -over(sum_like(times(grad, y), b), b)]
 
 
 class TrueDivide(CompositeOp):
@@ -107,7 +108,7 @@ class FloorMod(Binary):
         return (a - b * sizes.floordiv(a, b)) * (1 - sizes.is_equal(b, 0))
 
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, b: SDVariable) -> Gradients:
-        return [grad, -(grad * (a // b))]
+        return [grad, -times(grad, a // b)]
 
 
 class TruncateDivide(CompositeOp):
@@ -195,7 +196,7 @@ class Power(Binary):
         # The guards keep 0 * inf out of the derivatives of x ** 0 and 0 ** x, which are zero.
         is_flat = b.eq(0) & a.eq(0) if b.tensor_type.known is None else b.eq(0)
         slope = b * a ** where(is_flat, 1, b - 1)
-        return [grad * slope, grad * y * op_named("log")(where(a > 0, a, 1))]
+        return [times(grad, slope), times(grad, y * op_named("log")(where(a > 0, a, 1)))]
 
 
 class Negate(Unary):
@@ -221,7 +222,7 @@ class Abs(Unary):
         return sizes.maximum(x, -x)
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * Sign()(x)]
+        return [times(grad, Sign()(x))]
 
 
 class Sign(CompositeOp):

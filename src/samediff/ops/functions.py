@@ -11,6 +11,7 @@ from samediff.graph.op import Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import maximum, minimum
+from samediff.ops.chain_rule import times
 from samediff.ops.elementwise import sum_like
 from samediff.ops.logic import where
 from samediff.ops.reductions import attains
@@ -30,7 +31,7 @@ class FloatFunction(FloatLayer):
         raise NotImplementedError
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        return [(widened(grad) * self.slope(widened(node.inputs[0]))).cast_to(grad.dtype)]
+        return [times(widened(grad), self.slope(widened(node.inputs[0]))).cast_to(grad.dtype)]
 
 
 class Rsqrt(FloatFunction):

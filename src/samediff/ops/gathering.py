@@ -17,6 +17,7 @@ from samediff.graph.arguments import i_arg
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
+from samediff.ops.chain_rule import times
 from samediff.ops.dims import as_scalar, dim_product
 from samediff.ops.fitting import may_match
 from samediff.ops.logic import where, wrapped_indices
@@ -141,12 +142,16 @@ class Scatter(AtIndices):
         if self.mode == "multiply":
             # As for a product: each factor's gradient is that of the others, without dividing by 0.
             zero = updates.eq(0)
-            factors = where(zero, 1, updates)
-            zeros = scatter("add", zeros_like(x), zero.cast_to(x.dtype))
-            others = gather(grad * scatter("multiply", x, factors)) / factors
-            alone = gather(zeros).eq(zero.cast_to(x.dtype))
-            for_x = grad * scatter("multiply", full_like(x, 1), updates)
-            return [for_x, None, where(alone, others, 0)]
+            factors, zeros = where(zero, 1, updates), where(zero, updates, 0)
+
+            def sum_of_others(values: SDVariable) -> SDVariable:
+                return gather(scatter("add", zeros_like(x), values)) - values
+
+            count = sum_of_others(zero.cast_to(x.dtype))
+            of_zeros = where(count.eq(0), 1, where(count.eq(1), sum_of_others(zeros), 0))
+            others = gather(scatter("multiply", x, factors)) / factors
+            for_x = times(grad, scatter("multiply", full_like(x, 1), updates))
+            return [for_x, None, times(gather(grad), others * of_zeros)]
         kept, won = attains(x, y), attains(updates, gather(y))
         share = grad / scatter("add", kept.cast_to(x.dtype), won.cast_to(x.dtype))
         return [where(kept, share, 0), None, where(won, gather(share), 0)]

@@ -13,6 +13,7 @@ from samediff.graph.op import Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.arithmetic import maximum
+from samediff.ops.chain_rule import times
 from samediff.ops.logic import where
 from samediff.ops.reductions import attains, positions_along
 from samediff.ops.shapes import stop_gradient
@@ -185,4 +186,4 @@ class NormPool(Pool, FloatLayer):
             powers = abs(where(ratios.eq(0), 1, ratios)) ** (self.p - 1)
             ratios = where(ratios.eq(0), 0, where(ratios < 0, -powers, powers))
         shares = where(y.eq(0), 0, grad).expand_dims(windows.tap_axes)
-        return [windows.fold(ratios * shares).cast_to(dtype)]
+        return [windows.fold(times(shares, ratios)).cast_to(dtype)]

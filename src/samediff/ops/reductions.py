@@ -26,6 +26,7 @@ from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import TruncateDivide
+from samediff.ops.chain_rule import over, times
 from samediff.ops.dims import as_number, as_scalar, dim_product
 from samediff.ops.logic import where
 from samediff.ops.shapes import shape_of
@@ -123,7 +124,7 @@ class ReduceProd(Reduce):
         only_other_zero = where(other_zeros.eq(1), zeros.sum(self.axes, True) - zeros, 0)
         others = factors.prod(self.axes, True) / factors
         of_zeros = where(other_zeros.eq(0), 1, only_other_zero)
-        return [self.with_axes_kept(grad, x) * others * of_zeros]
+        return [times(self.with_axes_kept(grad, x), others * of_zeros)]
 
 
 class ReduceExtremum(Reduce):
@@ -301,11 +302,15 @@ class CumProd(Cumulative):
     function = np.multiply
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        # A factor is divided out of the products that hold it, but the first zero is left out of
-        # them instead. Later zeros have no effect, and their products are 0 already.
+        # A factor is divided out of the products that hold it, but a zero is left out of them
+        # instead. The second zero's gradient is 0, yet changes with the first. Later ones do not.
         (x,), (y,) = node.inputs, node.outputs
         onwards = CumSum(self.exclusive, not self.reverse, self.axis)
         is_zero = x.eq(0)
-        is_first = is_zero & CumSum(True, self.reverse, self.axis)(is_zero.cast_to(INT64)).eq(0)
-        without_first = onwards(grad * self(where(is_first, 1, x)))
-        return [where(is_first, without_first, onwards(grad * y) / where(is_zero, 1, x))]
+        zeros_before = CumSum(True, self.reverse, self.axis)(is_zero.cast_to(INT64))
+        result = over(onwards(times(grad, y)), where(is_zero, 1, x))
+        for rank in (0, 1):
+            is_left_out = is_zero & zeros_before.eq(rank)
+            without = onwards(times(grad, self(where(is_left_out, 1, x))))
+            result = where(is_left_out, without, result)
+        return [where(is_zero & (zeros_before > 1), 0, result)]

@@ -15,6 +15,7 @@ from samediff.graph.op_values import op_dataclass
 from samediff.graph.registry import op_named
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import Sign
+from samediff.ops.chain_rule import times
 from samediff.ops.elementwise import Elementwise
 from samediff.ops.logic import where
 from samediff.ops.transcendental import Log1p, exp, log
@@ -84,7 +85,7 @@ class ParameterSlope(Special):
         if len(self.positions) > 1:
             raise GradientError(f"{self.function} has no third derivative in its parameters.")
         further = (self.replace(positions=(*self.positions, i)) for i in range(len(inputs)))
-        return [grad * slope(*inputs) for slope in further]
+        return [times(grad, slope(*inputs)) for slope in further]
 
 
 class LogGamma(Special):
@@ -95,7 +96,7 @@ class LogGamma(Special):
     scipy_name = "gammaln"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * Digamma()(x)]
+        return [times(grad, Digamma()(x))]
 
 
 class Digamma(Special):
@@ -106,7 +107,7 @@ class Digamma(Special):
     scipy_name = "psi"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * Polygamma()(1, x)]
+        return [times(grad, Polygamma()(1, x))]
 
 
 class Polygamma(Special):
@@ -122,7 +123,7 @@ class Polygamma(Special):
         return np.where((n == np.floor(n)) & (n >= 0), super().in_float64(n, x), np.nan)
 
     def partials(self, grad: SDVariable, y: SDVariable, n: SDVariable, x: SDVariable) -> Gradients:
-        return [None, grad * self(n + 1, x)]
+        return [None, times(grad, self(n + 1, x))]
 
 
 class Zeta(Special):
@@ -134,7 +135,10 @@ class Zeta(Special):
     arity = 2
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable, q: SDVariable) -> Gradients:
-        return [grad * ParameterSlope((0,), self.op_name)(x, q), -grad * x * self(x + 1, q)]
+        return [
+            times(grad, ParameterSlope((0,), self.op_name)(x, q)),
+            -times(grad, x * self(x + 1, q)),
+        ]
 
 
 class LowerGamma(Special):
@@ -147,8 +151,11 @@ class LowerGamma(Special):
     direction: ClassVar[int] = 1
 
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, x: SDVariable) -> Gradients:
-        density = exp(_times(a - 1, log(x)) - x - LogGamma()(a))
-        return [grad * ParameterSlope((0,), self.op_name)(a, x), grad * density * self.direction]
+        density = exp(times(a - 1, log(x)) - x - LogGamma()(a))
+        return [
+            times(grad, ParameterSlope((0,), self.op_name)(a, x)),
+            times(grad, density * self.direction),
+        ]
 
 
 class UpperGamma(LowerGamma):
@@ -171,16 +178,11 @@ class IncompleteBeta(Special):
     def partials(self, grad: SDVariable, y: SDVariable, *inputs: SDVariable) -> Gradients:
         a, b, x = inputs
         log_beta = LogGamma()(a) + LogGamma()(b) - LogGamma()(a + b)
-        density = exp(_times(a - 1, log(x)) + _times(b - 1, Log1p()(-x)) - log_beta)
+        density = exp(times(a - 1, log(x)) + times(b - 1, Log1p()(-x)) - log_beta)
         return [
-            *(grad * ParameterSlope((i,), self.op_name)(*inputs) for i in (0, 1)),
-            grad * density,
+            *(times(grad, ParameterSlope((i,), self.op_name)(*inputs)) for i in (0, 1)),
+            times(grad, density),
         ]
-
-
-def _times(factor: SDVariable, logarithm: SDVariable) -> SDVariable:
-    """A product in which 0 beats the logarithm of 0."""
-    return where(factor.eq(0), 0, factor * logarithm)
 
 
 class InverseErf(Special):
@@ -191,7 +193,7 @@ class InverseErf(Special):
     scipy_name = "erfinv"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * exp(y * y) * (math.sqrt(math.pi) / 2)]
+        return [times(grad, exp(y * y)) * (math.sqrt(math.pi) / 2)]
 
 
 class NormalQuantile(Special):
@@ -202,7 +204,7 @@ class NormalQuantile(Special):
     scipy_name = "ndtri"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * exp(y * y / 2) * math.sqrt(2 * math.pi)]
+        return [times(grad, exp(y * y / 2)) * math.sqrt(2 * math.pi)]
 
 
 class BesselI0(Special):
@@ -213,7 +215,7 @@ class BesselI0(Special):
     scipy_name = "i0"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * BesselI1()(x)]
+        return [times(grad, BesselI1()(x))]
 
 
 class BesselI1(Special):
@@ -224,7 +226,7 @@ class BesselI1(Special):
     scipy_name = "i1"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * (BesselI0()(x) - _first_order_ratio(y, x))]
+        return [times(grad, BesselI0()(x) - _first_order_ratio(y, x))]
 
 
 class ScaledBesselI0(Special):
@@ -235,7 +237,7 @@ class ScaledBesselI0(Special):
     scipy_name = "i0e"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * (ScaledBesselI1()(x) - Sign()(x) * y)]
+        return [times(grad, ScaledBesselI1()(x) - Sign()(x) * y)]
 
 
 class ScaledBesselI1(Special):
@@ -246,7 +248,7 @@ class ScaledBesselI1(Special):
     scipy_name = "i1e"
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * (ScaledBesselI0()(x) - _first_order_ratio(y, x) - Sign()(x) * y)]
+        return [times(grad, ScaledBesselI0()(x) - _first_order_ratio(y, x) - Sign()(x) * y)]
 
 
 def _first_order_ratio(y: SDVariable, x: SDVariable) -> SDVariable:

@@ -11,7 +11,9 @@ import numpy as np
 from samediff.core.dtypes import Array, DataType
 from samediff.graph.op import Gradients
 from samediff.graph.variable import SDVariable
+from samediff.ops.chain_rule import over, times
 from samediff.ops.elementwise import Binary, FloatUnary
+from samediff.ops.logic import where
 
 
 def _special(name: str) -> Callable[[Array], Any]:
@@ -35,7 +37,7 @@ class Sqrt(FloatUnary):
     function = np.sqrt
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * 0.5 / y]
+        return [over(grad * 0.5, y)]
 
 
 class Exp(FloatUnary):
@@ -46,7 +48,7 @@ class Exp(FloatUnary):
     function = np.exp
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * y]
+        return [times(grad, y)]
 
 
 class Expm1(FloatUnary):
@@ -57,7 +59,7 @@ class Expm1(FloatUnary):
     function = np.expm1
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * Exp()(x)]
+        return [times(grad, Exp()(x))]
 
 
 class Log(FloatUnary):
@@ -68,7 +70,7 @@ class Log(FloatUnary):
     function = np.log
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad / x]
+        return [over(grad, x)]
 
 
 class Log1p(FloatUnary):
@@ -79,7 +81,7 @@ class Log1p(FloatUnary):
     function = np.log1p
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad / (1 + x)]
+        return [over(grad, 1 + x)]
 
 
 class Tanh(FloatUnary):
@@ -90,7 +92,7 @@ class Tanh(FloatUnary):
     function = np.tanh
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * (1 - y * y)]
+        return [times(grad, 1 - y * y)]
 
 
 class Erf(FloatUnary):
@@ -101,7 +103,7 @@ class Erf(FloatUnary):
     function = _special("erf")
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * _erf_slope(x)]
+        return [times(grad, _erf_slope(x))]
 
 
 class Erfc(FloatUnary):
@@ -112,7 +114,7 @@ class Erfc(FloatUnary):
     function = _special("erfc")
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [-grad * _erf_slope(x)]
+        return [-times(grad, _erf_slope(x))]
 
 
 class Sin(FloatUnary):
@@ -123,7 +125,7 @@ class Sin(FloatUnary):
     function = np.sin
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [grad * Cos()(x)]
+        return [times(grad, Cos()(x))]
 
 
 class Cos(FloatUnary):
@@ -134,11 +136,11 @@ class Cos(FloatUnary):
     function = np.cos
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [-grad * Sin()(x)]
+        return [-times(grad, Sin()(x))]
 
 
 class Atan2(Binary):
-    """The angle of the point (b, a), from -pi to pi."""
+    """The angle of the point (b, a), from -pi to pi. At the origin its gradient is zero."""
 
     op_name = "atan2"
     c_function = "atan2"
@@ -148,8 +150,9 @@ class Atan2(Binary):
         return [self.require_float(a, b)]
 
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, b: SDVariable) -> Gradients:
-        share = grad / (a * a + b * b)
-        return [share * b, -(share * a)]
+        squares = a * a + b * b
+        share = over(where(squares.eq(0), 0, grad), squares)
+        return [times(share, b), -times(share, a)]
 
 
 sqrt, exp, log, tanh, erf = Sqrt(), Exp(), Log(), Tanh(), Erf()

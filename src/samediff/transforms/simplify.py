@@ -11,6 +11,7 @@ from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
 from samediff.ops.branching import If
+from samediff.ops.chain_rule import ChainDivide, ChainMultiply
 from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.logic import Cast, Where, where
 from samediff.ops.padding import PadConstant
@@ -132,6 +133,14 @@ def drop_neutral_operand(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> R
     return None
 
 
+@rewrite(ChainMultiply, ChainDivide)
+def drop_idle_guard(op: DynamicCustomOp, grad: SDVariable, other: SDVariable) -> Replacement:
+    """Beside an ordinary constant, plain arithmetic keeps a zero cotangent zero."""
+    if not any(0 < abs(uniform_value(x) or 0) < math.inf for x in (grad, other)):
+        return None
+    return grad * other if isinstance(op, ChainMultiply) else grad / other
+
+
 @rewrite(Add)
 def scatter_onto_addend(op: Add, a: SDVariable, b: SDVariable) -> Replacement:
     """The gradient of a gather is added where it falls, and not first spread over zeros."""
@@ -206,6 +215,7 @@ SIMPLIFICATIONS = (
     split_long_concat,
     drop_trivial_reduction,
     drop_neutral_operand,
+    drop_idle_guard,
     scatter_onto_addend,
     resolve_fixed_choice,
     resolve_fixed_branch,

@@ -19,7 +19,7 @@ from samediff.core.dtypes import (
     is_float,
     working_type,
 )
-from samediff.ops import arithmetic, logic, transcendental
+from samediff.ops import arithmetic, chain_rule, logic, transcendental
 from samediff.ops.elementwise import Elementwise
 
 
@@ -97,6 +97,8 @@ _OPERATIONS: dict[type[Elementwise], Callable[..., Value]] = {
     arithmetic.Negate: operator.neg,
     arithmetic.Round: _rounding("rint"),
     arithmetic.Subtract: operator.sub,
+    chain_rule.ChainDivide: lambda grad, divisor: grad.eq(0).select(0, grad / divisor),
+    chain_rule.ChainMultiply: lambda grad, slope: grad.eq(0).select(0, grad * slope),
     logic.And: operator.and_,
     logic.Equal: Value.eq,
     logic.Less: operator.lt,

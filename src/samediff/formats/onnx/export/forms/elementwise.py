@@ -29,7 +29,7 @@ from samediff.formats.onnx.export.native import (
 )
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops import arithmetic, logic, transcendental
+from samediff.ops import arithmetic, chain_rule, logic, transcendental
 from samediff.ops.logic import where
 from samediff.ops.looping import build_while
 from samediff.ops.transcendental import exp, log
@@ -83,6 +83,16 @@ def _by_squaring(a: SDVariable, b: SDVariable) -> list[SDVariable]:
     ones, exponent = (a + b) * 0 + 1, where(b < 0, b % 2, b)
     result = build_while(is_unfinished(exponent), [ones, a, exponent], step)[0]
     return [where((b < 0) & abs(a).neq(1), 0, result)]
+
+
+@form(chain_rule.ChainMultiply, chain_rule.ChainDivide)
+def chain_step(op: DynamicCustomOp, grad: SDVariable, other: SDVariable) -> Form:
+    """Only a NaN is replaced, so that the file's own derivative is right at a zero cotangent."""
+    plain = grad * other if isinstance(op, chain_rule.ChainMultiply) else grad / other
+    known = other.tensor_type.constant if other.weight is None else None
+    if known is not None and known.all() and np.isfinite(known).all():
+        return plain
+    return where(grad.eq(0) & plain.neq(plain), 0, plain)
 
 
 @form(arithmetic.Floor, arithmetic.Ceil, arithmetic.Round)
