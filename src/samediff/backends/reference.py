@@ -11,6 +11,7 @@ from samediff.backends.feeds import checked_values, handed_over
 from samediff.core.locks import GraphLock
 from samediff.graph.evaluation import Run, running
 from samediff.graph.task import Task
+from samediff.transforms.idioms import with_idioms_replaced
 from samediff.transforms.widening import widened_between
 
 
@@ -19,7 +20,7 @@ class ReferenceExecutable:
 
     def __init__(self, task: Task, lock: GraphLock | None = None) -> None:
         self.task, self._lock = task, lock or GraphLock()
-        self._subgraph = widened_between(task.sources, task.results)
+        self._subgraph = widened_between(*with_idioms_replaced(task.sources, task.results))
 
     def results(self, values: Sequence[Any], run_number: int) -> list[Any]:
         """The task's `results` from checked values, with nothing committed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from samediff.core.dtypes import is_half
 from samediff.core.errors import GradientError, NotKnownYetError, SameDiffError
@@ -12,9 +12,13 @@ from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.arguments import i_arg
 from samediff.graph.composite import CompositeOp, deferred_gradients
 from samediff.graph.graph import describe, nodes_needed_for
+from samediff.graph.idioms import Idiom, idiom_at
 from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.registry import op_named
 from samediff.graph.variable import Node, SDVariable
+
+# Variables, each with a part of its gradient.
+_Shares: TypeAlias = Iterable[tuple[SDVariable, SDVariable | None]]
 
 
 def backpropagate(
@@ -33,13 +37,18 @@ def backpropagate(
 
     for output, cotangent in seeds:
         accumulate(output, cotangent)
+    given = set(given)
     nodes = nodes_needed_for(totals, given)
-    active = varying_with(wrt, nodes)
+    active, ends = varying_with(wrt, nodes), given.union(wrt)
     for node in reversed(nodes):
         grads = [totals.get(y) for y in node.outputs]
         wanted = [x in active for x in node.inputs]
         if any(wanted) and any(grad is not None for grad in grads):
-            for x, grad in zip(node.inputs, _pull_back(node, grads, wanted)):
+            if idiom := idiom_at(node, kept=ends):
+                shares = _pull_back_whole(idiom, totals[node.outputs[0]], active)
+            else:
+                shares = zip(node.inputs, _pull_back(node, grads, wanted))
+            for x, grad in shares:
                 if grad is not None and x in active:
                     accumulate(x, grad)
     return [totals.get(x) for x in wrt]
@@ -62,6 +71,13 @@ def add_gradients(total: SDVariable, grad: SDVariable | None) -> SDVariable:
 
 def or_zeros(grad: SDVariable | None, like: SDVariable) -> SDVariable:
     return op_named("zeros_like")(like) if grad is None else grad
+
+
+def _pull_back_whole(idiom: Idiom, grad: SDVariable, active: set[SDVariable]) -> _Shares:
+    operands = [op_named("identity")(x) for x in idiom.operands]
+    wanted = {copy: x for copy, x in zip(operands, idiom.operands) if x in active}
+    y = idiom.function(*operands).cast_to(grad.dtype)
+    return zip(wanted.values(), backpropagate([(y, grad)], list(wanted), given=operands))
 
 
 def _pull_back(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:

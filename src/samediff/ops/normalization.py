@@ -13,11 +13,13 @@ from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.branching import build_if
+from samediff.ops.chain_rule import times
 from samediff.ops.dense import along_axes
 from samediff.ops.dims import as_number, dim_product, larger
 from samediff.ops.fitting import may_broadcast
 from samediff.ops.shapes import stop_gradient
 from samediff.ops.sources import IsTraining
+from samediff.ops.spread import Spread, pooled_mean
 from samediff.ops.transcendental import sqrt
 from samediff.ops.widening import FloatLayer
 
@@ -43,8 +45,10 @@ class Normalization(FloatLayer):
     def validate(self) -> None:
         self.require_at_least(0, "epsilon")
 
-    def inverse_deviation(self, variance: SDVariable) -> SDVariable:
-        return 1 / sqrt(variance + self.epsilon)
+    def inverse_deviation(
+        self, centred: SDVariable, axes: Sequence[int], groups: int | None = None
+    ) -> SDVariable:
+        return Spread(tuple(axes), self.epsilon, groups).outputs(centred)[0]
 
     def standardized(self, x: SDVariable, axes: Sequence[int]) -> SDVariable:
         return _Standardized(epsilon=self.epsilon, axes=tuple(axes))(x)
@@ -88,14 +92,15 @@ class _Standardized(LayerNorm):
     """One without gain or bias, whose gradient takes fewer passes than that of its parts would."""
 
     def decompose(self, x: SDVariable) -> SDVariable:  # type: ignore[override]
-        mean, variance = moments(x, self.axes)
-        return (x - mean) * self.inverse_deviation(variance)
+        centred = x - x.mean(self.axes, keepdims=True)
+        return centred * self.inverse_deviation(centred, self.axes)
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         # The result ignores a shift and a stretch, so those directions leave the gradient.
         (x,), (y,) = node.inputs, node.outputs
-        shift, stretch = (z.mean(self.axes, keepdims=True) for z in (grad, grad * y))
-        return [(grad - shift - y * stretch) * self.inverse_deviation(moments(x, self.axes)[1])]
+        shift, stretch = (z.mean(self.axes, keepdims=True) for z in (grad, times(grad, y)))
+        inverse = self.inverse_deviation(x - x.mean(self.axes, keepdims=True), self.axes)
+        return [times(grad - shift - times(stretch, y), inverse)]
 
 
 @op_dataclass(kw_only=True)
@@ -107,7 +112,7 @@ class RmsNorm(Normalization):
     axes: tuple[int, ...] = i_arg(0, default=(-1,))
 
     def decompose(self, x: SDVariable, gain: SDVariable | None = None) -> SDVariable:
-        y = x * self.inverse_deviation((x * x).mean(self.axes, keepdims=True))
+        y = x * self.inverse_deviation(x, self.axes)
         return y if gain is None else y * _broadcasting("the gain", gain, x)
 
 
@@ -131,16 +136,10 @@ class GroupNorm(Normalization):
         axis = x.ndim - 1 if self.channels_last else 1
         if not may_be_equal(x.dims[axis] % self.groups, 0):
             raise ShapeError(f"{x.dims[axis]} channels cannot be split into {self.groups} groups.")
-        centred = x - self._group_means(x, axis)
-        y = centred * self.inverse_deviation(self._group_means(centred * centred, axis))
+        positions = [i for i in range(1, x.ndim) if i != axis]
+        centred = x - pooled_mean(x, positions, self.groups)
+        y = centred * self.inverse_deviation(centred, positions, self.groups)
         return _rescaled(y, [axis], gain, bias)
-
-    def _group_means(self, x: SDVariable, axis: int) -> SDVariable:
-        """For each channel, the mean of its group. Only the small tensor of means is regrouped."""
-        means = x.mean([i for i in range(1, x.ndim) if i != axis], keepdims=True)
-        split = [x.dim(0), self.groups, x.dim(axis) // self.groups]
-        totals = means.reshape(split).sum(-1, keepdims=True).broadcast_to(split)
-        return totals.reshape(means.sizes) / as_number(split[-1], x)
 
 
 @op_dataclass(kw_only=True)
@@ -193,9 +192,20 @@ class BatchNorm(Normalization):
         bias: SDVariable | None = None,
     ) -> SDVariable:
         axes = sorted(self.require_axes(self.axes, x.dims))
-        scale = self.inverse_deviation(along_axes("the variance", variance, x, axes))
-        scale = scale if gain is None else scale * along_axes("the gain", gain, x, axes)
-        return _rescaled((x - along_axes("the mean", mean, x, axes)) * scale, axes, None, bias)
+        inverse = 1 / sqrt(along_axes("the variance", variance, x, axes) + self.epsilon)
+        return _by_channel(x - along_axes("the mean", mean, x, axes), inverse, axes, gain, bias)
+
+
+def _by_channel(
+    centred: SDVariable,
+    inverse: SDVariable,
+    axes: Sequence[int],
+    gain: SDVariable | None,
+    bias: SDVariable | None,
+) -> SDVariable:
+    """The gain joins the inverse deviation, which saves a product for each element."""
+    scale = inverse if gain is None else inverse * along_axes("the gain", gain, centred, axes)
+    return _rescaled(centred * scale, axes, None, bias)
 
 
 @op_dataclass(kw_only=True)
@@ -241,21 +251,22 @@ class TrackingBatchNorm(Normalization):
     ) -> list[SDVariable]:
         channels = self.require_axes(self.axes, x.dims)
         others = [axis for axis in range(x.ndim) if axis not in channels]
-        normalize = BatchNorm(axes=self.axes, epsilon=self.epsilon)
 
         def blend(old: SDVariable, new: SDVariable) -> SDVariable:
             return self.momentum * old + (1 - self.momentum) * new.reshape(old.sizes)
 
         def from_batch() -> list[SDVariable]:
-            centre, spread = moments(x, others)
-            y = normalize(x, centre, spread, gain, bias)
+            centre = x.mean(others, keepdims=True)
+            centred = x - centre
+            inverse, spread = Spread(tuple(others), self.epsilon).outputs(centred)
+            y = _by_channel(centred, inverse, sorted(channels), gain, bias)
             if self.unbiased:
                 count = dim_product(x.dim(axis) for axis in others)
                 spread *= as_number(count, x) / as_number(larger(count - 1, 1), x)
             return [y, stop_gradient(blend(mean, centre)), stop_gradient(blend(variance, spread))]
 
         def from_history() -> list[SDVariable]:
-            y = normalize(x, mean, variance, gain, bias)
+            y = BatchNorm(axes=self.axes, epsilon=self.epsilon)(x, mean, variance, gain, bias)
             return [y, stop_gradient(mean), stop_gradient(variance)]
 
         return build_if(training_flag(x, training), from_batch, from_history)

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from samediff.ops.chain_rule import over, times
+from samediff.graph.op import Gradients
 from samediff.core.dtypes import BOOL, FLOAT32, INT64, UINT64, is_float
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.op_values import op_dataclass
-from samediff.graph.variable import SDVariable
+from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import maximum
 from samediff.ops.functions import IsFinite, Square
 from samediff.ops.logic import where
@@ -32,9 +34,13 @@ def scale_for_squares(x: SDVariable, axes: tuple[int, ...] | None) -> SDVariable
 
     It is a power of two, and 1 for all but extreme values, so it rounds nothing.
     """
-    eighth = float_limits(x.dtype).maxexp // 8
-    bound, factor = 2.0 ** (3 * eighth), x.graph.literal(2.0 ** (5 * eighth), x.dtype)
-    largest = abs(x).max(axes, keepdims=True)
+    return scale_for_magnitude(abs(x).max(axes, keepdims=True))
+
+
+def scale_for_magnitude(largest: SDVariable) -> SDVariable:
+    """`scale_for_squares`, from the largest magnitudes."""
+    eighth = float_limits(largest.dtype).maxexp // 8
+    bound, factor = 2.0 ** (3 * eighth), largest.graph.literal(2.0 ** (5 * eighth), largest.dtype)
     return where(largest > bound, 1 / factor, where(largest < 1 / bound, factor, 1))
 
 
@@ -54,9 +60,19 @@ class LogSumExp(FloatStatistic):
     op_name = "reduce_logsumexp"
 
     def decompose(self, x: SDVariable) -> SDVariable:
+        shift, powers = self._shifted(x)
+        return shift + log(powers.sum(self.axes, self.keepdims))
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        x = widened(node.inputs[0])
+        _, powers = self._shifted(x)
+        share = over(widened(grad), powers.sum(self.axes, self.keepdims))
+        return [times(self.with_axes_kept(share, x), powers).cast_to(grad.dtype)]
+
+    def _shifted(self, x: SDVariable) -> tuple[SDVariable, SDVariable]:
         largest = stop_gradient(x.max(self.axes, self.keepdims))
         shift = where(IsFinite()(largest), largest, 0)
-        return shift + log(exp(x - self.with_axes_kept(shift, x)).sum(self.axes, self.keepdims))
+        return shift, exp(x - self.with_axes_kept(shift, x))
 
 
 @op_dataclass

@@ -150,8 +150,11 @@ class Atan2(Binary):
         return [self.require_float(a, b)]
 
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, b: SDVariable) -> Gradients:
-        squares = a * a + b * b
-        share = over(where(squares.eq(0), 0, grad), squares)
+        # In units of the larger coordinate, the squares stay in range.
+        larger = where(abs(a) > abs(b), abs(a), abs(b))
+        unit = where((larger > 0) & (larger < math.inf), larger, 1)
+        a, b = a / unit, b / unit
+        share = over(where(larger.eq(0), 0, grad), (a * a + b * b) * unit)
         return [times(share, b), -times(share, a)]
 
 

@@ -20,10 +20,9 @@ from samediff.core.types import TensorType
 from samediff.graph.reverse import backpropagate
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType, Weight
-from samediff.ops.arithmetic import minimum
 from samediff.ops.logic import where
 from samediff.ops.shapes import ZerosLike, full_like
-from samediff.ops.transcendental import sqrt
+from samediff.training.clipping import clipping_factors
 from samediff.training.config import TrainingConfig
 from samediff.training.lookups import WeightGradient, weight_gradient
 from samediff.training.loss_formula import LossFormulas
@@ -162,9 +161,8 @@ class Programs:
     def _updates(self, gradients: Gradients) -> list[Group]:
         whole = {w: g.whole for w, g in gradients.items()}
         if self._config.clip_norm is not None:
-            norm = sqrt(self._total((g.values * g.values).sum() for g in gradients.values()))
-            scale = minimum(self._clip_norm / (norm + 1e-6), 1)
-            whole = {w: g * scale.cast_to(g.dtype) for w, g in whole.items()}
+            for factor in clipping_factors([g.values for g in gradients.values()], self._clip_norm):
+                whole = {w: g * factor.cast_to(g.dtype) for w, g in whole.items()}
         return [self._update(w, g) for w, g in whole.items()]
 
     def _update(self, stored: SDVariable, g: SDVariable) -> Group:

@@ -37,6 +37,7 @@ from samediff.ops.optionals import MakeOptional
 from samediff.ops.shapes import Identity
 from samediff.ops.sources import Literal
 from samediff.ops.widening import ImplicitCast
+from samediff.transforms.idioms import with_idioms_replaced
 
 Kinds = Sequence[ValueType]
 
@@ -61,7 +62,7 @@ def copy_widened(
 ) -> dict[SDVariable, SDVariable]:
     """Compute `outputs` in a rewriting graph, and add their copies to those of the `sources`."""
     inputs = sources_of(outputs)
-    results = widened_between(inputs, outputs).replay(
+    results = widened_between(*with_idioms_replaced(inputs, outputs)).replay(
         [sources[x] for x in inputs],
         lambda step, xs: target.add_node(step.op, xs, step.name).outputs,
     )

@@ -19,7 +19,7 @@ from samediff.core.dtypes import (
     is_float,
     working_type,
 )
-from samediff.ops import arithmetic, chain_rule, logic, transcendental
+from samediff.ops import arithmetic, chain_rule, logic, spread, transcendental
 from samediff.ops.elementwise import Elementwise
 
 
@@ -108,6 +108,7 @@ _OPERATIONS: dict[type[Elementwise], Callable[..., Value]] = {
     logic.ShiftRight: _shift_right,
     logic.Where: Value.select,
     logic.Xor: operator.xor,
+    spread.WideSquare: lambda x: x.convert(FLOAT64) * x.convert(FLOAT64),
     transcendental.Sqrt: lambda x: x.intrinsic("sqrt"),
 }
 

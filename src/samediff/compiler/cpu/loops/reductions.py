@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from samediff.compiler.cpu.loops import operations
@@ -26,6 +28,7 @@ from samediff.core.dtypes import FLOAT32, FLOAT64, working_type
 from samediff.core.sizes import product
 from samediff.ops.arithmetic import Multiply
 from samediff.ops.reductions import ReduceMax, ReduceMin, ReduceProd, ReduceSum
+from samediff.ops.spread import WideSquare
 
 if TYPE_CHECKING:
     from samediff.compiler.cpu.loops.scope import Scope
@@ -38,6 +41,8 @@ _COMBINE: dict[type, Callable[[Value, Value], Value]] = {
 }
 # A float32 sum of more terms than this, or of an unknown number, is carried in float64.
 _LONGEST_FLOAT32_SUM = 4096
+# Below this, squares that underflowed could have counted in a float32 sum.
+_LEAST_FLOAT32_SQUARES = 2.0**-80
 # A window is written out tap by tap if that takes no more expressions than this.
 _MOST_UNROLLED = 256
 # Along a longer axis a loop is as quick, and takes far less time to compile.
@@ -45,6 +50,26 @@ _LONGEST_UNROLLED = 11
 
 
 def reduced(scope: Scope, expr: Reduction) -> Value:
+    if (narrow := _in_float32(expr)) is None:
+        return _reduced(scope, expr)
+    # Float64 is there for its range, which is seldom needed.
+    quick = _reduced(scope, narrow)
+    is_out_of_range = (quick < _LEAST_FLOAT32_SQUARES) | quick.eq(math.inf)
+    total = scope.k.variable(quick.convert(FLOAT64))
+    with scope.k.when(is_out_of_range.any()):
+        total.value = is_out_of_range.select(_reduced(scope.inside(), expr), total.value)
+    return total.value
+
+
+def _in_float32(expr: Reduction) -> Reduction | None:
+    """The same in float32, if it is a sum of `WideSquare`s."""
+    match expr:
+        case Reduction(op=ReduceSum(), body=Apply(op=WideSquare(), arguments=[x])):
+            return replace(expr, dtype=FLOAT32, body=Apply(FLOAT32, Multiply(), (x, x)))
+    return None
+
+
+def _reduced(scope: Scope, expr: Reduction) -> Value:
     writer = _Writer(scope, expr)
     scope.hoist([expr.body], expr.axes)
     lanes = scope.lanes_of(expr.symbols)

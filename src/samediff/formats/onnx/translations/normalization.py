@@ -21,8 +21,8 @@ from samediff.ops.normalization import (
     TrackingBatchNorm,
     moments,
 )
-from samediff.ops.statistics import Norm2
-from samediff.ops.transcendental import sqrt
+from samediff.ops.statistics import Norm2, StandardDeviation
+from samediff.ops.widening import widened
 
 
 @translation("BatchNormalization")
@@ -105,8 +105,8 @@ def layer_normalization(
 ) -> list[SDVariable]:
     """Before opset 17 it is ONNX Runtime's op, whose result has the type of `scale`."""
     op = LayerNorm(axes=tuple(range(axis_of(x, axis), x.ndim)), epsilon=epsilon)
-    mean, variance = moments(x.cast_to(working_type(x.dtype)), op.axes)
-    statistics = mean, op.inverse_deviation(variance)
+    mean = widened(x).mean(op.axes, keepdims=True)
+    statistics = mean, op.inverse_deviation(widened(x) - mean, op.axes)
     wide = x.cast_to(scale.dtype) if scale.dtype.itemsize > x.dtype.itemsize else x
     y = op(wide, scale, bias).cast_to(scale.dtype)
     return [y, *(value.cast_to(dtype_from_onnx(stash_type)) for value in statistics)]
@@ -118,7 +118,7 @@ def rms_normalization(
 ) -> list[SDVariable]:
     op = RmsNorm(axes=tuple(range(axis_of(x, axis), x.ndim)), epsilon=epsilon)
     wide = x.cast_to(working_type(x.dtype))
-    inverse = op.inverse_deviation((wide * wide).mean(op.axes, keepdims=True))
+    inverse = op.inverse_deviation(wide, op.axes)
     y = op(wide, scale.cast_to(wide.dtype))
     return [y.cast_to(scale.dtype), inverse.cast_to(dtype_from_onnx(stash_type))]
 
@@ -129,8 +129,9 @@ def mean_variance_normalization(
 ) -> SDVariable:
     """Before opset 29, its function body takes only float32, and cancels beside a large mean."""
     wide = x.cast_to(working_type(x.dtype))
-    mean, variance = moments(wide, axes or range(x.ndim))
-    return ((wide - mean) / (sqrt(variance) + epsilon)).cast_to(x.dtype)
+    axes = tuple(axes or range(x.ndim))
+    deviation = StandardDeviation(axes, True)(wide)
+    return ((wide - wide.mean(axes, keepdims=True)) / (deviation + epsilon)).cast_to(x.dtype)
 
 
 @translation("LpNormalization")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from samediff.ops.statistics import Norm2
 from samediff.core.dtypes import INT32, INT64, DataType, is_float
 from samediff.formats.operands import axis_of, integer, integers
 from samediff.formats.tensorflow.table import translation
@@ -37,8 +38,10 @@ _enter_reduction("All", reductions.ReduceMin)
 
 @translation("EuclideanNorm")
 def norm(x: SDVariable, axes: SDVariable, *, keep_dims: bool = False) -> SDVariable:
+    if is_float(x.dtype):
+        return Norm2(tuple(integers(axes)), keep_dims)(x)
     squares = SquaredNorm(tuple(integers(axes)), keep_dims)(x)
-    return sqrt(squares if is_float(x.dtype) else squares.cast_to(np.float64)).cast_to(x.dtype)
+    return sqrt(squares.cast_to(np.float64)).cast_to(x.dtype)
 
 
 @translation("ArgMax", outputs="output:output_type")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from samediff.ops.spread import Spread
+from samediff.ops.widening import widened
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.variable import SDVariable
 from samediff.ops.normalization import BatchNorm, InstanceNorm, LayerNorm
@@ -56,6 +58,12 @@ def layer_norm(
         return None
     gain = _gain_and_bias(x, shape, gain, bias)[0]
     return Onnx("LayerNormalization", x, gain, bias, axis=axes[0], epsilon=op.epsilon)
+
+
+@form(Spread)
+def spread(op: Spread, x: SDVariable) -> Form:
+    """Without float64, which many runtimes lack."""
+    return [y.cast_to(x.dtype) for y in op.by_scaling(widened(x))]
 
 
 def _share_type(x: SDVariable, *parameters: SDVariable | None) -> bool:

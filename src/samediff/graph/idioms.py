@@ -1,0 +1,100 @@
+"""Functions that a graph spells out in several ops, which together lose what the whole would keep.
+
+ONNX has no log-sigmoid, so exporters write log(sigmoid(x)), whose middle underflows. The graph
+stays as it was written; only those who run or differentiate it take the whole for its parts.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias, cast
+
+from samediff.core.checks import collecting_checks
+from samediff.core.dtypes import is_float
+from samediff.core.errors import NotKnownYetError
+from samediff.graph.composite import CompositeOp
+from samediff.graph.graph import nodes_needed_for
+from samediff.graph.registry import op_named
+from samediff.graph.subgraph import Step
+from samediff.graph.variable import Node, SDVariable
+
+
+class Idiom(NamedTuple):
+    """A node's result is `function(*operands)`."""
+
+    function: Callable[..., SDVariable]
+    operands: Sequence[SDVariable]
+    # False where the parts give the same value, and only their gradient falls short.
+    mends_value: bool = True
+
+
+Recogniser: TypeAlias = Callable[[Node], Idiom | None]
+
+_recognisers: dict[type, Recogniser] = {}
+
+
+def idiom_ending_in(*op_classes: type) -> Callable[[Recogniser], Recogniser]:
+    def register(recogniser: Recogniser) -> Recogniser:
+        _recognisers.update(dict.fromkeys(op_classes, recogniser))
+        return recogniser
+
+    return register
+
+
+def idiom_at(node: Node, kept: Container[SDVariable] = ()) -> Idiom | None:
+    """The idiom that `node` ends, unless it would pass over one of the `kept` variables."""
+    last = seen_as(node, tuple(_recognisers))
+    recogniser = None if last is None else _recognisers.get(type(last.op))
+    if last is None or recogniser is None or (idiom := recogniser(last)) is None:
+        return None
+    parts = nodes_needed_for(node.outputs, given=idiom.operands)
+    between = {x for part in parts for x in part.inputs}.difference(idiom.operands)
+    return None if any(x in kept for x in between) else idiom
+
+
+def seen_as(node: Node | None, op_classes: Any) -> Node | None:
+    """`node` as one op of these classes, if it is that or a mere wrapper, as a file's op may be.
+
+    Its inputs end before the first that the wrapper makes itself.
+    """
+    while node is not None and not isinstance(node.op, op_classes):
+        node, is_whole = _unwrapped(node)
+        if node is not None and not is_whole:
+            return node if isinstance(node.op, op_classes) else None
+    return node
+
+
+def _unwrapped(node: Node) -> tuple[Node | None, bool]:
+    """The one step that a composite makes, and whether all its inputs are the composite's."""
+    op, kind = node.op, type(node.op)
+    if not isinstance(op, CompositeOp) or len(node.outputs) != 1:
+        return None, False
+    if any(getattr(kind, name) is not getattr(CompositeOp, name) for name in ("do_diff", "infer")):
+        return None, False  # it is more than its parts
+    try:
+        with collecting_checks([]):  # only looking must ask nothing of the sizes
+            body = op.definition([x.type for x in node.inputs])
+    except NotKnownYetError:
+        return None, False
+
+    def apply(step: Step, inputs: list[Any]) -> list[Any]:
+        if _only_converts(step, inputs):
+            return inputs[:1]
+        given = tuple(itertools.takewhile(lambda x: isinstance(x, SDVariable), inputs))
+        inner = replace(node, op=step.op, inputs=given) if given else None
+        return [(inner, len(given) == len(inputs))] * step.output_count
+
+    (result,) = body.replay(node.inputs, apply)
+    if isinstance(result, SDVariable):
+        return replace(node, op=op_named("identity"), inputs=(result,)), True
+    return cast(tuple[Node | None, bool], result)
+
+
+def _only_converts(step: Step, inputs: Sequence[Any]) -> bool:
+    """Whether it is a cast to a float, or gives a known number another rank."""
+    if step.op.op_name == "reshape" and isinstance(inputs[0], SDVariable):
+        known = inputs[0].tensor_type.constant
+        return known is not None and known.size == 1
+    return step.op.op_name == "cast" and all(map(is_float, step.op.d_args))
