@@ -6,15 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from samediff.ops.chain_rule import over, times
-from samediff.graph.op import Gradients
 from samediff.core.dtypes import BOOL, FLOAT32, INT64, UINT64, is_float
 from samediff.graph.arguments import i_arg, t_arg
 from samediff.graph.composite import CompositeOp
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.op import DynamicCustomOp, Gradients
 from samediff.graph.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.arithmetic import maximum
+from samediff.ops.chain_rule import over, times
 from samediff.ops.functions import IsFinite, Square
 from samediff.ops.logic import where
 from samediff.ops.reductions import CompositeReduction, Search, positions_along

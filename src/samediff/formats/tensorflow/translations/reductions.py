@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from samediff.ops.statistics import Norm2
 from samediff.core.dtypes import INT32, INT64, DataType, is_float
 from samediff.formats.operands import axis_of, integer, integers
 from samediff.formats.tensorflow.table import translation
@@ -17,7 +16,7 @@ from samediff.ops.gathering import Gather
 from samediff.ops.logic import from_front, where
 from samediff.ops.segments import SegmentMode, SegmentReduce
 from samediff.ops.shapes import full_like, move_axis
-from samediff.ops.statistics import LogSumExp, SquaredNorm
+from samediff.ops.statistics import LogSumExp, Norm2, SquaredNorm
 from samediff.ops.transcendental import sqrt
 
 

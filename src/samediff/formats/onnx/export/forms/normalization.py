@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from samediff.ops.spread import Spread
-from samediff.ops.widening import widened
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.variable import SDVariable
 from samediff.ops.normalization import BatchNorm, InstanceNorm, LayerNorm
 from samediff.ops.shapes import move_axis
+from samediff.ops.spread import Spread
+from samediff.ops.widening import widened
 
 
 @form(BatchNorm)
