@@ -63,9 +63,11 @@ def test_the_data_file_of_a_renamed_model_is_kept(samediff, tmp_path):
     graph.outputs = [graph.placeholder("x", (999,)) + graph.constant("w", np.ones(999, "float32"))]
     graph.save("m.onnx", external_data=True)
     (tmp_path / "m.onnx").rename("old.onnx")
-    assert "would be lost" in samediff("convert", "old.onnx", "m.onnx", status=1).err
-    for _ in range(2):  # the second time, new.onnx.data is there, and is no input
-        samediff("convert", "old.onnx", "new.onnx")
+    (data := tmp_path / "m.onnx.data").write_bytes(np.full(999, 7, "float32").tobytes())
+    before = data.stat().st_ino
+    samediff("convert", "old.onnx", "m.onnx")
+    assert data.stat().st_ino == before
+    assert {sd.load(name)["w"].value.mean() for name in ("old.onnx", "m.onnx")} == {7}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from export.runtime import assert_same, run
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import samediff
 from samediff import SameDiff, make_op
@@ -99,6 +99,25 @@ def test_an_error_of_the_graph_is_one_of_the_file(function, good, result, bad, t
     for refusing in (graph, samediff.load(tmp_path / "m.onnx", backend="reference")):
         with pytest.raises(samediff.SameDiffError):
             refusing.output(dict(zip(refusing.inputs, (X, bad))))
+
+
+@pytest.mark.parametrize("starts", [[2, 0], [-3, 0], [0, 5]])
+def test_a_slice_out_of_range_is_an_error(starts, tmp_path):
+    def sliced(x, starts):
+        return [x.graph.slice(x, starts, [2, 1]).reshape(-1)]
+
+    _, file = exported(tmp_path, sliced, X, np.int64(starts))
+    assert file(X, np.int64([1, 2]))[0].tolist() == [0, 4]
+    with pytest.raises((Fail, InvalidArgument, RuntimeException), match="Reshape"):
+        file(X, np.int64(starts))
+
+
+def test_what_is_no_permutation_is_an_error(tmp_path):
+    order = np.int64([2, 0, 1])
+    _, file = exported(tmp_path, lambda x: [make_op("invert_permutation")(x)], order)
+    assert file(order)[0].tolist() == [1, 2, 0]
+    with pytest.raises((Fail, InvalidArgument)):
+        file(np.int64([2, 0, 0]))
 
 
 W = np.float32([[1, 2], [3, 4], [5, 7]])

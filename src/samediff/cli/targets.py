@@ -25,13 +25,6 @@ def require_target(
     if not target.parent.is_dir():
         raise FileError(f"it cannot be written. Create the folder {path.parent} first.", str(path))
     sources = [source.expanduser() for source in sources]
-    data = Path(f"{path.expanduser()}.data")
-    if data.exists() and any(_keeps_weights_in(data, source) for source in sources):
-        raise FileError(
-            f"its data file {data} holds the weights of the input, which would be lost. "
-            "Choose another name.",
-            str(path),
-        )
     if target.exists():
         if not target.is_file():
             raise FileError("it is a folder or a device. Name a file.", str(path))
@@ -53,19 +46,3 @@ def save_model(graph: SameDiff, path: Path, has_new_shapes: bool, opset: int | N
     """An ONNX file declares the shapes that its source did, unless the command has changed them."""
     is_onnx = path.suffix.lower() == ".onnx"
     graph.save(path, opset=opset, keep_signature=not (has_new_shapes and is_onnx))
-
-
-def _keeps_weights_in(data: Path, model: Path) -> bool:
-    """An ONNX file that was renamed still reads the data file of its old name."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    from samediff.formats.onnx.source import all_tensors
-
-    try:
-        graph = onnx.load(model, "protobuf", load_external_data=False).graph
-    except (OSError, DecodeError):  # it is in another format, or loading will say what is wrong
-        return False
-    entries = (entry for _, tensor in all_tensors(graph) for entry in tensor.external_data)
-    files = {model.parent / entry.value for entry in entries if entry.key == "location"}
-    return any(os.path.realpath(file) == os.path.realpath(data) for file in files)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from samediff.core.checks import collecting_checks
 from samediff.core.dtypes import INT64
-from samediff.core.sizes import is_nonnegative
+from samediff.core.sizes import LONGEST_AXIS, Size, is_nonnegative
 from samediff.core.types import TensorType
 from samediff.formats.onnx.export.native import Form, Onnx, form, native_producer, opset_of
 from samediff.graph.op import DynamicCustomOp
@@ -17,7 +18,7 @@ from samediff.ops.padding import PadConstant, fill_value
 from samediff.ops.slicing import Concat, Slice
 from samediff.ops.sources import Iota
 
-_BEFORE_THE_FIRST = np.iinfo(INT64).min
+_BEFORE_THE_FIRST, _AFTER_THE_LAST = np.iinfo(INT64).min, LONGEST_AXIS
 
 
 @form(shapes.Identity, shapes.StopGradient)
@@ -36,7 +37,7 @@ def reshape(op: DynamicCustomOp, x: SDVariable, shape: SDVariable) -> Form:
     assert isinstance(kind, TensorType)
     if kind.shape is not None and kind.shape == x.shape:
         return x
-    if earlier := native_producer(x, "Reshape"):
+    if (earlier := native_producer(x, "Reshape")) and not native_producer(earlier[1], "Slice"):
         x = earlier[1]
     if kind.shape is not None and 0 not in kind.shape:
         sizes = [size if isinstance(size, int) else -1 for size in kind.shape]
@@ -88,6 +89,10 @@ def concat(op: Concat, *inputs: SDVariable) -> Form:
 
 @form(Slice)
 def take_slice(op: Slice, x: SDVariable, starts: SDVariable, counts: SDVariable) -> Form:
+    """ONNX clamps the bounds. Where one may be out of range, a reshape insists on the counts."""
+    unproved: list[Size] = []
+    with collecting_checks(unproved):
+        kinds = op.infer(x.type, starts.type, counts.type)
     bounds: list[tuple[Dim, Dim, int, int]] = []
     columns = zip(as_dims(starts), as_dims(counts), op.steps, counts.tensor_type.as_sizes())
     for axis, (start, count, step, size) in enumerate(columns):
@@ -96,12 +101,17 @@ def take_slice(op: Slice, x: SDVariable, starts: SDVariable, counts: SDVariable)
         end = start + (count if step == 1 else (count - 1) * step + (1 if step > 0 else -1))
         if step != 1:  # ONNX would read a bound of -1 from the far end
             end = choose(count < 1, start, choose(end < 0, _BEFORE_THE_FIRST, end))
+        elif unproved and not is_nonnegative(starts.tensor_type.as_sizes()[axis]):
+            start = choose(start < 0, _AFTER_THE_LAST, start)
         bounds.append((start, end, axis, step))
     if not bounds:
         return x
     first, ends, axes, steps = zip(*bounds)
     strided = steps if set(steps) != {1} else None
-    return Onnx("Slice", x, starts=first, ends=ends, axes=axes, steps=strided)
+    taken = Onnx("Slice", x, starts=first, ends=ends, axes=axes, steps=strided)
+    if unproved or x.shape is None:
+        return Onnx("Reshape", taken.giving(x.graph, kinds)[0], _vector(counts))
+    return taken
 
 
 @form(PadConstant)

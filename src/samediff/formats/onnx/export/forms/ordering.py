@@ -11,7 +11,8 @@ from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.arithmetic import minimum
-from samediff.ops.gathering import Scatter
+from samediff.ops.assertions import After, Assert
+from samediff.ops.gathering import Gather, Scatter
 from samediff.ops.logic import where
 from samediff.ops.reductions import positions_along
 from samediff.ops.shapes import shape_of
@@ -56,4 +57,6 @@ def group_equal(op: GroupEqual, x: SDVariable) -> Form:
 
 @form(InvertPermutation)
 def invert_permutation(op: DynamicCustomOp, x: SDVariable) -> Form:
-    return Scatter()(x, x, positions_along(x, 0).cast_to(x.dtype))
+    positions = positions_along(x, 0).cast_to(x.dtype)
+    inverse = Scatter()(x, x, positions)
+    return After()(inverse, Assert()(Gather()(x, inverse).eq(positions)))

@@ -37,8 +37,12 @@ def in_signed_order(x: SDVariable) -> SDVariable:
 @form(reductions.ReduceSum)
 def total(op: reductions.ReduceSum, x: SDVariable) -> Form:
     """ONNX Runtime adds integers in float64, which rounds large ones, and saturates."""
-    if is_float(x.dtype) or x.shape is None or x.tensor_type.known is not None:
+    if is_float(x.dtype) or x.tensor_type.known is not None:
         return reduce(op, x)
+    if x.shape is None:
+        if op.axes is None and not op.keepdims:
+            return op(x.reshape(-1))
+        return reduce(op, x) if x.dtype.itemsize == 8 else op(x.cast_to(INT64)).cast_to(x.dtype)
     axes = op.require_axes(op.axes, x.shape)
     if not axes:
         return x
