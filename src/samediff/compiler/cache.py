@@ -28,7 +28,7 @@ from samediff.compiler.passes.lowering import RUN_NUMBER, Settings
 from samediff.compiler.program import Program
 from samediff.core.types import ValueType
 from samediff.graph import registry
-from samediff.graph.editing import stored_type
+from samediff.graph.editing import weight_type
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.task import Task
 from samediff.graph.variable import Weight
@@ -49,7 +49,7 @@ class ProgramEntry:
         identity = (
             Subgraph.between([*task.inputs, *weights], [*task.results, *task.new_values]),
             [(x.name, kind) for x, kind in zip(task.inputs, kinds)],
-            [(x.name, w, stored_type(w.array, x.variable_type)) for x, w in weights.items()],
+            [(x.name, w, weight_type(w, x.variable_type)) for x, w in weights.items()],
             (len(task.outputs), [len(group) for group in task.updates], task.recompute),
             settings,
             # Its schemas define some ops, and it is loaded wherever a graph has one of those.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from samediff.backends.executable import Executable
 from samediff.backends.feeds import Feeds, require_mapping
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT64, Array, DataTypeLike, as_array, as_dtype
-from samediff.core.errors import ShapeError
+from samediff.core.errors import GradientError, ShapeError
 from samediff.core.types import TensorType, ValueType
+from samediff.facade.expressions import Expressions
 from samediff.facade.running import References, Running, as_list, names_of
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
@@ -24,6 +26,9 @@ from samediff.transforms.finite_differences import Tolerance, require_close_slop
 from samediff.transforms.gradients import gradients
 from samediff.transforms.named_gradients import add_named_gradients, derived_anew
 from samediff.transforms.retyping import convert_data_types, float_sources
+
+# The losses, what is differentiated for, the outputs that have cotangents, and other outputs.
+_Groups = tuple[tuple[SDVariable, ...], ...]
 
 
 class Differentiating(Running):
@@ -123,21 +128,8 @@ class Differentiating(Running):
         if loss is None:
             loss = () if cotangents else self._default_losses()
         groups = tuple(tuple(self.resolve(group)) for group in (loss, wrt, cotangents, outputs))
-
-        def plan() -> tuple[Executable, list[SDVariable]]:
-            private = Graph.scratch()
-            copies = copy_into(private, itertools.chain(*groups))
-            losses, variables, seeded, forward = ([copies[x] for x in group] for group in groups)
-            seeds = [
-                private.add_input(_feedable(y), private.unused_name(f"cotangent of {y.name}"))
-                for y in seeded
-            ]
-            results = gradients(losses, variables, zip(seeded, seeds))
-            shapes = [y.shape_of() for y in _tensors(seeded)]
-            return self._prepare(Task((*results, *forward, *shapes))), seeds
-
-        executable, seeds = self._cached(groups, plan)
-        given = dict(zip(seeds, cotangents.values()))
+        executable, seeds, literals = self._shortcut(groups, partial(self._gradient_call, groups))
+        given = dict(zip(seeds, cotangents.values())) | literals
         fed = [x for x in executable.task.inputs if x not in given]
         given.update(zip(fed, (feeds[key] for key in self._keys(fed, feeds))))
         try:
@@ -151,6 +143,42 @@ class Differentiating(Running):
         count = len(groups[1]) + len(groups[3])
         _require_shapes(groups[2], list(cotangents.values()), arrays[count:])
         return arrays[:count]
+
+    def _gradient_call(
+        self, groups: _Groups
+    ) -> tuple[Executable, list[SDVariable], dict[SDVariable, Array]]:
+        """The program, its inputs for the cotangents, and the values of its inputs for literals."""
+        programs = self._programs
+        expressions = programs.lasting("expressions", Expressions)
+        key, fed = expressions.formula([*itertools.chain(*groups)])
+        executable, seeds, inputs = programs.program(
+            (key, *map(len, groups)), partial(self._gradient_program, groups, list(fed))
+        )
+        expressions.note(self, groups[0], partial(programs.shortcuts.pop, groups, None))
+        expressions.retire(self, partial(self._in_use, groups))
+        return executable, seeds, {x: op.array for x, op in zip(inputs, fed.values())}
+
+    def _gradient_program(
+        self, groups: _Groups, literals: Sequence[SDVariable]
+    ) -> tuple[Executable, list[SDVariable], list[SDVariable]]:
+        private = Graph.scratch()
+        inputs = [private.add_input(x.tensor_type.without_elements(), x.name) for x in literals]
+        copies = copy_into(private, itertools.chain(*groups), dict(zip(literals, inputs)))
+        losses, variables, seeded, forward = ([copies[x] for x in group] for group in groups)
+        seeds = [
+            private.add_input(_feedable(y), private.unused_name(f"cotangent of {y.name}"))
+            for y in seeded
+        ]
+        results = gradients(losses, variables, zip(seeded, seeds))
+        shapes = [y.shape_of() for y in _tensors(seeded)]
+        return self._prepare(Task((*results, *forward, *shapes))), seeds, inputs
+
+    def _in_use(self, groups: _Groups) -> set[SDVariable]:
+        """What this call, or the graph itself, refers to."""
+        used = {*itertools.chain(*groups), *self._losses, *(self._outputs or ())}
+        with suppress(GradientError):
+            used.update(self._default_losses())
+        return used
 
 
 def _tensors(variables: Sequence[SDVariable]) -> list[SDVariable]:

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from samediff.backends.allocation import making_room_for
-from samediff.backends.executable import Executable, prepare
+from samediff.backends.executable import Executable
 from samediff.backends.feeds import Feeds, keys_for, require_mapping
 from samediff.backends.options import BackendName, Options, Precision
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FeedError, GradientError, SameDiffError, some_quoted
 from samediff.core.locks import GraphLock
 from samediff.core.types import ABSENT
+from samediff.facade.programs import Backend, Programs
+from samediff.graph.editing import decides_shapes
 from samediff.graph.graph import Graph, Reference
 from samediff.graph.inference import located
 from samediff.graph.task import Task
@@ -47,18 +49,21 @@ class Running(Graph):
         self._options = Options(backend, threads, precision, device)
         self._lock = GraphLock()
         self._run_numbers = itertools.count()
-        self._cache: tuple[int, dict[Hashable, Any]] = (self.version, {})
+        self._compiled = Programs(self.version, self._lock)
+        self._prepare = Backend(self._options, self._lock)
         self._gradient_calls: list[NamedGradients] = []
         self._functions: dict[str, Graph] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """What was compiled stays behind, as do listeners, which hold files and terminals."""
         runs = self._next_run_number()
-        fresh = {"_cache": (self.version, {}), "_run_numbers": runs, "listeners": []}
-        return super().__getstate__() | fresh
+        state = super().__getstate__() | {"_run_numbers": runs, "listeners": []}
+        del state["_compiled"], state["_lock"], state["_prepare"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_run_numbers": itertools.count(state["_run_numbers"])})
+        self._prepare = Backend(self._options, self._lock)
 
     @cached_property
     def listeners(self) -> list[Listener]:
@@ -73,10 +78,14 @@ class Running(Graph):
         Given batches of feeds, it joins the results along their first axis.
         """
         # Small models spend as long here as in their kernels, so a repeated call takes few steps.
-        version, table = self._cache
-        if type(feeds) is dict and version == self.version and not self.listeners:
+        programs = self._compiled
+        if (
+            type(feeds) is dict
+            and (version := self.version) == programs.version
+            and not self.listeners
+        ):
             wanted = self._position if outputs is None else (outputs := tuple(as_list(outputs)))
-            if call := table.get((wanted, *feeds)):
+            if call := programs.shortcuts.get((wanted, *feeds)):
                 names, executable, keys = call
                 try:
                     results = executable([*map(feeds.__getitem__, keys)], next(self._run_numbers))
@@ -101,7 +110,7 @@ class Running(Graph):
         def run() -> dict[str, Array]:
             # A new node can change the default outputs, although it is no edit.
             key = (self._position if wanted is None else wanted, *feeds)
-            names, executable, keys = self._cached(key, partial(self._call, feeds, wanted))
+            names, executable, keys = self._shortcut(key, partial(self._call, feeds, wanted))
             results = executable([feeds[key] for key in keys], next(self._run_numbers))
             return dict(zip(names, results))
 
@@ -144,6 +153,12 @@ class Running(Graph):
         with self._lock.held():
             super().assign_array(reference, array)
 
+    def _lets_vary(self, variable: SDVariable) -> bool:
+        """Once the graph has run, each new value would otherwise mean compiling it again."""
+        if variable.tensor_type.known is None:
+            return variable.weight is not None and variable.weight.varies
+        return self._prepare.has_been_used and not decides_shapes(variable)
+
     def dup(self) -> Self:
         with making_room_for(self), self._lock.held():
             return super().dup()
@@ -163,7 +178,7 @@ class Running(Graph):
 
     def _default_outputs(self) -> list[SDVariable]:
         """`outputs`, which takes a pass over the graph unless they were set."""
-        return self._cached(("outputs", self._position), lambda: self.outputs)
+        return self._shortcut(("outputs", self._position), lambda: self.outputs)
 
     def _default_losses(self) -> list[SDVariable]:
         """What is differentiated when no loss is named."""
@@ -175,27 +190,23 @@ class Running(Graph):
         return outputs
 
     def _forward(self, outputs: Sequence[SDVariable]) -> Executable:
-        return self._cached(("forward", *outputs), lambda: self._prepare(Task(tuple(outputs))))
-
-    def _prepare(self, task: Task) -> Executable:
-        with self._lock.held():
-            return prepare(task, self._options, self._lock)
+        task = Task(tuple(outputs))
+        return self._programs.program(task.outputs, partial(self._prepare, task))
 
     def _keys(self, inputs: Sequence[SDVariable], feeds: Feeds) -> list[Any]:
         return keys_for(self, inputs, list(feeds))
 
-    def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gives, kept until the graph is next edited."""
-        version, table = self._cache
-        if version != self.version or key not in table:
+    @property
+    def _programs(self) -> Programs:
+        """Those of the graph as it is now. An edit drops them all."""
+        if self._compiled.version != self.version:
             with self._lock.held():
-                if self._cache[0] != self.version:
-                    self._cache = self.version, {}
-                table = self._cache[1]
-                if key not in table:
-                    table[key] = make()
-        result: T = table[key]
-        return result
+                if self._compiled.version != self.version:
+                    self._compiled = Programs(self.version, self._lock)
+        return self._compiled
+
+    def _shortcut(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self._programs.shortcut(key, make)
 
 
 def _are_batches(feeds: object) -> bool:

@@ -276,7 +276,7 @@ class Training(Running):
 
     @property
     def _steppers(self) -> dict[tuple[SDVariable | None, ...], Stepper]:
-        return self._cached("steppers", dict)
+        return self._programs.lasting("steppers", dict)
 
     def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
         # Marking a loss is no edit, so it does not clear the steppers.

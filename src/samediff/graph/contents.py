@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from samediff.core.dtypes import is_float
 from samediff.core.errors import DataTypeError, GraphError, UnknownNameError
 from samediff.core.sizes import Size, SizeExpr
 from samediff.graph.declaring import checked_name
+from samediff.graph.editing import infer_again
 from samediff.graph.names import Names
 from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
@@ -28,6 +30,7 @@ class Contents(HidesPlumbing):
         self._order: dict[SDVariable, None] = {}
         self._nodes: Names[Node] = Names("node")
         self._position = 0
+        self._aside: weakref.WeakSet[Node] = weakref.WeakSet()
         self._scope = ""
         self._symbols: dict[str, SizeExpr] = {}
         self._outputs: list[SDVariable] | None = None
@@ -59,10 +62,7 @@ class Contents(HidesPlumbing):
     def __getitem__(self, reference: Reference) -> SDVariable:
         if isinstance(reference, SDVariable):
             if self._variables.get(reference.name) is not reference:
-                raise GraphError(
-                    f"{reference.name!r} is not in this graph. It belongs to another one, or to "
-                    "the inside of a branch or loop, from which a value must be returned."
-                )
+                self._bring_back(reference)
             return reference
         found = self._find(reference)
         if found is None:
@@ -176,6 +176,10 @@ class Contents(HidesPlumbing):
         self._position += 1
         return self._position
 
+    @property
+    def latest_position(self) -> int:
+        return self._position
+
     def nodes_since(self, mark: int) -> list[Node]:
         recent = itertools.takewhile(lambda n: n.position > mark, reversed(self._nodes.values()))
         return list(recent)[::-1]
@@ -202,6 +206,36 @@ class Contents(HidesPlumbing):
         for variable in variables:
             self._losses.pop(variable, None)
             del self._variables[variable.name], self._order[variable]
+
+    def set_aside(self, node: Node) -> None:
+        """Drop a node that nothing reads. If somebody still has an output, using it undoes this."""
+        self.remove([node])
+        self._aside.add(node)
+        if len(node.outputs) == 1:
+            node.outputs = ()  # without a cycle, it is freed along with its variable
+
+    def _bring_back(self, variable: SDVariable) -> None:
+        pending = [variable]
+        while pending:
+            if (x := pending[-1]) in self:
+                pending.pop()
+                continue
+            if (node := x.producer) is None or node not in self._aside:
+                raise GraphError(
+                    f"{x.name!r} is not in this graph. It belongs to another one, or to "
+                    "the inside of a branch or loop, from which a value must be returned."
+                )
+            if missing := [read for read in node.inputs if read not in self]:
+                pending += missing
+                continue
+            node.outputs = node.outputs or (x,)
+            infer_again(node)
+            node.name = self._variables.unused(node.name, self._nodes, len(node.outputs))
+            node.position = self.mark()
+            for i, y in enumerate(node.outputs):
+                y.name = f"{node.name}:{i}" if i else node.name
+                self._variables[y.name], self._order[y] = y, None
+            self._link(node)
 
     @contextmanager
     def undoing_on_error(self) -> Iterator[None]:

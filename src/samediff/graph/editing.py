@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from samediff.core.dtypes import Array, is_float
-from samediff.core.errors import DataTypeError, GraphError
+from samediff.core.dtypes import Array, is_float, is_integer
+from samediff.core.errors import DataTypeError, GraphError, SameDiffError
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.inference import infer_types
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 
 if TYPE_CHECKING:
@@ -47,6 +48,28 @@ def retype(kinds: Mapping[SDVariable, ValueType], stale: Iterable[Node] = ()) ->
         for variable, kind in before.items():
             variable.type = kind
         raise
+
+
+def decides_shapes(variable: SDVariable) -> bool:
+    """Whether some shape would be less well known without the elements of `variable`."""
+    kinds: dict[SDVariable, ValueType] = {variable: variable.tensor_type.without_elements()}
+    queue = {node.position: node for node in variable.consumers}
+    while queue:
+        node = queue.pop(min(queue))
+        try:
+            outputs = infer_types(node.op, [kinds.get(x, x.type) for x in node.inputs])
+        except SameDiffError:
+            return True
+        for y, kind in zip(node.outputs, outputs):
+            # An integer may be an axis, which counts once feeds have said what the rank is.
+            if y.shape is None and is_integer(variable.dtype):
+                return True
+            if kind != y.type:
+                if not isinstance(kind, TensorType) or kind.shape != y.shape:
+                    return True
+                kinds[y] = kind
+                queue.update((reader.position, reader) for reader in y.consumers)
+    return False
 
 
 def infer_again(node: Node) -> None:
@@ -141,6 +164,11 @@ def stored_weight(variable: SDVariable) -> Weight:
 def stored_type(array: Array, origin: VariableType) -> TensorType:
     """Inference may rely on the elements of a small constant, but never on a variable's."""
     return TensorType.of(array, MOST_KNOWN_ELEMENTS if origin is VariableType.CONSTANT else -1)
+
+
+def weight_type(weight: Weight, origin: VariableType) -> TensorType:
+    """As `stored_type`, but a constant that `varies` is as little known as a variable."""
+    return stored_type(weight.array, VariableType.VARIABLE if weight.varies else origin)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from samediff.graph.contents import Contents
 from samediff.graph.contents import Reference as Reference
 from samediff.graph.declaring import ShapeLike as ShapeLike
 from samediff.graph.declaring import checked_name, fixed_shape, owned_array, symbolic_shape
-from samediff.graph.editing import stored_type
+from samediff.graph.editing import stored_type, weight_type
 from samediff.graph.inference import infer_types, located
 from samediff.graph.initializers import Initializer, initial_value
 from samediff.graph.registry import op_class, op_named
@@ -50,6 +50,7 @@ class Graph(Contents):
         *("reserve_names", "resolve", "retype", "scratch", "source", "undoing_on_error"),
         *("has_fixed_outputs", "unused_name", "variable_count", "variables_after", "version"),
         *("function_weights", "lineage", "seed_scope"),
+        *("latest_position", "set_aside"),
     )
 
     def output(
@@ -141,7 +142,7 @@ class Graph(Contents):
 
     def add_stored(self, weight: Weight, origin: VariableType, name: str | None) -> SDVariable:
         """A variable or a constant that holds `weight` itself, not a copy."""
-        kind = stored_type(weight.array, origin)
+        kind = weight_type(weight, origin)
         variable = self._add_variable(self._name_for(name, "sd_var"), kind, origin)
         variable.weight = weight
         return variable
@@ -217,9 +218,21 @@ class Graph(Contents):
         weight = editing.stored_weight(variable)
         with located(f"the new value of {variable.name!r}"):
             value = owned_array(array, variable.dtype)
-        self.retype({variable: stored_type(value, variable.variable_type)})
+        kind = stored_type(value, variable.variable_type)
+        if kind.shape == variable.shape and kind != variable.type and self._lets_vary(variable):
+            kind = kind.without_elements()
+            if not weight.varies:  # the last edit: what is compiled after it reads the value
+                with self._editing():
+                    editing.retype({variable: kind})
+                    weight.varies = True
+        self.retype({variable: kind})
+        weight.varies &= kind.known is None
         weight.array = value
         weight.version += 1
+
+    def _lets_vary(self, variable: SDVariable) -> bool:
+        """Whether to stop relying on the elements of a small constant that gets new ones."""
+        return False
 
     def convert_to_variables(self, references: Reference | Iterable[Reference]) -> None:
         """Unfreeze stored values, so that training changes them."""
@@ -255,7 +268,8 @@ class Graph(Contents):
         return pickling.rebuilt, (type(self), pickling.skeleton(self)), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k not in ("_variables", "_order", "_nodes")}
+        remade = ("_variables", "_order", "_nodes", "_aside")
+        state = {k: v for k, v in vars(self).items() if k not in remade}
         return state | {"sources of nodes": [node.source for node in self.nodes]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -58,6 +58,8 @@ class Weight:
     def __init__(self, array: Array) -> None:
         self.array = array
         self.version = 0
+        # Whether it is a small constant that programs read from memory, since it gets new values.
+        self.varies = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Weight, (self.array,)

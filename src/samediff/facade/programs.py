@@ -1,0 +1,74 @@
+"""What has been compiled for a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from samediff.backends.executable import Executable, prepare
+from samediff.backends.options import Options
+from samediff.core.locks import GraphLock
+from samediff.graph.task import Task
+
+T = TypeVar("T")
+
+# Each keeps the memory of its largest run.
+MOST_PROGRAMS = 32
+_MOST_SHORTCUTS = 256
+
+
+class Backend:
+    """Prepares the tasks of one graph."""
+
+    def __init__(self, options: Options, lock: GraphLock) -> None:
+        self._options, self._lock = options, lock
+        self.has_been_used = False
+
+    def __call__(self, task: Task) -> Executable:
+        with self._lock.held():
+            self.has_been_used = True
+            return prepare(task, self._options, self._lock)
+
+
+class Programs:
+    """Serves one version of a graph. It does not refer to the graph, and so can go before it."""
+
+    def __init__(self, version: int, lock: GraphLock) -> None:
+        self.version, self._lock = version, lock
+        # From the arguments of a call straight to what it needs. Any may be forgotten.
+        self.shortcuts: dict[Hashable, Any] = {}
+        self._lasting: dict[Hashable, Any] = {}
+        # The one that was asked for last comes last.
+        self._recent: dict[Hashable, Any] = {}
+
+    def shortcut(self, key: Hashable, make: Callable[[], T]) -> T:
+        found: T | None = self.shortcuts.get(key)
+        if found is None:
+            with self._lock.held():
+                found = make()
+                if len(self.shortcuts) >= _MOST_SHORTCUTS:
+                    self.shortcuts.clear()
+                self.shortcuts[key] = found
+        return found
+
+    def program(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, kept while it is among the latest to be used."""
+        with self._lock.held():
+            found: T | None = self._recent.pop(key, None)
+            if found is None:
+                found = make()
+                # A shortcut passes by the order of use, and would keep what is dropped here.
+                self.shortcuts.clear()
+                if len(self._recent) >= MOST_PROGRAMS:
+                    del self._recent[next(iter(self._recent))]
+            self._recent[key] = found
+            return found
+
+    def lasting(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, kept as long as this is."""
+        if key not in self._lasting:
+            with self._lock.held():
+                if key not in self._lasting:
+                    self._lasting[key] = make()
+        found: T = self._lasting[key]
+        return found
