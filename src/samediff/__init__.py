@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from samediff import ops
 from samediff.core.errors import SameDiffError
 from samediff.facade.samediff import SameDiff
-from samediff.facade.tensor_array import TensorArray
 from samediff.graph.arguments import b_arg, d_arg, i_arg, t_arg
 from samediff.graph.composite import CompositeOp
 from samediff.graph.foreign import Attributes, Input, Onnx, TensorFlow
@@ -27,6 +26,7 @@ from samediff.ops.namespaces.eager import (
     random,
     rnn,
 )
+from samediff.ops.namespaces.tensor_array import TensorArray
 
 if TYPE_CHECKING:
     from samediff.session import (

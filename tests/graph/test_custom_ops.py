@@ -142,3 +142,16 @@ def test_an_op_needs_a_name_and_immutable_properties():
         Nameless()
     with pytest.raises(SameDiffError, match="immutable"):
         Holding(X)
+
+
+def test_decompose_finds_the_namespaces_loops_and_gradients_on_its_graph():
+    class SlopeOfSines(samediff.CompositeOp):
+        op_name = "slope_of_sines"
+
+        def decompose(self, x):
+            g = x.graph
+            _, y = g.while_loop([0, x], lambda i, _: i < 2, lambda i, y: (i + 1, g.math.sin(y)))
+            return g.grad(y, x)
+
+    x = np.float32([0.5, 2])
+    np.testing.assert_allclose(SlopeOfSines()(x), np.cos(np.sin(x)) * np.cos(x), rtol=1e-6)

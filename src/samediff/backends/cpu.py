@@ -55,7 +55,7 @@ class CompiledExecutable:
         self, task: Task, options: Options, lock: GraphLock, fixes_sizes: bool = False
     ) -> None:
         self.task, self._options, self._lock = task, options, lock
-        self._graph_versions = {y.graph: y.graph.version for y in task.results}
+        self._graph_versions = {y.graph.handle: y.graph.version for y in task.results}
         self._settings = Settings(current_target(), task.training)
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
         self._changing = [x.weight for x in task.new_values if x.weight is not None]
@@ -154,7 +154,7 @@ class CompiledExecutable:
         _remember(self._programs, key, loaded, _MOST_PROGRAMS)
 
     def _require_unedited(self) -> None:
-        if any(graph.version != version for graph, version in self._graph_versions.items()):
+        if any(graph().version != version for graph, version in self._graph_versions.items()):
             raise GraphError(EDITED)
 
     def _raise_cause(

@@ -21,6 +21,7 @@ from samediff.core.types import ABSENT
 from samediff.facade.programs import Backend, Programs
 from samediff.graph.editing import decides_shapes
 from samediff.graph.graph import Graph, Reference
+from samediff.graph.handle import WeakHandle
 from samediff.graph.inference import located
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
@@ -53,6 +54,7 @@ class Running(Graph):
         self._prepare = Backend(self._options, self._lock)
         self._gradient_calls: list[NamedGradients] = []
         self._functions: dict[str, Graph] = {}
+        self.handle = WeakHandle(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """What was compiled stays behind, as do listeners, which hold files and terminals."""
@@ -159,6 +161,9 @@ class Running(Graph):
             return variable.weight is not None and variable.weight.varies
         return self._prepare.has_been_used and not decides_shapes(variable)
 
+    def drop_programs(self) -> None:
+        self._compiled = Programs(self.version, self._lock)
+
     def dup(self) -> Self:
         with making_room_for(self), self._lock.held():
             return super().dup()
@@ -202,7 +207,7 @@ class Running(Graph):
         if self._compiled.version != self.version:
             with self._lock.held():
                 if self._compiled.version != self.version:
-                    self._compiled = Programs(self.version, self._lock)
+                    self.drop_programs()
         return self._compiled
 
     def _shortcut(self, key: Hashable, make: Callable[[], T]) -> T:

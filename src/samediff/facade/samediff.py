@@ -1,20 +1,15 @@
 """`SameDiff`, put together from its parts."""
 
-from samediff.facade.building import Building
-from samediff.facade.control_flow import ControlFlow
 from samediff.facade.explaining import Explaining
 from samediff.facade.inspecting import Inspecting
 from samediff.facade.nd4j_names import Nd4jNames
 from samediff.facade.saving import Saving
-from samediff.graph.graph import Graph
+from samediff.ops.builder import Builder
 
 
-class SameDiff(Building, ControlFlow, Saving, Inspecting, Explaining, Nd4jNames):
+class SameDiff(Saving, Inspecting, Explaining, Nd4jNames, Builder):
     """A graph that can be built, run, differentiated, edited, trained and saved.
 
     `backend` is "compiled" (machine code) or "reference" (NumPy). `threads` defaults to the cores
     that the process may use. `precision` permits faster, coarser products where the CPU has them.
     """
-
-
-Graph.scratch = SameDiff

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from samediff.core.dtypes import (
     STRING,
@@ -22,12 +22,13 @@ from samediff.core.errors import ArgumentError, DataTypeError, GraphError, SameD
 from samediff.core.limits import MOST_KNOWN_ELEMENTS, require_possible
 from samediff.core.sizes import Shape
 from samediff.core.types import TensorType, ValueType
-from samediff.graph import editing, pickling
+from samediff.graph import editing, pickling, registry
 from samediff.graph.contents import Contents
 from samediff.graph.contents import Reference as Reference
 from samediff.graph.declaring import ShapeLike as ShapeLike
 from samediff.graph.declaring import checked_name, fixed_shape, owned_array, symbolic_shape
 from samediff.graph.editing import stored_type, weight_type
+from samediff.graph.handle import Handle
 from samediff.graph.inference import infer_types, located
 from samediff.graph.initializers import Initializer, initial_value
 from samediff.graph.registry import op_class, op_named
@@ -40,18 +41,26 @@ if TYPE_CHECKING:
 class Graph(Contents):
     """A static-single-assignment graph. `SameDiff` is the subclass that users hold."""
 
-    # Makes the graphs that passes and inference work in. The facade puts its own class here, so
-    # that a `decompose` method finds the namespaces on `x.graph` wherever it is called.
-    scratch: ClassVar[Callable[[], Graph]]
-
     _plumbing = (
         *("add_input", "add_node", "add_stored", "checks", "declared_shape", "gradient_nodes"),
         *("infer_node", "mark", "nodes_since", "open_traces", "pruned_inputs", "remove", "reorder"),
         *("reserve_names", "resolve", "retype", "scratch", "source", "undoing_on_error"),
         *("has_fixed_outputs", "unused_name", "variable_count", "variables_after", "version"),
         *("function_weights", "lineage", "seed_scope"),
-        *("latest_position", "set_aside"),
+        *("drop_programs", "handle", "latest_position", "set_aside"),
     )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.handle: Handle = lambda: self
+
+    @staticmethod
+    def scratch() -> Graph:
+        """A graph for a pass or for inference to work in. It has the namespaces, but cannot run."""
+        return registry.new_builder()
+
+    def drop_programs(self) -> None:
+        """Free what was compiled for it."""
 
     def output(
         self, feeds: Mapping[Any, Any] | None = None, outputs: Iterable[Reference] | None = None
@@ -62,7 +71,7 @@ class Graph(Contents):
     def grad(
         self, loss: Reference | Iterable[Reference] | None, wrt: Reference | Iterable[Reference]
     ) -> list[SDVariable]:
-        """Add gradients. The facade implements this too."""
+        """Add gradients. `Builder`, which knows the ops, implements this."""
         raise NotImplementedError
 
     # Adding values
@@ -268,7 +277,7 @@ class Graph(Contents):
         return pickling.rebuilt, (type(self), pickling.skeleton(self)), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        remade = ("_variables", "_order", "_nodes", "_aside")
+        remade = ("_variables", "_order", "_nodes", "_aside", "handle")
         state = {k: v for k, v in vars(self).items() if k not in remade}
         return state | {"sources of nodes": [node.source for node in self.nodes]}
 
@@ -276,9 +285,6 @@ class Graph(Contents):
         for node, source in zip(self.nodes, state.pop("sources of nodes")):
             node.source = source
         vars(self).update(state)
-
-
-Graph.scratch = Graph
 
 
 @functools.lru_cache(maxsize=4096)

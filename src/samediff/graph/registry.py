@@ -6,12 +6,13 @@ import functools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from samediff.core.dtypes import DataTypeLike
 from samediff.core.errors import ArgumentError, GraphError, SameDiffError, UnknownNameError
 
 if TYPE_CHECKING:
+    from samediff.graph.graph import Graph
     from samediff.graph.op import DynamicCustomOp
 
 # No op's source was read before this time.
@@ -22,6 +23,20 @@ REGISTRY: Mapping[str, type[DynamicCustomOp]] = MappingProxyType(_classes)
 
 Format: TypeAlias = Literal["onnx", "tensorflow"]
 _claims: dict[tuple[Format, str], type[DynamicCustomOp]] = {}
+_builders: list[type[Graph]] = []
+
+B = TypeVar("B", bound="type[Graph]")
+
+
+def register_builder(graph_class: B) -> B:
+    """The graph that offers the ops as functions. It is defined and found as they are."""
+    _builders.append(graph_class)
+    return graph_class
+
+
+def new_builder() -> Graph:
+    (graph_class,) = _builders
+    return graph_class()
 
 
 def register(op_class: type[DynamicCustomOp]) -> None:

@@ -22,6 +22,7 @@ from samediff.core.dtypes import (
 from samediff.core.errors import DataTypeError, GraphError, NotKnownYetError
 from samediff.core.sizes import Shape
 from samediff.core.types import OptionalType, TensorType, ValueType
+from samediff.graph.handle import ItsGraph
 from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.registry import op_named
 from samediff.graph.sameness import Sameness
@@ -75,9 +76,9 @@ class Node(HidesPlumbing):
     inputs: tuple[SDVariable, ...]
     outputs: tuple[SDVariable, ...]
     name: str
-    graph: Graph
+    graph: ItsGraph = ItsGraph()
     # Producers come before their consumers in this order.
-    position: int
+    position: int = 0
     # What an importer made this node from, so that an exporter can write it back as it came.
     source: object = None
 
@@ -100,6 +101,7 @@ class SDVariable(HidesPlumbing):
 
     _plumbing = ("dims", "is_differentiable", "tensor_type", "type", "weight")
     __array_ufunc__ = None  # so that `array + variable` comes here
+    graph = ItsGraph()
 
     def __init__(self, graph: Graph, name: str, kind: ValueType, origin: VariableType) -> None:
         self.graph = graph

@@ -47,7 +47,7 @@ class Stepper:
         prepare: Callable[[Task], Executable],
     ) -> None:
         self.config, self.state = config, state
-        self._graph, self._prepare = graph, prepare
+        self._handle, self._prepare = graph.handle, prepare
         self._programs = Programs(config, state, losses, watched)
         self.score_names, self.formulas = self._programs.score_names, self._programs.formulas
         self._losses = losses
@@ -87,6 +87,11 @@ class Stepper:
             raise UnsupportedError("there are kernels to time only with backend='compiled'.")
         plan: Plan = explain([feeds[key] for key in self._keys_of(task, feeds)], 0)
         return plan
+
+    @property
+    def _graph(self) -> Graph:
+        """The graph holds its steppers, and should not wait for a cycle to be collected."""
+        return self._handle()
 
     @cached_property
     def _updating(self) -> Executable:

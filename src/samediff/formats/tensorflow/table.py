@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from samediff.core.dtypes import DataType, as_dtype
 from samediff.core.errors import DataTypeError, FileError
 from samediff.formats.meanings import Meaning, translating
-from samediff.formats.tensor_arrays import TensorArray
 from samediff.graph.variable import SDVariable
+from samediff.ops.tensor_arrays import TensorArray
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samediff.formats.nd4j.table import Call, translates
-from samediff.formats.tensor_arrays import TensorArray, as_index
 from samediff.graph.variable import SDVariable
 from samediff.ops.gathering import Gather
+from samediff.ops.tensor_arrays import TensorArray, as_index
 
 CREATING = ("tensorarrayv3", "create_list")
 # For each op that writes, which input holds what is written.

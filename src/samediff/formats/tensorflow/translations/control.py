@@ -10,7 +10,6 @@ import numpy as np
 from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import BOOL, STRING, DataType
 from samediff.core.errors import GradientError, ShapeError
-from samediff.formats.tensor_arrays import TensorArray
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import PartialShape
 from samediff.graph.composite import CompositeOp
@@ -20,6 +19,7 @@ from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.assertions import After, Assert
 from samediff.ops.shapes import shape_of, stop_gradient
+from samediff.ops.tensor_arrays import TensorArray
 
 Value = SDVariable | TensorArray
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from samediff.core.dtypes import INT32, INT64, DataType
-from samediff.formats.tensor_arrays import TensorArray, as_index
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import PartialShape
 from samediff.graph.variable import SDVariable
@@ -17,6 +16,7 @@ from samediff.ops.gathering import Gather
 from samediff.ops.logic import from_front
 from samediff.ops.shapes import SizeAt, shape_of
 from samediff.ops.slicing import concat
+from samediff.ops.tensor_arrays import TensorArray, as_index
 
 
 @translation("TensorArrayV3", outputs="handle flow")

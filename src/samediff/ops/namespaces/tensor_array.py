@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from samediff.core.dtypes import INT64, DataType, dtype_name
 from samediff.core.errors import DataTypeError, ShapeError
-from samediff.formats import tensor_arrays
 from samediff.graph.calling import Operand
 from samediff.graph.variable import SDVariable
+from samediff.ops import tensor_arrays
 from samediff.ops.arithmetic import maximum
 from samediff.ops.gathering import Gather
 from samediff.ops.logic import WrapIndex

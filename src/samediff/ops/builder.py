@@ -1,21 +1,23 @@
-"""Building a graph: the namespaces, and constants of common kinds."""
+"""A graph with the namespaces, and with constants of common kinds."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from samediff.core.dtypes import DataTypeLike
 from samediff.core.errors import ShapeError
-from samediff.facade.running import Running
+from samediff.graph import registry
 from samediff.graph.declaring import fixed_shape
-from samediff.graph.graph import Graph
+from samediff.graph.graph import Graph, Reference
+from samediff.graph.reverse import backpropagate, or_zeros
 from samediff.graph.variable import SDVariable
 from samediff.ops.namespaces.base import Base
 from samediff.ops.namespaces.bitwise import Bitwise
 from samediff.ops.namespaces.cnn import Convolutional
+from samediff.ops.namespaces.control_flow import ControlFlow
 from samediff.ops.namespaces.image import Image
 from samediff.ops.namespaces.linalg import LinearAlgebra
 from samediff.ops.namespaces.loss import Loss
@@ -23,10 +25,12 @@ from samediff.ops.namespaces.math import Math
 from samediff.ops.namespaces.nn import NeuralNetwork
 from samediff.ops.namespaces.random import Random
 from samediff.ops.namespaces.rnn import Recurrent
+from samediff.ops.shapes import full_like
 
 
-class Building(Running, Base[SDVariable]):
-    """The part of `SameDiff` that adds to the graph."""
+@registry.register_builder
+class Builder(ControlFlow, Base[SDVariable]):
+    """All of `SameDiff` that adds nodes. A `decompose` or a `do_diff` finds it as `x.graph`."""
 
     @property
     def _graph(self) -> Graph:  # type: ignore[override]
@@ -67,6 +71,17 @@ class Building(Running, Base[SDVariable]):
     @property
     def bitwise(self) -> Bitwise[SDVariable]:
         return Bitwise(self)
+
+    def grad(
+        self, loss: Reference | Iterable[Reference] | None, wrt: Reference | Iterable[Reference]
+    ) -> list[SDVariable]:
+        """Add the gradients of `loss`."""
+        losses, variables = (
+            self.loss_variables if loss is None else self.resolve(loss),
+            self.resolve(wrt),
+        )
+        found = backpropagate([(y, full_like(y, 1)) for y in losses], variables)
+        return list(map(or_zeros, found, variables))
 
     def scalar(self, name: str | None, value: Any, dtype: DataTypeLike | None = None) -> SDVariable:
         """A constant of rank 0."""
