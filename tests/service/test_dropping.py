@@ -1,5 +1,6 @@
 """The memory of a graph goes when its user drops it, and not when Python next collects."""
 
+import contextlib
 import gc
 import weakref
 
@@ -54,10 +55,17 @@ def trained(graph):
     graph.fit({"x": W}, progress=False)
 
 
+def refused(graph):
+    row = graph["y"][graph.placeholder("i", (), "int64")]
+    with contextlib.suppress(samediff.SameDiffError):
+        row.eval(FEEDS | {"i": 3})
+
+
 USES = {
     "run": lambda graph: graph.output(FEEDS),
     "differentiated": lambda graph: graph.calculate_gradients(FEEDS, "w", graph["y"].max(1)),
     "trained": trained,
+    "refused": refused,
 }
 
 

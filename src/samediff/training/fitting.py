@@ -105,6 +105,9 @@ class Fitting:
         is_previewed = any(each.overrides("pre_update") for each in self.listeners)
         self._preview = relay("pre_update", self.listeners, self._at) if is_previewed else None
         with ExitStack() as stack:
+            # Both lead back here, and a cycle would keep the graph after its user had dropped it.
+            for name in ("_at", "_preview"):
+                stack.callback(delattr, self, name)
             stack.enter_context(self._deferring_interrupts())
             for listener in self.listeners:
                 stack.callback(listener.close)
