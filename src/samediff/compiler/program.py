@@ -71,7 +71,7 @@ def build_program(
     shared = set(read) - set(weights)
     prepared = [buffer for buffer in made if buffer in shared]
     arrays = [*(x for x in inputs if isinstance(x, Buffer)), *allocated, *weights, *prepared]
-    stored = {x.weight for x in region.graph.variables}
+    stored = {x.weight for x in region.graph.variables if x.weight is not None}
     return Program(
         target,
         Driver(target, steps, symbols, arrays, allocated),

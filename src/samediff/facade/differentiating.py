@@ -128,8 +128,9 @@ class Differentiating(Running):
         if loss is None:
             loss = () if cotangents else self._default_losses()
         groups = tuple(tuple(self.resolve(group)) for group in (loss, wrt, cotangents, outputs))
-        executable, seeds, literals = self._shortcut(groups, partial(self._gradient_call, groups))
-        given = dict(zip(seeds, cotangents.values())) | literals
+        executable, seeds, literals = self._shortcut(groups, lambda: self._gradient_call(groups))
+        given = dict(zip(seeds, cotangents.values()))
+        given.update(literals)
         fed = [x for x in executable.task.inputs if x not in given]
         given.update(zip(fed, (feeds[key] for key in self._keys(fed, feeds))))
         try:
