@@ -1,5 +1,6 @@
 """Calls that differ a little from earlier ones compile nothing, and leave nothing behind."""
 
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -119,3 +120,18 @@ def test_a_constant_that_is_a_shape_stays_known(graph):
     for shape in ((2, 8), (8, 2), (16, 1)):
         sizes.value = shape
         assert y.shape == y.eval().shape == shape
+
+
+def test_few_programs_keep_large_working_memory(graph):
+    wide = graph["y"] @ graph.var("wide", np.ones((4, 1024), np.float32))
+    y = wide @ graph.var("narrow", np.ones((1024, 4), np.float32))
+    feeds, wide_bytes = {"x": np.ones((4096, 4), np.float32)}, 2**24
+    y.eval(feeds)
+    tracemalloc.start()
+    try:
+        for count in range(2, 9):
+            found = graph.output(feeds, [y] * count)[y.name]
+            np.testing.assert_allclose(found, 1024 * W.sum(), rtol=1e-4)
+        assert 3 * wide_bytes < tracemalloc.get_traced_memory()[0] < 4 * wide_bytes
+    finally:
+        tracemalloc.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
@@ -29,9 +30,15 @@ _WRITABLE = DENSE | 0x400
 
 EDITED = "the graph was edited while this call was under way. Make the call again."
 
+# Taking memory anew costs a run its page faults, so a few programs that alternate keep theirs:
+# say a training step's two halves, and validation.
+_SPARED_PROGRAMS = 2
+_LARGE_WORKSPACE_BYTES = 2**22
+
+_clock = itertools.count()
 _version = operator.attrgetter("version")
 # The programs of each graph.
-_programs: weakref.WeakKeyDictionary[GraphLock, weakref.WeakSet[Loaded]]
+_programs: weakref.WeakKeyDictionary[GraphLock, set[weakref.ref[Loaded]]]
 _programs = weakref.WeakKeyDictionary()
 
 
@@ -64,8 +71,9 @@ class Loaded:
         self._packed: dict[Edition, Array] = {}
         self._source_versions: list[int] | None = None
         self._prepared: tuple[Array, ...] = ()
-        self._siblings = _programs.setdefault(lock, weakref.WeakSet())
-        self._siblings.add(self)
+        self._family = _programs.setdefault(lock, set())
+        self._family.add(weakref.ref(self, self._family.discard))
+        self._took_memory_at = 0
         self._is_plain = not program.needs_python
 
     def workspace(self) -> Workspace:
@@ -141,6 +149,7 @@ class Loaded:
         try:
             workspace = lent or self._idle.pop()
         except IndexError:
+            self._make_room()
             workspace = self.workspace()
         if workspace.sizes is not sizes:
             workspace.set_sizes(sizes)
@@ -152,6 +161,17 @@ class Loaded:
         if not lent:
             self._idle.append(workspace)
         return status
+
+    def _programs_of_graph(self) -> list[Loaded]:
+        return [loaded for ref in list(self._family) if (loaded := ref()) is not None]
+
+    def _make_room(self) -> None:
+        """Before this takes working memory, the others give up all but the latest of theirs."""
+        self._took_memory_at = next(_clock)
+        others = (x for x in self._programs_of_graph() if x is not self)
+        large = [x for x in others if sum(w.bytes for w in x._idle[:]) >= _LARGE_WORKSPACE_BYTES]
+        for loaded in sorted(large, key=lambda x: x._took_memory_at)[:-_SPARED_PROGRAMS]:
+            loaded._idle.clear()
 
     def _run_with_python(
         self,
@@ -186,7 +206,7 @@ class Loaded:
                 weight.version += 1
         # What is stale goes first, so that the new takes its room. A program that is not run again
         # would otherwise keep its own copy of the old weights.
-        for loaded in list(self._siblings):
+        for loaded in self._programs_of_graph():
             loaded._forget_stale()
         versions = list(map(_version, self._watched))
         sources = versions[len(program.weights) :]

@@ -47,6 +47,10 @@ class Workspace:
         self.frame[cells.POOL_ADDRESS] = POOL.address
         self.frame[cells.THREAD_COUNT] = threads
 
+    @property
+    def bytes(self) -> int:
+        return sum(map(len, list(self._slots.values())))
+
     def set_sizes(self, sizes: Sequence[int]) -> None:
         self._table[self._driver.first_symbol :][: len(sizes)] = self.sizes = sizes
 
