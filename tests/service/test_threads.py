@@ -169,7 +169,7 @@ def test_a_run_outlives_all_that_its_graph_lets_go_of():
 
     def let_go():
         w.value = np.zeros((1, 600, 600))[0]
-        vars(graph).clear()
+        graph.drop_programs()
         gc.collect()
 
     Meanwhile.actions.append(let_go)
