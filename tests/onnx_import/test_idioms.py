@@ -145,8 +145,17 @@ def test_the_parts_are_written_back(tmp_path):
     assert [node.op_type for node in nodes] == ["Sigmoid", "Log"]
 
 
-def test_mean_variance_normalization_of_huge_values(backend):
-    graph = loaded("y = MeanVarianceNormalization<axes = [1]>(x)", backend)
+@pytest.mark.parametrize(
+    ("node", "size", "expected"),
+    [
+        ("MeanVarianceNormalization<axes = [1]>", 1e30, 1),
+        ("LpNormalization<p = 1>", 3e38, 0.25),
+        ("LpNormalization<p = 2>", 3e38, 0.5),
+    ],
+)
+def test_normalisation_of_huge_values(node, size, expected, backend):
     x = np.float32([[1, -1, 1, -1], [-1, -1, 1, 1]])
 
-    np.testing.assert_allclose(graph.output({"x": x * 1e30})["y"], x, 1e-6)
+    found = loaded(f"y = {node}(x)", backend).output({"x": x * size})["y"]
+
+    np.testing.assert_allclose(found, x * expected, 1e-6)

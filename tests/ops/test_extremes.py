@@ -229,3 +229,11 @@ def test_a_huge_gradient_is_clipped_to_the_limit(dtype, size, limit, backend):
     graph.fit_batch({"x": np.full(2, size, dtype)})
 
     np.testing.assert_allclose([a.value, -b.value], np.full((2, 2), -limit / 2), rtol=1e-6)
+
+
+def test_clip_by_norm_where_the_norm_is_out_of_range():
+    x = np.float32([[3e38] * 4, [1e-30] * 4, [0] * 4])
+
+    found = samediff.math.clip_by_norm(x, 1e-6, axis=1)
+
+    np.testing.assert_allclose(found, [[5e-7] * 4, x[1], x[2]], 1e-6)

@@ -14,6 +14,8 @@ KINKS = {
     "standard_deviation": (lambda g, x: g.standard_deviation(x), [2, 2], [0, 0]),
     "euclidean_distance": (lambda g, x: g.math.euclidean_distance(x, [1, 2]), [1, 2], [0, 0]),
     "standardize": (lambda g, x: g.math.standardize(x), [2, 2], [0, 0]),
+    "clip_by_norm": (lambda g, x: g.math.clip_by_norm(x, 1), [0, 0], [1, 1]),
+    "atan2": (lambda g, x: g.math.atan2(x[0], x[1]), [0, 0], [0, 0]),
     "pow": (lambda g, x: x**0 + x**2, [0], [0]),
     "asinh": (lambda g, x: g.math.asinh(x), [0, 1e30], [1, 1e-30]),
     "sinh": (lambda g, x: g.math.sinh(x), [0], [1]),

@@ -104,7 +104,7 @@ def _log_add_exp(a: SDVariable, b: SDVariable) -> SDVariable:
 @idiom_ending_in(Log1p)
 def _softplus(node: Node) -> Idiom | None:
     power = _maker(node.inputs[0], Exp)
-    return power and Idiom(Softplus(), power.inputs)
+    return None if power is None else Idiom(Softplus(), power.inputs)
 
 
 @idiom_ending_in(Atan)

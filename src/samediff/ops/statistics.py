@@ -200,9 +200,10 @@ class ClipByNorm(FloatLayer):
         return Norm2(self.axes, True)(x)
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        size = self.measure(x)
-        within = size <= self.limit
-        return x * where(within, 1, self.limit / where(within, 1, size))
+        # The norm itself may be out of range, and so may the factor that undoes it.
+        scale = scale_for_squares(x, self.axes)
+        size = self.measure(x * scale)
+        return where(size / scale <= self.limit, x, x * scale / size * self.limit)
 
 
 class ClipByAverageNorm(ClipByNorm):

@@ -21,7 +21,8 @@ from samediff.ops.normalization import (
     TrackingBatchNorm,
     moments,
 )
-from samediff.ops.statistics import Norm2, StandardDeviation
+from samediff.ops.statistics import StandardDeviation, scale_for_squares
+from samediff.ops.transcendental import sqrt
 from samediff.ops.widening import widened
 
 
@@ -138,6 +139,9 @@ def mean_variance_normalization(
 def lp_normalization(x: SDVariable, *, axis: int = -1, p: int = 2) -> SDVariable:
     if p not in (1, 2):
         raise ArgumentError(f"p must be 1 or 2, not {p}.")
-    wide = x.cast_to(working_type(x.dtype))
-    norm = abs(wide).sum(axis, True) if p == 1 else Norm2((axis,), True)(wide)
-    return (wide / where(norm.eq(0), 1, norm)).cast_to(x.dtype)
+    wide = widened(x)
+    scaled = wide * scale_for_squares(wide, (axis,))
+    total = (abs(scaled) if p == 1 else scaled * scaled).sum(axis, True)
+    divisor = where(total.eq(0), 1, total)
+    y = scaled / (divisor if p == 1 else sqrt(divisor))
+    return where(total.eq(0), wide, y).cast_to(x.dtype)
