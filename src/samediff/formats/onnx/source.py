@@ -73,14 +73,13 @@ class ModelSource:
         _require_kind(SDVariable | None, [*self.stored, *self.variables.values()])
         _require_kind(int, self.external)
         numbers = [stored_number(tensor) for _, tensor in all_tensors(self.model.graph)]
-        present = set(numbers)
+        present = {*numbers, len(self.stored) - 1}  # `left_in` leaves gaps, but none at the end
         if numbers != [number for number in range(len(self.stored)) if number in present]:
             raise ValueError("the stored values do not line up with the model's tensors")
 
     def left_in(self, graph: Graph) -> ModelSource:
         """What may be written of the file: nothing that `outputs=` or an edit has taken out."""
         variables = {name: x for name, x in self.variables.items() if x in graph}
-        stored = [x if x is not None and x in graph else None for x in self.stored]
         sources = (node.source for node in graph.nodes if isinstance(node.source, NodeSource))
         names = {*variables, *(y for source in sources for y in source.proto.output if y)}
         model = ModelProto()
@@ -98,6 +97,8 @@ class ModelSource:
             if y.name not in names:
                 y.Clear()  # the gap tells that the graph no longer stands in for the file
         drop_uncalled_functions(model)
+        count = max((stored_number(t) or 0 for _, t in all_tensors(proto)), default=-1) + 1
+        stored = [x if x is not None and x in graph else None for x in self.stored[:count]]
         return ModelSource(model, stored, self.external, variables)
 
 
