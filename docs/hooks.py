@@ -15,7 +15,7 @@ from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.tensorflow.flattening import FLATTENED_OPS
 from samediff.formats.tensorflow.importing import STRUCTURAL_OPS
 from samediff.formats.tensorflow.table import MEANINGS
-from samediff.graph.registry import REGISTRY
+from samediff.graph.contract.registry import REGISTRY
 from samediff.ops.namespaces.namespace import Namespace
 
 ROOT = Path(__file__).parents[1]

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from samediff import ops
 from samediff.core.errors import SameDiffError
 from samediff.facade.samediff import SameDiff
-from samediff.graph.arguments import b_arg, d_arg, i_arg, t_arg
-from samediff.graph.composite import CompositeOp
-from samediff.graph.foreign import Attributes, Input, Onnx, TensorFlow
-from samediff.graph.identity import OpType
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.registry import make_op
+from samediff.graph.contract.arguments import b_arg, d_arg, i_arg, t_arg
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.foreign import Attributes, Input, Onnx, TensorFlow
+from samediff.graph.contract.identity import OpType
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.registry import make_op
 from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.loading import load, load_array
 from samediff.ops.namespaces.eager import (
@@ -39,16 +39,7 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
-    from samediff.training.checkpoints import CheckpointListener
     from samediff.training.config import TrainingConfig
-    from samediff.training.debugging import (
-        ExecDebuggingListener,
-        OpBenchmarkListener,
-        ProfilingListener,
-    )
-    from samediff.training.diagnosis import NotFiniteError
-    from samediff.training.display import ProgressBar, ScoreListener, TensorBoardListener
-    from samediff.training.early_stopping import EarlyStopping
     from samediff.training.evaluation.classification import Evaluation, EvaluationBinary
     from samediff.training.evaluation.curves import (
         ROC,
@@ -58,22 +49,17 @@ if TYPE_CHECKING:
     )
     from samediff.training.evaluation.regression import CustomEvaluation, RegressionEvaluation
     from samediff.training.history import History
-    from samediff.training.listeners import HistoryListener, Listener
-    from samediff.training.regularization import L1Regularization, L2Regularization, WeightDecay
-    from samediff.training.schedules import (
-        CosineSchedule,
-        CycleSchedule,
-        ExponentialSchedule,
-        FixedSchedule,
-        InverseSchedule,
-        MapSchedule,
-        PolySchedule,
-        RampSchedule,
-        Schedule,
-        SigmoidSchedule,
-        StepSchedule,
+    from samediff.training.listeners.base import HistoryListener, Listener
+    from samediff.training.listeners.checkpoints import CheckpointListener
+    from samediff.training.listeners.debugging import (
+        ExecDebuggingListener,
+        OpBenchmarkListener,
+        ProfilingListener,
     )
-    from samediff.training.updaters import (
+    from samediff.training.listeners.display import ProgressBar, ScoreListener, TensorBoardListener
+    from samediff.training.listeners.early_stopping import EarlyStopping
+    from samediff.training.step.diagnosis import NotFiniteError
+    from samediff.training.updaters.optimizers import (
         AdaDelta,
         AdaGrad,
         Adam,
@@ -86,6 +72,24 @@ if TYPE_CHECKING:
         RmsProp,
         Sgd,
         Updater,
+    )
+    from samediff.training.updaters.regularization import (
+        L1Regularization,
+        L2Regularization,
+        WeightDecay,
+    )
+    from samediff.training.updaters.schedules import (
+        CosineSchedule,
+        CycleSchedule,
+        ExponentialSchedule,
+        FixedSchedule,
+        InverseSchedule,
+        MapSchedule,
+        PolySchedule,
+        RampSchedule,
+        Schedule,
+        SigmoidSchedule,
+        StepSchedule,
     )
 
 __version__ = "0.1.0"
@@ -182,20 +186,20 @@ __all__ = [
 
 # The modules whose public names load on first use. The last needs onnx, which is slow to import.
 _LATE_MODULES = (
-    "training.checkpoints",
+    "training.listeners.checkpoints",
     "training.config",
-    "training.debugging",
-    "training.diagnosis",
-    "training.display",
-    "training.early_stopping",
+    "training.listeners.debugging",
+    "training.step.diagnosis",
+    "training.listeners.display",
+    "training.listeners.early_stopping",
     "training.evaluation.classification",
     "training.evaluation.curves",
     "training.evaluation.regression",
     "training.history",
-    "training.listeners",
-    "training.regularization",
-    "training.schedules",
-    "training.updaters",
+    "training.listeners.base",
+    "training.updaters.regularization",
+    "training.updaters.schedules",
+    "training.updaters.optimizers",
     "session",
 )
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from cli.models import X
-from onnx_import.models import parsed
+from formats.onnx.models import parsed
 from training.onnx_models import classifier, run_onnxruntime
 
 import samediff as sd

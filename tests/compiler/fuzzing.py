@@ -38,7 +38,14 @@ from samediff.graph.task import Task
 # In units of the last place of the largest element. Winograd's transforms need most of it.
 ULPS = {2: 4, 4: 400, 8: 4000}
 # The modules whose primitives round, and those of their ops that are exact all the same.
-ROUNDING = ("contraction", "reductions", "transcendental", "windows", "arithmetic", "gathering")
+ROUNDING = (
+    "contraction",
+    "reductions",
+    "transcendental",
+    "windows",
+    "arithmetic",
+    "gather_scatter",
+)
 EXACT = ("abs", "floor", "round", "neg", "maximum", "minimum", "reduce_max", "reduce_min")
 EXACT += ("gather", "unfold", "floordiv")
 # Their terms may cancel, and if they come to zero its sign is open.

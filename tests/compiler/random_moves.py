@@ -7,10 +7,10 @@ import typing
 import numpy as np
 
 from samediff.core.dtypes import BFLOAT16, is_float
-from samediff.graph.arguments import properties_of
-from samediff.graph.op import input_counts
-from samediff.graph.registry import op_class, op_named
-from samediff.ops.upsampling import repeat_elements
+from samediff.graph.contract.arguments import properties_of
+from samediff.graph.contract.op import input_counts
+from samediff.graph.contract.registry import op_class, op_named
+from samediff.ops.nn.upsampling import repeat_elements
 
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 37]
 MOVES = []
@@ -100,10 +100,22 @@ def _from_registry(names, broadcasts=True):
     return apply
 
 
-_ELEMENTWISE = ("activations", "arithmetic", "bits", "functions", "logic", "slopes")
-move(14)(_from_registry(_ops_in(*_ELEMENTWISE, "transcendental", "trigonometry")))
-move(7)(_from_registry(_ops_in("reductions", "statistics")))
-move(3)(_from_registry(_ops_in("distances", "losses", "colors", "matrices", "sorting"), False))
+_ELEMENTWISE = (
+    "nn.activations",
+    "primitives.arithmetic",
+    "math.bits",
+    "math.functions",
+    "primitives.logic",
+    "nn.activation_gradients",
+)
+move(14)(_from_registry(_ops_in(*_ELEMENTWISE, "primitives.transcendental", "math.trigonometry")))
+move(7)(_from_registry(_ops_in("primitives.reductions", "math.statistics")))
+move(3)(
+    _from_registry(
+        _ops_in("math.distances", "nn.losses", "image.colors", "linalg.matrices", "math.sorting"),
+        False,
+    )
+)
 
 
 @move(8)

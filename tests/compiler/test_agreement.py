@@ -6,10 +6,10 @@ import pytest
 import samediff
 from samediff.compiler.llvm.linking import compiled_count
 from samediff.core.errors import ShapeError
-from samediff.ops.convolution import Convolution
-from samediff.ops.gathering import Scatter
-from samediff.ops.lists import StackList, UnstackList
-from samediff.ops.padding import PadConstant
+from samediff.ops.control.lists import StackList, UnstackList
+from samediff.ops.nn.convolution import Convolution
+from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.primitives.padding import PadConstant
 
 INF = np.float32("inf")
 # Just beyond halfway between two float16, by less than a float32 can hold.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import samediff
-from samediff.ops.lists import Pop, Push, StackList, UnstackList, empty_list_for
+from samediff.ops.control.lists import Pop, Push, StackList, UnstackList, empty_list_for
 
 X = np.random.default_rng(0).standard_normal((3, 128, 128), np.float32)
 

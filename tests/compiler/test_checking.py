@@ -7,8 +7,8 @@ import samediff
 from samediff.compiler.cpu.gemm import blocked
 from samediff.compiler.cpu.kernel import KernelWriter
 from samediff.compiler.cpu.loops import scope
-from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.padding import PadConstant
+from samediff.ops.primitives.gather_scatter import Gather, Scatter
+from samediff.ops.primitives.padding import PadConstant
 
 X = np.arange(64, dtype=np.float32)
 ORDER = np.random.default_rng(0).permutation(64)

@@ -9,7 +9,7 @@ from compiler.oracles import convolved
 
 import samediff
 from samediff.compiler.llvm.linking import compiled_count
-from samediff.ops.convolution import Convolution
+from samediff.ops.nn.convolution import Convolution
 
 rng = np.random.default_rng(0)
 

@@ -2,18 +2,18 @@
 
 import numpy as np
 import pytest
-from service.support import Meanwhile
+from backends.support import Meanwhile
 
 import samediff
 from samediff.backends.executable import prepare
 from samediff.backends.options import Options
 from samediff.core.errors import IndexRangeError, ShapeError
 from samediff.graph.task import Task
-from samediff.ops.branching import build_if
-from samediff.ops.convolution import Convolution
-from samediff.ops.gathering import Gather
-from samediff.ops.looping import build_while
-from samediff.ops.picking import PutAlongAxis, TakeAlongAxis
+from samediff.ops.control.conditional import build_if
+from samediff.ops.control.loop import build_while
+from samediff.ops.nn.convolution import Convolution
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.tensors.selection import PutAlongAxis, TakeAlongAxis
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from samediff.compiler.llvm.linking import compiled_count
 from samediff.core.errors import ShapeError
 from samediff.graph.evaluation import evaluate_op
 from samediff.ops import Im2col, LocalResponseNormalization
-from samediff.ops.contraction import MatMul
-from samediff.ops.convolution import Convolution
-from samediff.ops.pooling import MaxPoolWithIndices
-from samediff.ops.upsampling import Upsampling2d
+from samediff.ops.nn.convolution import Convolution
+from samediff.ops.nn.pooling import MaxPoolWithIndices
+from samediff.ops.nn.upsampling import Upsampling2d
+from samediff.ops.primitives.contraction import MatMul
 
 rng = np.random.default_rng(0)
 IMAGES = rng.standard_normal((9, 7, 51, 47), np.float32)

@@ -5,10 +5,10 @@ import pytest
 
 import samediff
 from samediff.ops import Im2col, LocalResponseNormalization, Upsampling3d
-from samediff.ops.gathering import Gather
-from samediff.ops.normalization import InstanceNorm
-from samediff.ops.pooling import AveragePool, MaxPool, NormPool
-from samediff.ops.reductions import CumProd, CumSum
+from samediff.ops.nn.normalization import InstanceNorm
+from samediff.ops.nn.pooling import AveragePool, MaxPool, NormPool
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.reductions import CumProd, CumSum
 
 
 def assert_agree(function, shape, *, is_open=False, dtype="float32", gradient=False):

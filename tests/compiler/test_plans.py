@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import samediff
-from samediff.backends.explaining import PlanStep
+from samediff.backends.plan import PlanStep
 
 
 def product_plan(rows):

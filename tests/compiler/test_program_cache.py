@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import pytest
-from onnx_import.models import parsed
+from formats.onnx.models import parsed
 
 import samediff
 from samediff.backends import cpu
 from samediff.compiler import cache
-from samediff.graph import registry
+from samediff.graph.contract import registry
 
 rng = np.random.default_rng(0)
 X, W, V = (rng.standard_normal((20, 20), dtype=np.float32) for _ in range(3))

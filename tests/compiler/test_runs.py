@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from service.support import W, check, dense_layer, rng
+from backends.support import W, check, dense_layer, rng
 
 import samediff
 from samediff.backends.executable import prepare

@@ -14,7 +14,7 @@ from samediff.compiler.passes.lowering import Settings, lower
 from samediff.compiler.program import build_program
 from samediff.core.dtypes import FLOAT32
 from samediff.graph.task import Task
-from samediff.ops.convolution import Convolution
+from samediff.ops.nn.convolution import Convolution
 
 TARGETS = [
     (Target("aarch64-unknown-linux-gnu", "generic", "", 16, 32), r"fmla\s+v\d+\.4s", 24),

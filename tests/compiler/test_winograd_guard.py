@@ -7,7 +7,7 @@ import pytest
 from compiler.oracles import convolved
 
 import samediff
-from samediff.ops.convolution import Convolution
+from samediff.ops.nn.convolution import Convolution
 
 # The input and the filters. Their sizes miss the patches and the panels.
 LAYERS = {

@@ -29,7 +29,7 @@ def test_adding_an_op(tmp_path):
         (tmp_path / name).write_text(edit((ROOT / name).read_text("utf-8")), "utf-8")
 
     # Beside the op's own row, the tests that look at every op or every public name.
-    files = [table, "tests/export/test_op_table.py"]
+    files = [table, "tests/formats/onnx/export/test_op_table.py"]
     files += ["tests/ops/test_coverage.py", "tests/graph/test_surface.py"]
     chosen = "soft_shrink or test_coverage or test_surface"
     result = subprocess.run(

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nd4j.test_files import java, regression
-from tf.graphs import const, graph_def, node, placeholder, write_saved_model
+from formats.nd4j.test_files import java, regression
+from formats.tensorflow.graphs import const, graph_def, node, placeholder, write_saved_model
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -2,9 +2,9 @@
 
 import numpy as np
 import onnx
-from nd4j.writer import VARIABLE, GraphFile, array_file
-from onnx_import.models import normal, parsed
-from tf import graphs as tf
+from formats.nd4j.writer import VARIABLE, GraphFile, array_file
+from formats.onnx.models import normal, parsed
+from formats.tensorflow import graphs as tf
 
 import samediff
 

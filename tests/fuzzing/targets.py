@@ -11,10 +11,10 @@ import zipfile
 import flatbuffers
 import numpy as np
 import onnx
+from formats.nd4j.writer import write_value
+from formats.tensorflow.graphs import write_table
 from fuzzing.mutations import MessageMutator, TreeMutator, changed_bytes
 from google.protobuf import text_format
-from nd4j.writer import write_value
-from tf.graphs import write_table
 
 import samediff
 from samediff.core.dtypes import STRING

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from samediff import DynamicCustomOp, OpType, SameDiff, SameDiffError, make_op, ops
-from samediff.graph.registry import op_named
-from samediff.ops.shapes import Permute
+from samediff.graph.contract.registry import op_named
+from samediff.ops.primitives.shapes import Permute
 
 LRN = ops.LocalResponseNormalization(depth=2, alpha=0.5)
 LEGACY = ops.LegacyPooling2D(3, 2, 2, 1, type="avg", extra=1)

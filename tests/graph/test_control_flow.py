@@ -7,8 +7,8 @@ import onnxruntime
 import pytest
 
 from samediff import SameDiff, SameDiffError, SDVariable
-from samediff.ops.branching import build_if
-from samediff.ops.contraction import Contract
+from samediff.ops.control.conditional import build_if
+from samediff.ops.primitives.contraction import Contract
 
 
 class Python:

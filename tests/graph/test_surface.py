@@ -19,11 +19,11 @@ from pathlib import Path
 import typer
 
 import samediff
-from samediff.backends.explaining import Plan, PlanStep
+from samediff.backends.plan import Plan, PlanStep
 from samediff.cli import app
-from samediff.graph.arguments import LIST_NAMES, properties_in
+from samediff.graph.contract.arguments import LIST_NAMES, properties_in
 from samediff.session.descriptions import ModelMetadata, NodeArg
-from samediff.training.listeners import Progress
+from samediff.training.listeners.base import Progress
 from samediff.training.state import TrainingState
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -138,7 +138,7 @@ def test_importing_the_package_loads_no_heavy_library():
         "tensorboard",
         "typer",
     }
-    heavy.add("samediff.training.updaters")
+    heavy.add("samediff.training.updaters.optimizers")
     script = f"import sys, samediff; assert not (found := {heavy} & set(sys.modules)), found"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from formats.onnx.models import parsed
+from formats.tensorflow import graphs as tf
 from fuzzing.seeds import write_seeds
-from onnx_import.models import parsed
-from tf import graphs as tf
 
 import samediff
 from samediff.compiler.llvm import objects

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_import.models import assert_same, normal, parsed, run_onnxruntime
-from tf import graphs
+from formats.onnx.models import assert_same, normal, parsed, run_onnxruntime
+from formats.tensorflow import graphs
 
 import samediff
 

@@ -7,14 +7,14 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from formats.onnx.models import parsed
+from formats.tensorflow import graphs as tf
 from onnx import helper, numpy_helper
-from onnx_import.models import parsed
-from tf import graphs as tf
 
 import samediff
 from samediff.core.limits import DEEPEST_LOOPS, DEEPEST_NESTING
-from samediff.ops.picking import DynamicPartition
-from samediff.ops.splitting import Split, SplitSizes
+from samediff.ops.tensors.selection import DynamicPartition
+from samediff.ops.tensors.splitting import Split, SplitSizes
 
 X = np.float32([1, -2])
 

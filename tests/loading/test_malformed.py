@@ -5,10 +5,10 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
-from nd4j.writer import GraphFile
+from formats.nd4j.writer import GraphFile
+from formats.onnx.models import normal, parsed, single_node
+from formats.tensorflow import graphs as tf
 from onnx import helper, numpy_helper
-from onnx_import.models import normal, parsed, single_node
-from tf import graphs as tf
 
 import samediff
 from samediff import SameDiffError

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from nd4j.writer import GraphFile, array_file
+from formats.nd4j.writer import GraphFile, array_file
 
 import samediff
 

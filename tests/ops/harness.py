@@ -24,7 +24,7 @@ import pytest
 
 import samediff
 from samediff import CompositeOp, DynamicCustomOp, SameDiff, SDVariable
-from samediff.graph.arguments import properties_of
+from samediff.graph.contract.arguments import properties_of
 from samediff.graph.subgraph import Subgraph
 
 STEP = 1e-6

@@ -1,17 +1,17 @@
-"""Convolution, pooling and rearranging. The founding ops have tests/founding to themselves."""
+"""Convolution, pooling and rearranging. nd4j_parity/ has more on im2col, pooling and upsampling."""
 
 import numpy as np
-from founding import oracles
-from founding.oracles import Geometry
 from numpy.lib.stride_tricks import sliding_window_view
 from ops.harness import case, checks, normal, refusal, refusals
+from ops.nd4j_parity import oracles
+from ops.nd4j_parity.oracles import Geometry
 from scipy import signal
 
 from samediff import make_op
 from samediff.ops import LegacyPooling2D
-from samediff.ops.convolution import Convolution
-from samediff.ops.pooling import AveragePool, MaxPoolWithIndices
-from samediff.ops.rearranging import DepthToSpace, SpaceToDepth
+from samediff.ops.image.pixel_blocks import DepthToSpace, SpaceToDepth
+from samediff.ops.nn.convolution import Convolution
+from samediff.ops.nn.pooling import AveragePool, MaxPoolWithIndices
 
 
 def spread(x, steps):

@@ -10,7 +10,7 @@ import pytest
 
 import samediff
 from samediff.core.errors import NotKnownYetError
-from samediff.graph.registry import REGISTRY
+from samediff.graph.contract.registry import REGISTRY
 
 NAMESPACES = ["base", "bitwise", "cnn", "image", "linalg", "loss", "math", "nn", "random", "rnn"]
 

@@ -6,7 +6,7 @@ from ops.harness import booleans, case, checks, integers, normal, positive, unif
 from scipy import special
 
 import samediff
-from samediff.ops import arithmetic, logic
+from samediff.ops.primitives import arithmetic, logic
 
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -1.5], np.float32)
 

@@ -3,16 +3,16 @@
 import numpy as np
 from ops.harness import case, checks, normal
 
-from samediff.ops import text
-from samediff.ops.assertions import After, Assert
-from samediff.ops.optionals import GetElement, HasElement, MakeOptional
-from samediff.ops.soft_suppression import SoftSuppression
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.optionals import GetElement, HasElement, MakeOptional
+from samediff.ops.image.soft_suppression import SoftSuppression
+from samediff.ops.text import strings
 
 OVERLAPS = np.array([[1, 0.8, 0], [0.8, 1, 0.2], [0, 0.2, 1]])
 SCORES = np.array([0.9, 0.8, 0.5])
 
 
-def strings(*items):
+def texts(*items):
     return np.array(items, object)
 
 
@@ -23,32 +23,32 @@ def through_an_optional(graph, x):
 
 CASES = [
     case(
-        text.FormatNumbers(),
+        strings.FormatNumbers(),
         [np.float32([1, 0.1, np.nan, -np.inf])],
-        lambda x: strings("1", "0.1", "NaN", "-INF"),
+        lambda x: texts("1", "0.1", "NaN", "-INF"),
         derivatives=0,
     ),
-    case(text.ParseNumbers("int32"), [strings("-7", "1e2")], lambda x: np.int32([-7, 100])),
+    case(strings.ParseNumbers("int32"), [texts("-7", "1e2")], lambda x: np.int32([-7, 100])),
     case(
-        lambda g, x: text.JoinStrings()(x, "!"),
-        [strings("a", "")],
-        lambda x: strings("a!", "!"),
+        lambda g, x: strings.JoinStrings()(x, "!"),
+        [texts("a", "")],
+        lambda x: texts("a!", "!"),
         id="join_strings",
     ),
     case(
-        text.SplitStrings(1, ","),
-        [strings("a,b,c", "d")],
-        lambda x: (strings(["a", "b,c"], ["d", ""]), np.array([2, 1])),
+        strings.SplitStrings(1, ","),
+        [texts("a,b,c", "d")],
+        lambda x: (texts(["a", "b,c"], ["d", ""]), np.array([2, 1])),
     ),
-    case(text.MatchStrings(r"a\d+"), [strings("a12", "a1b")], lambda x: np.array([True, False])),
+    case(strings.MatchStrings(r"a\d+"), [texts("a12", "a1b")], lambda x: np.array([True, False])),
     case(
-        text.NormalizeStrings("upper", ("the",)),
-        [strings("The", "cat")],
-        lambda x: strings("CAT"),
+        strings.NormalizeStrings("upper", ("the",)),
+        [texts("The", "cat")],
+        lambda x: texts("CAT"),
     ),
     case(
-        text.CountNgrams(1, (("a",), ("a", "b"), ("b", "c"))),
-        [strings("a", "a", "b")],
+        strings.CountNgrams(1, (("a",), ("a", "b"), ("b", "c"))),
+        [texts("a", "a", "b")],
         lambda x: np.array([2, 2, 0]),
     ),
     case(through_an_optional, [normal(3)], lambda x: (True, x), derivatives=0, id="optional"),

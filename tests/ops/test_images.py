@@ -13,9 +13,9 @@ from scipy import ndimage
 
 import samediff
 from samediff import SameDiff
-from samediff.ops.resizing import Resize
-from samediff.ops.sampling import GridSample
-from samediff.ops.suppression import BatchedNonMaxSuppression
+from samediff.ops.image.resizing import Resize
+from samediff.ops.image.sampling import GridSample
+from samediff.ops.image.suppression import BatchedNonMaxSuppression
 
 
 def by_onnx(op_type, inputs, **attributes):

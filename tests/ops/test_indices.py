@@ -5,8 +5,8 @@ import functools
 import numpy as np
 from ops.harness import case, checks, integers, normal, positive
 
-from samediff.ops.picking import GatherNd, PutAlongAxis, ScatterNd, TakeAlongAxis
-from samediff.ops.sorting import Unique
+from samediff.ops.math.sorting import Unique
+from samediff.ops.tensors.selection import GatherNd, PutAlongAxis, ScatterNd, TakeAlongAxis
 
 REPEATS = np.array([[3, -5], [0, 3]], np.int32)
 LIMITS = np.finfo(np.float32)

@@ -4,8 +4,8 @@ import numpy as np
 import scipy.linalg
 from ops.harness import case, checks, integers, normal
 
-from samediff.ops.eigenvalues import SymmetricEigen
-from samediff.ops.solving import Cofactors
+from samediff.ops.linalg.eigenvalues import SymmetricEigen
+from samediff.ops.linalg.linear_systems import Cofactors
 
 SINGULAR = np.array([[1.0, 2, 3], [2, 4, 6], [1, 0, 5]])
 

@@ -3,7 +3,7 @@
 import numpy as np
 from ops.harness import case, checks, normal
 
-from samediff.ops.lists import (
+from samediff.ops.control.lists import (
     AddLists,
     ListLength,
     Pop,

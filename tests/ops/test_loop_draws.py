@@ -7,8 +7,8 @@ import pytest
 from onnx import parser
 
 import samediff
-from samediff.ops.loop_draws import Numbered
-from samediff.ops.randomness import RandomUniform
+from samediff.ops.control.loop_draws import Numbered
+from samediff.ops.math.randomness import RandomUniform
 
 
 @dataclass(frozen=True)

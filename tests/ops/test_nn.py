@@ -17,9 +17,9 @@ from scipy import special
 
 import samediff
 from samediff import SameDiff
-from samediff.ops import activations, normalization
-from samediff.ops.dropout import Dropout
-from samediff.ops.pad_modes import Pad
+from samediff.ops.nn import activations, normalization
+from samediff.ops.nn.dropout import Dropout
+from samediff.ops.tensors.pad_modes import Pad
 
 
 def wide():

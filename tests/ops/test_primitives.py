@@ -3,9 +3,9 @@
 import numpy as np
 from ops.harness import case, checks, integers, normal
 
-from samediff.ops.contraction import Contract
-from samediff.ops.gathering import Gather, NonZero
-from samediff.ops.slicing import Slice
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.gather_scatter import Gather, NonZero
+from samediff.ops.primitives.slicing import Slice
 
 CASES = [
     case(Slice((1, 1)), [normal(4, 6), (1, 2), (2, 3)], lambda x, *_: x[1:3, 2:5]),

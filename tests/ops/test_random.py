@@ -6,7 +6,7 @@ from ops.harness import check_round_trip
 from scipy import stats
 
 import samediff
-from samediff.ops.randomness import RandomCategorical
+from samediff.ops.math.randomness import RandomCategorical
 
 COUNT = 20_000
 # Seeds are fixed, so this is how unlikely a draw must be to count as wrong, and never flaky.

@@ -7,8 +7,8 @@ from scipy.special import expit
 
 import samediff
 from samediff import SameDiff, SameDiffError
-from samediff.ops.recurrent import Gru, Lstm, SimpleRnn
-from samediff.ops.recurrent_cells import LstmBlock, LstmLayer
+from samediff.ops.nn.recurrent import Gru, Lstm, SimpleRnn
+from samediff.ops.nn.recurrent_cells import LstmBlock, LstmLayer
 
 T, N, IN, UNITS = 4, 3, 2, 5
 LENGTHS = np.array([4, 0, 2], "int32")

@@ -4,8 +4,8 @@ import numpy as np
 from ops.harness import case, checks, integers, normal
 
 import samediff
-from samediff.ops.shapes import SumTo
-from samediff.ops.splitting import SplitSizes
+from samediff.ops.primitives.shapes import SumTo
+from samediff.ops.tensors.splitting import SplitSizes
 
 LABELS, PREDICTIONS = np.array([0, 1, 1, 1]), np.array([0, 2, 1, 2], np.int32)
 

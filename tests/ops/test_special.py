@@ -7,8 +7,8 @@ import numpy as np
 from ops.harness import case, checks, normal, positive, uniform
 from scipy.integrate import quad
 
-from samediff.ops import special
-from samediff.ops.fourier import Fourier
+from samediff.ops.math import special
+from samediff.ops.math.fourier import Fourier
 
 
 @np.vectorize

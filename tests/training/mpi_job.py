@@ -10,7 +10,7 @@ import numpy as np
 from small_models import examples, regression, weights
 
 import samediff as sd
-from samediff.training import parallel
+from samediff.training.step import data_parallel
 
 folder, case = Path(sys.argv[1]), sys.argv[2]
 rank = int(os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", 0)))
@@ -51,7 +51,7 @@ elif case == "apart":
 elif case == "unlike":
     regression(dtype=["float32", "float64"][rank]).fit(examples())
 
-parallel.LONGEST_MESSAGE = 7  # so that most weights take several
+data_parallel.LONGEST_MESSAGE = 7  # so that most weights take several
 with contextlib.suppress(sd.NotFiniteError):  # a job that goes on from this still ends well
     regression().fit({name: array * np.nan for name, array in examples().items()})
 results = {}

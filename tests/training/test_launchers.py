@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from samediff.training.launchers import Launcher, current_launcher
+from samediff.training.step.launchers import Launcher, current_launcher
 
 
 @pytest.mark.parametrize(

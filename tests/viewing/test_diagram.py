@@ -12,10 +12,10 @@ from PIL import Image
 from viewing.specimens import Builder, looping, resnet50, transformer
 
 import samediff
-from samediff.backends.explaining import Plan, PlanStep
+from samediff.backends.plan import Plan, PlanStep
 from samediff.viewing import page
 from samediff.viewing.diagram import Diagram
-from samediff.viewing.folding import Vertex, folded, leaves
+from samediff.viewing.repeated_blocks import Vertex, folded, leaves
 from samediff.viewing.timing import node_times
 
 

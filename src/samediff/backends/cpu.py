@@ -13,12 +13,12 @@ import numpy as np
 
 from samediff.backends.allocation import Recycler
 from samediff.backends.diagnosis import Diagnosis
-from samediff.backends.explaining import Plan, Trace, plan_from
 from samediff.backends.feeds import checked_values
 from samediff.backends.loaded import DENSE, EDITED, Loaded
 from samediff.backends.options import Options
+from samediff.backends.plan import Plan, Trace, plan_from
 from samediff.backends.reference import ReferenceExecutable
-from samediff.backends.specialising import Specialisation, inputs_to_pin, specialise
+from samediff.backends.specialisation import Specialisation, inputs_to_pin, specialise
 from samediff.backends.workspace import Workspace
 from samediff.compiler.cache import ProgramEntry
 from samediff.compiler.cpu.runtime import frame as cells

@@ -17,18 +17,18 @@ from samediff.core.dtypes import DataType, is_float
 from samediff.core.errors import NotKnownYetError, SameDiffError, ShapeError
 from samediff.core.lists import TensorList
 from samediff.core.types import TensorType, ValueType, type_of
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.evaluation import evaluate_op, place_of
 from samediff.graph.graph import nodes_needed_for
 from samediff.graph.inference import infer_types
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
-from samediff.ops.branching import If
-from samediff.ops.gathering import AtIndices
-from samediff.ops.logic import WrapIndex, wrapped_indices
-from samediff.ops.looping import While
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop import While
+from samediff.ops.primitives.gather_scatter import AtIndices
+from samediff.ops.primitives.logic import WrapIndex, wrapped_indices
 
 # NumPy takes some tens of microseconds over so many elements, about as long as inference does.
 _MOST_ELEMENTS = 2**16

@@ -14,13 +14,13 @@ from samediff.core.dtypes import FLOAT32, FLOAT64, DataType
 from samediff.core.errors import SameDiffError
 from samediff.core.sizes import fresh_size
 from samediff.core.types import TensorType
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.task import Task
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.contraction import Contract
-from samediff.ops.upsampling import Upsampling2d, Upsampling3d
-from samediff.ops.windows import Sliding
+from samediff.ops.nn.upsampling import Upsampling2d, Upsampling3d
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.windows import Sliding
 from samediff.transforms.rewriting import RewritingGraph
 
 # With fewer elements, NumPy is done in the time that a few calls would need to repay compiling.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from samediff.backends.allocation import aligned_bytes, array_at
-from samediff.backends.explaining import Trace
 from samediff.backends.heap import Heap
+from samediff.backends.plan import Trace
 from samediff.compiler.cpu.driver import Driver
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.entry import entry_for

@@ -14,7 +14,7 @@ from samediff.cli.converting import convert
 from samediff.cli.demo import demo
 from samediff.cli.diffing import diff
 from samediff.cli.evaluating import evaluate
-from samediff.cli.exiting import STATUSES, exiting
+from samediff.cli.exit_status import STATUSES, exiting
 from samediff.cli.finetuning import finetune
 from samediff.cli.inspecting import inspect
 from samediff.cli.running import run

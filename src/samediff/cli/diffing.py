@@ -11,10 +11,10 @@ import typer
 
 from samediff.backends.options import BackendName, Precision
 from samediff.cli.arguments import Inputs, Outputs, Shapes, Threads, TrustShapes, parsed_shapes
-from samediff.cli.feeding import feeds_from, made_up
+from samediff.cli.feeds import feeds_from, made_up
 from samediff.cli.terminal import print_table, show, working
+from samediff.comparing.divergence import Pair
 from samediff.comparing.models import Comparison, compare, has_narrow_floats
-from samediff.comparing.parting import Pair
 from samediff.comparing.signatures import feeds_for
 from samediff.comparing.values import Gap, Tolerance
 from samediff.core.dtypes import FLOAT64

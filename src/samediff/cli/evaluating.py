@@ -29,12 +29,12 @@ from samediff.cli.arguments import (
     parsed_preprocessing,
     parsed_shapes,
 )
-from samediff.cli.feeding import no_pictures_in
+from samediff.cli.feeds import no_pictures_in
 from samediff.cli.terminal import counted, note, show, working
 from samediff.core.errors import FeedError, UnknownNameError
 from samediff.graph.variable import SDVariable
 from samediff.loading import load
-from samediff.training.classifiers.batching import inputs_of, judged
+from samediff.training.classifiers.batch_size import inputs_of, judged
 from samediff.training.classifiers.conventions import settled_for_scoring
 from samediff.training.classifiers.datasets import Examples, read_examples
 from samediff.training.classifiers.head import class_count, class_scores, recorded_classes

@@ -31,7 +31,7 @@ from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
 from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.dtypes import working_type
 from samediff.core.errors import ArgumentError, FeedError, quoted
-from samediff.training.classifiers.batching import (
+from samediff.training.classifiers.batch_size import (
     baked_batch_size,
     inputs_of,
     judged,
@@ -49,8 +49,8 @@ from samediff.training.classifiers.head import (
 )
 from samediff.training.classifiers.preprocessing import METADATA_KEY, recorded
 from samediff.training.layers import layers_reading
-from samediff.training.parallel import launched_ranks
 from samediff.training.state import TrainingState
+from samediff.training.step.data_parallel import launched_ranks
 
 _CHECKPOINT_SECONDS = 120
 _WARM_UP_SHARE = 0.1

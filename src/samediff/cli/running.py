@@ -26,7 +26,7 @@ from samediff.cli.arguments import (
     parsed_preprocessing,
     parsed_shapes,
 )
-from samediff.cli.feeding import feeds_from, files_in
+from samediff.cli.feeds import feeds_from, files_in
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, print_table, show, working
 from samediff.core.dtypes import STRING, Array, is_float

@@ -22,14 +22,14 @@ from samediff.cli.arguments import (
     parsed_preprocessing,
     parsed_shapes,
 )
-from samediff.cli.feeding import feeds_from, files_in
+from samediff.cli.feeds import feeds_from, files_in
 from samediff.cli.running import likeliest
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, print_table, working
 from samediff.core.errors import FeedError, quoted
 from samediff.formats.files import replacing
 from samediff.loading import load
-from samediff.training.classifiers.batching import inputs_of
+from samediff.training.classifiers.batch_size import inputs_of
 from samediff.training.classifiers.conventions import require_usual_range
 from samediff.training.classifiers.preprocessing import Preprocessing
 from samediff.training.classifiers.saliency import saliency_of, scores_to_explain

@@ -17,7 +17,7 @@ from samediff.cli.arguments import (
     TrustShapes,
     parsed_shapes,
 )
-from samediff.cli.feeding import feeds_from, files_in, made_up
+from samediff.cli.feeds import feeds_from, files_in, made_up
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, working
 from samediff.core.dtypes import Array

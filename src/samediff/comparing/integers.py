@@ -10,8 +10,8 @@ import numpy as np
 from samediff.core.dtypes import Array, is_integer
 from samediff.graph.graph import sources_of
 from samediff.graph.variable import SDVariable
-from samediff.ops.gathering import Gather
-from samediff.ops.shapes import ShapeOf
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.shapes import ShapeOf
 from samediff.transforms.walking import steps_within
 
 # For counts, lengths and indices whose limit the graph does not show, in the order they are tried.

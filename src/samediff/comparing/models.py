@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samediff.comparing.parting import Pair, Parting, Trace, differing_namesakes, first_parting
+from samediff.comparing.divergence import Pair, Parting, Trace, differing_namesakes, first_parting
 from samediff.comparing.signatures import Feeds, counterparts
 from samediff.comparing.values import (
     Gap,

@@ -27,7 +27,7 @@ from samediff.compiler.llvm import disk_cache
 from samediff.compiler.passes.lowering import RUN_NUMBER, Settings
 from samediff.compiler.program import Program
 from samediff.core.types import ValueType
-from samediff.graph import registry
+from samediff.graph.contract import registry
 from samediff.graph.editing import weight_type
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.task import Task

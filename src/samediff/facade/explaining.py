@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from samediff.backends.executable import compiled
-from samediff.backends.explaining import Plan
 from samediff.backends.feeds import Feeds, require_mapping
+from samediff.backends.plan import Plan
 from samediff.facade.running import References, Running
 from samediff.graph.task import Task
 

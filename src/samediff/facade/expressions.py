@@ -11,7 +11,7 @@ from samediff.graph.editing import decides_shapes
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.sources import Literal
+from samediff.ops.primitives.sources import Literal
 
 _MOST_IN_GRAPH = 8
 _MOST_FORMULAS = 64

@@ -10,7 +10,7 @@ from typing import Any, Self
 from samediff.core.errors import ArgumentError, GraphError, UnknownNameError, quoted
 from samediff.facade.differentiating import Differentiating
 from samediff.facade.running import References, as_list, names_of
-from samediff.graph.declaring import checked_name
+from samediff.graph.declarations import checked_name
 from samediff.graph.graph import Graph, Reference
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.transforms.joining import invoke

@@ -25,11 +25,11 @@ from samediff.graph.handle import WeakHandle
 from samediff.graph.inference import located
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
-from samediff.ops.slicing import Concat
+from samediff.ops.primitives.slicing import Concat
 from samediff.transforms.named_gradients import NamedGradients
 
 if TYPE_CHECKING:
-    from samediff.training.listeners import Listener
+    from samediff.training.listeners.base import Listener
 
 T = TypeVar("T")
 References = Reference | Iterable[Reference]

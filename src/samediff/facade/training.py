@@ -19,8 +19,8 @@ from samediff.facade.running import References, Running, as_list
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
-from samediff.training.parallel import Ranks, launched_ranks
 from samediff.training.settings import checked_count, encoded
+from samediff.training.step.data_parallel import Ranks, launched_ranks
 from samediff.transforms.weights import find_weights
 
 if TYPE_CHECKING:
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from samediff.training.data import Data
     from samediff.training.evaluation.base import Evaluator
     from samediff.training.history import History
-    from samediff.training.listeners import Listener, Operation
-    from samediff.training.observing import Compute, Observing
+    from samediff.training.listeners.base import Listener, Operation
+    from samediff.training.listeners.forward_passes import Compute, Observing
     from samediff.training.state import TrainingState
-    from samediff.training.stepping import Stepper
+    from samediff.training.step.stepper import Stepper
 
 
 class Training(Running):
@@ -148,10 +148,10 @@ class Training(Running):
         `progress` is shown by default if stderr is a terminal.
         """
         from samediff.training.data import Batches
-        from samediff.training.diagnosis import NotFiniteError
-        from samediff.training.display import ProgressBar
-        from samediff.training.evaluation.judging import Judge
-        from samediff.training.fitting import Fitting
+        from samediff.training.evaluation.evaluator import Judge
+        from samediff.training.listeners.display import ProgressBar
+        from samediff.training.loop import Fitting
+        from samediff.training.step.diagnosis import NotFiniteError
 
         mapping, ranks = self._batch_mapping(), self._ranks()
         batches, held_out = Batches(self, data, batch_size, shuffle, seed, mapping), None
@@ -203,7 +203,7 @@ class Training(Running):
         """
         from samediff.training.data import Batches
         from samediff.training.evaluation.classification import Evaluation
-        from samediff.training.evaluation.judging import Judge
+        from samediff.training.evaluation.evaluator import Judge
 
         judge = Judge(self, evaluations or [Evaluation()], output, labels)
         batches = Batches(self, data, batch_size, mapping=self._batch_mapping())
@@ -216,7 +216,7 @@ class Training(Running):
 
         This graph must have been built as the checkpoint's was, with the same names.
         """
-        from samediff.training.statistics import store_statistics
+        from samediff.training.step.batch_statistics import store_statistics
 
         if (config := checkpoint.training_config) and self._config:
             store_statistics(self._default_losses(), config)
@@ -233,7 +233,7 @@ class Training(Running):
 
     def calc_regularization_score(self) -> float:
         """The sum of the configured penalties, over the trainable weights as they are now."""
-        from samediff.training.programs import regularization_score
+        from samediff.training.step.programs import regularization_score
 
         weights = [x for x in self.variables if x.variable_type is VariableType.VARIABLE]
         return regularization_score(self._required_config(), self.training_state, weights)
@@ -244,7 +244,7 @@ class Training(Running):
         return super()._default_losses()
 
     def _observing(self) -> Observing:
-        from samediff.training.observing import Observing
+        from samediff.training.listeners.forward_passes import Observing
 
         return Observing(self._compute, self._next_run_number)
 
@@ -254,7 +254,7 @@ class Training(Running):
             return compute(feeds, wanted)
 
     def _observed(self, operation: Operation, *own: Listener) -> AbstractContextManager[Compute]:
-        from samediff.training.listeners import Progress
+        from samediff.training.listeners.base import Progress
 
         at = Progress(self, self.training_state, operation)
         return self._observing().operation([*self.listeners, *own], at)
@@ -288,10 +288,10 @@ class Training(Running):
         return stepper
 
     def _new_stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
-        from samediff.training.statistics import store_statistics
-        from samediff.training.stepping import Stepper
-        from samediff.training.summing import SummingStepper
-        from samediff.training.swapped_labels import require_labels_first
+        from samediff.training.step.accumulation import SummingStepper
+        from samediff.training.step.batch_statistics import store_statistics
+        from samediff.training.step.stepper import Stepper
+        from samediff.training.step.swapped_labels import require_labels_first
 
         config, losses, ranks = self._required_config(), self._default_losses(), self._ranks()
         require_labels_first(losses)

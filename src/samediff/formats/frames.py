@@ -23,10 +23,10 @@ from samediff.formats.dataflow import (
 )
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
-from samediff.ops.assertions import After, Assert
-from samediff.ops.branching import build_if
-from samediff.ops.looping import build_while
-from samediff.ops.shapes import Identity
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.conditional import build_if
+from samediff.ops.control.loop import build_while
+from samediff.ops.primitives.shapes import Identity
 
 
 class Bundle(Protocol):

@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from samediff.core.errors import ArgumentError, SameDiffError, UnsupportedError
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
 
 
 @dataclass(frozen=True)

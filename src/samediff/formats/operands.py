@@ -9,8 +9,8 @@ from samediff.core.checks import shape_text
 from samediff.core.dtypes import is_float
 from samediff.core.errors import ArgumentError, ShapeError
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import TruncateDivide
-from samediff.ops.shapes import Identity
+from samediff.ops.primitives.arithmetic import TruncateDivide
+from samediff.ops.primitives.shapes import Identity
 
 T = TypeVar("T")
 Ints: TypeAlias = tuple[int, ...]

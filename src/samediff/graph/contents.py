@@ -12,7 +12,7 @@ from typing import TypeAlias
 from samediff.core.dtypes import is_float
 from samediff.core.errors import DataTypeError, GraphError, UnknownNameError
 from samediff.core.sizes import Size, SizeExpr
-from samediff.graph.declaring import checked_name
+from samediff.graph.declarations import checked_name
 from samediff.graph.editing import infer_again
 from samediff.graph.names import Names
 from samediff.graph.plumbing import HidesPlumbing

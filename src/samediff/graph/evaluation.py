@@ -17,7 +17,7 @@ from samediff.core.limits import MOST_AXES, MOST_KNOWN_ELEMENTS
 from samediff.core.types import TensorType, ValueType, type_of
 
 if TYPE_CHECKING:
-    from samediff.graph.op import DynamicCustomOp
+    from samediff.graph.contract.op import DynamicCustomOp
 
 # A branch takes every value that it reads, and dozens of types would bury an error's reason.
 _MOST_INPUTS_SHOWN = 6

@@ -22,20 +22,21 @@ from samediff.core.errors import ArgumentError, DataTypeError, GraphError, SameD
 from samediff.core.limits import MOST_KNOWN_ELEMENTS, require_possible
 from samediff.core.sizes import Shape
 from samediff.core.types import TensorType, ValueType
-from samediff.graph import editing, pickling, registry
+from samediff.graph import editing, pickling
 from samediff.graph.contents import Contents
 from samediff.graph.contents import Reference as Reference
-from samediff.graph.declaring import ShapeLike as ShapeLike
-from samediff.graph.declaring import checked_name, fixed_shape, owned_array, symbolic_shape
+from samediff.graph.contract import registry
+from samediff.graph.contract.registry import op_class, op_named
+from samediff.graph.declarations import ShapeLike as ShapeLike
+from samediff.graph.declarations import checked_name, fixed_shape, owned_array, symbolic_shape
 from samediff.graph.editing import stored_type, weight_type
 from samediff.graph.handle import Handle
 from samediff.graph.inference import infer_types, located
 from samediff.graph.initializers import Initializer, initial_value
-from samediff.graph.registry import op_class, op_named
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 
 if TYPE_CHECKING:
-    from samediff.graph.op import DynamicCustomOp
+    from samediff.graph.contract.op import DynamicCustomOp
 
 
 class Graph(Contents):

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from samediff.core.checks import collecting_checks
 from samediff.core.dtypes import is_float
 from samediff.core.errors import NotKnownYetError
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.registry import op_named
 from samediff.graph.graph import nodes_needed_for
-from samediff.graph.registry import op_named
 from samediff.graph.subgraph import Step
 from samediff.graph.variable import Node, SDVariable
 

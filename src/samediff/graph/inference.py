@@ -17,7 +17,7 @@ from samediff.core.types import TensorType, ValueType
 from samediff.graph.evaluation import evaluate_op, has_ops_inside
 
 if TYPE_CHECKING:
-    from samediff.graph.op import DynamicCustomOp
+    from samediff.graph.contract.op import DynamicCustomOp
 
 SIZE_TYPES = (INT64, INT32, BOOL)
 

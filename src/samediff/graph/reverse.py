@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 from samediff.core.dtypes import is_half
 from samediff.core.errors import GradientError, NotKnownYetError, SameDiffError
 from samediff.core.types import ListType, TensorType, ValueType
-from samediff.graph.arguments import i_arg
-from samediff.graph.composite import CompositeOp, deferred_gradients
+from samediff.graph.contract.arguments import i_arg
+from samediff.graph.contract.composite import CompositeOp, deferred_gradients
+from samediff.graph.contract.op import DynamicCustomOp, Gradients
+from samediff.graph.contract.registry import op_named
 from samediff.graph.graph import describe, nodes_needed_for
 from samediff.graph.idioms import Idiom, idiom_at
-from samediff.graph.op import DynamicCustomOp, Gradients
-from samediff.graph.registry import op_named
 from samediff.graph.variable import Node, SDVariable
 
 # Variables, each with a part of its gradient.

@@ -15,7 +15,7 @@ from samediff.graph.graph import Graph, nodes_needed_for
 from samediff.graph.variable import SDVariable
 
 if TYPE_CHECKING:
-    from samediff.graph.op import DynamicCustomOp
+    from samediff.graph.contract.op import DynamicCustomOp
 
 
 @dataclass(frozen=True)

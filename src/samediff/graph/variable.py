@@ -22,15 +22,15 @@ from samediff.core.dtypes import (
 from samediff.core.errors import DataTypeError, GraphError, NotKnownYetError
 from samediff.core.sizes import Shape
 from samediff.core.types import OptionalType, TensorType, ValueType
+from samediff.graph.contract.registry import op_named
+from samediff.graph.equality import Sameness
 from samediff.graph.handle import ItsGraph
 from samediff.graph.plumbing import HidesPlumbing
-from samediff.graph.registry import op_named
-from samediff.graph.sameness import Sameness
 
 if TYPE_CHECKING:
-    from samediff.graph.calling import Operand
+    from samediff.graph.contract.calling import Operand
+    from samediff.graph.contract.op import DynamicCustomOp
     from samediff.graph.graph import Graph
-    from samediff.graph.op import DynamicCustomOp
 
 Axes: TypeAlias = int | Sequence[int] | None
 # A size while a graph is being built: an integer if it is fixed, else a scalar int64 variable.

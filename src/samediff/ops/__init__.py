@@ -1,4 +1,4 @@
-"""The ops, a file per family. Importing this package registers all of them.
+"""The ops, a folder per family. Importing this package registers all of them.
 
 The names in `__all__` are public. Every other op is reached through a namespace or `make_op`.
 """
@@ -6,15 +6,15 @@ The names in `__all__` are public. Every other op is reached through a namespace
 import importlib
 import pkgutil
 
-from samediff.ops.im2col import Col2im, Im2col
-from samediff.ops.lrn import LocalResponseNormalization
-from samediff.ops.pooling import Pooling2DType
-from samediff.ops.pooling2d import AvgPooling2D, LegacyPooling2D, MaxPooling2D, PNormPooling2D
-from samediff.ops.shapes import SizeAt
-from samediff.ops.upsampling import Upsampling3d
+from samediff.ops.nn.im2col import Col2im, Im2col
+from samediff.ops.nn.lrn import LocalResponseNormalization
+from samediff.ops.nn.pooling import Pooling2DType
+from samediff.ops.nn.pooling2d import AvgPooling2D, LegacyPooling2D, MaxPooling2D, PNormPooling2D
+from samediff.ops.nn.upsampling import Upsampling3d
+from samediff.ops.primitives.shapes import SizeAt
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 __all__ = [
     "AvgPooling2D",

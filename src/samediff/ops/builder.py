@@ -9,8 +9,8 @@ import numpy as np
 
 from samediff.core.dtypes import DataTypeLike
 from samediff.core.errors import ShapeError
-from samediff.graph import registry
-from samediff.graph.declaring import fixed_shape
+from samediff.graph.contract import registry
+from samediff.graph.declarations import fixed_shape
 from samediff.graph.graph import Graph, Reference
 from samediff.graph.reverse import backpropagate, or_zeros
 from samediff.graph.variable import SDVariable
@@ -25,7 +25,7 @@ from samediff.ops.namespaces.math import Math
 from samediff.ops.namespaces.nn import NeuralNetwork
 from samediff.ops.namespaces.random import Random
 from samediff.ops.namespaces.rnn import Recurrent
-from samediff.ops.shapes import full_like
+from samediff.ops.primitives.shapes import full_like
 
 
 @registry.register_builder

@@ -6,8 +6,8 @@ from samediff.core.dtypes import INT64, dtype_name, is_integer
 from samediff.core.errors import DataTypeError, ShapeError
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.logic import where
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.logic import where
 
 
 def as_dim(value: Dim) -> Dim:

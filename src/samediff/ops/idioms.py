@@ -9,15 +9,22 @@ from typing import Any
 from samediff.core.dtypes import is_float
 from samediff.graph.idioms import Idiom, idiom_ending_in, seen_as
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.activations import LogSigmoid, LogSoftmax, Relu, Sigmoid, Softmax, Softplus
-from samediff.ops.arithmetic import Abs, Add, Divide, Maximum, Multiply, Power, Subtract
-from samediff.ops.functions import ClipByValue, IsInf, Square, SquaredDifference
-from samediff.ops.logic import Cast, where
-from samediff.ops.reductions import ReduceMean, ReduceSum
-from samediff.ops.shapes import ExpandDims, Identity, Permute, Reshape, Squeeze, StopGradient
-from samediff.ops.statistics import LogSumExp, Moments, Norm1, SquaredNorm, Variance
-from samediff.ops.transcendental import Atan2, Exp, Log, Log1p, Sqrt
-from samediff.ops.trigonometry import Atan, Cosh
+from samediff.ops.math.functions import ClipByValue, IsInf, Square, SquaredDifference
+from samediff.ops.math.statistics import LogSumExp, Moments, Norm1, SquaredNorm, Variance
+from samediff.ops.math.trigonometry import Atan, Cosh
+from samediff.ops.nn.activations import LogSigmoid, LogSoftmax, Relu, Sigmoid, Softmax, Softplus
+from samediff.ops.primitives.arithmetic import Abs, Add, Divide, Maximum, Multiply, Power, Subtract
+from samediff.ops.primitives.logic import Cast, where
+from samediff.ops.primitives.reductions import ReduceMean, ReduceSum
+from samediff.ops.primitives.shapes import (
+    ExpandDims,
+    Identity,
+    Permute,
+    Reshape,
+    Squeeze,
+    StopGradient,
+)
+from samediff.ops.primitives.transcendental import Atan2, Exp, Log, Log1p, Sqrt
 
 # How many ops may lie between a root and the squares under it.
 _DEEPEST_SQUARES = 10

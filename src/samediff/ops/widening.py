@@ -13,10 +13,10 @@ import ml_dtypes
 
 from samediff.core.dtypes import DataType, is_float, working_type
 from samediff.core.types import ABSENT
-from samediff.graph.arguments import d_arg
-from samediff.graph.composite import CompositeOp
-from samediff.graph.op import Gradients
-from samediff.graph.op_values import op_dataclass
+from samediff.graph.contract.arguments import d_arg
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import Gradients
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 
 

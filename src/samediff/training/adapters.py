@@ -10,12 +10,12 @@ import numpy as np
 
 from samediff.core.dtypes import working_type
 from samediff.core.errors import ArgumentError
-from samediff.graph.arguments import t_arg
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.arguments import t_arg
+from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.editing import redirect
 from samediff.graph.graph import Graph
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.convolution import Convolving
+from samediff.ops.nn.convolution import Convolving
 from samediff.training.layers import contraction_in, layers_reading
 from samediff.training.settings import checked_count, is_number
 from samediff.transforms.globs import matching

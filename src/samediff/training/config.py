@@ -9,10 +9,10 @@ from typing import Any
 from samediff.core.errors import FileError
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable
-from samediff.training.regularization import Regularization
-from samediff.training.schedules import Scheduled, WithSchedules
 from samediff.training.settings import decoded
-from samediff.training.updaters import Adam, Updater
+from samediff.training.updaters.optimizers import Adam, Updater
+from samediff.training.updaters.regularization import Regularization
+from samediff.training.updaters.schedules import Scheduled, WithSchedules
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from samediff.core.errors import ArgumentError, GradientError, UnknownNameError,
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.variable import SDVariable
-from samediff.ops.activations import LogSoftmax, Softmax
-from samediff.ops.arithmetic import Divide
-from samediff.ops.reductions import ReduceSum
+from samediff.ops.nn.activations import LogSoftmax, Softmax
+from samediff.ops.primitives.arithmetic import Divide
+from samediff.ops.primitives.reductions import ReduceSum
 from samediff.training.classifiers.head import class_count, logits_behind
 from samediff.training.layers import op_within
 from samediff.transforms.weights import find_weights

@@ -9,13 +9,13 @@ from typing import Any
 
 from samediff.core.dtypes import is_integer
 from samediff.core.errors import NotKnownYetError
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import sources_of
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.contraction import Contract, MatMul
-from samediff.ops.convolution import Convolving
-from samediff.ops.shapes import Reshape
+from samediff.ops.nn.convolution import Convolving
+from samediff.ops.primitives.contraction import Contract, MatMul
+from samediff.ops.primitives.shapes import Reshape
 from samediff.transforms.walking import steps_within
 
 

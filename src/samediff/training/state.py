@@ -16,7 +16,7 @@ from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import SDVariable, Weight
 from samediff.training.evaluation.base import Tally
 from samediff.training.history import History
-from samediff.training.updaters import Updater
+from samediff.training.updaters.optimizers import Updater
 
 SUM = "sum"  # the slot of accumulated gradients
 

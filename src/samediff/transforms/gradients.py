@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from samediff.core.errors import GradientError
 from samediff.graph.reverse import backpropagate, or_zeros
 from samediff.graph.variable import SDVariable
-from samediff.ops.shapes import full_like, shape_of
+from samediff.ops.primitives.shapes import full_like, shape_of
 
 
 def gradients(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from samediff.graph import editing
 from samediff.graph.graph import Graph, nodes_needed_for
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.shapes import Identity
+from samediff.ops.primitives.shapes import Identity
 from samediff.transforms.gradients import gradients
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from samediff.core.dtypes import extremes, is_float
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.arithmetic import Add, Subtract
-from samediff.ops.logic import Cast
-from samediff.ops.shapes import BroadcastTo, Permute, Reshape
-from samediff.ops.slicing import Slice
+from samediff.ops.primitives.arithmetic import Add, Subtract
+from samediff.ops.primitives.logic import Cast
+from samediff.ops.primitives.shapes import BroadcastTo, Permute, Reshape
+from samediff.ops.primitives.slicing import Slice
 
 _MOST_STEPS = 12
 

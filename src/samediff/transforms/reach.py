@@ -7,15 +7,15 @@ from collections.abc import Collection, Iterable, Sequence
 
 from samediff.core.errors import GradientError, SameDiffError, some_quoted
 from samediff.core.types import ValueType
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph, nodes_needed_for
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.reverse import varying_with
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.branching import If
-from samediff.ops.loop_draws import Numbered
-from samediff.ops.looping import While
-from samediff.ops.reseeding import Reseeded
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop import While
+from samediff.ops.control.loop_draws import Numbered
+from samediff.ops.math.reseeding import Reseeded
 from samediff.transforms.walking import Body, bodies_of
 
 Flags = tuple[bool, ...]

@@ -12,12 +12,12 @@ from samediff.core.dtypes import DataType, as_array, is_float
 from samediff.core.errors import GraphError
 from samediff.core.types import ABSENT, TensorType
 from samediff.graph import editing
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node, SDVariable, VariableType
-from samediff.ops.sources import Literal
+from samediff.ops.primitives.sources import Literal
 
 
 def convert_data_types(graph: Graph, dtypes: Mapping[SDVariable, DataType]) -> None:

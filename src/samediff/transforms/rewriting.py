@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from samediff.core.checks import collecting_checks
 from samediff.core.errors import NotKnownYetError
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.sources import Literal, StringLiteral
+from samediff.ops.primitives.sources import Literal, StringLiteral
 
 Replacement: TypeAlias = SDVariable | Sequence[SDVariable] | None
 

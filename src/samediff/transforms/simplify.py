@@ -7,18 +7,18 @@ import math
 import numpy as np
 
 from samediff.core.dtypes import FLOAT32, is_float, is_half
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.arithmetic import Add, Divide, Multiply, Power, Subtract
-from samediff.ops.branching import If
-from samediff.ops.chain_rule import ChainDivide, ChainMultiply
-from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.logic import Cast, Where, where
-from samediff.ops.padding import PadConstant
-from samediff.ops.reductions import Reduce
-from samediff.ops.shapes import BroadcastTo, Identity, Permute, Reshape, shape_of
-from samediff.ops.slicing import Concat, Slice
-from samediff.ops.transcendental import sqrt
+from samediff.ops.control.conditional import If
+from samediff.ops.primitives.arithmetic import Add, Divide, Multiply, Power, Subtract
+from samediff.ops.primitives.chain_rule import ChainDivide, ChainMultiply
+from samediff.ops.primitives.gather_scatter import Gather, Scatter
+from samediff.ops.primitives.logic import Cast, Where, where
+from samediff.ops.primitives.padding import PadConstant
+from samediff.ops.primitives.reductions import Reduce
+from samediff.ops.primitives.shapes import BroadcastTo, Identity, Permute, Reshape, shape_of
+from samediff.ops.primitives.slicing import Concat, Slice
+from samediff.ops.primitives.transcendental import sqrt
 from samediff.transforms.rewriting import Replacement, rewrite
 
 _CONCAT_GROUP = 16

@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeVar
 
 from samediff.core.errors import SameDiffError
 from samediff.core.types import ValueType
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.inference import infer_types
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step, Subgraph
-from samediff.ops.branching import If
-from samediff.ops.looping import While
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop import While
 
 T = TypeVar("T")
 

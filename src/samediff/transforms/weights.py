@@ -11,26 +11,26 @@ import numpy as np
 from samediff.core.dtypes import FLOAT32, Array, is_float
 from samediff.core.errors import SameDiffError
 from samediff.core.types import TensorType, ValueType
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.editing import redirect
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
-from samediff.ops.activations import PRelu
-from samediff.ops.arithmetic import Add, Divide, Multiply, Subtract
-from samediff.ops.branching import If
-from samediff.ops.contraction import Contract
-from samediff.ops.elementwise import Elementwise
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import Cast, Where
-from samediff.ops.looping import While
-from samediff.ops.losses import WeightedLoss
-from samediff.ops.normalization import InstanceNorm
-from samediff.ops.reductions import ReduceSum
-from samediff.ops.shapes import Identity, Movement, Reshape, ShapeOf
-from samediff.ops.slicing import Concat
-from samediff.ops.transcendental import Cos, Sin, Sqrt
-from samediff.ops.windows import Sliding
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop import While
+from samediff.ops.nn.activations import PRelu
+from samediff.ops.nn.losses import WeightedLoss
+from samediff.ops.nn.normalization import InstanceNorm
+from samediff.ops.primitives.arithmetic import Add, Divide, Multiply, Subtract
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import Cast, Where
+from samediff.ops.primitives.reductions import ReduceSum
+from samediff.ops.primitives.shapes import Identity, Movement, Reshape, ShapeOf
+from samediff.ops.primitives.slicing import Concat
+from samediff.ops.primitives.transcendental import Cos, Sin, Sqrt
+from samediff.ops.primitives.windows import Sliding
 from samediff.transforms.globs import matching
 from samediff.transforms.tables import computed_tables, is_ladder
 from samediff.transforms.walking import Body, bodies_of

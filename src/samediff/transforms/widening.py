@@ -19,23 +19,23 @@ from samediff.core.dtypes import FLOAT32, DataType, is_half
 from samediff.core.errors import IndexRangeError, SameDiffError, ShapeError
 from samediff.core.lists import TensorList
 from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, ValueType, type_of
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import is_built_in, op_dataclass
 from samediff.graph.evaluation import has_ops_inside
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.inference import infer_types
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.op_values import is_built_in, op_dataclass
 from samediff.graph.reverse import Gradient
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.branching import If
-from samediff.ops.lists import EmptyList
-from samediff.ops.logic import Cast
-from samediff.ops.loop_draws import Numbered
-from samediff.ops.looping import TapedWhile, While
-from samediff.ops.optionals import MakeOptional
-from samediff.ops.shapes import Identity
-from samediff.ops.sources import Literal
+from samediff.ops.control.conditional import If
+from samediff.ops.control.lists import EmptyList
+from samediff.ops.control.loop import TapedWhile, While
+from samediff.ops.control.loop_draws import Numbered
+from samediff.ops.control.optionals import MakeOptional
+from samediff.ops.primitives.logic import Cast
+from samediff.ops.primitives.shapes import Identity
+from samediff.ops.primitives.sources import Literal
 from samediff.ops.widening import ImplicitCast
 from samediff.transforms.idioms import with_idioms_replaced
 

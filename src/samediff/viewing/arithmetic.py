@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from samediff.core.errors import SameDiffError
 from samediff.core.sizes import Size, Symbol, maximum, product, symbols_in
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node
-from samediff.ops.branching import If
-from samediff.ops.contraction import Contract
-from samediff.ops.convolution import ConvolutionTranspose
-from samediff.ops.looping import While
-from samediff.ops.recurrent import RecurrentLayer
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop import While
+from samediff.ops.nn.convolution import ConvolutionTranspose
+from samediff.ops.nn.recurrent import RecurrentLayer
+from samediff.ops.primitives.contraction import Contract
 from samediff.transforms.walking import Body, bodies_of
 from samediff.viewing.sizes import PlainSizes
 

@@ -17,15 +17,15 @@ from samediff.core.dtypes import dtype_name
 from samediff.core.errors import SameDiffError
 from samediff.core.text import printable
 from samediff.core.types import ABSENT, TensorType, ValueType
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.graph import Graph
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.branching import ControlFlow
-from samediff.ops.looping import While
+from samediff.ops.control.conditional import ControlFlow
+from samediff.ops.control.loop import While
 from samediff.viewing.arithmetic import Count, MultiplyAdds
 from samediff.viewing.facts import element_count, op_label, trainable_weights
-from samediff.viewing.folding import Item, Vertex, folded, leaves
+from samediff.viewing.repeated_blocks import Item, Vertex, folded, leaves
 from samediff.viewing.sizes import PlainSizes, readable
 
 Entry: TypeAlias = dict[str, Any]

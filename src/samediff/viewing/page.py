@@ -11,7 +11,7 @@ from importlib import resources
 from string import Template
 from typing import Any, NamedTuple
 
-from samediff.backends.explaining import Plan
+from samediff.backends.plan import Plan
 from samediff.core.text import printable
 from samediff.graph.graph import Graph
 from samediff.viewing.diagram import Diagram, count_entry

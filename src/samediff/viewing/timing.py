@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from samediff.backends.explaining import Plan
+from samediff.backends.plan import Plan
 
 
 @dataclass

@@ -11,7 +11,7 @@ from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.steps import Linked, ListStep
 from samediff.compiler.llvm.values import Value
 from samediff.core.sizes import Size, Symbol, as_symbol, product
-from samediff.ops.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList
+from samediff.ops.control.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList
 
 if TYPE_CHECKING:
     from samediff.compiler.cpu.driver import DriverWriter

@@ -9,8 +9,8 @@ from functools import cached_property
 from samediff.compiler.ir.buffers import Buffer
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import Size, Symbol, symbols_in
-from samediff.ops.elementwise import Elementwise
-from samediff.ops.reductions import Reduce
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.ops.primitives.reductions import Reduce
 
 
 @dataclass(frozen=True, eq=False)

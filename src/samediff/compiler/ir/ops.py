@@ -13,8 +13,8 @@ from samediff.compiler.cpu.winograd.patches import Patches
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import Size, Symbol, ceildiv
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 
 

@@ -10,8 +10,8 @@ from samediff.compiler.cpu.kernel import Kernel
 from samediff.compiler.ir.buffers import Buffer
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import Size, Symbol
-from samediff.graph.op import DynamicCustomOp
-from samediff.ops.lists import Pop
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.ops.control.lists import Pop
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,15 +29,15 @@ from samediff.core.sizes import (
     symbols_in,
 )
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.elementwise import Elementwise
-from samediff.ops.gathering import AtIndices, Gather
-from samediff.ops.logic import WrapIndex
-from samediff.ops.padding import PadConstant, fill_value
-from samediff.ops.reductions import Reduce, ReduceSum
-from samediff.ops.shapes import BroadcastTo, Permute, Reshape, inverse_permutation
-from samediff.ops.slicing import Slice
-from samediff.ops.sources import Iota, Literal
-from samediff.ops.windows import Fold, Unfold
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.ops.primitives.gather_scatter import AtIndices, Gather
+from samediff.ops.primitives.logic import WrapIndex
+from samediff.ops.primitives.padding import PadConstant, fill_value
+from samediff.ops.primitives.reductions import Reduce, ReduceSum
+from samediff.ops.primitives.shapes import BroadcastTo, Permute, Reshape, inverse_permutation
+from samediff.ops.primitives.slicing import Slice
+from samediff.ops.primitives.sources import Iota, Literal
+from samediff.ops.primitives.windows import Fold, Unfold
 
 Index: TypeAlias = tuple[Size, ...]
 

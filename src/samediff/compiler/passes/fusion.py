@@ -14,15 +14,15 @@ from typing import Literal, NamedTuple, TypeAlias
 from samediff.compiler.ir.ops import Anchor, Commit, PartialSums, Sizes, Stored
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops import sources
-from samediff.ops.arithmetic import Multiply, Subtract
-from samediff.ops.elementwise import Elementwise
-from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.padding import PadConstant
-from samediff.ops.reductions import Cumulative, Reduce
-from samediff.ops.shapes import BroadcastTo, Permute, Reshape
-from samediff.ops.slicing import Concat, Slice
-from samediff.ops.windows import Fold, Unfold
+from samediff.ops.primitives import sources
+from samediff.ops.primitives.arithmetic import Multiply, Subtract
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.ops.primitives.gather_scatter import Gather, Scatter
+from samediff.ops.primitives.padding import PadConstant
+from samediff.ops.primitives.reductions import Cumulative, Reduce
+from samediff.ops.primitives.shapes import BroadcastTo, Permute, Reshape
+from samediff.ops.primitives.slicing import Concat, Slice
+from samediff.ops.primitives.windows import Fold, Unfold
 
 VIEWS = (
     Reshape,

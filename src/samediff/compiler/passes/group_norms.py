@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from samediff.graph.reverse import Gradient
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.normalization import GroupNorm, InstanceNorm
-from samediff.ops.shapes import Reshape
-from samediff.ops.upsampling import repeat_elements
+from samediff.ops.nn.normalization import GroupNorm, InstanceNorm
+from samediff.ops.nn.upsampling import repeat_elements
+from samediff.ops.primitives.shapes import Reshape
 from samediff.transforms.rewriting import Replacement, rewrite
 
 

@@ -16,10 +16,10 @@ from samediff.compiler.passes.row_cache import Keeping, worth_keeping
 from samediff.compiler.passes.spec_builder import Filler
 from samediff.core.sizes import Size, symbols_in
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.arithmetic import Add, Maximum, Minimum, Multiply
-from samediff.ops.gathering import Scatter
-from samediff.ops.reductions import Cumulative
-from samediff.ops.slicing import Concat
+from samediff.ops.primitives.arithmetic import Add, Maximum, Minimum, Multiply
+from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.primitives.reductions import Cumulative
+from samediff.ops.primitives.slicing import Concat
 
 _COMBINING = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "minimum": Minimum()}
 

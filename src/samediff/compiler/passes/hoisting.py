@@ -9,8 +9,8 @@ from samediff.compiler.ir.ops import Commit, ReadSizes, Regional, Result
 from samediff.compiler.passes.placement import is_list_step
 from samediff.core.sizes import Symbol
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.gathering import AtIndices
-from samediff.ops.logic import WrapIndex
+from samediff.ops.primitives.gather_scatter import AtIndices
+from samediff.ops.primitives.logic import WrapIndex
 
 _UNMOVED = (Result, Commit, Regional, ReadSizes)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from samediff.core.dtypes import FLOAT64, INT64, is_float
 from samediff.core.sizes import bounds, product
 from samediff.graph.variable import SDVariable
-from samediff.ops.logic import Bitcast, where
-from samediff.ops.reductions import ReduceProd
-from samediff.ops.transcendental import exp, log
+from samediff.ops.primitives.logic import Bitcast, where
+from samediff.ops.primitives.reductions import ReduceProd
+from samediff.ops.primitives.transcendental import exp, log
 from samediff.transforms.rewriting import Replacement, RewritingGraph, rewrite
 
 # No product of this many float32 factors leaves float64's range before its last step.

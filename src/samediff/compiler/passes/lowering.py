@@ -29,16 +29,16 @@ from samediff.core.errors import IndexRangeError, ShapeError
 from samediff.core.limits import MOST_ELEMENTS
 from samediff.core.sizes import Shape, Symbol, next_serial, product
 from samediff.core.types import TensorType, ValueType, either, forget_symbols_after
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.task import Task
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.branching import If
-from samediff.ops.contraction import Contract
-from samediff.ops.looping import TapedWhile, While, settled_types
-from samediff.ops.padding import PadConstant
-from samediff.ops.shapes import Reshape
-from samediff.ops.sources import IsTraining, RunNumber
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop import TapedWhile, While, settled_types
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.padding import PadConstant
+from samediff.ops.primitives.shapes import Reshape
+from samediff.ops.primitives.sources import IsTraining, RunNumber
 from samediff.transforms.copying import copy_into
 from samediff.transforms.rewriting import Replacement, RewritingGraph, Rule
 from samediff.transforms.simplify import SIMPLIFICATIONS

@@ -14,10 +14,10 @@ from samediff.core.dtypes import working_type
 from samediff.core.sizes import Symbol
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.variable import Node
-from samediff.ops.elementwise import Elementwise
-from samediff.ops.gathering import Scatter
-from samediff.ops.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList
-from samediff.ops.reductions import Cumulative
+from samediff.ops.control.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.primitives.reductions import Cumulative
 
 
 def place_for(kind: ValueType) -> Place:

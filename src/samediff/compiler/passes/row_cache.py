@@ -13,8 +13,8 @@ from samediff.compiler.passes.fusion import Group
 from samediff.core.dtypes import working_type
 from samediff.core.sizes import Size, as_symbol
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.elementwise import Elementwise
-from samediff.ops.reductions import Reduce
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.ops.primitives.reductions import Reduce
 
 
 class Kept(NamedTuple):

@@ -20,9 +20,9 @@ from samediff.compiler.ir.tiles import Slab
 from samediff.compiler.passes.fusion import LOOPED, Group
 from samediff.core.sizes import Shape, Size, product
 from samediff.graph.variable import Node
-from samediff.ops.gathering import Scatter
-from samediff.ops.reductions import Cumulative
-from samediff.ops.slicing import Concat
+from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.primitives.reductions import Cumulative
+from samediff.ops.primitives.slicing import Concat
 
 # Fewer slabs than this would leave threads idle.
 _LEAST_SLABS = 8

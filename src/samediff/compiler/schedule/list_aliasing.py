@@ -22,7 +22,7 @@ from samediff.compiler.ir.steps import (
     all_steps,
 )
 from samediff.core.sizes import Symbol, symbols_in
-from samediff.ops.lists import Pop, StackList, UnstackList
+from samediff.ops.control.lists import Pop, StackList, UnstackList
 
 # What may point into a list's elements: the handle of a list, or a tensor that was popped.
 Pointer: TypeAlias = Symbol | Buffer

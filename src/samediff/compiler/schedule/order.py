@@ -46,9 +46,9 @@ from samediff.compiler.schedule.postponing import postponed
 from samediff.compiler.schedule.rematerialisation import cheaply_recomputed, recomputed_in_segments
 from samediff.core.sizes import Symbol, as_symbol, symbols_in
 from samediff.graph.variable import Node, SDVariable, Weight
-from samediff.ops.gathering import Scatter
-from samediff.ops.shapes import Identity
-from samediff.ops.sources import Literal
+from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.primitives.shapes import Identity
+from samediff.ops.primitives.sources import Literal
 
 
 class Scheduler:

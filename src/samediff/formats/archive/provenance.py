@@ -12,9 +12,9 @@ from typing import Any
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.core.limits import require_shallow
 from samediff.formats.declared import Declared
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.records import op_from_record, op_to_record
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.records import op_from_record, op_to_record
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 

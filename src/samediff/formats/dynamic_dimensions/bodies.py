@@ -18,9 +18,9 @@ from samediff.formats.dynamic_dimensions.roles import (
     op_type,
     settings,
 )
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.inference import infer_types, located
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Step
 
 # None stands for a value that depends on a loop's state, or comes after a node that does not fit.

@@ -14,8 +14,8 @@ from samediff.formats.dynamic_dimensions.bodies import SizesInBodies
 from samediff.formats.dynamic_dimensions.change import ShapeChange, Types
 from samediff.formats.dynamic_dimensions.constants import require_no_derived_constants
 from samediff.formats.dynamic_dimensions.following import SizeFollower
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 
 T = TypeVar("T")

@@ -27,11 +27,11 @@ from samediff.formats.dynamic_dimensions.roles import (
     op_type,
     settings,
 )
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.evaluation import evaluate_op
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.sources import Literal
+from samediff.ops.primitives.sources import Literal
 
 _SCALING = {"Div", "Mul", "Mod", "divide", "true_divide", "multiply"}
 _SCALING |= {"floordiv", "floormod", "truncatediv", "truncatemod"}

@@ -18,10 +18,10 @@ from samediff.core.errors import ShapeError
 from samediff.core.sizes import Size, Symbol, symbols_in
 from samediff.core.types import TensorType
 from samediff.formats.dynamic_dimensions.roles import RESHAPES, SIZES_INPUT, op_type, settings
-from samediff.graph.calling import as_variable
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.calling import as_variable
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.dims import as_dims, dim_product
 

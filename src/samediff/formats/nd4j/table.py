@@ -13,14 +13,14 @@ from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.dynamic_dimensions.building import Adapt
 from samediff.formats.meanings import translating
 from samediff.formats.nd4j.schema import FlatNode, OpType
-from samediff.graph.arguments import LIST_NAMES, ListName
+from samediff.graph.contract.arguments import LIST_NAMES, ListName
+from samediff.graph.contract.identity import name_hash
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import is_built_in
+from samediff.graph.contract.registry import REGISTRY
 from samediff.graph.graph import Graph
-from samediff.graph.identity import name_hash
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.op_values import is_built_in
-from samediff.graph.registry import REGISTRY
 from samediff.graph.variable import SDVariable
-from samediff.ops.tensor_arrays import TensorArray
+from samediff.ops.control.tensor_arrays import TensorArray
 
 # Takes a `Call` and then the node's inputs, and gives its output or a sequence of them.
 Translation: TypeAlias = Callable[..., Any]

@@ -12,14 +12,14 @@ from samediff.core.dtypes import Array
 from samediff.core.types import ABSENT
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.source import Key
-from samediff.graph.composite import CompositeOp
-from samediff.graph.foreign import Attributes
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.foreign import Attributes
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import is_built_in
+from samediff.graph.contract.registry import op_claiming
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.op_values import is_built_in
-from samediff.graph.registry import op_claiming
 from samediff.graph.variable import SDVariable, VariableType, Weight
-from samediff.ops.sources import Literal, StringLiteral
+from samediff.ops.primitives.sources import Literal, StringLiteral
 
 
 def claimant(domain: str, op_type: str) -> type[DynamicCustomOp] | None:

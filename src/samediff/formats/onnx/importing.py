@@ -38,7 +38,7 @@ from samediff.formats.onnx.source import Key, NodeSource, all_tensors, own_tenso
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
-from samediff.ops.sources import Absent
+from samediff.ops.primitives.sources import Absent
 
 Values: TypeAlias = dict[Key, SDVariable]
 

@@ -43,12 +43,12 @@ from samediff.formats.onnx.source import (
 )
 from samediff.formats.onnx.table import Meaning, equivalent, translation
 from samediff.formats.onnx.vetting import require_assigned_once, require_distinct
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.op_values import is_built_in
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.subgraph import Step, Subgraph
 from samediff.graph.variable import SDVariable
-from samediff.ops.sources import Absent
+from samediff.ops.primitives.sources import Absent
 
 
 @dataclass(frozen=True, repr=False)

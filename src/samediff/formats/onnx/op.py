@@ -17,12 +17,12 @@ from samediff.formats.meanings import ForeignOp, require_read, translating
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.settings import settings_of
 from samediff.formats.onnx.table import Meaning, translation
-from samediff.graph.composite import require_present
+from samediff.graph.contract.composite import require_present
 from samediff.graph.graph import Graph
 from samediff.graph.seeds import is_drawn
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
-from samediff.ops.sources import Literal, StringLiteral
+from samediff.ops.primitives.sources import Literal, StringLiteral
 
 
 @dataclass(frozen=True)

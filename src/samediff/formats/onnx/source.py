@@ -16,8 +16,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from samediff.core.dtypes import STRING, Array
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.formats.onnx.protos import domain_of, drop_uncalled_functions, keep_only, subgraphs_of
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 
 # A value as a node reads it: its name in the file ("" if left out), or a stored value's number.

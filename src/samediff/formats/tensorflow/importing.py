@@ -32,7 +32,7 @@ from samediff.formats.tensorflow.saved_model import FEEDABLE_OPS, SavedModel
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
-from samediff.ops.shapes import Reshape
+from samediff.ops.primitives.shapes import Reshape
 
 _PLACEHOLDERS = FEEDABLE_OPS - {"PlaceholderWithDefault"}
 _VARIABLES = {"VarHandleOp", "Variable", "VariableV2"}

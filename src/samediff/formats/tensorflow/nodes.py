@@ -13,12 +13,12 @@ from samediff.formats.meanings import require_read
 from samediff.formats.tensorflow.op import TensorFlowOp
 from samediff.formats.tensorflow.protos import attribute_value
 from samediff.formats.tensorflow.table import MEANINGS
-from samediff.graph.calling import call
-from samediff.graph.foreign import Attributes
+from samediff.graph.contract.calling import call
+from samediff.graph.contract.foreign import Attributes
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import is_built_in
+from samediff.graph.contract.registry import op_claiming
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.op_values import is_built_in
-from samediff.graph.registry import op_claiming
 from samediff.graph.variable import SDVariable
 
 # Attributes that only guide TensorFlow's own kernels, or repeat what the inputs show.

@@ -13,7 +13,7 @@ from samediff.core.dtypes import DataType, as_dtype
 from samediff.core.errors import DataTypeError, FileError
 from samediff.formats.meanings import Meaning, translating
 from samediff.graph.variable import SDVariable
-from samediff.ops.tensor_arrays import TensorArray
+from samediff.ops.control.tensor_arrays import TensorArray
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, overload
 
 from samediff.core.dtypes import BOOL, DataTypeLike, as_array, as_dtype
 from samediff.core.errors import ArgumentError
-from samediff.graph.calling import Operand
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.calling import Operand
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Axes, SDVariable
 
 # Says of each element whether it counts. It is given a variable, in eager calls too.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from samediff.graph.calling import Operand
-from samediff.ops import bits, logic
+from samediff.graph.contract.calling import Operand
+from samediff.ops.math import bits
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import logic
 
 
 class Bitwise(Namespace[T]):

@@ -7,13 +7,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from samediff.core.errors import ArgumentError
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import SDVariable
-from samediff.ops import convolution, patches, pooling
-from samediff.ops.lrn import LocalResponseNormalization
+from samediff.ops.image import patches
 from samediff.ops.namespaces.geometry import Margins, PerAxis, choice, geometry, per_axis
 from samediff.ops.namespaces.namespace import T
 from samediff.ops.namespaces.rearrangements import Format2D, Format3D, Rearrangements
+from samediff.ops.nn import convolution, pooling
+from samediff.ops.nn.lrn import LocalResponseNormalization
 
 WeightsFormat: TypeAlias = Literal["YXIO", "OIYX", "OYXI"]
 

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 from samediff.core.dtypes import INT64, DataTypeLike, as_dtype
 from samediff.core.errors import ArgumentError, DataTypeError, GraphError
-from samediff.graph.calling import Operand, as_variable
-from samediff.graph.declaring import fixed_shape
+from samediff.graph.contract.calling import Operand, as_variable
+from samediff.graph.declarations import fixed_shape
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located_within
 from samediff.graph.variable import SDVariable
-from samediff.ops import tensor_arrays
-from samediff.ops.branching import build_if
-from samediff.ops.looping import build_tested_while
+from samediff.ops.control import tensor_arrays
+from samediff.ops.control.conditional import build_if
+from samediff.ops.control.loop import build_tested_while
 from samediff.ops.namespaces.tensor_array import TensorArray
 
 Value: TypeAlias = SDVariable | TensorArray

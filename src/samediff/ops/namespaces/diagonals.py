@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from samediff.graph.calling import Operand
-from samediff.ops import matrices
+from samediff.graph.contract.calling import Operand
+from samediff.ops.linalg import matrices
 from samediff.ops.namespaces.namespace import Namespace, T
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.seeds import seed_or_drawn
-from samediff.ops import colors, images, sampling, suppression
+from samediff.ops.image import colors, crop_and_resize, sampling, suppression
 from samediff.ops.namespaces.namespace import T
 from samediff.ops.namespaces.rearrangements import PatchExtraction
 
@@ -58,7 +58,7 @@ class Image(PatchExtraction[T]):
         self,
         x: Operand,
         size: Operand,
-        method: images.ImageResizeMethod = "bilinear",
+        method: crop_and_resize.ImageResizeMethod = "bilinear",
         *,
         preserve_aspect_ratio: bool = False,
         antialias: bool = False,
@@ -68,7 +68,7 @@ class Image(PatchExtraction[T]):
 
         `antialias` widens the kernel for shrinking. Integers become float32, but for "nearest".
         """
-        op = images.ImageResize(method, preserve_aspect_ratio, antialias)
+        op = crop_and_resize.ImageResize(method, preserve_aspect_ratio, antialias)
         return self._apply(op, x, size, name=name)
 
     def crop_and_resize(
@@ -93,7 +93,7 @@ class Image(PatchExtraction[T]):
         self, x: Operand, shape: Operand, *, seed: int | None = None, name: str | None = None
     ) -> T:
         """A block with one size of `shape` for each axis, from another random place on each run."""
-        return self._apply(images.RandomCrop(seed_or_drawn(seed)), x, shape, name=name)
+        return self._apply(crop_and_resize.RandomCrop(seed_or_drawn(seed)), x, shape, name=name)
 
     def non_max_suppression(
         self,

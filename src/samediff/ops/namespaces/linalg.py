@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Literal, overload
 
 from samediff.core.dtypes import DataTypeLike, as_dtype
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import Dim
-from samediff.ops import contraction, creation, factoring, matrices, solving
+from samediff.ops.linalg import factorizations, linear_systems, matrices
 from samediff.ops.namespaces.diagonals import Diagonals
 from samediff.ops.namespaces.namespace import T
+from samediff.ops.primitives import contraction
+from samediff.ops.tensors import creation
 
 
 class LinearAlgebra(Diagonals[T]):
@@ -35,7 +37,7 @@ class LinearAlgebra(Diagonals[T]):
         self, matrix: Operand, rhs: Operand, adjoint: bool = False, *, name: str | None = None
     ) -> T:
         """The x for which `matrix @ x` is `rhs`; with `adjoint`, for the transposed matrix."""
-        return self._apply(solving.Solve(adjoint=adjoint), matrix, rhs, name=name)
+        return self._apply(linear_systems.Solve(adjoint=adjoint), matrix, rhs, name=name)
 
     def triangular_solve(
         self,
@@ -47,33 +49,33 @@ class LinearAlgebra(Diagonals[T]):
         name: str | None = None,
     ) -> T:
         """`solve`, reading only the lower or the upper triangle of the matrix."""
-        op = solving.Solve("lower" if lower else "upper", adjoint)
+        op = linear_systems.Solve("lower" if lower else "upper", adjoint)
         return self._apply(op, matrix, rhs, name=name)
 
     def lstsq(
         self, matrix: Operand, rhs: Operand, l2_regularizer: float = 0.0, *, name: str | None = None
     ) -> T:
         """The shortest x that minimises |matrix @ x - rhs| ** 2 + l2_regularizer * |x| ** 2."""
-        return self._apply(solving.LeastSquares(l2_regularizer), matrix, rhs, name=name)
+        return self._apply(linear_systems.LeastSquares(l2_regularizer), matrix, rhs, name=name)
 
     def logdet(self, x: Operand, *, name: str | None = None) -> T:
         """The logarithm of the determinant, without overflow. It is NaN where that is negative."""
-        return self._apply(solving.LogDeterminant(), x, name=name)
+        return self._apply(linear_systems.LogDeterminant(), x, name=name)
 
     def cholesky(self, x: Operand, *, name: str | None = None) -> T:
         """The lower triangle L for which L @ L.T is x. Only the lower triangle of x is read."""
-        return self._apply(factoring.Cholesky(), x, name=name)
+        return self._apply(factorizations.Cholesky(), x, name=name)
 
     def lu(self, x: Operand, *, name: str | None = None) -> tuple[T, T]:
         """L below the diagonal with U on and above it, and the rows p for which x[p] is L @ U."""
-        packed, rows = self._apply_all(factoring.LU(), x, name=name)
+        packed, rows = self._apply_all(factorizations.LU(), x, name=name)
         return packed, rows
 
     def qr(
         self, x: Operand, full_matrices: bool = False, *, name: str | None = None
     ) -> tuple[T, T]:
         """Q with orthonormal columns, square if `full_matrices`, and the upper triangle R."""
-        q, r = self._apply_all(factoring.QR(full_matrices), x, name=name)
+        q, r = self._apply_all(factorizations.QR(full_matrices), x, name=name)
         return q, r
 
     @overload
@@ -103,7 +105,7 @@ class LinearAlgebra(Diagonals[T]):
         name: str | None = None,
     ) -> T | tuple[T, ...]:
         """u, s and vh for which x is `(u * s) @ vh`, with s descending; or only s."""
-        outputs = self._apply_all(factoring.SVD(full_matrices, compute_uv), x, name=name)
+        outputs = self._apply_all(factorizations.SVD(full_matrices, compute_uv), x, name=name)
         return outputs if compute_uv else outputs[0]
 
     def tri(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from samediff.graph.calling import Operand
-from samediff.ops import losses
+from samediff.graph.contract.calling import Operand
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.nn import losses
 
 Reduction: TypeAlias = Literal["none", "sum", "mean_by_weight", "mean_by_nonzero_weight_count"]
 MEAN: Reduction = "mean_by_nonzero_weight_count"

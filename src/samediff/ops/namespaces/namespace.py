@@ -9,9 +9,9 @@ import numpy as np
 
 from samediff.core.dtypes import as_array
 from samediff.core.types import type_of
-from samediff.graph.calling import Operand, as_variable, call, graph_of
+from samediff.graph.contract.calling import Operand, as_variable, call, graph_of
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 

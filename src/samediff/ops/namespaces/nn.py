@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from samediff.core.errors import ArgumentError
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.variable import SDVariable
-from samediff.ops import activations, attention, dense, normalization, slopes, transcendental
-from samediff.ops.dropout import Dropout
 from samediff.ops.namespaces.namespace import Namespace, T
-from samediff.ops.pad_modes import Pad, PadMode
+from samediff.ops.nn import activation_gradients, activations, attention, dense, normalization
+from samediff.ops.nn.dropout import Dropout
+from samediff.ops.primitives import transcendental
+from samediff.ops.tensors.pad_modes import Pad, PadMode
 
 
 class NeuralNetwork(Namespace[T]):
@@ -114,27 +115,27 @@ class NeuralNetwork(Namespace[T]):
 
     def hard_tanh_derivative(self, x: Operand, *, name: str | None = None) -> T:
         """1 between -1 and 1, and 0 elsewhere."""
-        return self._apply(slopes.HardTanhDerivative(), x, name=name)
+        return self._apply(activation_gradients.HardTanhDerivative(), x, name=name)
 
     def leaky_relu_derivative(
         self, x: Operand, alpha: float = 0.01, *, name: str | None = None
     ) -> T:
         """1 where x is positive, and `alpha` elsewhere."""
-        return self._apply(slopes.LeakyReluDerivative(alpha), x, name=name)
+        return self._apply(activation_gradients.LeakyReluDerivative(alpha), x, name=name)
 
     def softsign_derivative(self, x: Operand, *, name: str | None = None) -> T:
         """1 / (1 + abs(x)) ** 2."""
-        return self._apply(slopes.SoftsignDerivative(), x, name=name)
+        return self._apply(activation_gradients.SoftsignDerivative(), x, name=name)
 
     def sigmoid_derivative(self, x: Operand, grad: Operand, *, name: str | None = None) -> T:
         """The gradient of x, given the gradient `grad` of sigmoid(x)."""
-        return self._apply(slopes.SigmoidDerivative(), x, grad, name=name)
+        return self._apply(activation_gradients.SigmoidDerivative(), x, grad, name=name)
 
     def softmax_derivative(
         self, x: Operand, grad: Operand, axis: int = -1, *, name: str | None = None
     ) -> T:
         """The gradient of x, given the gradient `grad` of softmax(x, axis)."""
-        return self._apply(slopes.SoftmaxDerivative(axis), x, grad, name=name)
+        return self._apply(activation_gradients.SoftmaxDerivative(axis), x, grad, name=name)
 
     # Layers
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from samediff.core.dtypes import DataTypeLike, as_dtype
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.seeds import seed_or_drawn
-from samediff.ops import randomness
+from samediff.ops.math import randomness
 from samediff.ops.namespaces.namespace import Namespace, T
 
 

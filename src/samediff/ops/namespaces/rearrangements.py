@@ -7,10 +7,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from samediff.graph.calling import Operand
-from samediff.ops import im2col, patches, rearranging, upsampling
+from samediff.graph.contract.calling import Operand
+from samediff.ops.image import patches, pixel_blocks
 from samediff.ops.namespaces.geometry import PerAxis, choice, per_axis
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.nn import im2col, upsampling
 
 Format2D: TypeAlias = Literal["NCHW", "NHWC"]
 Format3D: TypeAlias = Literal["NCDHW", "NDHWC"]
@@ -106,7 +107,7 @@ class Rearrangements(PatchExtraction[T]):
         name: str | None = None,
     ) -> T:
         """Spread channels over square blocks of pixels, in TensorFlow's order."""
-        op = rearranging.DepthToSpace(block_size, _is_nhwc(data_format))
+        op = pixel_blocks.DepthToSpace(block_size, _is_nhwc(data_format))
         return self._apply(op, x, name=name)
 
     def space_to_depth(
@@ -118,7 +119,7 @@ class Rearrangements(PatchExtraction[T]):
         name: str | None = None,
     ) -> T:
         """The inverse of `depth_to_space`."""
-        op = rearranging.SpaceToDepth(block_size, _is_nhwc(data_format))
+        op = pixel_blocks.SpaceToDepth(block_size, _is_nhwc(data_format))
         return self._apply(op, x, name=name)
 
     def space_to_batch(
@@ -134,14 +135,14 @@ class Rearrangements(PatchExtraction[T]):
         `blocks` has a size, and `paddings` a (before, after) pair, for each of those axes.
         """
         paddings = [(0, 0)] * np.size(blocks) if paddings is None else paddings
-        return self._apply(rearranging.SpaceToBatch(), x, blocks, paddings, name=name)
+        return self._apply(pixel_blocks.SpaceToBatch(), x, blocks, paddings, name=name)
 
     def batch_to_space(
         self, x: Operand, blocks: Sequence[int], crops: Operand = None, *, name: str | None = None
     ) -> T:
         """The inverse of `space_to_batch`, with `crops` in place of its paddings."""
         crops = [(0, 0)] * np.size(blocks) if crops is None else crops
-        return self._apply(rearranging.BatchToSpace(), x, blocks, crops, name=name)
+        return self._apply(pixel_blocks.BatchToSpace(), x, blocks, crops, name=name)
 
 
 def _is_nhwc(data_format: str) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from samediff.graph.calling import Operand
-from samediff.ops import recurrent_cells as cells
+from samediff.graph.contract.calling import Operand
 from samediff.ops.namespaces.geometry import per_axis
 from samediff.ops.namespaces.namespace import Namespace, T
-from samediff.ops.recurrent import Activation, Gru
+from samediff.ops.nn import recurrent_cells as cells
+from samediff.ops.nn.recurrent import Activation, Gru
 
 
 class Recurrent(Namespace[T]):

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from samediff.core.dtypes import INT64, DataType, dtype_name
 from samediff.core.errors import DataTypeError, ShapeError
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import SDVariable
-from samediff.ops import tensor_arrays
-from samediff.ops.arithmetic import maximum
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import WrapIndex
+from samediff.ops.control import tensor_arrays
+from samediff.ops.primitives.arithmetic import maximum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import WrapIndex
 
 
 class TensorArray:

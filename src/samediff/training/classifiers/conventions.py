@@ -12,7 +12,7 @@ import numpy as np
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError
 from samediff.graph.variable import SDVariable
-from samediff.training.classifiers.batching import baked_batch_size, inputs_of
+from samediff.training.classifiers.batch_size import baked_batch_size, inputs_of
 from samediff.training.classifiers.datasets import Examples, Rows
 from samediff.training.classifiers.head import SQUASHING, class_count, logits_behind
 from samediff.training.classifiers.preprocessing import Preprocessing

@@ -15,8 +15,8 @@ from samediff.core.types import TensorType
 from samediff.graph.editing import stored_type
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.activations import LogSoftmax, Sigmoid, Softmax
-from samediff.ops.arithmetic import Add, Multiply
+from samediff.ops.nn.activations import LogSoftmax, Sigmoid, Softmax
+from samediff.ops.primitives.arithmetic import Add, Multiply
 from samediff.training.layers import contraction_in, op_within, store_target_shapes
 from samediff.transforms.weights import find_weights
 

@@ -14,7 +14,7 @@ from samediff.core.dtypes import FLOAT32, Array
 from samediff.core.errors import GradientError, GraphError, UnknownNameError
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
-from samediff.training.classifiers.batching import baked_batch_size
+from samediff.training.classifiers.batch_size import baked_batch_size
 from samediff.training.classifiers.head import (
     SQUASHING,
     class_scores,

@@ -14,7 +14,7 @@ from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT64, Array, as_array
 from samediff.core.errors import ArgumentError, FeedError, FileError, ShapeError
 from samediff.graph.graph import Reference
-from samediff.ops.labels import LABEL_SLACK
+from samediff.ops.nn.labels import LABEL_SLACK
 from samediff.training.settings import encoded
 
 Tally: TypeAlias = dict[str, Array]

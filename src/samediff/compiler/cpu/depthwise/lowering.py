@@ -11,9 +11,9 @@ from samediff.compiler.ir.ops import Depthwise, DepthwiseSums, RowMajor
 from samediff.core.dtypes import FLOAT32, FLOAT64
 from samediff.core.sizes import Shape, ceildiv, maximum, minimum
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.contraction import Contract
-from samediff.ops.shapes import Permute, move_axis
-from samediff.ops.windows import Unfold
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.shapes import Permute, move_axis
+from samediff.ops.primitives.windows import Unfold
 
 _STRIPS_PER_PART, _MOST_PARTS = 16, 32
 # Beyond those parts, more come only so that no running total is long enough to lose digits.

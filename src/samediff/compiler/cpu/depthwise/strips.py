@@ -15,7 +15,7 @@ from samediff.compiler.cpu.kernel import KernelWriter
 from samediff.compiler.cpu.loops.axes import Axis, coordinates
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv, product
-from samediff.ops.windows import Sliding
+from samediff.ops.primitives.windows import Sliding
 
 # A row of the kernel is written out, so it must not be very long. The table lies on the stack.
 MOST_ROW_TAPS, MOST_TAPS = 64, 512

@@ -12,10 +12,10 @@ from samediff.compiler.cpu.target import Target
 from samediff.compiler.ir.ops import RowMajor
 from samediff.core.dtypes import FLOAT32
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.contraction import Contract
 from samediff.ops.dims import smaller
-from samediff.ops.shapes import move_axis
-from samediff.ops.slicing import narrow
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.shapes import move_axis
+from samediff.ops.primitives.slicing import narrow
 
 # With fewer terms, adding up the taps afterwards costs as much as is saved.
 _LEAST_TERMS = 32

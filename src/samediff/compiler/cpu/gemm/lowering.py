@@ -14,12 +14,12 @@ from samediff.compiler.llvm.storage import is_native
 from samediff.core.dtypes import INT32, working_type
 from samediff.core.sizes import product
 from samediff.graph.variable import Dim, Node, SDVariable
-from samediff.ops.contraction import Contract
 from samediff.ops.dims import as_dims, dim_product, smaller
-from samediff.ops.padding import PadConstant, pad_axis
-from samediff.ops.shapes import Permute, Reshape, move_axis
-from samediff.ops.slicing import narrow
-from samediff.ops.windows import Unfold
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.padding import PadConstant, pad_axis
+from samediff.ops.primitives.shapes import Permute, Reshape, move_axis
+from samediff.ops.primitives.slicing import narrow
+from samediff.ops.primitives.windows import Unfold
 from samediff.transforms.ranges import value_range
 
 # A batch of this many products is work enough for the threads.

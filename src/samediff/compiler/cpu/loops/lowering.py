@@ -5,7 +5,7 @@ from __future__ import annotations
 from samediff.compiler.ir.buffers import estimate_count
 from samediff.compiler.ir.ops import Stored
 from samediff.graph.variable import SDVariable
-from samediff.ops.reductions import Reduce
+from samediff.ops.primitives.reductions import Reduce
 from samediff.transforms.rewriting import Replacement, rewrite
 
 _LEAST_ELEMENTS = 2**15

@@ -19,8 +19,8 @@ from samediff.core.dtypes import (
     is_float,
     working_type,
 )
-from samediff.ops import arithmetic, chain_rule, logic, spread, transcendental
-from samediff.ops.elementwise import Elementwise
+from samediff.ops.primitives import arithmetic, chain_rule, logic, spread, transcendental
+from samediff.ops.primitives.elementwise import Elementwise
 
 
 def larger(a: Value, b: Value) -> Value:

@@ -26,9 +26,9 @@ from samediff.compiler.llvm.builder import Variable
 from samediff.compiler.llvm.values import Value
 from samediff.core.dtypes import FLOAT32, FLOAT64, working_type
 from samediff.core.sizes import product
-from samediff.ops.arithmetic import Multiply
-from samediff.ops.reductions import ReduceMax, ReduceMin, ReduceProd, ReduceSum
-from samediff.ops.spread import WideSquare
+from samediff.ops.primitives.arithmetic import Multiply
+from samediff.ops.primitives.reductions import ReduceMax, ReduceMin, ReduceProd, ReduceSum
+from samediff.ops.primitives.spread import WideSquare
 
 if TYPE_CHECKING:
     from samediff.compiler.cpu.loops.scope import Scope

@@ -19,10 +19,10 @@ from samediff.compiler.ir.buffers import estimate
 from samediff.compiler.ir.ops import RowMajor, TiledContract, Winograd, WinogradSums
 from samediff.core.dtypes import FLOAT32
 from samediff.graph.variable import SDVariable
-from samediff.ops.contraction import Contract
-from samediff.ops.shapes import move_axis
-from samediff.ops.slicing import narrow
-from samediff.ops.windows import Unfold
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.shapes import move_axis
+from samediff.ops.primitives.slicing import narrow
+from samediff.ops.primitives.windows import Unfold
 
 # Costs, in the time of one multiply-add of a tile: to transform one channel at one point along
 # one axis, to move one number to or from main memory, and to make one transformed weight.

@@ -16,12 +16,14 @@ from samediff.formats.nd4j.schema import OpType
 from samediff.formats.nd4j.table import CUSTOM, LEGACY, Call, Translation, plain, translates
 from samediff.formats.operands import by_rows, quotient
 from samediff.graph.variable import SDVariable
-from samediff.ops import activations, arithmetic, functions, logic, transcendental, trigonometry
-from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.assertions import Assert
-from samediff.ops.creation import OnesLike
-from samediff.ops.logic import where
-from samediff.ops.shapes import StopGradient, shape_of
+from samediff.ops.control.assertions import Assert
+from samediff.ops.math import functions, trigonometry
+from samediff.ops.nn import activations
+from samediff.ops.primitives import arithmetic, logic, transcendental
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import StopGradient, shape_of
+from samediff.ops.tensors.creation import OnesLike
 
 Binary: TypeAlias = Callable[[SDVariable, SDVariable], SDVariable]
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from samediff.core.dtypes import INT64
 from samediff.formats.nd4j.table import CUSTOM, Call, Translation, plain, translates
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops import picking, sorting
-from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.segments import SegmentReduce
+from samediff.ops.math import sorting
+from samediff.ops.math.segments import SegmentReduce
+from samediff.ops.primitives.gather_scatter import Gather, Scatter
+from samediff.ops.tensors import selection
 
 
 @translates("gather")
@@ -28,7 +29,7 @@ def gather(
 @translates("gather_nd")
 def gather_nd(call: Call, x: SDVariable, indices: SDVariable) -> SDVariable:
     call.b(0, False)
-    return picking.GatherNd()(x, indices)
+    return selection.GatherNd()(x, indices)
 
 
 def _scatter(op: DynamicCustomOp) -> Translation:
@@ -51,21 +52,21 @@ def _segments(mode: Any) -> Translation:
 
 _SCATTERS: dict[str, DynamicCustomOp] = {
     "scatter_add": Scatter(mode="add"),
-    "scatter_div": picking.ScatterDivide(),
+    "scatter_div": selection.ScatterDivide(),
     "scatter_max": Scatter(mode="maximum"),
     "scatter_min": Scatter(mode="minimum"),
     "scatter_mul": Scatter(mode="multiply"),
-    "scatter_nd_add": picking.ScatterNd("add"),
-    "scatter_nd_update": picking.ScatterNd(),
-    "scatter_sub": picking.ScatterSubtract(),
+    "scatter_nd_add": selection.ScatterNd("add"),
+    "scatter_nd_update": selection.ScatterNd(),
+    "scatter_sub": selection.ScatterSubtract(),
     "scatter_upd": Scatter(),
 }
 CUSTOM.update({name: _scatter(op) for name, op in _SCATTERS.items()})
 for mode in ("max", "mean", "min", "prod", "sum"):
     translates(f"segment_{mode}", f"unsorted_segment_{mode}")(_segments(mode))
 CUSTOM.update(
-    dynamic_partition=lambda call, x, ids: picking.DynamicPartition(call.i(0)).outputs(x, ids),
-    dynamic_stitch=plain(picking.DynamicStitch()),
+    dynamic_partition=lambda call, x, ids: selection.DynamicPartition(call.i(0)).outputs(x, ids),
+    dynamic_stitch=plain(selection.DynamicStitch()),
     invert_permutation=plain(sorting.InvertPermutation()),
     listdiff=plain(sorting.ListDiff()),
 )
@@ -73,4 +74,4 @@ CUSTOM.update(
 
 @translates("reverse_sequence")
 def reverse_sequence(call: Call, x: SDVariable, lengths: SDVariable) -> SDVariable:
-    return picking.ReverseSequence(call.i(0), call.i(1, 0))(x, lengths)
+    return selection.ReverseSequence(call.i(0), call.i(1, 0))(x, lengths)

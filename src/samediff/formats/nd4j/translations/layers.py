@@ -6,11 +6,12 @@ from samediff.core.errors import FileError
 from samediff.formats.nd4j.table import CUSTOM, Call, Translation, alike, plain, translates
 from samediff.formats.nd4j.translations.windows import as_vector
 from samediff.graph.variable import SDVariable
-from samediff.ops import dense, losses, normalization, rearranging
-from samediff.ops.activations import LogSoftmax, Softmax
-from samediff.ops.lrn import LocalResponseNormalization
-from samediff.ops.shapes import move_axis
-from samediff.ops.statistics import Standardize
+from samediff.ops.image import pixel_blocks
+from samediff.ops.math.statistics import Standardize
+from samediff.ops.nn import dense, losses, normalization
+from samediff.ops.nn.activations import LogSoftmax, Softmax
+from samediff.ops.nn.lrn import LocalResponseNormalization
+from samediff.ops.primitives.shapes import move_axis
 
 _WEIGHTED_LOSSES = (
     losses.AbsoluteDifference,
@@ -29,8 +30,8 @@ _ALIKE = (
     losses.L2Loss,
     losses.SparseSoftmaxCrossEntropy,
     losses.WeightedCrossEntropy,
-    rearranging.DepthToSpace,
-    rearranging.SpaceToDepth,
+    pixel_blocks.DepthToSpace,
+    pixel_blocks.SpaceToDepth,
 )
 # The ops that only training needs: what they read is what the model predicts.
 LOSS_NAMES = frozenset(
@@ -49,11 +50,11 @@ def _weighted(translation: Translation) -> Translation:
 CUSTOM.update({op_class.op_name: _weighted(alike(op_class)) for op_class in _WEIGHTED_LOSSES})
 CUSTOM.update({op_class.op_name: alike(op_class) for op_class in _ALIKE})
 CUSTOM.update(
-    batch_to_space_nd=plain(rearranging.BatchToSpace()),
+    batch_to_space_nd=plain(pixel_blocks.BatchToSpace()),
     biasadd=lambda call, x, bias: dense.BiasAdd(call.b(0, False))(x, bias),
     log_softmax=lambda call, x: LogSoftmax(call.i(0, -1))(x),
     softmax=lambda call, x: Softmax(call.i(0, -1))(x),
-    space_to_batch_nd=plain(rearranging.SpaceToBatch()),
+    space_to_batch_nd=plain(pixel_blocks.SpaceToBatch()),
     xw_plus_b=lambda call, x, w, bias: dense.Linear()(x, w, as_vector(bias)),
 )
 

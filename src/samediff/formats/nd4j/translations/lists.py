@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from samediff.formats.nd4j.table import Call, translates
 from samediff.graph.variable import SDVariable
-from samediff.ops.gathering import Gather
-from samediff.ops.tensor_arrays import TensorArray, as_index
+from samediff.ops.control.tensor_arrays import TensorArray, as_index
+from samediff.ops.primitives.gather_scatter import Gather
 
 CREATING = ("tensorarrayv3", "create_list")
 # For each op that writes, which input holds what is written.

@@ -6,23 +6,23 @@ from samediff.core.errors import UnsupportedError
 from samediff.formats.nd4j.table import CUSTOM, Call, plain, translates
 from samediff.formats.nd4j.translations.elementwise import promoted
 from samediff.graph.variable import SDVariable
-from samediff.ops import matrices, solving
-from samediff.ops.contraction import MatMul
-from samediff.ops.einsum import TensorDot
-from samediff.ops.factoring import Cholesky
+from samediff.ops.linalg import linear_systems, matrices
+from samediff.ops.linalg.einsum import TensorDot
+from samediff.ops.linalg.factorizations import Cholesky
+from samediff.ops.primitives.contraction import MatMul
 
 CUSTOM.update(
     cholesky=plain(Cholesky()),
     cross=plain(matrices.Cross()),
     diag=plain(matrices.Diag()),
     diag_part=plain(matrices.DiagPart()),
-    logdet=plain(solving.LogDeterminant()),
-    matrix_determinant=plain(solving.Determinant()),
+    logdet=plain(linear_systems.LogDeterminant()),
+    matrix_determinant=plain(linear_systems.Determinant()),
     matrix_diag=plain(matrices.MatrixDiag()),
     matrix_diag_part=plain(matrices.MatrixDiagPart()),
-    matrix_inverse=plain(solving.Inverse()),
+    matrix_inverse=plain(linear_systems.Inverse()),
     matrix_set_diag=plain(matrices.SetDiag()),
-    solve=lambda call, a, b: solving.Solve(adjoint=call.b(0, False))(a, b),
+    solve=lambda call, a, b: linear_systems.Solve(adjoint=call.b(0, False))(a, b),
     trace=plain(matrices.Trace()),
 )
 

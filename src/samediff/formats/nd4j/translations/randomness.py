@@ -5,8 +5,8 @@ from __future__ import annotations
 from samediff.formats.nd4j.schema import OpType
 from samediff.formats.nd4j.table import LEGACY, Call, translates
 from samediff.graph.variable import SDVariable
-from samediff.ops.dropout import Dropout
-from samediff.ops.randomness import RandomNormal, RandomUniform
+from samediff.ops.math.randomness import RandomNormal, RandomUniform
+from samediff.ops.nn.dropout import Dropout
 
 
 def _inverted_dropout(call: Call, x: SDVariable) -> SDVariable:

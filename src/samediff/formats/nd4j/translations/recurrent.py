@@ -8,10 +8,10 @@ from samediff.core.dtypes import BOOL, FLOAT64
 from samediff.core.errors import FileError
 from samediff.formats.nd4j.table import CUSTOM, Call, Translation, alike, translates
 from samediff.graph.variable import SDVariable
-from samediff.ops.attention import DotProductAttention, MultiHeadAttention
-from samediff.ops.logic import where
-from samediff.ops.recurrent import Activation
-from samediff.ops.recurrent_cells import Direction, GruCell, LstmBlockCell, LstmLayer
+from samediff.ops.nn.attention import DotProductAttention, MultiHeadAttention
+from samediff.ops.nn.recurrent import Activation
+from samediff.ops.nn.recurrent_cells import Direction, GruCell, LstmBlockCell, LstmLayer
+from samediff.ops.primitives.logic import where
 
 _LAYOUTS = ("TNS", "NTS", "NST", "TNS")
 _WITH_ALPHA = {"affine", "leaky_relu", "thresholded_relu", "scaled_tanh", "elu"}

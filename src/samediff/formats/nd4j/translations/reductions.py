@@ -9,11 +9,12 @@ from samediff.core.dtypes import FLOAT32, is_float
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.nd4j.schema import OpType
 from samediff.formats.nd4j.table import CUSTOM, LEGACY, Call, Translation, plain, translates
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops import reductions, statistics
-from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.reductions import ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from samediff.ops.math import statistics
+from samediff.ops.primitives import reductions
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.reductions import ReduceMax, ReduceMean, ReduceMin, ReduceSum
 
 Axes: TypeAlias = tuple[int, ...] | None
 # Takes the axes and `keepdims`, as the classes of reductions do, and then the tensors.

@@ -9,11 +9,12 @@ import numpy as np
 from samediff.core.errors import FileError
 from samediff.formats.nd4j.schema import OpType
 from samediff.formats.nd4j.table import CUSTOM, LEGACY, Call, alike, plain, translates
-from samediff.graph.calling import as_variable
+from samediff.graph.contract.calling import as_variable
 from samediff.graph.variable import SDVariable
-from samediff.ops import creation, shapes, splitting
-from samediff.ops.pad_modes import Pad
-from samediff.ops.slicing import Concat, Reverse, Stack
+from samediff.ops.primitives import shapes
+from samediff.ops.primitives.slicing import Concat, Reverse, Stack
+from samediff.ops.tensors import creation, splitting
+from samediff.ops.tensors.pad_modes import Pad
 
 # Newer releases put the order, negated, in front of a reshape's sizes.
 _C_ORDER, _FORTRAN_ORDER = -ord("c"), -ord("f")

@@ -7,12 +7,12 @@ from typing import Any
 from samediff.core.errors import UnsupportedError
 from samediff.formats.nd4j.table import CUSTOM, Call, Translation, alike, translates
 from samediff.graph.variable import SDVariable
-from samediff.ops import pooling2d
-from samediff.ops.convolution import Convolution, ConvolutionTranspose, Convolving
-from samediff.ops.im2col import Col2im, Im2col
-from samediff.ops.pooling import AveragePool, MaxPool
-from samediff.ops.shapes import move_axis
-from samediff.ops.upsampling import Upsampling2d, Upsampling3d
+from samediff.ops.nn import pooling2d
+from samediff.ops.nn.convolution import Convolution, ConvolutionTranspose, Convolving
+from samediff.ops.nn.im2col import Col2im, Im2col
+from samediff.ops.nn.pooling import AveragePool, MaxPool
+from samediff.ops.nn.upsampling import Upsampling2d, Upsampling3d
+from samediff.ops.primitives.shapes import move_axis
 
 _ALIKE = (
     Col2im,

@@ -11,12 +11,12 @@ from samediff.core.errors import NotKnownYetError
 from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.onnx.export import forms  # noqa: F401  (fills FORMS)
 from samediff.formats.onnx.export.native import FORMS, NoFormError, Onnx, OpsetGraph, Written
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import nodes_needed_for
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.branching import ControlFlow, If
-from samediff.ops.sources import Absent, IsTraining, Literal, RunNumber, StringLiteral
+from samediff.ops.control.conditional import ControlFlow, If
+from samediff.ops.primitives.sources import Absent, IsTraining, Literal, RunNumber, StringLiteral
 
 LITERALS = (Literal, StringLiteral)
 

@@ -13,9 +13,9 @@ from samediff.core.dtypes import INT64, DataType, dtype_name
 from samediff.core.errors import UnsupportedError
 from samediff.core.types import TensorType, ValueType
 from samediff.formats.onnx.export.kernels import can_cast_to, running_type
-from samediff.graph.calling import as_variable
+from samediff.graph.contract.calling import as_variable
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
 from samediff.transforms.rewriting import RewritingGraph

@@ -11,12 +11,12 @@ from typing import TypeAlias
 from samediff.core.errors import SameDiffError
 from samediff.core.types import TensorType, ValueType
 from samediff.formats.meanings import ForeignOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.inference import infer_types
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.assertions import After, Assert
-from samediff.ops.branching import build_if
-from samediff.ops.shapes import Squeeze, shape_of
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.conditional import build_if
+from samediff.ops.primitives.shapes import Squeeze, shape_of
 
 # A rank for each of a node's inputs that has no known one, by position.
 Case: TypeAlias = Mapping[int, int]

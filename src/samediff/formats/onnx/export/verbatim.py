@@ -17,7 +17,7 @@ from samediff.formats.onnx.export.native import Form, Written, form, opset_of
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.protos import domain_of, listed, subgraphs_of
 from samediff.formats.onnx.source import NodeSource
-from samediff.graph.calling import as_variable
+from samediff.graph.contract.calling import as_variable
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
 

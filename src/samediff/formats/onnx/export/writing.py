@@ -17,13 +17,13 @@ from samediff.formats.onnx.export.native import Native, NoFormError, Written
 from samediff.formats.onnx.export.verbatim import Verbatim
 from samediff.formats.onnx.protos import listed, subgraphs_of
 from samediff.formats.onnx.source import Key, constant_tensor, make_hollow, stored_number
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import nodes_needed_for
 from samediff.graph.names import Names
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.branching import If
-from samediff.ops.looping import While
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop import While
 
 
 class Writer:

@@ -12,16 +12,16 @@ from samediff.formats.onnx.translations.operands import require_unused
 from samediff.formats.operands import require_rank
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.activations import Softmax
-from samediff.ops.attention import Attention
-from samediff.ops.contraction import MatMul
-from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_number, choose, larger
-from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.logic import where
-from samediff.ops.padding import pad_axis
-from samediff.ops.slicing import Stack, concat, narrow, split_sizes
-from samediff.ops.transcendental import Sqrt, tanh
+from samediff.ops.nn.activations import Softmax
+from samediff.ops.nn.attention import Attention
+from samediff.ops.primitives.contraction import MatMul
+from samediff.ops.primitives.gather_scatter import Gather, Scatter
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.padding import pad_axis
+from samediff.ops.primitives.slicing import Stack, concat, narrow, split_sizes
+from samediff.ops.primitives.transcendental import Sqrt, tanh
+from samediff.ops.tensors.creation import iota
 
 
 def _in_heads(x: SDVariable, heads: Dim) -> SDVariable:

@@ -19,9 +19,9 @@ from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
 from samediff.formats.operands import chosen
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import minimum
-from samediff.ops.logic import Bitcast, Cast, where
-from samediff.ops.text import FormatNumbers, ParseNumbers
+from samediff.ops.primitives.arithmetic import minimum
+from samediff.ops.primitives.logic import Bitcast, Cast, where
+from samediff.ops.text.strings import FormatNumbers, ParseNumbers
 
 POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 

@@ -10,17 +10,17 @@ from samediff.core.sizes import Size
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.operands import Ints
-from samediff.graph.arguments import i_arg
-from samediff.graph.composite import CompositeOp
+from samediff.graph.contract.arguments import i_arg
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
-from samediff.graph.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph, trace
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.assertions import After, Assert
-from samediff.ops.branching import If, build_if
-from samediff.ops.lists import ListLength, Pop, Push, StackList, UnstackList, empty_list_for
-from samediff.ops.looping import build_while
-from samediff.ops.shapes import SizeAt, move_axis
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.conditional import If, build_if
+from samediff.ops.control.lists import ListLength, Pop, Push, StackList, UnstackList, empty_list_for
+from samediff.ops.control.loop import build_while
+from samediff.ops.primitives.shapes import SizeAt, move_axis
 
 Body = Callable[..., Sequence[SDVariable]]
 

@@ -12,8 +12,8 @@ from samediff.core.dtypes import Array, DataType
 from samediff.core.errors import UnsupportedError
 from samediff.core.sizes import Shape, fresh_size
 from samediff.formats.onnx.table import equivalent
-from samediff.graph.arguments import i_arg
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.arguments import i_arg
+from samediff.graph.contract.op import DynamicCustomOp
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture

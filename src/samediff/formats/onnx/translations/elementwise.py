@@ -10,12 +10,12 @@ import numpy as np
 from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.operands import chosen, quotient
-from samediff.graph.op import DynamicCustomOp
-from samediff.graph.registry import op_named
+from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.registry import op_named
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import FloorMod, Power, TruncateMod, maximum, minimum
-from samediff.ops.functions import ClipByValue, IsNan
-from samediff.ops.logic import ShiftLeft, ShiftRight
+from samediff.ops.math.functions import ClipByValue, IsNan
+from samediff.ops.primitives.arithmetic import FloorMod, Power, TruncateMod, maximum, minimum
+from samediff.ops.primitives.logic import ShiftLeft, ShiftRight
 
 # The ops that have no attributes, and one of ours with the same meaning.
 SAME = {

@@ -12,9 +12,10 @@ from samediff.formats.onnx.translations.normalization import layer_normalization
 from samediff.formats.onnx.translations.quantization import dynamic_quantize, integer_matmul
 from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
 from samediff.formats.operands import chosen
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.activations import (
+from samediff.ops.math.functions import ClipByValue
+from samediff.ops.nn.activations import (
     Elu,
     Gelu,
     HardSigmoid,
@@ -27,12 +28,11 @@ from samediff.ops.activations import (
     Swish,
     ThresholdedRelu,
 )
-from samediff.ops.creation import iota
-from samediff.ops.functions import ClipByValue
-from samediff.ops.gathering import Gather
-from samediff.ops.normalization import LayerNorm
-from samediff.ops.shapes import full_like, move_axis
-from samediff.ops.transcendental import tanh
+from samediff.ops.nn.normalization import LayerNorm
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.shapes import full_like, move_axis
+from samediff.ops.primitives.transcendental import tanh
+from samediff.ops.tensors.creation import iota
 
 
 def _plus(x: SDVariable, bias: SDVariable | None) -> SDVariable:

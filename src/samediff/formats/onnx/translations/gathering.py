@@ -5,14 +5,20 @@ from __future__ import annotations
 from samediff.core.dtypes import INT64, STRING, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.operands import axis_of, chosen
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.creation import OneHot, iota
-from samediff.ops.gathering import Gather, NonZero, Scatter, ScatterMode
-from samediff.ops.logic import where
-from samediff.ops.picking import GatherNd, PutAlongAxis, ReverseSequence, ScatterNd, TakeAlongAxis
-from samediff.ops.shapes import full_like
-from samediff.ops.sorting import TopK, Unique
+from samediff.ops.math.sorting import TopK, Unique
+from samediff.ops.primitives.gather_scatter import Gather, NonZero, Scatter, ScatterMode
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import full_like
+from samediff.ops.tensors.creation import OneHot, iota
+from samediff.ops.tensors.selection import (
+    GatherNd,
+    PutAlongAxis,
+    ReverseSequence,
+    ScatterNd,
+    TakeAlongAxis,
+)
 
 MODES: dict[str, ScatterMode] = {
     "none": "update",

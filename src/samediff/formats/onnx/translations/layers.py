@@ -8,16 +8,16 @@ from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.shapes import flatten
 from samediff.formats.operands import axis_of, chosen
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops import activations
-from samediff.ops.activations import Gelu, LogSoftmax, Softmax
-from samediff.ops.contraction import MatMul
-from samediff.ops.einsum import Einsum
-from samediff.ops.logic import where
-from samediff.ops.reductions import positions_along
-from samediff.ops.shapes import shape_of
-from samediff.ops.solving import Determinant
+from samediff.ops.linalg.einsum import Einsum
+from samediff.ops.linalg.linear_systems import Determinant
+from samediff.ops.nn import activations
+from samediff.ops.nn.activations import Gelu, LogSoftmax, Softmax
+from samediff.ops.primitives.contraction import MatMul
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.reductions import positions_along
+from samediff.ops.primitives.shapes import shape_of
 
 
 @translation("Gemm")

@@ -9,10 +9,10 @@ from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.operands import Ints, axis_of
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.logic import where
-from samediff.ops.normalization import (
+from samediff.ops.math.statistics import StandardDeviation, scale_for_squares
+from samediff.ops.nn.normalization import (
     BatchNorm,
     GroupNorm,
     InstanceNorm,
@@ -21,8 +21,8 @@ from samediff.ops.normalization import (
     TrackingBatchNorm,
     moments,
 )
-from samediff.ops.statistics import StandardDeviation, scale_for_squares
-from samediff.ops.transcendental import sqrt
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.transcendental import sqrt
 from samediff.ops.widening import widened
 
 

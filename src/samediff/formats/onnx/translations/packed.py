@@ -12,11 +12,11 @@ from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.operands import require_unused
 from samediff.graph.variable import SDVariable
-from samediff.ops.contraction import MatMul
-from samediff.ops.creation import iota
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import Bitcast
-from samediff.ops.slicing import concat, narrow
+from samediff.ops.primitives.contraction import MatMul
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import Bitcast
+from samediff.ops.primitives.slicing import concat, narrow
+from samediff.ops.tensors.creation import iota
 
 
 def _unpacked(rows: SDVariable, bits: int) -> SDVariable:

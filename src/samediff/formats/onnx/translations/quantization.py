@@ -13,14 +13,14 @@ from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.casts import converted
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
-from samediff.graph.composite import CompositeOp
-from samediff.graph.op import Gradients
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import Gradients
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.arithmetic import Round, maximum, minimum
-from samediff.ops.creation import iota
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import where
-from samediff.ops.shapes import stop_gradient
+from samediff.ops.primitives.arithmetic import Round, maximum, minimum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import stop_gradient
+from samediff.ops.tensors.creation import iota
 
 UINT8: DataType = np.dtype(np.uint8)
 

@@ -11,9 +11,9 @@ from samediff.formats.onnx.translations.layers import flat_softmax
 from samediff.formats.onnx.translations.quantization import dequantize, integer_matmul, quantize
 from samediff.formats.onnx.translations.windows import average_pool
 from samediff.graph.variable import SDVariable
-from samediff.ops.activations import LeakyRelu, Sigmoid, Softmax
-from samediff.ops.slicing import concat
-from samediff.ops.windows import spatial_axes
+from samediff.ops.nn.activations import LeakyRelu, Sigmoid, Softmax
+from samediff.ops.primitives.slicing import concat
+from samediff.ops.primitives.windows import spatial_axes
 
 POOL_ATTRIBUTES = ["auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides"]
 

@@ -8,10 +8,10 @@ from samediff.core.dtypes import FLOAT32, DataType, working_type
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import translation
 from samediff.graph.variable import SDVariable
-from samediff.ops.branching import build_if
-from samediff.ops.logic import where
-from samediff.ops.randomness import RandomCategorical, RandomNormal, RandomUniform
-from samediff.ops.shapes import full_like, shape_of
+from samediff.ops.control.conditional import build_if
+from samediff.ops.math.randomness import RandomCategorical, RandomNormal, RandomUniform
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import full_like, shape_of
 
 
 def _whole(seed: float) -> int:

@@ -8,8 +8,8 @@ from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import translation
 from samediff.formats.operands import chosen, require_rank
 from samediff.graph.variable import SDVariable
-from samediff.ops.recurrent import Gru, Lstm, RecurrentLayer, SimpleRnn
-from samediff.ops.slicing import Stack, concat, split_sizes
+from samediff.ops.nn.recurrent import Gru, Lstm, RecurrentLayer, SimpleRnn
+from samediff.ops.primitives.slicing import Stack, concat, split_sizes
 
 # Each activation's name among ours, and how many of (alpha, beta) it takes.
 ACTIVATIONS = {

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from samediff.core.dtypes import FLOAT64, is_float, working_type
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.operands import integer, integers
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Axes, SDVariable
-from samediff.ops.reductions import AlongAxes, ArgMax, ArgMin, CumProd, CumSum
-from samediff.ops.statistics import LogSumExp, Norm1, Norm2, SquaredNorm
-from samediff.ops.transcendental import log
+from samediff.ops.math.statistics import LogSumExp, Norm1, Norm2, SquaredNorm
+from samediff.ops.primitives.reductions import AlongAxes, ArgMax, ArgMin, CumProd, CumSum
+from samediff.ops.primitives.transcendental import log
 
 Reduction = Callable[[SDVariable, Axes, bool], SDVariable]
 

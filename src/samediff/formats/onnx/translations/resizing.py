@@ -9,11 +9,11 @@ from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import translation
 from samediff.formats.onnx.translations.operands import is_given
 from samediff.formats.operands import chosen
-from samediff.graph.calling import as_variable
+from samediff.graph.contract.calling import as_variable
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import Floor
-from samediff.ops.logic import where
-from samediff.ops.resizing import Resize
+from samediff.ops.image.resizing import Resize
+from samediff.ops.primitives.arithmetic import Floor
+from samediff.ops.primitives.logic import where
 
 METHODS = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
 

@@ -13,13 +13,11 @@ from samediff.core.types import ListType
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.control_flow import MoveAxis, collect
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import minimum
-from samediff.ops.assertions import After, Assert
-from samediff.ops.creation import iota
-from samediff.ops.lists import (
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.lists import (
     EmptyList,
     ListLength,
     Pop,
@@ -27,10 +25,12 @@ from samediff.ops.lists import (
     StackList,
     UnstackList,
 )
-from samediff.ops.logic import WrapIndex, where
-from samediff.ops.looping import build_while
-from samediff.ops.optionals import GetElement, HasElement, MakeOptional
-from samediff.ops.slicing import concat, narrow
+from samediff.ops.control.loop import build_while
+from samediff.ops.control.optionals import GetElement, HasElement, MakeOptional
+from samediff.ops.primitives.arithmetic import minimum
+from samediff.ops.primitives.logic import WrapIndex, where
+from samediff.ops.primitives.slicing import concat, narrow
+from samediff.ops.tensors.creation import iota
 
 length_of = ListLength()
 

@@ -9,16 +9,16 @@ from samediff.core.sizes import SizeExpr, is_equal
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import is_given
 from samediff.formats.operands import axis_of, chosen, integers
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.creation import Size
 from samediff.ops.dims import as_dims, choose, dim_product, larger, smaller
-from samediff.ops.matrices import Triangle
-from samediff.ops.pad_modes import Pad
-from samediff.ops.rearranging import DepthToSpace, SpaceToDepth
-from samediff.ops.shapes import Permute, Transpose, shape_of
-from samediff.ops.slicing import Concat, slice_axes, split_sizes
-from samediff.ops.splitting import Tile
+from samediff.ops.image.pixel_blocks import DepthToSpace, SpaceToDepth
+from samediff.ops.linalg.matrices import Triangle
+from samediff.ops.primitives.shapes import Permute, Transpose, shape_of
+from samediff.ops.primitives.slicing import Concat, slice_axes, split_sizes
+from samediff.ops.tensors.creation import Size
+from samediff.ops.tensors.pad_modes import Pad
+from samediff.ops.tensors.splitting import Tile
 
 
 @translation("Shape")

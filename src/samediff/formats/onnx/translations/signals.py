@@ -8,15 +8,15 @@ from samediff.formats.onnx.table import translation
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.operands import axis_of, integer
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.arithmetic import Floor, maximum
-from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_number
-from samediff.ops.fourier import Fourier
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import where
-from samediff.ops.padding import pad_axis
-from samediff.ops.slicing import narrow
-from samediff.ops.transcendental import Expm1, Log1p
+from samediff.ops.math.fourier import Fourier
+from samediff.ops.primitives.arithmetic import Floor, maximum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.padding import pad_axis
+from samediff.ops.primitives.slicing import narrow
+from samediff.ops.primitives.transcendental import Expm1, Log1p
+from samediff.ops.tensors.creation import iota
 
 
 @translation("DFT", since=20)

@@ -9,9 +9,9 @@ from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.graph.variable import SDVariable
-from samediff.ops.creation import Eye, Range
-from samediff.ops.shapes import shape_of
-from samediff.ops.sources import Literal, StringLiteral
+from samediff.ops.primitives.shapes import shape_of
+from samediff.ops.primitives.sources import Literal, StringLiteral
+from samediff.ops.tensors.creation import Eye, Range
 
 
 def literal_op(array: Array) -> Literal | StringLiteral:

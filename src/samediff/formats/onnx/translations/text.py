@@ -7,11 +7,17 @@ import numpy as np
 from samediff.core.errors import ArgumentError, UnsupportedError
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.operands import chosen
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import minimum
-from samediff.ops.gathering import Scatter
-from samediff.ops.text import CountNgrams, JoinStrings, MatchStrings, NormalizeStrings, SplitStrings
+from samediff.ops.primitives.arithmetic import minimum
+from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.text.strings import (
+    CountNgrams,
+    JoinStrings,
+    MatchStrings,
+    NormalizeStrings,
+    SplitStrings,
+)
 
 equivalent("StringConcat")(lambda: JoinStrings())
 

@@ -14,20 +14,20 @@ from samediff.core.errors import ShapeError
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.operands import Ints, chosen, require_rank
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.arithmetic import Ceil, Floor, maximum, minimum
-from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_dims, as_number, dim_product, larger
-from samediff.ops.fitting import require_shape
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import WrapIndex, where
-from samediff.ops.sampling import GridSample
-from samediff.ops.shapes import full_like, move_axis, stop_gradient
-from samediff.ops.slicing import Stack
-from samediff.ops.suppression import BatchedNonMaxSuppression
+from samediff.ops.image.sampling import GridSample
+from samediff.ops.image.suppression import BatchedNonMaxSuppression
+from samediff.ops.primitives.arithmetic import Ceil, Floor, maximum, minimum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import WrapIndex, where
+from samediff.ops.primitives.shapes import full_like, move_axis, stop_gradient
+from samediff.ops.primitives.slicing import Stack
+from samediff.ops.primitives.windows import place_windows, spatial_axes
+from samediff.ops.shape_checks import require_shape
+from samediff.ops.tensors.creation import iota
 from samediff.ops.widening import widened
-from samediff.ops.windows import place_windows, spatial_axes
 
 
 @equivalent("GridSample")

@@ -9,14 +9,14 @@ from samediff.core.errors import ShapeError
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.operands import Ints, chosen, integers
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.convolution import Convolution, ConvolutionTranspose
 from samediff.ops.dims import as_dims, dim_product, larger
-from samediff.ops.gathering import Scatter
-from samediff.ops.padding import PadConstant
-from samediff.ops.pooling import AveragePool, MaxPool, MaxPoolWithIndices, NormPool
-from samediff.ops.windows import place_windows, spatial_axes
+from samediff.ops.nn.convolution import Convolution, ConvolutionTranspose
+from samediff.ops.nn.pooling import AveragePool, MaxPool, MaxPoolWithIndices, NormPool
+from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.primitives.padding import PadConstant
+from samediff.ops.primitives.windows import place_windows, spatial_axes
 
 PADDINGS = {
     "NOTSET": "explicit",

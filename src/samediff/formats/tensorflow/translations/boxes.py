@@ -6,15 +6,15 @@ from samediff.core.dtypes import FLOAT32, INT32, INT64
 from samediff.formats.operands import require_rank
 from samediff.formats.tensorflow.table import translation
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_number
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import where
-from samediff.ops.padding import pad_axis
-from samediff.ops.shapes import SizeAt
-from samediff.ops.soft_suppression import SoftSuppression
-from samediff.ops.suppression import NonMaxSuppression
+from samediff.ops.image.soft_suppression import SoftSuppression
+from samediff.ops.image.suppression import NonMaxSuppression
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.padding import pad_axis
+from samediff.ops.primitives.shapes import SizeAt
+from samediff.ops.tensors.creation import iota
 
 # Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia, all opaque.
 _BOX_COLORS = [

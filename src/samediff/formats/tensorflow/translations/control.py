@@ -12,14 +12,14 @@ from samediff.core.dtypes import BOOL, STRING, DataType
 from samediff.core.errors import GradientError, ShapeError
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import PartialShape
-from samediff.graph.composite import CompositeOp
-from samediff.graph.op import Gradients
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op import Gradients
 from samediff.graph.reverse import or_zeros
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.assertions import After, Assert
-from samediff.ops.shapes import shape_of, stop_gradient
-from samediff.ops.tensor_arrays import TensorArray
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.tensor_arrays import TensorArray
+from samediff.ops.primitives.shapes import shape_of, stop_gradient
 
 Value = SDVariable | TensorArray
 

@@ -6,12 +6,12 @@ from samediff.core.errors import ArgumentError
 from samediff.formats.operands import integer, integers, require_among
 from samediff.formats.tensorflow.table import enter_binary, enter_unary, translation
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops import matrices
-from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.creation import diagonal_numbers, iota
 from samediff.ops.dims import as_dim, larger, smaller
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import where
+from samediff.ops.linalg import matrices
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import where
+from samediff.ops.tensors.creation import diagonal_numbers, iota
 
 _ALIGNMENTS = ["LEFT_LEFT", "LEFT_RIGHT", "RIGHT_LEFT", "RIGHT_RIGHT"]
 

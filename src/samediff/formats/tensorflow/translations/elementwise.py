@@ -15,13 +15,15 @@ from samediff.formats.operands import by_rows, quotient
 from samediff.formats.tensorflow.table import enter_binary, enter_unary, translation
 from samediff.formats.tensorflow.translations.operands import PartialShape, with_gradient_of
 from samediff.graph.variable import SDVariable
-from samediff.ops import activations, arithmetic, functions, logic, transcendental, trigonometry
-from samediff.ops.arithmetic import maximum, minimum
-from samediff.ops.assertions import After, Assert
-from samediff.ops.creation import OnesLike, iota
-from samediff.ops.logic import Bitcast, where
-from samediff.ops.losses import L2Loss
-from samediff.ops.shapes import Identity, zeros_like
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.math import functions, trigonometry
+from samediff.ops.nn import activations
+from samediff.ops.nn.losses import L2Loss
+from samediff.ops.primitives import arithmetic, logic, transcendental
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.logic import Bitcast, where
+from samediff.ops.primitives.shapes import Identity, zeros_like
+from samediff.ops.tensors.creation import OnesLike, iota
 
 _UNARY: dict[str, Callable[[SDVariable], SDVariable]] = {
     "Abs": arithmetic.Abs(),

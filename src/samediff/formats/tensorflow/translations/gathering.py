@@ -7,10 +7,10 @@ from samediff.formats.operands import integer, require_among
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import filled
 from samediff.graph.variable import SDVariable
-from samediff.ops import picking
-from samediff.ops.gathering import Gather, NonZero, ScatterMode
-from samediff.ops.logic import WrapIndex, from_front
-from samediff.ops.reductions import CumProd
+from samediff.ops.primitives.gather_scatter import Gather, NonZero, ScatterMode
+from samediff.ops.primitives.logic import WrapIndex, from_front
+from samediff.ops.primitives.reductions import CumProd
+from samediff.ops.tensors import selection
 
 
 def _refusing(bad_indices_policy: str) -> None:
@@ -47,7 +47,7 @@ def gather_points(
     dtype: DataType | None = None,
 ) -> SDVariable:
     _refusing(bad_indices_policy)
-    return picking.GatherNd()(x, from_front(points))
+    return selection.GatherNd()(x, from_front(points))
 
 
 @translation("ScatterNd")
@@ -56,7 +56,7 @@ def scatter_points(
 ) -> SDVariable:
     _refusing(bad_indices_policy)
     mode: ScatterMode = "maximum" if updates.dtype == bool else "add"
-    return picking.ScatterNd(mode)(filled(updates, 0, shape), _points(points), updates)
+    return selection.ScatterNd(mode)(filled(updates, 0, shape), _points(points), updates)
 
 
 def _points(points: SDVariable) -> SDVariable:
@@ -70,7 +70,7 @@ def _enter_scatter(op_types: str, mode: ScatterMode, negated: bool = False) -> N
         x: SDVariable, points: SDVariable, updates: SDVariable, *, bad_indices_policy: str = ""
     ) -> SDVariable:
         _refusing(bad_indices_policy)
-        return picking.ScatterNd(mode)(x, _points(points), -updates if negated else updates)
+        return selection.ScatterNd(mode)(x, _points(points), -updates if negated else updates)
 
 
 _enter_scatter("TensorScatterUpdate", "update")
@@ -87,13 +87,13 @@ def where_true(x: SDVariable) -> SDVariable:
 
 @translation("DynamicPartition", outputs="outputs*num_partitions")
 def partition(x: SDVariable, partitions: SDVariable, *, num_partitions: int) -> list[SDVariable]:
-    return picking.DynamicPartition(num_partitions).outputs(x, from_front(partitions))
+    return selection.DynamicPartition(num_partitions).outputs(x, from_front(partitions))
 
 
 @translation("DynamicStitch", "ParallelDynamicStitch")
 def stitch(*inputs: SDVariable) -> SDVariable:
     half = len(inputs) // 2
-    return picking.DynamicStitch()(*map(from_front, inputs[:half]), *inputs[half:])
+    return selection.DynamicStitch()(*map(from_front, inputs[:half]), *inputs[half:])
 
 
 @translation("UnravelIndex")

@@ -12,11 +12,11 @@ from samediff.formats.tensorflow.translations.elementwise import multiply_no_nan
 from samediff.formats.tensorflow.translations.operands import filled, is_channels_last
 from samediff.graph.reverse import backpropagate, or_zeros
 from samediff.graph.variable import SDVariable
-from samediff.ops.activations import Selu, Sigmoid
-from samediff.ops.gathering import NonZero
-from samediff.ops.logic import where
-from samediff.ops.padding import pad_axis
-from samediff.ops.shapes import Identity, stop_gradient
+from samediff.ops.nn.activations import Selu, Sigmoid
+from samediff.ops.primitives.gather_scatter import NonZero
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.padding import pad_axis
+from samediff.ops.primitives.shapes import Identity, stop_gradient
 
 _SELU = Selu()
 

@@ -7,12 +7,12 @@ from samediff.core.errors import UnsupportedError
 from samediff.formats.operands import chosen, require_among
 from samediff.formats.tensorflow.table import enter_binary, enter_unary, translation
 from samediff.graph.variable import SDVariable
-from samediff.ops import colors
-from samediff.ops.creation import iota
 from samediff.ops.dims import as_number
-from samediff.ops.logic import from_front, where
-from samediff.ops.resizing import Coordinates, Resize, ResizeMethod
-from samediff.ops.sampling import CropAndResize
+from samediff.ops.image import colors
+from samediff.ops.image.resizing import Coordinates, Resize, ResizeMethod
+from samediff.ops.image.sampling import CropAndResize
+from samediff.ops.primitives.logic import from_front, where
+from samediff.ops.tensors.creation import iota
 
 _RESIZE = Resize(axes=(1, 2), tensorflow_precision=True)
 

@@ -6,15 +6,15 @@ from samediff.core.dtypes import FLOAT32, DataType
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import is_channels_last
 from samediff.graph.variable import SDVariable
-from samediff.ops.activations import LogSoftmax, Softmax
-from samediff.ops.creation import OneHot
-from samediff.ops.dense import BiasAdd
 from samediff.ops.dims import as_number, dim_product, larger
-from samediff.ops.losses import SparseSoftmaxCrossEntropy
-from samediff.ops.normalization import BatchNorm, moments
-from samediff.ops.recurrent_cells import GruCell, LstmBlock, LstmBlockCell
-from samediff.ops.slicing import concat
-from samediff.ops.splitting import Split
+from samediff.ops.nn.activations import LogSoftmax, Softmax
+from samediff.ops.nn.dense import BiasAdd
+from samediff.ops.nn.losses import SparseSoftmaxCrossEntropy
+from samediff.ops.nn.normalization import BatchNorm, moments
+from samediff.ops.nn.recurrent_cells import GruCell, LstmBlock, LstmBlockCell
+from samediff.ops.primitives.slicing import concat
+from samediff.ops.tensors.creation import OneHot
+from samediff.ops.tensors.splitting import Split
 
 _BATCH_NORM_OUTPUTS = (
     "y batch_mean:gain batch_variance:gain reserve_space_1:gain reserve_space_2:gain"

@@ -11,12 +11,12 @@ from samediff.core.dtypes import INT32, INT64, DataType
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import PartialShape
 from samediff.graph.variable import SDVariable
-from samediff.ops.assertions import After, Assert
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import from_front
-from samediff.ops.shapes import SizeAt, shape_of
-from samediff.ops.slicing import concat
-from samediff.ops.tensor_arrays import TensorArray, as_index
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.tensor_arrays import TensorArray, as_index
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import from_front
+from samediff.ops.primitives.shapes import SizeAt, shape_of
+from samediff.ops.primitives.slicing import concat
 
 
 @translation("TensorArrayV3", outputs="handle flow")

@@ -5,13 +5,15 @@ from __future__ import annotations
 from samediff.core.dtypes import INT32, DataType
 from samediff.formats.tensorflow.table import enter_binary, enter_unary, translation
 from samediff.graph.variable import SDVariable
-from samediff.ops import factoring, matrices, solving
-from samediff.ops.contraction import MatMul
-from samediff.ops.eigenvalues import SymmetricEigen
-from samediff.ops.einsum import Einsum
-from samediff.ops.matrices import transposed
+from samediff.ops.linalg import factorizations, linear_systems, matrices
+from samediff.ops.linalg.eigenvalues import SymmetricEigen
+from samediff.ops.linalg.einsum import Einsum
+from samediff.ops.linalg.matrices import transposed
+from samediff.ops.primitives.contraction import MatMul
 
-enter_unary({"Cholesky": factoring.Cholesky(), "MatrixDeterminant": solving.Determinant()})
+enter_unary(
+    {"Cholesky": factorizations.Cholesky(), "MatrixDeterminant": linear_systems.Determinant()}
+)
 enter_binary({"Cross": matrices.Cross()})
 
 
@@ -43,24 +45,24 @@ def einsum(*inputs: SDVariable, equation: str) -> SDVariable:
 
 @translation("LogMatrixDeterminant", outputs="sign log_abs_determinant")
 def log_determinant(x: SDVariable) -> list[SDVariable]:
-    return solving.SignedLogDeterminant().outputs(x)
+    return linear_systems.SignedLogDeterminant().outputs(x)
 
 
 @translation("MatrixInverse")
 def inverse(x: SDVariable, *, adjoint: bool = False) -> SDVariable:
-    return solving.Inverse()(transposed(x) if adjoint else x)
+    return linear_systems.Inverse()(transposed(x) if adjoint else x)
 
 
 @translation("MatrixSolve")
 def solve(a: SDVariable, b: SDVariable, *, adjoint: bool = False) -> SDVariable:
-    return solving.Solve(adjoint=adjoint)(a, b)
+    return linear_systems.Solve(adjoint=adjoint)(a, b)
 
 
 @translation("MatrixTriangularSolve")
 def solve_triangular(
     a: SDVariable, b: SDVariable, *, lower: bool = True, adjoint: bool = False
 ) -> SDVariable:
-    return solving.Solve("lower" if lower else "upper", adjoint)(a, b)
+    return linear_systems.Solve("lower" if lower else "upper", adjoint)(a, b)
 
 
 @translation("MatrixSolveLs")
@@ -68,26 +70,26 @@ def least_squares(
     a: SDVariable, b: SDVariable, penalty: SDVariable, *, fast: bool = True
 ) -> SDVariable:
     """Without `fast`, TensorFlow ignores the penalty."""
-    return solving.LeastSquares(float(penalty.fixed_value.item()) if fast else 0.0)(a, b)
+    return linear_systems.LeastSquares(float(penalty.fixed_value.item()) if fast else 0.0)(a, b)
 
 
 @translation("Lu", outputs="lu p:output_idx_type")
 def lu(x: SDVariable, *, output_idx_type: DataType = INT32) -> list[SDVariable]:
-    factors, rows = factoring.LU().outputs(x)
+    factors, rows = factorizations.LU().outputs(x)
     return [factors, rows.cast_to(output_idx_type)]
 
 
 @translation("Qr", outputs="q r")
 def qr(x: SDVariable, *, full_matrices: bool = False) -> list[SDVariable]:
-    return factoring.QR(full_matrices).outputs(x)
+    return factorizations.QR(full_matrices).outputs(x)
 
 
 @translation("Svd", outputs="s u v")
 def svd(x: SDVariable, *, compute_uv: bool = True, full_matrices: bool = False) -> list[SDVariable]:
     if not compute_uv:
         nothing = x.graph.literal([], x.dtype)
-        return [factoring.SVD(compute_uv=False)(x), nothing, nothing]
-    u, s, vh = factoring.SVD(full_matrices).outputs(x)
+        return [factorizations.SVD(compute_uv=False)(x), nothing, nothing]
+    u, s, vh = factorizations.SVD(full_matrices).outputs(x)
     return [s, u, transposed(vh)]
 
 

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from samediff.formats.operands import require_among
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.functions import IsFinite
-from samediff.ops.logic import where
-from samediff.ops.shapes import stop_gradient
+from samediff.ops.math.functions import IsFinite
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import stop_gradient
 
 # A shape attribute: -1 for an unknown size, None for an unknown rank.
 PartialShape: TypeAlias = tuple[int, ...] | None

@@ -7,11 +7,11 @@ from samediff.formats.operands import axis_of, require_among
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import with_gradient_of
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import Floor, Round, maximum, minimum
-from samediff.ops.dense import along_axes
-from samediff.ops.functions import ClipByValue
-from samediff.ops.logic import where
-from samediff.ops.shapes import stop_gradient, zeros_like
+from samediff.ops.math.functions import ClipByValue
+from samediff.ops.nn.dense import along_axes
+from samediff.ops.primitives.arithmetic import Floor, Round, maximum, minimum
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import stop_gradient, zeros_like
 
 
 @translation("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")

@@ -6,10 +6,10 @@ from samediff.core.dtypes import FLOAT64, INT64, DataType
 from samediff.formats.tensorflow.table import translation
 from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.variable import SDVariable
-from samediff.ops import randomness
-from samediff.ops.gathering import Gather
-from samediff.ops.shapes import shape_of
-from samediff.ops.sorting import ArgSort
+from samediff.ops.math import randomness
+from samediff.ops.math.sorting import ArgSort
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.shapes import shape_of
 
 
 def _seed(seed: int, seed2: int) -> int:

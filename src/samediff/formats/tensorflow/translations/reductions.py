@@ -9,15 +9,15 @@ from samediff.formats.operands import axis_of, integer, integers
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import filled
 from samediff.graph.variable import SDVariable
-from samediff.ops import reductions
-from samediff.ops.arithmetic import Floor, maximum, minimum
-from samediff.ops.creation import iota
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import from_front, where
-from samediff.ops.segments import SegmentMode, SegmentReduce
-from samediff.ops.shapes import full_like, move_axis
-from samediff.ops.statistics import LogSumExp, Norm2, SquaredNorm
-from samediff.ops.transcendental import sqrt
+from samediff.ops.math.segments import SegmentMode, SegmentReduce
+from samediff.ops.math.statistics import LogSumExp, Norm2, SquaredNorm
+from samediff.ops.primitives import reductions
+from samediff.ops.primitives.arithmetic import Floor, maximum, minimum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import from_front, where
+from samediff.ops.primitives.shapes import full_like, move_axis
+from samediff.ops.primitives.transcendental import sqrt
+from samediff.ops.tensors.creation import iota
 
 
 def _enter_reduction(op_type: str, op_class: type[reductions.AlongAxes]) -> None:

@@ -8,10 +8,10 @@ from samediff.core.dtypes import INT32, INT64, DataType
 from samediff.formats.operands import integers, require_rank
 from samediff.formats.tensorflow.table import translation
 from samediff.graph.variable import SDVariable
-from samediff.ops.functions import IsFinite
-from samediff.ops.logic import where
-from samediff.ops.picking import TakeAlongAxis
-from samediff.ops.sorting import ListDiff, TopK, Unique
+from samediff.ops.math.functions import IsFinite
+from samediff.ops.math.sorting import ListDiff, TopK, Unique
+from samediff.ops.primitives.logic import where
+from samediff.ops.tensors.selection import TakeAlongAxis
 
 
 @translation("Bucketize", outputs="output:int32")

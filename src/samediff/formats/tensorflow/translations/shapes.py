@@ -8,16 +8,17 @@ from samediff.formats.operands import Ints, axis_of, integer, integers, require_
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import PartialShape, is_channels_last
 from samediff.graph.variable import SDVariable
-from samediff.ops import creation, rearranging, splitting
-from samediff.ops.creation import iota
 from samediff.ops.dims import as_dims
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import from_front
-from samediff.ops.pad_modes import Pad
-from samediff.ops.picking import ReverseSequence
-from samediff.ops.shapes import shape_of
-from samediff.ops.slicing import Reverse, Stack, concat
-from samediff.ops.sorting import InvertPermutation
+from samediff.ops.image import pixel_blocks
+from samediff.ops.math.sorting import InvertPermutation
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import from_front
+from samediff.ops.primitives.shapes import shape_of
+from samediff.ops.primitives.slicing import Reverse, Stack, concat
+from samediff.ops.tensors import creation, splitting
+from samediff.ops.tensors.creation import iota
+from samediff.ops.tensors.pad_modes import Pad
+from samediff.ops.tensors.selection import ReverseSequence
 
 # Reading shapes
 
@@ -224,29 +225,29 @@ def mirror_pad(x: SDVariable, amounts: SDVariable, *, mode: str) -> SDVariable:
 
 @translation("DepthToSpace")
 def depth_to_space(x: SDVariable, *, block_size: int, data_format: str = "NHWC") -> SDVariable:
-    return rearranging.DepthToSpace(block_size, is_channels_last(data_format))(x)
+    return pixel_blocks.DepthToSpace(block_size, is_channels_last(data_format))(x)
 
 
 @translation("SpaceToDepth")
 def space_to_depth(x: SDVariable, *, block_size: int, data_format: str = "NHWC") -> SDVariable:
-    return rearranging.SpaceToDepth(block_size, is_channels_last(data_format))(x)
+    return pixel_blocks.SpaceToDepth(block_size, is_channels_last(data_format))(x)
 
 
 @translation("SpaceToBatchND")
 def space_to_batch(x: SDVariable, blocks: SDVariable, paddings: SDVariable) -> SDVariable:
-    return rearranging.SpaceToBatch()(x, blocks, paddings)
+    return pixel_blocks.SpaceToBatch()(x, blocks, paddings)
 
 
 @translation("BatchToSpaceND")
 def batch_to_space(x: SDVariable, blocks: SDVariable, crops: SDVariable) -> SDVariable:
-    return rearranging.BatchToSpace()(x, blocks, crops)
+    return pixel_blocks.BatchToSpace()(x, blocks, crops)
 
 
 @translation("SpaceToBatch")
 def squares_to_batch(x: SDVariable, paddings: SDVariable, *, block_size: int) -> SDVariable:
-    return rearranging.SpaceToBatch()(x, [block_size] * 2, paddings)
+    return pixel_blocks.SpaceToBatch()(x, [block_size] * 2, paddings)
 
 
 @translation("BatchToSpace")
 def batch_to_squares(x: SDVariable, crops: SDVariable, *, block_size: int) -> SDVariable:
-    return rearranging.BatchToSpace()(x, [block_size] * 2, crops)
+    return pixel_blocks.BatchToSpace()(x, [block_size] * 2, crops)

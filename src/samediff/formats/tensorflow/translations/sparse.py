@@ -8,17 +8,17 @@ from samediff.formats.operands import require_among
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import filled
 from samediff.graph.variable import SDVariable
-from samediff.ops import picking
-from samediff.ops.arithmetic import Ceil, maximum
-from samediff.ops.creation import iota
 from samediff.ops.dims import as_dim, as_dims, choose, larger
-from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.logic import from_front, where
-from samediff.ops.padding import PadConstant, pad_axis
-from samediff.ops.reductions import CumSum
-from samediff.ops.segments import SegmentReduce
-from samediff.ops.shapes import shape_of
-from samediff.ops.slicing import Stack
+from samediff.ops.math.segments import SegmentReduce
+from samediff.ops.primitives.arithmetic import Ceil, maximum
+from samediff.ops.primitives.gather_scatter import Gather, Scatter
+from samediff.ops.primitives.logic import from_front, where
+from samediff.ops.primitives.padding import PadConstant, pad_axis
+from samediff.ops.primitives.reductions import CumSum
+from samediff.ops.primitives.shapes import shape_of
+from samediff.ops.primitives.slicing import Stack
+from samediff.ops.tensors import selection
+from samediff.ops.tensors.creation import iota
 
 
 @translation("SparseToDense", outputs="dense:values")
@@ -32,14 +32,14 @@ def to_dense(
 ) -> SDVariable:
     points = from_front(points if points.ndim == 2 else points.reshape(-1, 1))
     updates = values.broadcast_to([points.dim(0)])
-    return picking.ScatterNd()(default.broadcast_to(shape), points, updates)
+    return selection.ScatterNd()(default.broadcast_to(shape), points, updates)
 
 
 @translation("SparseTensorDenseAdd")
 def add_sparse(
     points: SDVariable, values: SDVariable, shape: SDVariable, x: SDVariable
 ) -> SDVariable:
-    return picking.ScatterNd("add")(x, from_front(points), values)
+    return selection.ScatterNd("add")(x, from_front(points), values)
 
 
 @translation("SparseTensorDenseMatMul", outputs="product:values")
@@ -118,5 +118,5 @@ def ragged_to_dense(
             values.graph.literal(True).broadcast_to(values.sizes), [0] * len(extra), extra
         )
         values = where(is_own, PadConstant()(values, [0] * len(extra), extra), default)
-    dense = picking.ScatterNd()(default.broadcast_to(room), Stack(1)(*places), values)
+    dense = selection.ScatterNd()(default.broadcast_to(room), Stack(1)(*places), values)
     return dense[tuple(map(slice, sizes))]

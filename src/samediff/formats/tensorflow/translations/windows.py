@@ -10,11 +10,11 @@ from samediff.formats.operands import Ints, integers, require_among, require_ran
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import is_channels_last
 from samediff.graph.variable import SDVariable
-from samediff.ops.convolution import Convolution, ConvolutionTranspose
 from samediff.ops.dims import as_dims
-from samediff.ops.patches import Dilation2D, ExtractImagePatches
-from samediff.ops.pooling import AveragePool, MaxPool, MaxPoolWithIndices
-from samediff.ops.windows import Padding, place_windows
+from samediff.ops.image.patches import Dilation2D, ExtractImagePatches
+from samediff.ops.nn.convolution import Convolution, ConvolutionTranspose
+from samediff.ops.nn.pooling import AveragePool, MaxPool, MaxPoolWithIndices
+from samediff.ops.primitives.windows import Padding, place_windows
 
 
 def _spatial(name: str, values: Ints, channels_last: bool = True, neutral: int = 1) -> Ints:

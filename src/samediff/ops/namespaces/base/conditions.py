@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NoReturn
 
 from samediff.core.errors import UnsupportedError
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import Axes
-from samediff.ops import arithmetic, logic, shapes, statistics
+from samediff.ops.math import statistics
 from samediff.ops.namespaces.arguments import Condition, axes_of, mask_of
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import arithmetic, logic, shapes
 
 _USE_SUBGRAPHS = (
     "branches and loops are subgraphs here, so no value is ever switched or merged. "

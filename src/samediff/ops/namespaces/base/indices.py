@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from samediff.graph.calling import Operand
-from samediff.ops import gathering, picking, segments, sorting
+from samediff.graph.contract.calling import Operand
+from samediff.ops.math import segments, sorting
 from samediff.ops.namespaces.arguments import require_pairs
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import gather_scatter
+from samediff.ops.tensors import selection
 
 
 class Indices(Namespace[T]):
@@ -15,11 +17,11 @@ class Indices(Namespace[T]):
 
     def gather(self, x: Operand, indices: Operand, axis: int = 0, *, name: str | None = None) -> T:
         """The slices at `indices`, whose axes take the place of `axis`."""
-        return self._apply(gathering.Gather(axis), x, indices, name=name)
+        return self._apply(gather_scatter.Gather(axis), x, indices, name=name)
 
     def gather_nd(self, x: Operand, indices: Operand, *, name: str | None = None) -> T:
         """The slices at points whose coordinates lie along the last axis of `indices`."""
-        return self._apply(picking.GatherNd(), x, indices, name=name)
+        return self._apply(selection.GatherNd(), x, indices, name=name)
 
     def scatter_update(
         self,
@@ -31,7 +33,9 @@ class Indices(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """A copy of x with the slices at `indices` replaced. Of a repeated index the last stays."""
-        return self._apply(gathering.Scatter(axis, mode="update"), x, indices, updates, name=name)
+        return self._apply(
+            gather_scatter.Scatter(axis, mode="update"), x, indices, updates, name=name
+        )
 
     def scatter_add(
         self,
@@ -43,7 +47,7 @@ class Indices(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """A copy of x with each of `updates` added to the slice at its index."""
-        return self._apply(gathering.Scatter(axis, mode="add"), x, indices, updates, name=name)
+        return self._apply(gather_scatter.Scatter(axis, mode="add"), x, indices, updates, name=name)
 
     def scatter_sub(
         self,
@@ -55,7 +59,7 @@ class Indices(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """A copy of x with each of `updates` subtracted from the slice at its index."""
-        return self._apply(picking.ScatterSubtract(axis), x, indices, updates, name=name)
+        return self._apply(selection.ScatterSubtract(axis), x, indices, updates, name=name)
 
     def scatter_mul(
         self,
@@ -67,7 +71,9 @@ class Indices(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """A copy of x with each of `updates` multiplied into the slice at its index."""
-        return self._apply(gathering.Scatter(axis, mode="multiply"), x, indices, updates, name=name)
+        return self._apply(
+            gather_scatter.Scatter(axis, mode="multiply"), x, indices, updates, name=name
+        )
 
     def scatter_div(
         self,
@@ -79,7 +85,7 @@ class Indices(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """A copy of x with the slice at each index divided by its update."""
-        return self._apply(picking.ScatterDivide(axis), x, indices, updates, name=name)
+        return self._apply(selection.ScatterDivide(axis), x, indices, updates, name=name)
 
     def scatter_max(
         self,
@@ -91,7 +97,9 @@ class Indices(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """A copy of x with the slice at each index raised to at least its update."""
-        return self._apply(gathering.Scatter(axis, mode="maximum"), x, indices, updates, name=name)
+        return self._apply(
+            gather_scatter.Scatter(axis, mode="maximum"), x, indices, updates, name=name
+        )
 
     def scatter_min(
         self,
@@ -103,7 +111,9 @@ class Indices(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """A copy of x with the slice at each index lowered to at most its update."""
-        return self._apply(gathering.Scatter(axis, mode="minimum"), x, indices, updates, name=name)
+        return self._apply(
+            gather_scatter.Scatter(axis, mode="minimum"), x, indices, updates, name=name
+        )
 
     def segment_sum(self, data: Operand, segment_ids: Operand, *, name: str | None = None) -> T:
         """Row i is the sum of the slices whose id is i, or 0 if there are none."""
@@ -171,13 +181,13 @@ class Indices(Namespace[T]):
         self, x: Operand, partitions: Operand, num_partitions: int, *, name: str | None = None
     ) -> tuple[T, ...]:
         """Sends each slice to the output that its entry in `partitions` names, in order."""
-        return self._apply_all(picking.DynamicPartition(num_partitions), x, partitions, name=name)
+        return self._apply_all(selection.DynamicPartition(num_partitions), x, partitions, name=name)
 
     def dynamic_stitch(
         self, indices: Sequence[Operand], inputs: Sequence[Operand], *, name: str | None = None
     ) -> T:
         """One tensor that has slice j of `inputs[i]` at `indices[i][j]`, and zeros in any gaps."""
-        op = picking.DynamicStitch()
+        op = selection.DynamicStitch()
         require_pairs(op, indices, inputs)
         return self._apply(op, *indices, *inputs, name=name)
 

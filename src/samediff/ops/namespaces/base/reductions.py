@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import Axes, searching
-from samediff.ops import contraction, distances, einsum, reductions, statistics
+from samediff.ops.linalg import einsum
+from samediff.ops.math import distances, statistics
 from samediff.ops.namespaces.arguments import axes_of, require_pairs
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import contraction, reductions
 
 
 class Reductions(Namespace[T]):

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from samediff.core.dtypes import DataTypeLike, as_array, as_dtype
 from samediff.core.errors import ArgumentError
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.inference import located
 from samediff.graph.variable import Axes, SDVariable
-from samediff.ops import creation, logic, picking, shapes, slicing, splitting
 from samediff.ops.namespaces.arguments import axes_of, typed
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import logic, shapes, slicing
+from samediff.ops.tensors import creation, selection, splitting
 
 
 class Shapes(Namespace[T]):
@@ -174,7 +175,9 @@ class Shapes(Namespace[T]):
         name: str | None = None,
     ) -> T:
         """Reverses the first `seq_lengths[i]` steps of batch entry i, and leaves the rest."""
-        return self._apply(picking.ReverseSequence(seq_axis, batch_axis), x, seq_lengths, name=name)
+        return self._apply(
+            selection.ReverseSequence(seq_axis, batch_axis), x, seq_lengths, name=name
+        )
 
     def tile(self, x: Operand, repeats: Operand, *, name: str | None = None) -> T:
         """x repeated so many times along each axis. Ranks are matched from the end."""

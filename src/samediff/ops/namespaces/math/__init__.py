@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from typing import Literal
 
 from samediff.core.dtypes import DataTypeLike, as_dtype
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import Dim
-from samediff.ops import creation, gathering, matrices, solving, sorting
+from samediff.ops.linalg import linear_systems, matrices
+from samediff.ops.math import sorting
 from samediff.ops.namespaces.diagonals import Diagonals
 from samediff.ops.namespaces.math.functions import Functions
 from samediff.ops.namespaces.math.operators import Operators
 from samediff.ops.namespaces.math.statistics import Statistics
 from samediff.ops.namespaces.namespace import T
+from samediff.ops.primitives import gather_scatter
+from samediff.ops.tensors import creation
 
 
 class Math(Functions[T], Operators[T], Statistics[T], Diagonals[T]):
@@ -43,15 +46,15 @@ class Math(Functions[T], Operators[T], Statistics[T], Diagonals[T]):
 
     def matrix_determinant(self, x: Operand, *, name: str | None = None) -> T:
         """The determinant of each matrix in the last two axes."""
-        return self._apply(solving.Determinant(), x, name=name)
+        return self._apply(linear_systems.Determinant(), x, name=name)
 
     def matrix_inverse(self, x: Operand, *, name: str | None = None) -> T:
         """The inverse of each matrix in the last two axes. A singular one is an error."""
-        return self._apply(solving.Inverse(), x, name=name)
+        return self._apply(linear_systems.Inverse(), x, name=name)
 
     def embedding_lookup(self, table: Operand, indices: Operand, *, name: str | None = None) -> T:
         """The rows of `table` at `indices`."""
-        return self._apply(gathering.Gather(), table, indices, name=name)
+        return self._apply(gather_scatter.Gather(), table, indices, name=name)
 
     def meshgrid(
         self, *vectors: Operand, indexing: Literal["xy", "ij"] = "xy", name: str | None = None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from samediff.graph.calling import Operand
-from samediff.ops import arithmetic, functions, transcendental, trigonometry
+from samediff.graph.contract.calling import Operand
+from samediff.ops.math import functions, trigonometry
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import arithmetic, transcendental
 
 
 class Functions(Namespace[T]):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samediff.core.dtypes import BOOL
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import SDVariable
-from samediff.ops import arithmetic, bits, functions, logic, merging, transcendental
+from samediff.ops.math import bits, functions, merging
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import arithmetic, logic, transcendental
 
 
 class Operators(Namespace[T]):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 
-from samediff.graph.calling import Operand
+from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import Axes, SDVariable, searching
-from samediff.ops import distances, logic, reductions, segments, statistics
+from samediff.ops.math import distances, segments, statistics
 from samediff.ops.namespaces.arguments import Condition, axes_of, mask_of
 from samediff.ops.namespaces.namespace import Namespace, T
+from samediff.ops.primitives import logic, reductions
 
 
 class Statistics(Namespace[T]):

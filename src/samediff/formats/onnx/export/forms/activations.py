@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops import activations, trigonometry
-from samediff.ops.functions import ClipByValue
+from samediff.ops.math import trigonometry
+from samediff.ops.math.functions import ClipByValue
+from samediff.ops.nn import activations
 
 # These have ONNX's name, and their properties are its attributes.
 _NAMESAKES = (

@@ -7,11 +7,11 @@ import numpy as np
 from samediff.core.dtypes import BOOL, INT64
 from samediff.core.types import TensorType
 from samediff.formats.onnx.export.native import Form, Onnx, form, with_control_flow
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.assertions import After, Assert
-from samediff.ops.branching import build_if
-from samediff.ops.logic import WrapIndex, where
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.conditional import build_if
+from samediff.ops.primitives.logic import WrapIndex, where
 
 
 @form(WrapIndex)

@@ -27,12 +27,12 @@ from samediff.formats.onnx.export.native import (
     opset_of,
     with_control_flow,
 )
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops import arithmetic, chain_rule, logic, transcendental
-from samediff.ops.logic import where
-from samediff.ops.looping import build_while
-from samediff.ops.transcendental import exp, log
+from samediff.ops.control.loop import build_while
+from samediff.ops.primitives import arithmetic, chain_rule, logic, transcendental
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.transcendental import exp, log
 
 _SAME_MEANING: dict[type[DynamicCustomOp], str] = {
     arithmetic.Add: "Add",

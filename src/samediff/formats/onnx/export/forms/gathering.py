@@ -7,14 +7,14 @@ import numpy as np
 from samediff.core.dtypes import BOOL, INT32, INT64
 from samediff.core.types import TensorType
 from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, opset_of
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims, dim_product, larger
-from samediff.ops.gathering import AtIndices, Gather, NonZero, Scatter
-from samediff.ops.padding import PadConstant
-from samediff.ops.shapes import move_axis, shape_of
-from samediff.ops.sources import Iota
-from samediff.ops.windows import Fold, Sliding, Unfold
+from samediff.ops.primitives.gather_scatter import AtIndices, Gather, NonZero, Scatter
+from samediff.ops.primitives.padding import PadConstant
+from samediff.ops.primitives.shapes import move_axis, shape_of
+from samediff.ops.primitives.sources import Iota
+from samediff.ops.primitives.windows import Fold, Sliding, Unfold
 
 # ScatterElements' name for each mode, and the opset that brought it.
 _REDUCTIONS = {

@@ -11,15 +11,15 @@ from samediff.core.dtypes import is_float
 from samediff.formats.onnx.export.forms.reductions import is_nan
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops.convolution import Convolution, ConvolutionTranspose, Convolving
-from samediff.ops.dense import BiasAdd, Linear
 from samediff.ops.dims import as_dims
-from samediff.ops.logic import where
-from samediff.ops.lrn import LocalResponseNormalization
-from samediff.ops.padding import PadConstant
-from samediff.ops.pooling import AveragePool, MaxPool, Pool
-from samediff.ops.shapes import move_axis
-from samediff.ops.windows import Padding, Windows, place_windows
+from samediff.ops.nn.convolution import Convolution, ConvolutionTranspose, Convolving
+from samediff.ops.nn.dense import BiasAdd, Linear
+from samediff.ops.nn.lrn import LocalResponseNormalization
+from samediff.ops.nn.pooling import AveragePool, MaxPool, Pool
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.padding import PadConstant
+from samediff.ops.primitives.shapes import move_axis
+from samediff.ops.primitives.windows import Padding, Windows, place_windows
 
 
 @form(Linear)

@@ -6,18 +6,23 @@ from collections.abc import Callable, Sequence
 
 from samediff.core.dtypes import FLOAT32, working_type
 from samediff.formats.onnx.export.native import Form, Onnx, form, with_control_flow
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import Sign
-from samediff.ops.assertions import After, Assert
-from samediff.ops.factoring import LU, Cholesky
-from samediff.ops.gathering import Gather
-from samediff.ops.logic import where
-from samediff.ops.looping import build_while
-from samediff.ops.matrices import transposed
-from samediff.ops.reductions import positions_along
-from samediff.ops.solving import Determinant, SignedLogDeterminant, SolveMatrices, identity_like
-from samediff.ops.transcendental import log, sqrt
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.control.loop import build_while
+from samediff.ops.linalg.factorizations import LU, Cholesky
+from samediff.ops.linalg.linear_systems import (
+    Determinant,
+    SignedLogDeterminant,
+    SolveMatrices,
+    identity_like,
+)
+from samediff.ops.linalg.matrices import transposed
+from samediff.ops.primitives.arithmetic import Sign
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.reductions import positions_along
+from samediff.ops.primitives.transcendental import log, sqrt
 
 
 @form(LU)

@@ -16,12 +16,20 @@ from samediff.core.types import ListType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, with_control_flow
 from samediff.formats.onnx.translations.sequences import moved
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.branching import build_if
-from samediff.ops.lists import AddLists, EmptyList, ListLength, Pop, Push, StackList, UnstackList
-from samediff.ops.looping import build_while
-from samediff.ops.shapes import SizeAt, zeros_like
+from samediff.ops.control.conditional import build_if
+from samediff.ops.control.lists import (
+    AddLists,
+    EmptyList,
+    ListLength,
+    Pop,
+    Push,
+    StackList,
+    UnstackList,
+)
+from samediff.ops.control.loop import build_while
+from samediff.ops.primitives.shapes import SizeAt, zeros_like
 
 _NOT_NESTED = "ONNX has no sequences of sequences"
 

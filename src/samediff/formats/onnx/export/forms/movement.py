@@ -9,14 +9,14 @@ from samediff.core.dtypes import INT64
 from samediff.core.sizes import LONGEST_AXIS, Size, is_nonnegative
 from samediff.core.types import TensorType
 from samediff.formats.onnx.export.native import Form, Onnx, form, native_producer, opset_of
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
-from samediff.ops import shapes
-from samediff.ops.arithmetic import maximum
 from samediff.ops.dims import as_dims, choose
-from samediff.ops.padding import PadConstant, fill_value
-from samediff.ops.slicing import Concat, Slice
-from samediff.ops.sources import Iota
+from samediff.ops.primitives import shapes
+from samediff.ops.primitives.arithmetic import maximum
+from samediff.ops.primitives.padding import PadConstant, fill_value
+from samediff.ops.primitives.slicing import Concat, Slice
+from samediff.ops.primitives.sources import Iota
 
 _BEFORE_THE_FIRST, _AFTER_THE_LAST = np.iinfo(INT64).min, LONGEST_AXIS
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.variable import SDVariable
-from samediff.ops.normalization import BatchNorm, InstanceNorm, LayerNorm
-from samediff.ops.shapes import move_axis
-from samediff.ops.spread import Spread
+from samediff.ops.nn.normalization import BatchNorm, InstanceNorm, LayerNorm
+from samediff.ops.primitives.shapes import move_axis
+from samediff.ops.primitives.spread import Spread
 from samediff.ops.widening import widened
 
 

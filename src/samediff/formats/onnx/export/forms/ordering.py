@@ -8,15 +8,15 @@ from samediff.core.dtypes import FLOAT64, INT64, is_float
 from samediff.core.types import TensorType
 from samediff.formats.onnx.export.forms.reductions import in_signed_order, is_nan
 from samediff.formats.onnx.export.native import Form, Onnx, form
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops.arithmetic import minimum
-from samediff.ops.assertions import After, Assert
-from samediff.ops.gathering import Gather, Scatter
-from samediff.ops.logic import where
-from samediff.ops.reductions import positions_along
-from samediff.ops.shapes import shape_of
-from samediff.ops.sorting import ArgSort, GroupEqual, InvertPermutation, TopK
+from samediff.ops.control.assertions import After, Assert
+from samediff.ops.math.sorting import ArgSort, GroupEqual, InvertPermutation, TopK
+from samediff.ops.primitives.arithmetic import minimum
+from samediff.ops.primitives.gather_scatter import Gather, Scatter
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.reductions import positions_along
+from samediff.ops.primitives.shapes import shape_of
 
 
 @form(TopK)

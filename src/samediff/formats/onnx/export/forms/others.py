@@ -6,15 +6,15 @@ from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, is_integer
 from samediff.core.types import OptionalType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form
-from samediff.graph.op import DynamicCustomOp
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
-from samediff.ops import text
+from samediff.ops.control.optionals import GetElement, HasElement, MakeOptional
 from samediff.ops.dims import as_number
-from samediff.ops.fourier import Fourier
-from samediff.ops.logic import where
-from samediff.ops.optionals import GetElement, HasElement, MakeOptional
-from samediff.ops.shapes import move_axis
-from samediff.ops.suppression import BatchedNonMaxSuppression
+from samediff.ops.image.suppression import BatchedNonMaxSuppression
+from samediff.ops.math.fourier import Fourier
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import move_axis
+from samediff.ops.text import strings
 
 
 @form(Fourier)
@@ -57,13 +57,13 @@ def get_element(op: DynamicCustomOp, x: SDVariable) -> Form:
     return Onnx("OptionalGetElement", x) if isinstance(x.type, OptionalType) else x
 
 
-@form(text.FormatNumbers)
+@form(strings.FormatNumbers)
 def format_numbers(op: DynamicCustomOp, x: SDVariable) -> Form:
     return Onnx("Cast", x, to=dtype_to_onnx(STRING))
 
 
-@form(text.ParseNumbers)
-def parse_numbers(op: text.ParseNumbers, x: SDVariable) -> Form:
+@form(strings.ParseNumbers)
+def parse_numbers(op: strings.ParseNumbers, x: SDVariable) -> Form:
     floats, integers = (Onnx("Cast", x, to=dtype_to_onnx(t)).like(x, t) for t in (FLOAT64, INT64))
     if not is_integer(op.dtype):
         return floats.cast_to(op.dtype)
@@ -71,17 +71,17 @@ def parse_numbers(op: text.ParseNumbers, x: SDVariable) -> Form:
     return where(abs(floats) < 2**53, floats.cast_to(INT64), integers).cast_to(op.dtype)
 
 
-@form(text.JoinStrings)
+@form(strings.JoinStrings)
 def join_strings(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
     return Onnx("StringConcat", a, b)
 
 
-@form(text.SplitStrings)
-def split_strings(op: text.SplitStrings, x: SDVariable) -> Form:
+@form(strings.SplitStrings)
+def split_strings(op: strings.SplitStrings, x: SDVariable) -> Form:
     most = None if op.most < 0 else op.most
     return Onnx("StringSplit", x, delimiter=op.delimiter or None, maxsplit=most)
 
 
-@form(text.MatchStrings)
-def match_strings(op: text.MatchStrings, x: SDVariable) -> Form:
+@form(strings.MatchStrings)
+def match_strings(op: strings.MatchStrings, x: SDVariable) -> Form:
     return Onnx("RegexFullMatch", x, pattern=op.pattern)

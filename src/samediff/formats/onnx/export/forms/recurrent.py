@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from samediff.core.types import TensorType
 from samediff.formats.onnx.export.native import Form, Onnx, form
 from samediff.graph.variable import SDVariable
-from samediff.ops.recurrent import Gru, Lstm, RecurrentLayer, SimpleRnn
-from samediff.ops.shapes import zeros_like
-from samediff.ops.slicing import concat
+from samediff.ops.nn.recurrent import Gru, Lstm, RecurrentLayer, SimpleRnn
+from samediff.ops.primitives.shapes import zeros_like
+from samediff.ops.primitives.slicing import concat
 
 
 @form(SimpleRnn)

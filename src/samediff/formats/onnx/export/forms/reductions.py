@@ -14,15 +14,15 @@ from samediff.formats.onnx.export.native import (
     with_control_flow,
 )
 from samediff.graph.variable import SDVariable
-from samediff.ops import reductions
-from samediff.ops.activations import clamp
-from samediff.ops.arithmetic import maximum
-from samediff.ops.contraction import Contract, MatMul
+from samediff.ops.control.loop import build_while
 from samediff.ops.dims import dim_product
-from samediff.ops.logic import where
-from samediff.ops.looping import build_while
-from samediff.ops.padding import pad_axis
-from samediff.ops.shapes import move_axis
+from samediff.ops.nn.activations import clamp
+from samediff.ops.primitives import reductions
+from samediff.ops.primitives.arithmetic import maximum
+from samediff.ops.primitives.contraction import Contract, MatMul
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.padding import pad_axis
+from samediff.ops.primitives.shapes import move_axis
 
 _HALF_RANGE = np.uint64(2**63)
 # The types whose maximum and minimum are taken in a wider one.

@@ -7,10 +7,10 @@ import numpy as np
 from samediff.core.dtypes import INT64, is_float
 from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
 from samediff.graph.variable import SDVariable
-from samediff.ops.pad_modes import Pad
-from samediff.ops.resizing import Resize
-from samediff.ops.shapes import move_axis, shape_of
-from samediff.ops.slicing import concat
+from samediff.ops.image.resizing import Resize
+from samediff.ops.primitives.shapes import move_axis, shape_of
+from samediff.ops.primitives.slicing import concat
+from samediff.ops.tensors.pad_modes import Pad
 
 _PLAIN_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 

@@ -1,0 +1,84 @@
+"""What a program is compiled for: types, ranks, and which sizes of the inputs are equal."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from samediff.compiler.ir.ops import Region
+from samediff.core.sizes import Size, Symbol, as_symbol
+from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.variable import SDVariable
+
+# More elements than this are data, and not a list of axes or sizes.
+_MOST_PINNED = 16
+
+
+class Specialisation(NamedTuple):
+    # Equal for all feeds that one program serves.
+    key: Hashable
+    kinds: list[ValueType]
+    sizes: dict[Symbol, int]
+
+
+def specialise(
+    inputs: Sequence[SDVariable], values: Sequence[Any], pinned: Collection[int], fixes_sizes: bool
+) -> Specialisation:
+    """Sizes stay open, unless declared or `fixes_sizes`. The `pinned` inputs become constants.
+
+    A name in a file does not prove that two sizes are equal, but when they also are, they share
+    a symbol here. A run in which they differ gets a program of its own.
+    """
+    symbols: dict[Hashable, tuple[int, Symbol]] = {}
+    sizes: dict[Symbol, int] = {}
+    kinds: list[ValueType] = []
+    key: list[Hashable] = []
+    for position, (x, value) in enumerate(zip(inputs, values)):
+        if position in pinned or not isinstance(x.type, TensorType):
+            kinds.append(TensorType.of(value.copy()) if position in pinned else x.type)
+            key.append(kinds[-1])
+            continue
+        if fixes_sizes:
+            kinds.append(TensorType(x.dtype, value.shape))
+            key.append(kinds[-1])
+            continue
+        shape: list[Size] = []
+        for axis, found in enumerate(value.shape):
+            declared = None if x.shape is None else x.shape[axis]
+            if isinstance(declared, int):
+                shape.append(declared)
+                continue
+            symbol = as_symbol(declared)
+            name = symbol.name if symbol else "?"
+            identity = (name, found) if name != "?" else symbol or (position, axis)
+            number, symbol = symbols.setdefault(identity, (len(symbols), Symbol(name)))
+            sizes[symbol] = found
+            shape.append(symbol.size)
+            key.append(number)
+        kinds.append(TensorType(x.dtype, tuple(shape)))
+        key.append((value.ndim,))
+    return Specialisation(tuple(key), kinds, sizes)
+
+
+def inputs_to_pin(region: Region, values: Sequence[Any]) -> set[int]:
+    """The small fed integers, such as axes, that keep ranks unknown or composites in one piece."""
+    stuck = [
+        node
+        for node in region.graph.nodes
+        if isinstance(node.op, CompositeOp)
+        or any(isinstance(y.type, TensorType) and y.shape is None for y in node.outputs)
+    ]
+    pending, seen = [x for node in stuck for x in node.inputs], set()
+    while pending:
+        x = pending.pop()
+        if x not in seen and isinstance(x.type, TensorType) and x.dtype.kind in "iub":
+            seen.add(x)
+            pending += (
+                x.producer.inputs if x.producer and not hasattr(x.producer.op, "regions") else ()
+            )
+    return {
+        position
+        for position, (x, value) in enumerate(zip(region.parameters, values))
+        if x in seen and value.ndim <= 1 and value.size <= _MOST_PINNED
+    }

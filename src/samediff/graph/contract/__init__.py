@@ -1,0 +1,1 @@
+"""What an op is: its base classes, its fields, its mappings from files, and the registry."""

@@ -1,0 +1,96 @@
+"""Ops by name. A class enters when it is defined, by declaring an `op_name`."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+
+from samediff.core.dtypes import DataTypeLike
+from samediff.core.errors import ArgumentError, GraphError, SameDiffError, UnknownNameError
+
+if TYPE_CHECKING:
+    from samediff.graph.contract.op import DynamicCustomOp
+    from samediff.graph.graph import Graph
+
+# No op's source was read before this time.
+BEGUN_AT = time.time()
+
+_classes: dict[str, type[DynamicCustomOp]] = {}
+REGISTRY: Mapping[str, type[DynamicCustomOp]] = MappingProxyType(_classes)
+
+Format: TypeAlias = Literal["onnx", "tensorflow"]
+_claims: dict[tuple[Format, str], type[DynamicCustomOp]] = {}
+_builders: list[type[Graph]] = []
+
+B = TypeVar("B", bound="type[Graph]")
+
+
+def register_builder(graph_class: B) -> B:
+    """The graph that offers the ops as functions. It is defined and found as they are."""
+    _builders.append(graph_class)
+    return graph_class
+
+
+def new_builder() -> Graph:
+    (graph_class,) = _builders
+    return graph_class()
+
+
+def register(op_class: type[DynamicCustomOp]) -> None:
+    """A user's op may be defined again, as in a notebook; one of samediff's may not."""
+    earlier = _classes.get(op_class.op_name)
+    if earlier is not None and earlier.__module__.startswith("samediff."):
+        raise GraphError(
+            f"{op_class.__name__} cannot be named {op_class.op_name!r}: samediff's "
+            f"{earlier.__name__} has that name. Choose another op_name."
+        )
+    _classes[op_class.op_name] = op_class
+    for key in [key for key, claimant in _claims.items() if claimant is earlier]:
+        del _claims[key]
+    _claims.update({("onnx", name): op_class for name in op_class.onnx_names})
+    _claims.update({("tensorflow", name): op_class for name in op_class.tensorflow_names})
+
+
+def op_claiming(format: Format, op_type: str) -> type[DynamicCustomOp] | None:
+    """The class that a foreign op type imports as. The latest claim wins, so a user's does."""
+    return _claims.get((format, op_type))
+
+
+def op_class(name: str) -> type[DynamicCustomOp]:
+    found = _classes.get(name) or _classes.get(str(name).lower())
+    if found is None:
+        raise UnknownNameError.among("op", name, _classes)
+    return found
+
+
+def op_named(name: str, /, **properties: Any) -> DynamicCustomOp:
+    """An op from its properties, for the layers that cannot import its class."""
+    return _classes[name](**properties) if properties else _plain(name)
+
+
+@functools.cache
+def _plain(name: str) -> DynamicCustomOp:
+    return _classes[name]()
+
+
+def make_op(
+    name: str,
+    i_args: Sequence[int] = (),
+    t_args: Sequence[float] = (),
+    b_args: Sequence[bool] = (),
+    d_args: Sequence[DataTypeLike] = (),
+) -> DynamicCustomOp:
+    """Any registered op, from its name and ND4J's four argument lists."""
+    found = op_class(name)
+    lists = {"i_args": i_args, "t_args": t_args, "b_args": b_args, "d_args": d_args}
+    for list_name, values in lists.items():
+        if not isinstance(values, Iterable):
+            raise ArgumentError(f"{list_name} must be a list, not {values!r}.", found.op_name)
+    try:
+        return found.from_arguments(*map(tuple, lists.values()))
+    except SameDiffError as error:
+        error.where = found.op_name
+        raise

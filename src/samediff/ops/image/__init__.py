@@ -1,0 +1,1 @@
+"""Colours, resizing, sampling and boxes."""

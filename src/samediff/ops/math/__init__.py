@@ -1,0 +1,1 @@
+"""Elementwise functions, statistics, sorting and random numbers."""

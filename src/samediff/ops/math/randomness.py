@@ -1,0 +1,262 @@
+"""Random numbers, each a hash of a seed, the number of the run and the element's position.
+
+So there is no generator state: every back end and thread count gives the same values, and a
+gradient sees the values that the forward pass saw.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from samediff.core.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT64,
+    Array,
+    DataType,
+    extremes,
+    is_integer,
+    working_type,
+)
+from samediff.graph.contract.arguments import d_arg, i_arg, t_arg
+from samediff.graph.contract.calling import as_variable
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op_values import op_dataclass
+from samediff.graph.graph import Graph
+from samediff.graph.seeds import seed_or_drawn
+from samediff.graph.variable import SDVariable
+from samediff.ops.dims import as_dim
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.reductions import CumSum
+from samediff.ops.primitives.shapes import shape_of
+from samediff.ops.primitives.sources import Iota, RunNumber
+from samediff.ops.primitives.transcendental import Cos, Log1p, erf, exp, sqrt
+from samediff.ops.widening import float_limits
+
+# The increment and the two multipliers of SplitMix64 (Steele, Lea and Flood; Stafford's mix 13).
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+
+
+def run_number(graph: Graph) -> SDVariable:
+    return graph.add_node(RunNumber(), []).outputs[0]
+
+
+def hashed(bits: SDVariable) -> SDVariable:
+    """A one-to-one map of uint64s, under which similar ones become unrelated."""
+    bits += _INCREMENT
+    bits = (bits ^ (bits >> 30)) * _MULTIPLIERS[0]
+    bits = (bits ^ (bits >> 27)) * _MULTIPLIERS[1]
+    return bits ^ (bits >> 31)
+
+
+@op_dataclass
+class Seeded(CompositeOp):
+    """An op that draws other values on each run. Equal seeds give equal values."""
+
+    is_pure = False
+
+    seed: int = i_arg(0, default=None)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", seed_or_drawn(self.seed))
+        super().__post_init__()
+
+
+@op_dataclass
+class RandomOp(Seeded):
+    """Takes a shape, and fills it with draws."""
+
+    same_type_inputs: ClassVar[tuple[int, ...] | None] = ()
+
+    dtype: DataType = d_arg(0, default=FLOAT32)
+
+    def calculate_output_data_types(self, *inputs: Any) -> list[DataType]:
+        return [self.dtype]
+
+    def bits(self, shape: SDVariable, stream: int = 0) -> SDVariable:
+        """Uniform uint64s. Each `stream` is independent of the others."""
+        graph = shape.graph
+        key = graph.literal(np.uint64(self.seed % 2**64))
+        for part in (graph.literal(stream), run_number(graph)):
+            key = hashed(key) + part.cast_to(UINT64)
+        sizes = shape_of(graph.literal(0).broadcast_to(shape))  # which refuses negative ones
+        positions = Iota()(sizes.prod()).reshape(sizes).cast_to(UINT64)
+        return hashed(hashed(key) + positions * _INCREMENT)
+
+    def fractions(self, shape: SDVariable, dtype: DataType, stream: int = 0) -> SDVariable:
+        """Uniform in [0, 1), with as many digits as `dtype` holds, in its working type."""
+        digits: int = float_limits(self.require_float(dtype)).nmant + 1
+        whole = (self.bits(shape, stream) >> (64 - digits)).cast_to(INT32 if digits < 32 else INT64)
+        return whole.cast_to(working_type(dtype)) * math.ldexp(1, -digits)
+
+
+@op_dataclass
+class RandomUniform(RandomOp):
+    """Floats or integers from `low` up to but without `high`."""
+
+    op_name = "randomuniform"
+
+    low: float = t_arg(0, default=0.0)
+    high: float = t_arg(1, default=1.0)
+
+    def validate(self) -> None:
+        if not -math.inf < self.low <= self.high < math.inf:
+            self.refuse(f"it needs finite bounds in order, not {self.low} and {self.high}.")
+
+    def decompose(self, shape: SDVariable) -> SDVariable:
+        if is_integer(self.dtype):
+            return self._integers(shape)
+        fractions = self.fractions(shape, self.dtype)
+        if (self.low, self.high) == (0, 1):
+            return fractions.cast_to(self.dtype)
+        values = (self.low + (self.high - self.low) * fractions).cast_to(self.dtype)
+        # Rounding may carry a value up to `high` itself.
+        return minimum(values, np.nextafter(*np.array([[self.high], [self.low]], self.dtype))[0])
+
+    def _integers(self, shape: SDVariable) -> SDVariable:
+        low, high = math.ceil(self.low), math.ceil(self.high)
+        least, most = extremes(self.dtype)
+        if not least <= low < high <= most + 1:
+            self.refuse(f"[{low}, {high}) must hold an integer, and all must fit {self.dtype}.")
+        bits = self.bits(shape)
+        offsets = bits % np.uint64(high - low) if high - low < 2**64 else bits
+        return (offsets + np.uint64(low % 2**64)).cast_to(self.dtype)
+
+
+@op_dataclass
+class RandomNormal(RandomOp):
+    """The normal distribution."""
+
+    op_name = "random_normal"
+
+    mean: float = t_arg(0, default=0.0)
+    stddev: float = t_arg(1, default=1.0)
+
+    def validate(self) -> None:
+        self.require_at_least(0, "stddev")
+
+    def standard(self, shape: SDVariable, dtype: DataType) -> SDVariable:
+        radius = sqrt(-2 * Log1p()(-self.fractions(shape, dtype)))  # Box and Muller's transform
+        return radius * Cos()(2 * math.pi * self.fractions(shape, dtype, stream=1))
+
+    def wide(self, shape: SDVariable) -> SDVariable:
+        dtype = working_type(self.require_float(self.dtype))
+        return self.mean + self.stddev * self.standard(shape, dtype)
+
+    def decompose(self, shape: SDVariable) -> SDVariable:
+        return self.wide(shape).cast_to(self.dtype)
+
+
+class RandomLogNormal(RandomNormal):
+    """The exponential of a normal value that has this `mean` and `stddev`."""
+
+    op_name = "random_log_normal"
+
+    def decompose(self, shape: SDVariable) -> SDVariable:
+        return exp(self.wide(shape)).cast_to(self.dtype)
+
+
+class RandomTruncatedNormal(RandomNormal):
+    """The part of a normal distribution that is within two `stddev` of its mean."""
+
+    op_name = "random_truncated_normal"
+
+    def standard(self, shape: SDVariable, dtype: DataType) -> SDVariable:
+        # Solves erf(z / sqrt 2) = mass. The first guess is within 3%, so Newton needs four steps.
+        mass = (2 * self.fractions(shape, dtype) - 1) * math.erf(math.sqrt(2))
+        z = sqrt(-math.pi / 2 * Log1p()(-(mass * mass)))
+        z = where(mass < 0, -z, z)
+        for _ in range(4):
+            z -= (erf(z * math.sqrt(0.5)) - mass) * math.sqrt(math.pi / 2) * exp(0.5 * z * z)
+        return minimum(maximum(z, -2), 2)
+
+
+@op_dataclass
+class RandomExponential(RandomOp):
+    """The exponential distribution, whose mean is 1 / `rate`."""
+
+    op_name = "random_exponential"
+
+    rate: float = t_arg(0, default=1.0)
+
+    def validate(self) -> None:
+        if not self.rate > 0:
+            self.refuse(f"rate must be above 0, not {self.rate}.")
+
+    def decompose(self, shape: SDVariable) -> SDVariable:
+        fractions = self.fractions(shape, working_type(self.dtype))
+        return (Log1p()(-fractions) / -self.rate).cast_to(self.dtype)
+
+
+@op_dataclass
+class RandomBernoulli(RandomOp):
+    """1 with probability `p`, else 0."""
+
+    op_name = "random_bernoulli"
+
+    p: float = t_arg(0, default=0.5)
+
+    def validate(self) -> None:
+        if not 0 <= self.p <= 1:
+            self.refuse(f"p must be from 0 to 1, not {self.p}.")
+
+    def decompose(self, shape: SDVariable) -> SDVariable:
+        return (self.fractions(shape, FLOAT64) < self.p).cast_to(self.dtype)
+
+
+@op_dataclass
+class RandomBinomial(RandomBernoulli):
+    """How many of `trials` succeed, each with probability `p`."""
+
+    op_name = "random_binomial"
+
+    trials: int = i_arg(1, default=1)
+
+    def validate(self) -> None:
+        super().validate()
+        self.require_at_least(0, "trials")
+        if self.trials > extremes(self.dtype)[1]:
+            self.refuse(f"{self.dtype} cannot count {self.trials} trials. Choose a wider type.")
+
+    def decompose(self, shape: SDVariable) -> SDVariable:
+        # A binary search of the distribution function, so the work grows with log(trials).
+        fractions = self.fractions(shape, FLOAT64)
+        below = shape.graph.literal(self._chances_below())
+        count = shape.graph.literal(0).broadcast_to(shape)
+        for bit in reversed(range(self.trials.bit_length())):
+            higher = minimum(count + 2**bit, self.trials)
+            count = where(Gather()(below, higher) <= fractions, higher, count)
+        return count.cast_to(self.dtype)
+
+    def _chances_below(self) -> Array:
+        """For each count from 0 to `trials`, the probability of fewer successes."""
+        import scipy.special
+
+        return np.append(0.0, scipy.special.bdtr(np.arange(self.trials), self.trials, self.p))
+
+
+@op_dataclass
+class RandomCategorical(RandomOp):
+    """From logits [..., classes] and a count, that many drawn classes for each: [..., count]."""
+
+    op_name = "random_multinomial"
+
+    dtype: DataType = d_arg(0, default=INT64)
+
+    def decompose(self, logits: SDVariable, count: SDVariable) -> SDVariable:
+        self.require_float(logits.dtype)
+        self.require_integer(count.dtype)
+        logits = logits.cast_to(FLOAT64)
+        totals = CumSum(axis=-1)(exp(logits - logits.max(-1, keepdims=True)))
+        shape = as_variable(logits.graph, [*logits.sizes[:-1], as_dim(count)])
+        marks = self.fractions(shape, FLOAT64) * totals[..., -1:]
+        passed = totals.expand_dims(-2) <= marks.expand_dims(-1)
+        return passed.cast_to(INT64).sum(-1).cast_to(self.dtype)

@@ -1,0 +1,1 @@
+"""Making tensors, and indexing, padding and splitting them."""

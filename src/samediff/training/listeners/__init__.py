@@ -1,0 +1,1 @@
+"""Listeners (callbacks): the hooks into training, and those that are provided."""

@@ -1,0 +1,1 @@
+"""One training step: its programs, gradient accumulation, data parallelism and diagnosis."""

@@ -1,0 +1,1 @@
+"""Updaters (optimizers), and what shapes their steps: schedules, regularisation and clipping."""
