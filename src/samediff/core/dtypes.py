@@ -18,6 +18,7 @@ DataTypeLike: TypeAlias = npt.DTypeLike
 Array: TypeAlias = npt.NDArray[Any]
 
 BOOL: DataType = np.dtype(np.bool_)
+UINT8: DataType = np.dtype(np.uint8)
 INT32: DataType = np.dtype(np.int32)
 INT64: DataType = np.dtype(np.int64)
 UINT64: DataType = np.dtype(np.uint64)

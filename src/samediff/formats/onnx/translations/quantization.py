@@ -5,24 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from samediff.core.dtypes import FLOAT32, INT32, DataType, extremes, is_float, working_type
+from samediff.core.dtypes import FLOAT32, UINT8, is_float
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
-from samediff.formats.onnx.translations.casts import converted
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import Gradients
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.primitives.arithmetic import Round, maximum, minimum
-from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.arithmetic import maximum, minimum
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.shapes import stop_gradient
-from samediff.ops.tensors.creation import iota
-
-UINT8: DataType = np.dtype(np.uint8)
+from samediff.ops.quantization import (
+    Dequantize,
+    IntegerConvolution,
+    IntegerMatMul,
+    Quantize,
+    centred,
+    spread,
+)
 
 
 @dataclass(frozen=True)
@@ -36,23 +37,6 @@ class StraightThrough(CompositeOp):
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         return [None, grad.cast_to(node.inputs[1].dtype)]
-
-
-def _spread(parameter: SDVariable, x: SDVariable, axis: int, block_size: int = 0) -> SDVariable:
-    """A scale or a zero point for the whole tensor, each slice or each block, to broadcast."""
-    if parameter.shape in ((), (1,)):
-        return parameter.reshape(())
-    if block_size:
-        return Gather(axis)(parameter, iota(x.dim(axis), x) // block_size)
-    return along(parameter, axis, x) if parameter.ndim == 1 else parameter
-
-
-def _rounded(x: SDVariable, zero: SDVariable | None, dtype: DataType) -> SDVariable:
-    """`x`, counted in steps, as integers around a zero point that broadcasts."""
-    steps = Round()(x.cast_to(working_type(x.dtype)))
-    steps = steps if zero is None else steps + zero.cast_to(steps.dtype)
-    lowest, highest = extremes(dtype)
-    return minimum(maximum(steps, lowest), highest).cast_to(dtype)
 
 
 @translation("QuantizeLinear")
@@ -69,14 +53,9 @@ def quantize(
     saturate: int = 1,
 ) -> SDVariable:
     dtype = dtype_from_onnx(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
-    work = dtype_from_onnx(precision) if precision else scale.dtype
-    work = work if is_float(work) and work.itemsize > 1 else FLOAT32
-    steps = x.cast_to(work) / _spread(scale.cast_to(work), x, axis, block_size)
-    zero = None if zero is None else _spread(zero.cast_to(FLOAT32), x, axis, block_size)
-    if not is_float(dtype):
-        return _rounded(steps, zero, dtype)
-    steps = steps if zero is None else steps.cast_to(FLOAT32) + zero
-    return stop_gradient(converted(steps, dtype, saturate))
+    scale = scale.cast_to(dtype_from_onnx(precision)) if precision else scale
+    codes = Quantize(dtype, axis, block_size, saturate=bool(saturate))(x, scale, zero)
+    return stop_gradient(codes) if is_float(dtype) else codes
 
 
 @translation("DequantizeLinear")
@@ -92,37 +71,28 @@ def dequantize(
     output_dtype: int = 0,
 ) -> SDVariable:
     """`original` is what was quantised to give `x`, if that happened in the same graph."""
-    steps = x.cast_to(FLOAT32 if is_float(x.dtype) else INT32)
-    if zero is not None:
-        steps -= _spread(zero.cast_to(steps.dtype), x, axis, block_size)
-    y = steps.cast_to(FLOAT32) * _spread(scale.cast_to(FLOAT32), x, axis, block_size)
-    y = y.cast_to(dtype_from_onnx(output_dtype) if output_dtype else scale.dtype)
+    dtype = dtype_from_onnx(output_dtype) if output_dtype else scale.dtype
+    scale = scale if scale.dtype == dtype else scale.cast_to(FLOAT32)
+    y = Dequantize(axis, block_size)(x, scale, zero).cast_to(dtype)
     return y if original is None else StraightThrough()(y, original)
 
 
 @translation("DynamicQuantizeLinear")
 def dynamic_quantize(x: SDVariable) -> list[SDVariable]:
-    x = stop_gradient(x)
-    low, high = minimum(x.min(), 0), maximum(x.max(), 0)
+    fixed = stop_gradient(x)
+    low, high = minimum(fixed.min(), 0), maximum(fixed.max(), 0)
     scale = where(high.eq(low), 1, (high - low) / 255)
-    zero = _rounded(-low / scale, None, UINT8)
-    return [_rounded(x / scale, zero, UINT8), scale, zero]
-
-
-def _centred(x: SDVariable, zero: SDVariable | None, axis: int) -> SDVariable:
-    dtype = FLOAT32 if is_float(x.dtype) else INT32
-    return (
-        x.cast_to(dtype)
-        if zero is None
-        else x.cast_to(dtype) - _spread(zero.cast_to(dtype), x, axis)
-    )
+    zero = Quantize()(-low, scale)
+    return [Quantize()(x, scale, zero), scale, zero]
 
 
 @translation("MatMulInteger")
 def integer_matmul(
     a: SDVariable, b: SDVariable, a_zero: SDVariable | None = None, b_zero: SDVariable | None = None
 ) -> SDVariable:
-    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+    if is_float(a.dtype) or is_float(b.dtype):  # 8-bit floats, which QLinearMatMul may have
+        return centred(a, a_zero, -2).cast_to(FLOAT32) @ centred(b, b_zero, -1).cast_to(FLOAT32)
+    return IntegerMatMul()(a, b, a_zero, b_zero)
 
 
 @translation("QLinearMatMul")
@@ -138,7 +108,7 @@ def quantized_matmul(
 ) -> SDVariable:
     y = integer_matmul(a, b, a_zero, b_zero).cast_to(FLOAT32)
     a_scale, b_scale, scale = (s.cast_to(FLOAT32) for s in (a_scale, b_scale, scale))
-    steps = y * (_spread(a_scale, y, -2) * _spread(b_scale, y, -1) / _spread(scale, y, -2))
+    steps = y * (spread(a_scale, y, -2) * spread(b_scale, y, -1) / spread(scale, y, -2))
     return quantize(steps, steps.graph.literal(1.0), zero, axis=-2)
 
 
@@ -150,7 +120,8 @@ def integer_convolution(
     w_zero: SDVariable | None = None,
     **placement: Any,
 ) -> SDVariable:
-    return convolution(**placement)(_centred(x, x_zero, 1), _centred(w, w_zero, 0))
+    properties = convolution(**placement).properties_for_function()
+    return IntegerConvolution(**properties)(x, w, x_zero, w_zero)
 
 
 @translation("QLinearConv", attributes=CONVOLUTION_ATTRIBUTES)
@@ -168,5 +139,5 @@ def quantized_convolution(
 ) -> SDVariable:
     y = integer_convolution(x, w, x_zero, w_zero, **placement)
     y = y if bias is None else y + along(bias, 1, y)
-    steps = y.cast_to(FLOAT32) * _spread(x_scale * w_scale / scale, y, 1)
-    return _rounded(steps, zero.reshape(()), zero.dtype)
+    steps = y.cast_to(FLOAT32) * spread(x_scale * w_scale / scale, y, 1)
+    return quantize(steps, steps.graph.literal(1.0), zero)

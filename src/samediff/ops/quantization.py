@@ -1,0 +1,232 @@
+"""The one form of every quantised tensor: codes, with a scale and a zero point.
+
+A scale or a zero point is one number, a vector along `axis` or, with a `block_size`, a tensor of
+the codes' rank with one number for each block along `axis`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samediff.core.dtypes import (
+    FLOAT32,
+    INT32,
+    UINT8,
+    DataType,
+    extremes,
+    is_float,
+    is_integer,
+    working_type,
+)
+from samediff.core.errors import DataTypeError, ShapeError
+from samediff.graph.contract.arguments import b_arg, d_arg, i_arg
+from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.contract.op_values import op_dataclass
+from samediff.graph.variable import SDVariable
+from samediff.ops.nn.convolution import Convolution, Convolving
+from samediff.ops.primitives.arithmetic import Round, maximum, minimum
+from samediff.ops.primitives.gather_scatter import Gather
+from samediff.ops.primitives.logic import where
+from samediff.ops.tensors.creation import iota
+from samediff.ops.widening import float_limits
+
+
+def spread(parameter: SDVariable, x: SDVariable, axis: int, block_size: int = 0) -> SDVariable:
+    """A scale or a zero point, shaped to broadcast against `x`."""
+    if parameter.shape in ((), (1,)):
+        return parameter.reshape(())
+    if not block_size and parameter.ndim != 1:
+        return parameter
+    if not -x.ndim <= axis < x.ndim:
+        raise ShapeError(f"its scales lie along axis {axis}, but the tensor has {x.ndim} axes.")
+    if block_size:
+        return Gather(axis)(parameter, iota(x.dim(axis), x) // block_size)
+    return parameter.reshape([-1] + [1] * (x.ndim - 1 - axis % x.ndim))
+
+
+def centred(codes: SDVariable, zero: SDVariable | None, axis: int, block: int = 0) -> SDVariable:
+    """How many steps each code lies from the zero point: as int32, unless either is a float."""
+    floats = [x.dtype for x in (codes, zero) if x is not None and is_float(x.dtype)]
+    dtype = working_type(floats[-1]) if floats else INT32
+    steps = codes.cast_to(dtype)
+    return steps if zero is None else steps - spread(zero.cast_to(dtype), codes, axis, block)
+
+
+def _real_type(scale: DataType) -> DataType:
+    return scale if is_float(scale) and scale.itemsize > 1 else FLOAT32
+
+
+@op_dataclass
+class Quantizing(CompositeOp):
+    """The properties of a grid of codes of `dtype`, which is an integer or an 8-bit float."""
+
+    same_type_inputs = ()
+    setting_inputs = (1, 2)
+
+    dtype: DataType = d_arg(0, default=UINT8)
+    axis: int = i_arg(0, default=1)
+    block_size: int = i_arg(1, default=0)
+    # The lowest and the highest code, where those are not the type's own.
+    limits: tuple[int, ...] = i_arg(2, default=())
+    # If False, a value beyond a float type's range becomes whatever a cast makes of it.
+    saturate: bool = b_arg(0, default=True)
+
+    def validate(self) -> None:
+        self.require_at_least(0, "block_size")
+        if len(self.limits) not in (0, 2):
+            self.refuse(f"limits must be a lowest and a highest code, not {self.limits}.")
+
+
+class Quantize(Quantizing):
+    """x / scale + zero, as the nearest code. Ties go to an even number of steps."""
+
+    op_name = "quantize"
+
+    @property
+    def ends(self) -> tuple[float, ...]:
+        """The lowest and the highest code."""
+        if is_float(self.dtype) and not self.limits:
+            return -(largest := float(float_limits(self.dtype).max)), largest
+        return self.limits or extremes(self.dtype)
+
+    def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
+        return [self.dtype]
+
+    def decompose(
+        self, x: SDVariable, scale: SDVariable, zero: SDVariable | None = None
+    ) -> SDVariable:
+        codes, (low, high) = self._unbounded(self._steps(x, scale), zero), self.ends
+        if not is_float(self.dtype):
+            codes = minimum(maximum(codes, low), high)
+        elif self.saturate:
+            codes = where(codes > high, high, where(codes < low, low, codes))
+        return codes.cast_to(self.dtype)
+
+    def _steps(self, x: SDVariable, scale: SDVariable) -> SDVariable:
+        dtype = _real_type(scale.dtype)
+        steps = x.cast_to(dtype) / spread(scale.cast_to(dtype), x, self.axis, self.block_size)
+        return steps.cast_to(working_type(dtype))
+
+    def _unbounded(self, steps: SDVariable, zero: SDVariable | None) -> SDVariable:
+        steps = steps if is_float(self.dtype) else Round()(steps)
+        if zero is None:
+            return steps
+        return steps + spread(zero.cast_to(steps.dtype), steps, self.axis, self.block_size)
+
+
+@op_dataclass
+class Dequantize(CompositeOp):
+    """(codes - zero) * scale, in the type of the scale."""
+
+    op_name = "dequantize"
+    same_type_inputs = ()
+    setting_inputs = (1, 2)
+
+    axis: int = i_arg(0, default=1)
+    block_size: int = i_arg(1, default=0)
+
+    def validate(self) -> None:
+        self.require_at_least(0, "block_size")
+
+    def calculate_output_data_types(
+        self, codes: DataType, scale: DataType, *zero: DataType
+    ) -> list[DataType]:
+        return [_real_type(scale)]
+
+    def decompose(
+        self, codes: SDVariable, scale: SDVariable, zero: SDVariable | None = None
+    ) -> SDVariable:
+        work = working_type(dtype := _real_type(scale.dtype))
+        steps = centred(codes, zero, self.axis, self.block_size).cast_to(work)
+        y = steps * spread(scale.cast_to(work), codes, self.axis, self.block_size)
+        return y.cast_to(dtype)
+
+
+class FakeQuantize(Quantizing):
+    """Rounds floats to those that codes can stand for."""
+
+    op_name = "fake_quantize"
+
+    def decompose(
+        self, x: SDVariable, scale: SDVariable, zero: SDVariable | None = None
+    ) -> SDVariable:
+        codes = Quantize(**self.properties_for_function())(x, scale, zero)
+        return Dequantize(self.axis, self.block_size)(codes, scale, zero)
+
+
+def _require_codes(*operands: SDVariable) -> None:
+    for x in operands:
+        if not is_integer(x.dtype):
+            raise DataTypeError(f"it multiplies integers, not {x.dtype}. Dequantise those first.")
+
+
+class IntegerMatMul(CompositeOp):
+    """(a - a_zero) @ (b - b_zero), summed exactly in int32.
+
+    A vector of zero points has one for each row of `a`, or for each column of `b`.
+    """
+
+    op_name = "integer_matmul"
+    same_type_inputs = ()
+    setting_inputs = (2, 3)
+
+    def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
+        return [INT32]
+
+    def decompose(
+        self,
+        a: SDVariable,
+        b: SDVariable,
+        a_zero: SDVariable | None = None,
+        b_zero: SDVariable | None = None,
+    ) -> SDVariable:
+        _require_codes(a, b)
+        return centred(a, a_zero, -2) @ centred(b, b_zero, -1)
+
+
+class IntegerConvolution(Convolving):
+    """The `Convolution` of x - x_zero with w - w_zero, summed exactly in int32.
+
+    A vector of zero points has one for each channel of `x`, or for each filter of `w`.
+    """
+
+    op_name = "integer_convolution"
+    same_type_inputs = ()  # type: ignore[assignment]
+    setting_inputs = (2, 3)
+
+    def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
+        return [INT32]
+
+    def decompose(
+        self,
+        x: SDVariable,
+        w: SDVariable,
+        x_zero: SDVariable | None = None,
+        w_zero: SDVariable | None = None,
+    ) -> SDVariable:
+        _require_codes(x, w)
+        images = centred(x, x_zero, -1 if self.channels_last else 1)
+        filters = centred(w, w_zero, -1 if self.kernel_first else 0)
+        return Convolution(**self.properties_for_function())(images, filters)
+
+
+@op_dataclass
+class UnpackBits(CompositeOp):
+    """The fields of `bits` bits in each byte along the last axis, lowest first, as uint8."""
+
+    op_name = "unpack_bits"
+
+    bits: int = i_arg(0, default=4)
+
+    def validate(self) -> None:
+        if self.bits not in (1, 2, 4, 8):
+            self.refuse(f"bits must be 1, 2, 4 or 8, not {self.bits}.")
+
+    def decompose(self, packed: SDVariable) -> SDVariable:
+        if packed.dtype != UINT8:
+            raise DataTypeError(f"it unpacks uint8, not {packed.dtype}.")
+        if self.bits == 8:
+            return packed
+        shifts = np.arange(0, 8, self.bits, dtype=UINT8)
+        fields = (packed.expand_dims(-1) >> shifts) & ((1 << self.bits) - 1)
+        return fields.reshape([*packed.sizes[:-1], packed.dim(-1) * len(shifts)])
