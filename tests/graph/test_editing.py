@@ -127,7 +127,7 @@ REFUSED = [
 @pytest.mark.parametrize("has_gradient", [True, False])
 def test_refused_edits_change_nothing(graph, has_gradient, edit, message):
     if not has_gradient and message != "cycle":
-        graph._gradient_calls.clear()  # edits then roll back step by step, not from a snapshot
+        graph._differentiator.calls.clear()  # edits then roll back step by step, without a snapshot
     before = graph.summary()
     with pytest.raises(SameDiffError, match=message):
         edit(graph)

@@ -155,7 +155,7 @@ def test_a_schedule_per_epoch_ignores_the_iteration():
 def test_changing_rates_and_a_short_batch_compile_nothing(backend, monkeypatch):
     graph = regression(backend, updater=sd.AdamW(sd.CosineSchedule(0.1, 9)), clip_norm=1.0)
     graph.fit_batch(examples(8))
-    monkeypatch.setattr("samediff.facade.programs.prepare", None)
+    monkeypatch.setattr("samediff.facade.running.prepare", None)
     monkeypatch.setattr("samediff.backends.cpu.build_program", None)
     graph.fit(examples(22), 2, 8)
     before = weights(graph)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -13,109 +13,46 @@ import numpy as np
 from samediff.backends.executable import Executable
 from samediff.backends.feeds import Feeds, require_mapping
 from samediff.core.checks import shape_text
-from samediff.core.dtypes import FLOAT64, Array, DataTypeLike, as_array, as_dtype
+from samediff.core.dtypes import Array, as_array
 from samediff.core.errors import GradientError, ShapeError
 from samediff.core.types import TensorType, ValueType
 from samediff.facade.expressions import Expressions
-from samediff.facade.running import References, Running, as_list, names_of
+from samediff.facade.part import Part
+from samediff.facade.running import References, Runner, names_of
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.transforms.copying import copy_into
 from samediff.transforms.finite_differences import Tolerance, require_close_slopes
 from samediff.transforms.gradients import gradients
-from samediff.transforms.named_gradients import add_named_gradients, derived_anew
-from samediff.transforms.retyping import convert_data_types, float_sources
+from samediff.transforms.named_gradients import NamedGradients, add_named_gradients, derived_anew
 
 # The losses, what is differentiated for, the outputs that have cotangents, and other outputs.
 _Groups = tuple[tuple[SDVariable, ...], ...]
 
 
-class Differentiating(Running):
-    """The part of `SameDiff` that differentiates."""
+class Differentiator(Part):
+    """Computes a graph's gradients, and remembers the `calls` that added some to it."""
 
-    def calculate_gradients(
-        self,
-        feeds: Feeds | None,
-        wrt: References,
-        loss: References | None = None,
-        cotangents: Feeds | None = None,
-    ) -> dict[str, Array]:
-        """The gradient of `loss` for each of `wrt`. A loss that is no scalar is summed.
-
-        `cotangents` maps outputs to arrays, and adds the gradient of sum(output * cotangent).
-        With neither, the loss is the graph's own.
-        """
-        return self.calculate_gradients_and_outputs(feeds, wrt, (), loss, cotangents)[0]
-
-    def calculate_gradients_and_outputs(
-        self,
-        feeds: Feeds | None,
-        wrt: References,
-        outputs: References | None = None,
-        loss: References | None = None,
-        cotangents: Feeds | None = None,
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """What `calculate_gradients` and `output` give, from one pass."""
-        wrt, outputs = as_list(wrt), self.outputs if outputs is None else as_list(outputs)
-        arrays = iter(self._differentiate(feeds, wrt, loss, cotangents, outputs))
-        return dict(zip(names_of(wrt), arrays)), dict(zip(names_of(outputs), arrays))
+    def __init__(
+        self, graph: Graph, runner: Runner, default_losses: Callable[[], list[SDVariable]]
+    ) -> None:
+        super().__init__(graph)
+        self._runner, self._default_losses = runner, default_losses
+        self.calls: list[NamedGradients] = []
 
     def grad(self, loss: References | None, wrt: References) -> list[SDVariable]:
-        """Add the gradients of `loss` (None for the graph's own) as variables named `<name>-grad`.
-
-        After an edit, they are those of the edited graph.
-        """
-        losses = self._default_losses() if loss is None else self.resolve(loss)
-        call = add_named_gradients(self, losses, self.resolve(wrt))
-        if not self.open_traces:
-            self._gradient_calls.append(call)
+        losses = self._default_losses() if loss is None else self._graph.resolve(loss)
+        call = add_named_gradients(self._graph, losses, self._graph.resolve(wrt))
+        if not self._graph.open_traces:
+            self.calls.append(call)
         return [node.outputs[0] for node in call.named]
 
-    def check_gradients(
-        self,
-        feeds: Feeds | None = None,
-        wrt: References | None = None,
-        loss: References | None = None,
-        *,
-        step: float = 1e-5,
-        max_relative_error: float = 1e-5,
-        min_absolute_error: float = 1e-6,
-        max_elements: int | None = None,
-    ) -> bool:
-        """True if gradients match central differences; else a `GradientError` says where not.
+    def deriving_anew(self) -> AbstractContextManager[None]:
+        """Around an edit, so that the gradients of `grad` follow it."""
+        return derived_anew(self._graph, self.calls) if self.calls else nullcontext()
 
-        It works on a float64 copy. `wrt` defaults to the float variables and placeholders that the
-        loss reads. `max_elements` limits how many elements of each are tried.
-        """
-        losses = self._default_losses() if loss is None else self.resolve(loss)
-        if wrt is None:
-            sources = (x for x in sources_of(losses) if x.is_differentiable)
-            wrt = [x for x in sources if x.variable_type is not VariableType.CONSTANT]
-        wide = self.dup()
-        wide.convert_data_types(dict.fromkeys(float_sources(wide), FLOAT64))
-        wide._run_numbers = itertools.count(0, 0)  # random ops must draw the same values each time
-        feeds = require_mapping({} if feeds is None else feeds)
-        fed = dict(zip((self[k].name if k in self else k for k in feeds), feeds.values()))
-        variables, names = wide.resolve(names_of(self.resolve(wrt))), names_of(losses)
-        found = wide.calculate_gradients(fed, variables, names)
-        tolerance = Tolerance(step, max_relative_error, min_absolute_error, max_elements)
-        for x in variables:
-            require_close_slopes(x, found[x.name], wide.resolve(names), fed, tolerance)
-        return True
-
-    def convert_data_types(self, dtypes: Mapping[Any, DataTypeLike]) -> None:
-        """Give placeholders and stored values other data types. What is computed follows."""
-        with self._editing():
-            convert_data_types(self, {self[x]: as_dtype(dtype) for x, dtype in dtypes.items()})
-
-    @contextmanager
-    def _editing(self) -> Iterator[None]:
-        calls = self._gradient_calls
-        with super()._editing(), derived_anew(self, calls) if calls else nullcontext():
-            yield
-
-    def _differentiate(
+    def differentiate(
         self,
         feeds: Feeds | None,
         wrt: References,
@@ -127,16 +64,22 @@ class Differentiating(Running):
         feeds, cotangents = (require_mapping({} if m is None else m) for m in (feeds, cotangents))
         if loss is None:
             loss = () if cotangents else self._default_losses()
-        groups = tuple(tuple(self.resolve(group)) for group in (loss, wrt, cotangents, outputs))
-        executable, seeds, literals = self._shortcut(groups, lambda: self._gradient_call(groups))
+        groups = tuple(
+            tuple(self._graph.resolve(group)) for group in (loss, wrt, cotangents, outputs)
+        )
+        executable, seeds, literals = self._runner.programs.shortcut(
+            groups, lambda: self._gradient_call(groups)
+        )
         given = dict(zip(seeds, cotangents.values()))
         given.update(literals)
         fed = [x for x in executable.task.inputs if x not in given]
-        given.update(zip(fed, (feeds[key] for key in self._keys(fed, feeds))))
+        given.update(zip(fed, (feeds[key] for key in self._runner.keys(fed, feeds))))
         try:
-            arrays = executable([given[x] for x in executable.task.inputs], next(self._run_numbers))
+            arrays = executable(
+                [given[x] for x in executable.task.inputs], next(self._runner.run_numbers)
+            )
         except ShapeError:  # if a cotangent is to blame, say so in the user's terms
-            values = self.output(feeds, _tensors(groups[2])).values()
+            values = self._graph.output(feeds, _tensors(groups[2])).values()
             _require_shapes(
                 groups[2], list(cotangents.values()), [np.array(y.shape) for y in values]
             )
@@ -149,14 +92,14 @@ class Differentiating(Running):
         self, groups: _Groups
     ) -> tuple[Executable, list[SDVariable], dict[SDVariable, Array]]:
         """The program, its inputs for the cotangents, and the values of its inputs for literals."""
-        programs = self._programs
+        programs = self._runner.programs
         expressions = programs.lasting("expressions", Expressions)
         key, fed = expressions.formula([*itertools.chain(*groups)])
         executable, seeds, inputs = programs.program(
             (key, *map(len, groups)), partial(self._gradient_program, groups, list(fed))
         )
-        expressions.note(self, groups[0], partial(programs.shortcuts.pop, groups, None))
-        expressions.retire(self, partial(self._in_use, groups))
+        expressions.note(self._graph, groups[0], partial(programs.shortcuts.pop, groups, None))
+        expressions.retire(self._graph, partial(self._in_use, groups))
         return executable, seeds, {x: op.array for x, op in zip(inputs, fed.values())}
 
     def _gradient_program(
@@ -172,14 +115,35 @@ class Differentiating(Running):
         ]
         results = gradients(losses, variables, zip(seeded, seeds))
         shapes = [y.shape_of() for y in _tensors(seeded)]
-        return self._prepare(Task((*results, *forward, *shapes))), seeds, inputs
+        return self._runner.prepare(Task((*results, *forward, *shapes))), seeds, inputs
 
     def _in_use(self, groups: _Groups) -> set[SDVariable]:
         """What this call, or the graph itself, refers to."""
-        used = {*itertools.chain(*groups), *self._losses, *(self._outputs or ())}
+        graph = self._graph
+        outputs = graph.outputs if graph.has_fixed_outputs else ()
+        used = {*itertools.chain(*groups), *graph.loss_variables, *outputs}
         with suppress(GradientError):
             used.update(self._default_losses())
         return used
+
+    def check(
+        self,
+        wide: Differentiator,
+        feeds: Feeds | None,
+        wrt: References | None,
+        losses: Sequence[SDVariable],
+        tolerance: Tolerance,
+    ) -> None:
+        """Compare gradients with central differences, both from `wide`, that of a float64 copy."""
+        graph, copy = self._graph, wide._graph
+        if wrt is None:
+            sources = (x for x in sources_of(losses) if x.is_differentiable)
+            wrt = [x for x in sources if x.variable_type is not VariableType.CONSTANT]
+        feeds = require_mapping({} if feeds is None else feeds)
+        fed = dict(zip((graph[k].name if k in graph else k for k in feeds), feeds.values()))
+        variables, losses = (copy.resolve(names_of(xs)) for xs in (graph.resolve(wrt), losses))
+        for x, found in zip(variables, wide.differentiate(fed, variables, losses, None)):
+            require_close_slopes(x, found, losses, fed, tolerance)
 
 
 def _tensors(variables: Sequence[SDVariable]) -> list[SDVariable]:

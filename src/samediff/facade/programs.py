@@ -5,29 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from samediff.backends.executable import Executable, prepare
-from samediff.backends.options import Options
 from samediff.core.locks import GraphLock
-from samediff.graph.task import Task
 
 T = TypeVar("T")
 
 # Each keeps the memory of its largest run.
 MOST_PROGRAMS = 32
 _MOST_SHORTCUTS = 256
-
-
-class Backend:
-    """Prepares the tasks of one graph."""
-
-    def __init__(self, options: Options, lock: GraphLock) -> None:
-        self._options, self._lock = options, lock
-        self.has_been_used = False
-
-    def __call__(self, task: Task) -> Executable:
-        with self._lock.held():
-            self.has_been_used = True
-            return prepare(task, self._options, self._lock)
 
 
 class Programs:

@@ -1,15 +1,501 @@
-"""`SameDiff`, put together from its parts."""
+"""`SameDiff`: the public names, each of which hands its work to a part."""
 
-from samediff.facade.explaining import Explaining
-from samediff.facade.inspecting import Inspecting
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from samediff.backends.allocation import making_room_for
+from samediff.backends.feeds import Feeds, require_mapping
+from samediff.backends.options import BackendName, Options, Precision
+from samediff.backends.plan import Plan
+from samediff.core.dtypes import FLOAT64, Array, DataTypeLike, as_dtype
+from samediff.core.errors import ArgumentError, SameDiffError, some_quoted
+from samediff.core.text import printable
+from samediff.core.types import ABSENT
+from samediff.facade.differentiating import Differentiator
+from samediff.facade.functions import GRAD, Inputs, SubFunctions, invoked
 from samediff.facade.nd4j_names import Nd4jNames
-from samediff.facade.saving import Saving
+from samediff.facade.running import (
+    References,
+    Runner,
+    are_batches,
+    as_list,
+    joined_batches,
+    names_of,
+)
+from samediff.facade.saving import Files
+from samediff.facade.training import Trainer
+from samediff.graph.editing import decides_shapes
+from samediff.graph.graph import Graph, Reference
+from samediff.graph.handle import WeakHandle
+from samediff.graph.summary import summary
+from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.ops.builder import Builder
+from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
+from samediff.transforms.finite_differences import Tolerance
+from samediff.transforms.retyping import convert_data_types, float_sources
+from samediff.transforms.weights import find_weights
+
+if TYPE_CHECKING:
+    from samediff.training.config import TrainingConfig
+    from samediff.training.data import Data
+    from samediff.training.evaluation.base import Evaluator
+    from samediff.training.history import History
+    from samediff.training.listeners.base import Listener
+    from samediff.training.state import TrainingState
+
+_PARTS = ("_runner", "_trainer", "_differentiator", "_files")
 
 
-class SameDiff(Saving, Inspecting, Explaining, Nd4jNames, Builder):
+class SameDiff(Nd4jNames, Builder):
     """A graph that can be built, run, differentiated, edited, trained and saved.
 
     `backend` is "compiled" (machine code) or "reference" (NumPy). `threads` defaults to the cores
     that the process may use. `precision` permits faster, coarser products where the CPU has them.
     """
+
+    def __init__(
+        self,
+        *,
+        backend: BackendName = "compiled",
+        threads: int | None = None,
+        precision: Precision = "float32",
+        device: str = "cpu",
+    ) -> None:
+        super().__init__()
+        self.handle = WeakHandle(self)
+        self._functions = SubFunctions()
+        self._make_parts(Options(backend, threads, precision, device))
+
+    def _make_parts(self, options: Options, first_run: int = 0) -> None:
+        self._runner = runner = Runner(self, options, first_run)
+        self._trainer = trainer = Trainer(self, runner)
+        self._differentiator = Differentiator(self, runner, trainer.default_losses)
+        self._files = Files(self, runner, self._differentiator, trainer)
+
+    # Running
+
+    @cached_property
+    def listeners(self) -> list[Listener]:
+        """The listeners of every operation in which they are active, besides a call's own."""
+        return []
+
+    def output(
+        self, feeds: Feeds | Iterable[Feeds] | None = None, outputs: References | None = None
+    ) -> dict[str, Array]:
+        """Compute `outputs` (by default the graph's), keyed by the names as they were asked for.
+
+        Given batches of feeds, it joins the results along their first axis.
+        """
+        # Small models spend as long here as in their kernels, so a repeated call takes few steps.
+        runner = self._runner
+        programs = runner.latest_programs
+        if (
+            type(feeds) is dict
+            and (version := self.version) == programs.version
+            and not self.listeners
+        ):
+            wanted = self._position if outputs is None else (outputs := tuple(as_list(outputs)))
+            if call := programs.shortcuts.get((wanted, *feeds)):
+                names, executable, keys = call
+                try:
+                    results = executable([*map(feeds.__getitem__, keys)], next(runner.run_numbers))
+                    return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results))
+                except SameDiffError:
+                    if version == self.version:  # else an edit by another thread may be the cause
+                        raise
+        if isinstance(feeds, Iterable) and are_batches(feeds):
+            return joined_batches(self.output_batches(feeds, outputs))
+        feeds = require_mapping({} if feeds is None else feeds)
+        if not self.listeners:
+            return runner.compute(feeds, outputs)
+        with self._trainer.observed("inference", self.listeners) as compute:
+            return compute(feeds, runner.default_outputs() if outputs is None else as_list(outputs))
+
+    def output_single(self, feeds: Feeds | None = None, output: Reference | None = None) -> Array:
+        """One output, by default the graph's only one."""
+        wanted = self._runner.default_outputs() if output is None else [output]
+        if len(wanted) != 1:
+            found = some_quoted(names_of(wanted)) or "none"
+            raise ArgumentError(f"the graph's outputs are {found}. Name the one to compute.")
+        return self.output(feeds, wanted).popitem()[1]
+
+    def output_all(self, feeds: Feeds | None = None) -> dict[str, Array]:
+        """The value of every variable."""
+        return self.output(feeds, [x for x in self.variables if x.type != ABSENT])
+
+    def output_batches(
+        self, batches: Iterable[Feeds], outputs: References | None = None
+    ) -> list[dict[str, Array]]:
+        """`output` for each batch of feeds."""
+        wanted = None if outputs is None else as_list(outputs)
+        return [self.output(require_mapping(feeds), wanted) for feeds in batches]
+
+    def explain(self, feeds: Feeds | None = None, outputs: References | None = None) -> Plan:
+        """The compiled plan for these feeds: its kernels and host steps, and the time of each."""
+        wanted = self.outputs if outputs is None else self.resolve(outputs)
+        return self._runner.explain(require_mapping({} if feeds is None else feeds), wanted)
+
+    def drop_programs(self) -> None:
+        self._runner.drop_programs()
+
+    # Differentiating
+
+    def calculate_gradients(
+        self,
+        feeds: Feeds | None,
+        wrt: References,
+        loss: References | None = None,
+        cotangents: Feeds | None = None,
+    ) -> dict[str, Array]:
+        """The gradient of `loss` for each of `wrt`. A loss that is no scalar is summed.
+
+        `cotangents` maps outputs to arrays, and adds the gradient of sum(output * cotangent).
+        With neither, the loss is the graph's own.
+        """
+        return self.calculate_gradients_and_outputs(feeds, wrt, (), loss, cotangents)[0]
+
+    def calculate_gradients_and_outputs(
+        self,
+        feeds: Feeds | None,
+        wrt: References,
+        outputs: References | None = None,
+        loss: References | None = None,
+        cotangents: Feeds | None = None,
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """What `calculate_gradients` and `output` give, from one pass."""
+        wrt, outputs = as_list(wrt), self.outputs if outputs is None else as_list(outputs)
+        arrays = iter(self._differentiator.differentiate(feeds, wrt, loss, cotangents, outputs))
+        return dict(zip(names_of(wrt), arrays)), dict(zip(names_of(outputs), arrays))
+
+    def grad(self, loss: References | None, wrt: References) -> list[SDVariable]:
+        """Add the gradients of `loss` (None for the graph's own) as variables named `<name>-grad`.
+
+        After an edit, they are those of the edited graph.
+        """
+        return self._differentiator.grad(loss, wrt)
+
+    def check_gradients(
+        self,
+        feeds: Feeds | None = None,
+        wrt: References | None = None,
+        loss: References | None = None,
+        *,
+        step: float = 1e-5,
+        max_relative_error: float = 1e-5,
+        min_absolute_error: float = 1e-6,
+        max_elements: int | None = None,
+    ) -> bool:
+        """True if gradients match central differences; else a `GradientError` says where not.
+
+        It works on a float64 copy. `wrt` defaults to the float variables and placeholders that the
+        loss reads. `max_elements` limits how many elements of each are tried.
+        """
+        losses = self._trainer.default_losses() if loss is None else self.resolve(loss)
+        wide = self.dup()
+        wide.convert_data_types(dict.fromkeys(float_sources(wide), FLOAT64))
+        wide._runner.run_numbers = itertools.count(0, 0)  # random ops must draw the same each time
+        tolerance = Tolerance(step, max_relative_error, min_absolute_error, max_elements)
+        self._differentiator.check(wide._differentiator, feeds, wrt, losses, tolerance)
+        return True
+
+    # Training
+
+    @property
+    def training_config(self) -> TrainingConfig | None:
+        """Assigning one with other rates or coefficients keeps the state, and compiles nothing."""
+        return self._trainer.config
+
+    @training_config.setter
+    def training_config(self, config: TrainingConfig | None) -> None:
+        self._trainer.set_config(config)
+
+    @property
+    def training_state(self) -> TrainingState:
+        """The counters, updater state and history that carry over from one call to the next."""
+        return self._trainer.state
+
+    @training_state.setter
+    def training_state(self, state: TrainingState) -> None:
+        self._trainer.state = state
+
+    def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
+        """Turn the model's weights, or those whose names fit a glob, into variables."""
+        weights = find_weights(self, match)
+        self.convert_to_variables(weights)
+        return weights
+
+    def add_lora(
+        self,
+        match: str | Iterable[str] | None = None,
+        rank: int = 8,
+        *,
+        alpha: float | None = None,
+        seed: int = 0,
+    ) -> list[SDVariable]:
+        """Freeze the weights of matmuls and convolutions, and give each a low-rank adapter.
+
+        `match` has globs for the names of the weights or of their nodes. An adapter starts at zero,
+        and is scaled by `alpha / rank`, by default 1. Returns the new variables, two for each.
+        """
+        return add_adapters(self, match, rank, alpha, seed)
+
+    def merge_lora(self) -> None:
+        """Add the adapters into their weights for good. Saving as ONNX does so on a copy."""
+        if adapters_in(self):
+            self.training_state.best_weights = {}  # they hold the adapters apart
+        merge_adapters(self)
+
+    def fit_batch(self, feeds: Feeds) -> float:
+        """Take one training step. Returns the loss as it was before the step."""
+        return self._trainer.fit_batch(feeds)
+
+    def fit(
+        self,
+        data: Data,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        *,
+        seed: int = 0,
+        validation: Data | None = None,
+        validation_frequency: int = 1,
+        evaluations: Evaluator | Iterable[Evaluator] = (),
+        listeners: Listener | Iterable[Listener] = (),
+        resume: bool = False,
+        progress: bool | None = None,
+    ) -> History:
+        """Train for some epochs, and return what each of them measured.
+
+        `data` is a dict of arrays, which is cut into batches (by default of 32, shuffled by
+        `seed`), or an iterable of batches. `evaluations` judge training and validation alike.
+        With `resume`, the latest run goes on from where it stood until it has had `epochs` in all.
+        `progress` is shown by default if stderr is a terminal.
+        """
+        return self._trainer.fit(
+            data,
+            epochs,
+            batch_size,
+            shuffle,
+            seed=seed,
+            validation=validation,
+            validation_frequency=validation_frequency,
+            evaluations=_listed(evaluations),
+            listeners=[*self.listeners, *_listed(listeners)],
+            resume=resume,
+            progress=progress,
+        )
+
+    def evaluate(
+        self,
+        data: Data,
+        *evaluations: Evaluator,
+        output: Reference | None = None,
+        labels: Reference | None = None,
+        batch_size: int | None = None,
+        listeners: Listener | Iterable[Listener] = (),
+    ) -> Any:
+        """Judge `output` against the data's `labels`, by default with a new `Evaluation`.
+
+        Returns the evaluation, or a tuple of several. Unless named, the output is the only one
+        that is no scalar, and the labels are the only array that it is not computed from.
+        """
+        listening = [*self.listeners, *_listed(listeners)]
+        return self._trainer.evaluate(data, evaluations, output, labels, batch_size, listening)
+
+    def resume_from(self, checkpoint: SameDiff) -> None:
+        """Take over the weights, configuration and training state of a loaded checkpoint.
+
+        This graph must have been built as the checkpoint's was, with the same names.
+        """
+        self._trainer.resume_from(checkpoint._trainer)
+
+    def calc_regularization_score(self) -> float:
+        """The sum of the configured penalties, over the trainable weights as they are now."""
+        return self._trainer.regularization_score()
+
+    # Editing
+
+    def assign_array(self, reference: Reference, array: Any) -> None:
+        with self._runner.lock.held():
+            super().assign_array(reference, array)
+
+    def _lets_vary(self, variable: SDVariable) -> bool:
+        """Once the graph has run, each new value would otherwise mean compiling it again."""
+        if variable.tensor_type.known is None:
+            return variable.weight is not None and variable.weight.varies
+        return self._runner.has_prepared and not decides_shapes(variable)
+
+    def convert_to_constants(self, references: References) -> None:
+        """Freeze stored values, so that training leaves them alone. Their updater state goes."""
+        variables = self.resolve(references)
+        super().convert_to_constants(variables)
+        for weight in (x.weight for x in variables if x.weight):
+            self.training_state.slots.pop(weight, None)
+
+    def rename_variable(self, old: Reference, name: str) -> None:
+        """The training configuration and state follow the variable to its new name."""
+        with self._trainer.following_rename(variable := self[old], name):
+            super().rename_variable(variable, name)
+
+    def convert_data_types(self, dtypes: Mapping[Any, DataTypeLike]) -> None:
+        """Give placeholders and stored values other data types. What is computed follows."""
+        with self._editing():
+            convert_data_types(self, {self[x]: as_dtype(dtype) for x, dtype in dtypes.items()})
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        with self._runner.lock.held(), super()._editing(), self._differentiator.deriving_anew():
+            yield
+        self._functions.pop(GRAD, None)
+
+    # Sub-functions
+
+    def invoke_graph_on(
+        self,
+        target: Graph,
+        inputs: Inputs = (),
+        outputs: References | None = None,
+        *,
+        scope: str = "graph",
+    ) -> dict[str, SDVariable]:
+        """Copy this graph into `target`, under `scope/`, and return the copies of `outputs`.
+
+        `inputs` gives variables of `target` for this graph's placeholders, in order, or maps any
+        of its variables to them. Placeholders that are left over become the target's.
+        """
+        return invoked(self, target, inputs, outputs, scope, share_weights=False)
+
+    def define_function(
+        self, name: str, body: Callable[..., Any], inputs: Sequence[Reference] = ()
+    ) -> Self:
+        """Keep what `body(function, *parameters)` builds in a new graph, `function`.
+
+        The parameters have the types of `inputs`. What `body` returns becomes the outputs.
+        """
+        function = type(self)(**dataclasses.asdict(self._runner.options))
+        function.seed_scope = f"{self.seed_scope}{name}/"
+        parameters = [
+            function.add_input(x.type if x.shape is None else x.tensor_type.without_elements())
+            for x in self.resolve(inputs)
+        ]
+        function.outputs = body(function, *parameters)
+        self.put_sub_function(name, function)
+        return function
+
+    def put_sub_function(self, name: str, function: Graph) -> None:
+        """Keep a graph under `name`."""
+        self._functions.put(name, function)
+
+    def get_function(self, name: str) -> Graph:
+        return self._functions[name]
+
+    @property
+    def defined_function_names(self) -> list[str]:
+        return list(self._functions)
+
+    def invoke_function_on(
+        self, name: str, target: Graph, inputs: Inputs = (), outputs: References | None = None
+    ) -> dict[str, SDVariable]:
+        """`invoke_graph_on` for a sub-function. All its uses in `target` share stored values."""
+        return invoked(self.get_function(name), target, inputs, outputs, name, share_weights=True)
+
+    def create_grad_function(self, wrt: References | None = None) -> Self:
+        """A copy of the graph whose outputs are the gradients of its loss, for `wrt` or else for
+        all trained variables. It is kept as the sub-function "grad" until the next edit.
+        """
+        self._functions.pop(GRAD, None)
+        trained = (x for x in self.variables if x.variable_type is VariableType.VARIABLE)
+        names = names_of(trained if wrt is None else self.resolve(wrt))
+        function = self.dup()
+        function.outputs = function.grad(None, names)
+        self._functions[GRAD] = function
+        return function
+
+    # Saving and copying
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        opset: int | None = None,
+        external_data: bool | None = None,
+        keep_signature: bool = True,
+    ) -> None:
+        """Write the graph in the format that the suffix names. A failure harms no older file.
+
+        A .samediff file holds the whole graph and the state of its training, and takes no options.
+
+        An .onnx file holds what `outputs` need, in inference mode. Its `opset` is by default the
+        source file's, or else the lowest from 17 that holds the graph. With `external_data`, the
+        default over 2 GB or if the source had it, weights go to `<path>.data`. Without
+        `keep_signature`, inputs and outputs declare the graph's shapes and not the source file's.
+        """
+        self._files.save(path, opset, external_data, keep_signature)
+
+    def _load_archive(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
+        self._files.load_archive(path, outputs, **shaping)
+
+    def _load_nd4j(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
+        self._files.load_nd4j(path, outputs, **shaping)
+
+    def dup(self) -> Self:
+        with making_room_for(self), self._runner.lock.held():
+            return super().dup()
+
+    __copy__ = dup
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was compiled stays behind, as do listeners, which hold files and terminals."""
+        state = {k: v for k, v in super().__getstate__().items() if k not in _PARTS}
+        runner, trainer = self._runner, self._trainer
+        running = runner.options, runner.next_run_number()
+        training = trainer.config, trainer.state if trainer.has_state else None
+        return state | {"listeners": [], "parts": (running, self._differentiator.calls, training)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        running, calls, (config, training_state) = state.pop("parts")
+        super().__setstate__(state)
+        self._make_parts(*running)
+        self._differentiator.calls, self._trainer.config = calls, config
+        if training_state is not None:
+            self._trainer.state = training_state
+
+    # Describing
+
+    def get_variables_in_scope(self, scope: str) -> list[SDVariable]:
+        """The variables whose names begin with `scope/`."""
+        return [x for x in self.variables if x.name.startswith(scope.removesuffix("/") + "/")]
+
+    def get_ops_in_scope(self, scope: str) -> list[Node]:
+        """The nodes whose names begin with `scope/`."""
+        return [node for node in self.nodes if node.name.startswith(scope.removesuffix("/") + "/")]
+
+    def num_elements(self) -> int:
+        """How many numbers the variables and constants store."""
+        return sum(x.weight.array.size for x in self.variables if x.weight is not None)
+
+    def summary(self) -> str:
+        """Counts, the losses, and tables of the variables and the nodes."""
+        return summary(self, self.defined_function_names)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{x.name!r} {printable(x.type)}" for x in self.inputs) or "no inputs"
+        return f"<{type(self).__name__} of {len(self.nodes)} nodes, from {inputs}>"
+
+    def _repr_html_(self) -> str:
+        """How a notebook draws it."""
+        from samediff.viewing.page import notebook_frame  # `import samediff` has no time for it
+
+        return notebook_frame(self)
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) else [items]

@@ -7,35 +7,36 @@ from pathlib import Path
 from typing import Any
 
 from samediff.core.errors import ArgumentError, SameDiffError
-from samediff.facade.training import Training
+from samediff.facade.differentiating import Differentiator
+from samediff.facade.part import Part
+from samediff.facade.running import Runner
+from samediff.facade.training import Trainer
 from samediff.formats.files import replacing
+from samediff.graph.graph import Graph
 from samediff.graph.inference import located
+from samediff.training.adapters import adapters_in, merge_adapters
 
 
-class Saving(Training):
-    """The part of `SameDiff` that writes files."""
+class Files(Part):
+    """Besides the graph, a file may hold what the other parts know."""
+
+    def __init__(
+        self, graph: Graph, runner: Runner, differentiator: Differentiator, trainer: Trainer
+    ) -> None:
+        super().__init__(graph)
+        self._runner, self._differentiator, self._trainer = runner, differentiator, trainer
 
     def save(
         self,
         path: str | os.PathLike[str],
-        *,
-        opset: int | None = None,
-        external_data: bool | None = None,
-        keep_signature: bool = True,
+        opset: int | None,
+        external_data: bool | None,
+        keep_signature: bool,
     ) -> None:
-        """Write the graph in the format that the suffix names. A failure harms no older file.
-
-        A .samediff file holds the whole graph and the state of its training, and takes no options.
-
-        An .onnx file holds what `outputs` need, in inference mode. Its `opset` is by default the
-        source file's, or else the lowest from 17 that holds the graph. With `external_data`, the
-        default over 2 GB or if the source had it, weights go to `<path>.data`. Without
-        `keep_signature`, inputs and outputs declare the graph's shapes and not the source file's.
-        """
         if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
             raise ArgumentError(f"{path!r:.60} is no path. Use one such as 'model.onnx'.", "save")
         target = Path(os.path.expanduser(os.fsdecode(path)))
-        with self._lock.held(), located(f"saving {target}"):
+        with self._runner.lock.held(), located(f"saving {target}"):
             if target.suffix.lower() == ".onnx":
                 from samediff.formats.onnx.export.storing import export_onnx
 
@@ -52,37 +53,47 @@ class Saving(Training):
     def _save_archive(self, path: Path) -> None:
         from samediff.formats.archive.container import Extras, write_archive
 
-        extras = Extras(self._next_run_number(), self._gradient_calls, *self._training_snapshot())
+        extras = Extras(
+            self._runner.next_run_number(), self._differentiator.calls, *self._trainer.snapshot()
+        )
         with replacing(path) as file:
-            write_archive(file, self, extras)
+            write_archive(file, self._graph, extras)
 
-    def _load_archive(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
+    def load_archive(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
         from samediff.formats.archive.container import read_archive
 
-        extras = read_archive(self, path, outputs, **shaping)
-        self._run_numbers = itertools.count(extras.run_number)
-        self._gradient_calls = extras.gradient_calls
-        self._restore_training(extras.training, extras.training_arrays)
+        extras = read_archive(self._graph, path, outputs, **shaping)
+        self._runner.run_numbers = itertools.count(extras.run_number)
+        self._differentiator.calls = extras.gradient_calls
+        self._trainer.restore(extras.training, extras.training_arrays)
 
-    def _load_nd4j(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
+    def load_nd4j(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
         from samediff.formats.nd4j.importing import import_nd4j
         from samediff.formats.nd4j.training import read_training
         from samediff.training.config import config_from
 
-        flat = import_nd4j(self, path, outputs, **shaping)
+        flat = import_nd4j(self._graph, path, outputs, **shaping)
         if outputs is not None or not flat.training_config:
             return
         try:
             saved = read_training(flat.training_config)
-            self.training_config = config = config_from(saved.config)
+            self._trainer.set_config(config := config_from(saved.config))
         except SameDiffError as error:  # no reason to refuse a model that may only need to run
             warnings.warn(
                 f"{path}: the training configuration is left out, since {error} "
                 "To train, assign graph.training_config.",
-                stacklevel=3,
+                stacklevel=4,
             )
             return
-        state = self.training_state
+        state = self._trainer.state
         state.iteration, state.epoch = saved.iteration, saved.epoch
         for name, arrays in flat.updater_state.items():
-            state.set_updater_state(self[name], config.updater, arrays)
+            state.set_updater_state(self._graph[name], config.updater, arrays)
+
+    def _for_export(self) -> Graph:
+        """The graph as other formats hold it: with adapters merged into their weights."""
+        if not adapters_in(self._graph):
+            return self._graph
+        merged = self._graph.dup()
+        merge_adapters(merged)
+        return merged

@@ -7,21 +7,20 @@ spend a tenth of `import samediff` on it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from samediff.backends.feeds import Feeds
 from samediff.core.dtypes import Array
-from samediff.core.errors import ArgumentError
-from samediff.facade.running import References, Running, as_list
-from samediff.graph.graph import Reference
+from samediff.core.errors import ArgumentError, GradientError, some_quoted
+from samediff.facade.part import Part
+from samediff.facade.running import Runner, names_of
+from samediff.graph.graph import Graph, Reference
 from samediff.graph.variable import SDVariable, VariableType
-from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
 from samediff.training.settings import checked_count, encoded
 from samediff.training.step.data_parallel import Ranks, launched_ranks
-from samediff.transforms.weights import find_weights
 
 if TYPE_CHECKING:
     from samediff.training.config import TrainingConfig
@@ -34,119 +33,77 @@ if TYPE_CHECKING:
     from samediff.training.step.stepper import Stepper
 
 
-class Training(Running):
-    """The part of `SameDiff` that trains."""
+class Trainer(Part):
+    """Holds a graph's training configuration and state, and takes its steps."""
 
-    _config: TrainingConfig | None = None
+    def __init__(self, graph: Graph, runner: Runner) -> None:
+        super().__init__(graph)
+        self._runner = runner
+        self.config: TrainingConfig | None = None
 
-    @property
-    def training_config(self) -> TrainingConfig | None:
-        """Assigning one with other rates or coefficients keeps the state, and compiles nothing."""
-        return self._config
-
-    @training_config.setter
-    def training_config(self, config: TrainingConfig | None) -> None:
+    def set_config(self, config: TrainingConfig | None) -> None:
         from samediff.training.config import TrainingConfig
 
         if config is not None:
             if not isinstance(config, TrainingConfig):
                 raise ArgumentError(f"{config!r:.60} is no TrainingConfig.", "training_config")
-            self.resolve(config.losses)
-        if config is None or self._config is None or config.form != self._config.form:
+            self._graph.resolve(config.losses)
+        if config is None or self.config is None or config.form != self.config.form:
             self._steppers.clear()
-            if self._config is not None:
-                self.training_state.discard_pending()
+            if self.config is not None:
+                self.state.discard_pending()
         for stepper in self._steppers.values():
             stepper.config = config or stepper.config
-        self._config = config
+        self.config = config
 
     @cached_property
-    def training_state(self) -> TrainingState:
-        """The counters, updater state and history that carry over from one call to the next."""
+    def state(self) -> TrainingState:
         from samediff.training.state import TrainingState
 
         return TrainingState()
 
-    def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
-        """Turn the model's weights, or those whose names fit a glob, into variables."""
-        weights = find_weights(self, match)
-        self.convert_to_variables(weights)
-        return weights
+    @property
+    def has_state(self) -> bool:
+        return "state" in vars(self)
 
-    def add_lora(
-        self,
-        match: str | Iterable[str] | None = None,
-        rank: int = 8,
-        *,
-        alpha: float | None = None,
-        seed: int = 0,
-    ) -> list[SDVariable]:
-        """Freeze the weights of matmuls and convolutions, and give each a low-rank adapter.
-
-        `match` has globs for the names of the weights or of their nodes. An adapter starts at zero,
-        and is scaled by `alpha / rank`, by default 1. Returns the new variables, two for each.
-        """
-        return add_adapters(self, match, rank, alpha, seed)
-
-    def merge_lora(self) -> None:
-        """Add the adapters into their weights for good. Saving as ONNX does so on a copy."""
-        if adapters_in(self):
-            self.training_state.best_weights = {}  # they hold the adapters apart
-        merge_adapters(self)
-
-    def convert_to_constants(self, references: References) -> None:
-        """Freeze stored values, so that training leaves them alone. Their updater state goes."""
-        variables = self.resolve(references)
-        super().convert_to_constants(variables)
-        for weight in (x.weight for x in variables if x.weight):
-            self.training_state.slots.pop(weight, None)
-
-    def rename_variable(self, old: Reference, name: str) -> None:
-        """The training configuration and state follow the variable to its new name."""
-        variable, config = self[old], self._config
-        before = variable.name
+    @contextmanager
+    def following_rename(self, variable: SDVariable, name: str) -> Iterator[None]:
+        """Around a rename, so that the configuration and the state use the new name."""
+        graph, config, before = self._graph, self.config, variable.name
 
         def renamed(given: Any) -> Any:
             if isinstance(given, tuple):
                 return tuple(map(renamed, given))
-            is_it = isinstance(given, str) and given in self and self[given] is variable
+            is_it = isinstance(given, str) and given in graph and graph[given] is variable
             return name if is_it else given
 
         if config is not None:
             fields = ("loss", "feature_mapping", "label_mapping")
             config = config.replace(**{key: renamed(getattr(config, key)) for key in fields})
-        super().rename_variable(variable, name)
-        self._config = config
-        if "training_state" in vars(self):
-            self.training_state.follow_rename(before, name)
+        yield
+        self.config = config
+        if self.has_state:
+            self.state.follow_rename(before, name)
 
     def fit_batch(self, feeds: Feeds) -> float:
-        """Take one training step. Returns the loss as it was before the step."""
-        with self._lock.held_after_others():
+        with self._runner.lock.held_after_others():
             return float(self._stepper(()).take(feeds)[0])
 
     def fit(
         self,
         data: Data,
-        epochs: int = 1,
-        batch_size: int | None = None,
-        shuffle: bool | None = None,
+        epochs: int,
+        batch_size: int | None,
+        shuffle: bool | None,
         *,
-        seed: int = 0,
-        validation: Data | None = None,
-        validation_frequency: int = 1,
-        evaluations: Evaluator | Iterable[Evaluator] = (),
-        listeners: Listener | Iterable[Listener] = (),
-        resume: bool = False,
-        progress: bool | None = None,
+        seed: int,
+        validation: Data | None,
+        validation_frequency: int,
+        evaluations: Sequence[Evaluator],
+        listeners: Sequence[Listener],
+        resume: bool,
+        progress: bool | None,
     ) -> History:
-        """Train for some epochs, and return what each of them measured.
-
-        `data` is a dict of arrays, which is cut into batches (by default of 32, shuffled by
-        `seed`), or an iterable of batches. `evaluations` judge training and validation alike.
-        With `resume`, the latest run goes on from where it stood until it has had `epochs` in all.
-        `progress` is shown by default if stderr is a terminal.
-        """
         from samediff.training.data import Batches
         from samediff.training.evaluation.evaluator import Judge
         from samediff.training.listeners.display import ProgressBar
@@ -154,30 +111,26 @@ class Training(Running):
         from samediff.training.step.diagnosis import NotFiniteError
 
         mapping, ranks = self._batch_mapping(), self._ranks()
-        batches, held_out = Batches(self, data, batch_size, shuffle, seed, mapping), None
+        batches, held_out = Batches(self._graph, data, batch_size, shuffle, seed, mapping), None
         if validation is not None:
             size = batch_size if isinstance(validation, Mapping) else None
-            held_out = Batches(self, validation, size, mapping=mapping)
+            held_out = Batches(self._graph, validation, size, mapping=mapping)
         if progress is None:
             progress = sys.stderr is not None and sys.stderr.isatty()
         fitting = Fitting(
-            graph=self,
-            state=self.training_state,
+            graph=self._graph,
+            state=self.state,
             stepper=self._stepper,
-            losses=self._default_losses(),
+            losses=self.default_losses(),
             batches=batches,
             validation=held_out,
             validation_frequency=checked_count("validation_frequency", validation_frequency),
-            judge=Judge(self, _listed(evaluations)),
-            listeners=[
-                *self.listeners,
-                *_listed(listeners),
-                *([ProgressBar()] if progress else []),
-            ],
+            judge=Judge(self._graph, list(evaluations)),
+            listeners=[*listeners, *([ProgressBar()] if progress else [])],
             ranks=ranks,
             observing=self._observing(),
-            take_run_number=lambda: next(self._run_numbers),
-            lock=self._lock,
+            take_run_number=lambda: next(self._runner.run_numbers),
+            lock=self._runner.lock,
         )
         try:
             return fitting.run(checked_count("epochs", epochs, least=0), resume)
@@ -190,85 +143,83 @@ class Training(Running):
     def evaluate(
         self,
         data: Data,
-        *evaluations: Evaluator,
-        output: Reference | None = None,
-        labels: Reference | None = None,
-        batch_size: int | None = None,
-        listeners: Listener | Iterable[Listener] = (),
+        evaluations: Sequence[Evaluator],
+        output: Reference | None,
+        labels: Reference | None,
+        batch_size: int | None,
+        listeners: Sequence[Listener],
     ) -> Any:
-        """Judge `output` against the data's `labels`, by default with a new `Evaluation`.
-
-        Returns the evaluation, or a tuple of several. Unless named, the output is the only one
-        that is no scalar, and the labels are the only array that it is not computed from.
-        """
         from samediff.training.data import Batches
         from samediff.training.evaluation.classification import Evaluation
         from samediff.training.evaluation.evaluator import Judge
 
-        judge = Judge(self, evaluations or [Evaluation()], output, labels)
-        batches = Batches(self, data, batch_size, mapping=self._batch_mapping())
-        with self._observed("evaluation", *_listed(listeners)) as compute:
+        judge = Judge(self._graph, evaluations or [Evaluation()], output, labels)
+        batches = Batches(self._graph, data, batch_size, mapping=self._batch_mapping())
+        with self.observed("evaluation", listeners) as compute:
             judge.run(compute, batches.of_epoch())
         return tuple(judge.evaluations) if len(evaluations) > 1 else judge.evaluations[0]
 
-    def resume_from(self, checkpoint: Training) -> None:
-        """Take over the weights, configuration and training state of a loaded checkpoint.
-
-        This graph must have been built as the checkpoint's was, with the same names.
-        """
+    def resume_from(self, checkpoint: Trainer) -> None:
         from samediff.training.step.batch_statistics import store_statistics
 
-        if (config := checkpoint.training_config) and self._config:
-            store_statistics(self._default_losses(), config)
-        trained = [x for x in checkpoint.variables if x.variable_type is VariableType.VARIABLE]
+        if (config := checkpoint.config) and self.config:
+            store_statistics(self.default_losses(), config)
+        graph, saved = self._graph, checkpoint._graph
+        trained = [x for x in saved.variables if x.variable_type is VariableType.VARIABLE]
         for x in trained:
-            if x.name not in self or self[x.name].weight is None or self[x.name].shape != x.shape:
-                found = self[x.name].type if x.name in self else "nothing of that name"
+            if (
+                x.name not in graph
+                or graph[x.name].weight is None
+                or graph[x.name].shape != x.shape
+            ):
+                found = graph[x.name].type if x.name in graph else "nothing of that name"
                 raise ArgumentError(
                     f"the checkpoint has {x.name!r} {x.type}, but this graph has {found}."
                 )
-        self._restore_training(*checkpoint._training_snapshot())
+        self.restore(*checkpoint.snapshot())
         for x in trained:
-            self[x.name].value = x.value
+            graph[x.name].value = x.value
 
-    def calc_regularization_score(self) -> float:
-        """The sum of the configured penalties, over the trainable weights as they are now."""
+    def regularization_score(self) -> float:
         from samediff.training.step.programs import regularization_score
 
-        weights = [x for x in self.variables if x.variable_type is VariableType.VARIABLE]
-        return regularization_score(self._required_config(), self.training_state, weights)
+        weights = [x for x in self._graph.variables if x.variable_type is VariableType.VARIABLE]
+        return regularization_score(self._required_config(), self.state, weights)
 
-    def _default_losses(self) -> list[SDVariable]:
-        if self._config is not None and self._config.losses:
-            return self.resolve(self._config.losses)
-        return super()._default_losses()
+    def default_losses(self) -> list[SDVariable]:
+        """What is differentiated when no loss is named."""
+        if self.config is not None and self.config.losses:
+            return self._graph.resolve(self.config.losses)
+        if losses := self._graph.loss_variables:
+            return losses
+        if len(outputs := self._graph.outputs) != 1:
+            found = some_quoted(names_of(outputs)) or "none"
+            raise GradientError(f"no loss is named, and the outputs are {found}. Pass loss=.")
+        return outputs
+
+    def observed(
+        self, operation: Operation, listeners: Sequence[Listener]
+    ) -> AbstractContextManager[Compute]:
+        from samediff.training.listeners.base import Progress
+
+        at = Progress(self._graph, self.state, operation)
+        return self._observing().operation(list(listeners), at)
 
     def _observing(self) -> Observing:
         from samediff.training.listeners.forward_passes import Observing
 
-        return Observing(self._compute, self._next_run_number)
-
-    def _observed_output(self, feeds: Feeds, outputs: References | None) -> dict[str, Array]:
-        wanted = self._default_outputs() if outputs is None else as_list(outputs)
-        with self._observed("inference") as compute:
-            return compute(feeds, wanted)
-
-    def _observed(self, operation: Operation, *own: Listener) -> AbstractContextManager[Compute]:
-        from samediff.training.listeners.base import Progress
-
-        at = Progress(self, self.training_state, operation)
-        return self._observing().operation([*self.listeners, *own], at)
+        return Observing(self._runner.compute, self._runner.next_run_number)
 
     def _required_config(self) -> TrainingConfig:
-        if self._config is None:
+        if self.config is None:
             raise ArgumentError(
                 "the graph has no training configuration. Set one first: graph.training_config = "
                 "samediff.TrainingConfig(loss=..., updater=samediff.Adam(1e-3))."
             )
-        return self._config
+        return self.config
 
     def _batch_mapping(self) -> list[Reference]:
-        config = self._config
+        config = self.config
         return [] if config is None else [*config.feature_mapping, *config.label_mapping]
 
     def _ranks(self) -> Ranks | None:
@@ -276,12 +227,12 @@ class Training(Running):
 
     @property
     def _steppers(self) -> dict[tuple[SDVariable | None, ...], Stepper]:
-        return self._programs.lasting("steppers", dict)
+        return self._runner.programs.lasting("steppers", dict)
 
     def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
         # Marking a loss is no edit, so it does not clear the steppers.
-        is_named = self._config is not None and self._config.losses
-        key = watched if is_named else (*watched, None, *self._losses)
+        is_named = self.config is not None and self.config.losses
+        key = watched if is_named else (*watched, None, *self._graph.loss_variables)
         if (stepper := self._steppers.get(key)) is None:
             stepper = self._new_stepper(watched)
             self._steppers[key] = stepper  # only now, since making it may edit the graph
@@ -293,46 +244,34 @@ class Training(Running):
         from samediff.training.step.stepper import Stepper
         from samediff.training.step.swapped_labels import require_labels_first
 
-        config, losses, ranks = self._required_config(), self._default_losses(), self._ranks()
+        config, losses, ranks = self._required_config(), self.default_losses(), self._ranks()
         require_labels_first(losses)
         store_statistics([*losses, *watched], config)
         kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
-        stepper = kind(self, config, self.training_state, losses, watched, self._prepare)
+        stepper = kind(self._graph, config, self.state, losses, watched, self._runner.prepare)
         if isinstance(stepper, SummingStepper) and ranks:
             stepper.join(ranks)
         return stepper
 
-    def _for_export(self) -> Self:
-        """The graph as other formats hold it: with adapters merged into their weights."""
-        if not adapters_in(self):
-            return self
-        merged = self.dup()
-        merged.merge_lora()
-        return merged
-
-    def _training_snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
+    def snapshot(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """What an archive keeps of training: JSON, and named arrays."""
-        if self._config is None and not self.training_state.batches:
+        if self.config is None and not self.state.batches:
             return {}, {}
-        named = self._config.losses if self._config else ()
-        if gone := [getattr(x, "name", x) for x in named if x not in self]:
+        named = self.config.losses if self.config else ()
+        if gone := [getattr(x, "name", x) for x in named if x not in self._graph]:
             raise ArgumentError(
                 f"the training configuration names the loss {gone[0]!r}, which an edit has "
                 "removed. Assign another training_config, or None."
             )
-        document, arrays = self.training_state.snapshot(self)
-        return document | {"config": encoded(self._config)}, arrays
+        document, arrays = self.state.snapshot(self._graph)
+        return document | {"config": encoded(self.config)}, arrays
 
-    def _restore_training(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    def restore(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         if document:
             from samediff.training.config import config_from
             from samediff.training.state import TrainingState
 
             saved = document.get("config")
-            self.training_config = None if saved is None else config_from(saved)
-            self.training_state = TrainingState.restored(self, document, arrays)
+            self.set_config(None if saved is None else config_from(saved))
+            self.state = TrainingState.restored(self._graph, document, arrays)
             self._steppers.clear()
-
-
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, Iterable) else [items]
