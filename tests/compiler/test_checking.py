@@ -62,12 +62,12 @@ def test_too_little_room_of_a_kernels_own_is_caught(memory, name, monkeypatch):
 
 
 def test_bounds_follow_an_address_into_another_function(monkeypatch):
-    right = blocked.multiply_tile
+    right = blocked.call_micro_kernel
 
     def wrong(tile, rows, terms, *rest, **options):
         right(tile, rows, terms._replace(a=terms.a + 1), *rest, **options)
 
-    monkeypatch.setattr(blocked, "multiply_tile", wrong)
+    monkeypatch.setattr(blocked, "call_micro_kernel", wrong)
     with pytest.raises(AssertionError, match="touches 4 bytes at byte 32768 of its argument"):
         run_long_product()
 
@@ -76,8 +76,8 @@ def test_bounds_follow_an_address_into_another_function(monkeypatch):
 def test_memory_that_was_never_written_reads_as_nan(columns, monkeypatch):
     right = KernelWriter.kernel
 
-    def idle(k, kind, items, *rest):
-        return right(k, kind, 0 if kind == "contraction" else items, *rest)
+    def idle(k, spec, items):
+        return right(k, spec, 0 if spec.kind == "contraction" else items)
 
     monkeypatch.setattr(KernelWriter, "kernel", idle)
     assert np.isnan(run(lambda x: (x @ np.ones((8, columns), "f4")).sum(), X.reshape(8, 8)))

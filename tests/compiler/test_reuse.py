@@ -5,14 +5,15 @@ import pytest
 
 import samediff
 from samediff.compiler.cpu import backend
+from samediff.compiler.cpu.gemm.spec import SmallKGemmSpec
 
 X = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
 Y = np.random.default_rng(1).normal(size=(8, 8)).astype(np.float32)
 
 
 def test_a_repeated_layer_is_written_once(monkeypatch, no_cached_programs):
-    written, generate = [], backend.shallow_kernel
-    monkeypatch.setattr(backend, "shallow_kernel", lambda c: written.append(c) or generate(c))
+    written, emit = [], backend.EMITTERS[SmallKGemmSpec]
+    monkeypatch.setitem(backend.EMITTERS, SmallKGemmSpec, lambda *a: written.append(a) or emit(*a))
     weights = np.random.default_rng(2).normal(size=(4, 8, 8)).astype(np.float32)
     graph = samediff.SameDiff()
     y, expected = graph.placeholder("x", ("rows", 8)), X

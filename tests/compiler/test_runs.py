@@ -7,10 +7,12 @@ from backends.support import W, check, dense_layer, rng
 import samediff
 from samediff.backends.executable import prepare
 from samediff.backends.options import Options
+from samediff.compiler.cpu.backend import CpuBackend
+from samediff.compiler.cpu.kernel import Launch
 from samediff.compiler.cpu.target import current_target
-from samediff.compiler.ir.steps import Launch, Repeat
+from samediff.compiler.ir.steps import Repeat
 from samediff.compiler.llvm.linking import compiled_count
-from samediff.compiler.passes.lowering import Settings, lower
+from samediff.compiler.passes.lowering import lower
 from samediff.compiler.program import build_program
 from samediff.graph.task import Task
 
@@ -62,8 +64,8 @@ def test_the_gradient_of_reading_a_row_in_each_step_moves_only_that_row():
     np.testing.assert_allclose(slope.eval({"x": fed}), 2 * fed[::-1], rtol=1e-6)
 
     task = Task((slope,))
-    region = lower(task, {x: x.type}, Settings(current_target(), False))
-    driver = build_program(region, list(x.type.symbols), [], current_target()).driver
+    region = lower(task, {x: x.type}, backend := CpuBackend(current_target()))
+    driver = build_program(region, list(x.type.symbols), [], backend).driver
     bodies = [step.body for step in driver.steps if isinstance(step, Repeat)]
     works = [step.kernel.work for body in bodies for step in body if isinstance(step, Launch)]
     assert works and all(isinstance(work, int) for work in works)

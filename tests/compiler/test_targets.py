@@ -7,10 +7,11 @@ import pytest
 
 import samediff
 from samediff.compiler.cpu import target as targets
-from samediff.compiler.cpu.target import Target
+from samediff.compiler.cpu.backend import CpuBackend
 from samediff.compiler.llvm.builder import KernelBuilder
 from samediff.compiler.llvm.objects import assembly_of
-from samediff.compiler.passes.lowering import Settings, lower
+from samediff.compiler.llvm.target import Target
+from samediff.compiler.passes.lowering import lower
 from samediff.compiler.program import build_program
 from samediff.core.dtypes import FLOAT32
 from samediff.graph.task import Task
@@ -26,12 +27,12 @@ TARGETS = [
 @pytest.mark.parametrize(
     ("target", "multiply_add", "sums"), TARGETS, ids=["neon", "avx512", "avx2"]
 )
-def test_the_tile_fills_the_vector_registers(target, multiply_add, sums):
+def test_the_micro_kernel_fills_the_vector_registers(target, multiply_add, sums):
     graph = samediff.SameDiff()
     x = graph.placeholder("x", (1, 64, 16, 16))
     y = graph.nn.softmax(Convolution()(x, np.ones((64, 64, 3, 3))))
-    region = lower(Task((y,)), {x: x.type}, Settings(target, False))
-    kernels = [step.kernel for step in build_program(region, [], [], target).driver.launches]
+    region = lower(Task((y,)), {x: x.type}, backend := CpuBackend(target))
+    kernels = [step.kernel for step in build_program(region, [], [], backend).driver.launches]
 
     assert all(assembly_of(kernel.function) for kernel in kernels)
     (_, tile), _ = next(kernel for kernel in kernels if kernel.kind == "winograd").function.callees

@@ -21,10 +21,11 @@ from samediff.backends.reference import ReferenceExecutable
 from samediff.backends.specialisation import Specialisation, inputs_to_pin, specialise
 from samediff.backends.workspace import Workspace
 from samediff.compiler.cache import ProgramEntry
+from samediff.compiler.cpu.backend import CpuBackend
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
 from samediff.compiler.cpu.target import current_target
-from samediff.compiler.passes.lowering import Settings, lower
+from samediff.compiler.passes.lowering import lower
 from samediff.compiler.program import build_program
 from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError, SameDiffError, ShapeError
@@ -56,7 +57,7 @@ class CompiledExecutable:
     ) -> None:
         self.task, self._options, self._lock = task, options, lock
         self._graph_versions = {y.graph.handle: y.graph.version for y in task.results}
-        self._settings = Settings(current_target(), task.training)
+        self._backend = CpuBackend(current_target())
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
         self._changing = [x.weight for x in task.new_values if x.weight is not None]
         self._pinned: frozenset[int] = frozenset()
@@ -138,17 +139,18 @@ class CompiledExecutable:
         """Add a program, or else pin the inputs whose values it needs."""
         self._require_unedited()
         key, kinds, sizes = specialisation
-        entry = ProgramEntry(self.task, kinds, self._settings)
+        entry = ProgramEntry(self.task, kinds, self._backend)
         if (program := entry.read()) is None:
             try:
-                region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._settings)
+                region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._backend)
             except SameDiffError as error:
                 self._raise_cause(values, run_number, error)
             if more := inputs_to_pin(region, values) - self._pinned:
                 self._pinned |= more
                 return
-            target, recompute = self._settings.target, self.task.recompute
-            program = build_program(region, list(sizes), self._changing, target, recompute)
+            program = build_program(
+                region, list(sizes), self._changing, self._backend, self.task.recompute
+            )
             entry.write(program)
         loaded = Loaded(program, self._changing, self._threads, self.task.training, self._lock)
         _remember(self._programs, key, loaded, _MOST_PROGRAMS)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from samediff.backends.allocation import aligned_bytes
 from samediff.compiler.cpu.runtime.pool import POOL, parallel_for
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.llvm.builder import Function, KernelBuilder
 from samediff.compiler.llvm.linking import address_of
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer
 from samediff.core.dtypes import FLOAT32, INT64
 

@@ -17,8 +17,9 @@ from samediff.formats.files import replacing
 
 if TYPE_CHECKING:
     from samediff.backends.limits import Limits
-    from samediff.compiler.cpu.target import Target
-    from samediff.compiler.ir.steps import HostStep, Launch
+    from samediff.compiler.cpu.kernel import Launch
+    from samediff.compiler.ir.steps import HostStep
+    from samediff.compiler.llvm.target import Target
     from samediff.compiler.program import Program
 
 # Each step of a run, with the time at which it ended.
@@ -30,7 +31,7 @@ _FREE_OPS = {"reshape", "permute", "broadcast_to", "literal", "sizes", "rowmajor
 
 @dataclass(frozen=True)
 class PlanStep:
-    """`kind` is the generator that wrote a kernel, or "host" for a step that runs in NumPy.
+    """`kind` is the family of a kernel, or "host" for a step that runs in NumPy.
 
     `multiply_adds` are those of matrix products. `bytes` is the whole size of the tensors that it
     reads and writes. All figures are for one run; counts are None where they depend on the data.
@@ -126,13 +127,16 @@ def plan_from(
         total = sizes(each) * turns[step]
         return total if isinstance(total, int) else None
 
+    def is_taken(step: Launch) -> bool:
+        """Of a kernel's variants, those that these sizes do not choose have no items."""
+        return not step.continues or sizes(step.kernel.items) != 0
+
     def kernel(step: Launch) -> PlanStep:
         counts = count(step, step.kernel.multiply_adds), count(step, step.kernel.bytes)
-        working = (name for name, op in zip(step.sources, step.ops) if op not in _FREE_OPS)
-        nodes = tuple(dict.fromkeys(working)) or (step.origin,)
-        return PlanStep(
-            step.kernel.kind, step.origin, work(step.ops), seconds(step), *counts, nodes
-        )
+        node, ops, sources = step.origin
+        working = (name for name, op in zip(sources, ops) if op not in _FREE_OPS)
+        nodes = tuple(dict.fromkeys(working)) or (node,)
+        return PlanStep(step.kernel.kind, node, work(ops), seconds(step), *counts, nodes)
 
     def host_step(step: HostStep) -> PlanStep:
         return PlanStep(
@@ -140,7 +144,7 @@ def plan_from(
         )
 
     return Plan(
-        tuple(map(kernel, program.driver.launches)),
+        tuple(kernel(step) for step in program.driver.launches if is_taken(step)),
         tuple(map(host_step, program.driver.host_steps)),
         program.target,
         threads,

@@ -16,10 +16,10 @@ from samediff.compiler.cpu.driver import Driver
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.entry import entry_for
 from samediff.compiler.cpu.runtime.pool import POOL
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.steps import Boxed, HostStep, Linked, Place
 from samediff.compiler.llvm.linking import address_of
+from samediff.compiler.llvm.target import Target
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array
 from samediff.core.errors import ShapeError

@@ -22,9 +22,10 @@ from typing import Any, cast
 import ml_dtypes
 import numpy as np
 
-from samediff.compiler.ir.buffers import THREADS
+from samediff.compiler.backend import Backend
+from samediff.compiler.ir.buffers import RUN_NUMBER, THREADS
+from samediff.compiler.ir.printing import is_dumping
 from samediff.compiler.llvm import disk_cache
-from samediff.compiler.passes.lowering import RUN_NUMBER, Settings
 from samediff.compiler.program import Program
 from samediff.core.types import ValueType
 from samediff.graph.contract import registry
@@ -40,7 +41,7 @@ _KNOWN_PACKAGES = ("samediff", "numpy", "ml_dtypes", "builtins")
 class ProgramEntry:
     """The place in the cache of one task, for inputs of these types."""
 
-    def __init__(self, task: Task, kinds: Sequence[ValueType], settings: Settings) -> None:
+    def __init__(self, task: Task, kinds: Sequence[ValueType], backend: Backend) -> None:
         weights = {x: cast(Weight, x.weight) for x in task.stored}
         # What a program refers to but does not own.
         self._outside = [THREADS, RUN_NUMBER, *weights.values()]
@@ -51,7 +52,7 @@ class ProgramEntry:
             [(x.name, kind) for x, kind in zip(task.inputs, kinds)],
             [(x.name, w, weight_type(w, x.variable_type)) for x, w in weights.items()],
             (len(task.outputs), [len(group) for group in task.updates], task.recompute),
-            settings,
+            (backend, task.training),
             # Its schemas define some ops, and it is loaded wherever a graph has one of those.
             getattr(sys.modules.get("onnx"), "__version__", None),
         )
@@ -61,7 +62,7 @@ class ProgramEntry:
                 self._key = hashlib.sha256(compiler + outline).hexdigest()
 
     def read(self) -> Program | None:
-        if self._key is None or (content := disk_cache.read(self._key)) is None:
+        if self._key is None or is_dumping() or (content := disk_cache.read(self._key)) is None:
             return None
         unpickler = _Unpickler(zlib.decompress(content), self._outside)
         return cast(Program, unpickler.load())

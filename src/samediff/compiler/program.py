@@ -1,6 +1,6 @@
 """The compiler's entry, and its product.
 
-lower -> fuse -> generate kernels -> plan memory -> write the driver -> link
+lower -> hoist -> fuse -> kernel specs and layouts -> schedule -> emit -> plan memory -> link
 """
 
 from __future__ import annotations
@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from samediff.compiler.cpu.backend import CpuBackend
 from samediff.compiler.cpu.driver import Driver
 from samediff.compiler.cpu.preparation import Preparation, build_preparation
-from samediff.compiler.cpu.target import Target
-from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.buffers import RUN_NUMBER, Buffer
 from samediff.compiler.ir.ops import Region
-from samediff.compiler.ir.steps import Boxed, Keep, OpStep, Place, Step, all_steps
-from samediff.compiler.passes.lowering import RUN_NUMBER
+from samediff.compiler.ir.steps import Boxed, Keep, OpStep, Place, Step, all_steps, with_computes
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.schedule.order import Scheduler
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
@@ -48,12 +48,14 @@ def build_program(
     region: Region,
     symbols: Sequence[Symbol],
     changing: Sequence[Weight],
-    target: Target,
+    backend: CpuBackend,
     recompute: bool = False,
 ) -> Program:
     """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits."""
-    scheduler = Scheduler(target, [*symbols, RUN_NUMBER], changing)
+    scheduler = Scheduler(backend, [*symbols, RUN_NUMBER], changing)
     inputs, steps = scheduler.program(region, recompute)
+    emit, target = backend.emitter(), backend.target
+    steps, preparation = with_computes(steps, emit), with_computes(scheduler.preparation, emit)
     outputs = [scheduler.places[y] for y in region.results]
     allocated = [
         y for y in outputs if isinstance(y, Buffer) and symbols_in(*y.shape) <= set(symbols)
@@ -66,7 +68,7 @@ def build_program(
             buffer: scheduler.weights[buffer] for buffer in buffers if buffer in scheduler.weights
         }
 
-    read, made = _buffers_in(steps), _buffers_in(scheduler.preparation)
+    read, made = _buffers_in(steps), _buffers_in(preparation)
     weights, sources = weights_in(read), weights_in(made)
     shared = set(read) - set(weights)
     prepared = [buffer for buffer in made if buffer in shared]
@@ -81,9 +83,7 @@ def build_program(
         allocated,
         weights,
         {place: weight for place, weight in scheduler.weights.items() if isinstance(place, Boxed)},
-        build_preparation(target, scheduler.preparation, sources, prepared, stored)
-        if prepared
-        else None,
+        build_preparation(target, preparation, sources, prepared, stored) if prepared else None,
     )
 
 

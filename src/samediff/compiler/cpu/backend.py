@@ -1,116 +1,117 @@
-"""Hands each kind of product to its generator, with its operands and its epilogue."""
+"""The CPU back end: the rules that choose its kernels, and the emitter of each kind of spec."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import cast
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+from samediff.compiler.cpu.attention.tiled import emit_tiled
 from samediff.compiler.cpu.depthwise.emitter import (
-    DepthwiseConvolution,
-    depthwise_gradient_kernel,
-    depthwise_kernel,
+    DepthwiseGradientSpec,
+    DepthwiseSpec,
+    emit_depthwise,
+    emit_depthwise_gradient,
 )
-from samediff.compiler.cpu.gemm.blocked import Contraction, can_read_in_place, contraction_kernel
-from samediff.compiler.cpu.gemm.small_k import is_shallow, shallow_kernel
-from samediff.compiler.cpu.images import Images
-from samediff.compiler.cpu.kernel import Kernel
-from samediff.compiler.cpu.loops.epilogue import Epilogue
-from samediff.compiler.cpu.winograd.convolution import WinogradConvolution, winograd_kernel
+from samediff.compiler.cpu.depthwise.lowering import lower_depthwise
+from samediff.compiler.cpu.gemm.blocked import emit_blocked_gemm
+from samediff.compiler.cpu.gemm.convolutions import lower_narrow_convolution, lower_to_implicit_gemm
+from samediff.compiler.cpu.gemm.lowering import lower_contraction
+from samediff.compiler.cpu.gemm.small_k import emit_small_k_gemm
+from samediff.compiler.cpu.gemm.spec import BlockedGemmSpec, SmallKGemmSpec
+from samediff.compiler.cpu.kernel import Kernel, Launch
+from samediff.compiler.cpu.loops.emitter import emit_loops
+from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
+from samediff.compiler.cpu.loops.operations import has_machine_code
+from samediff.compiler.cpu.winograd.convolution import WinogradSpec, emit_winograd
+from samediff.compiler.cpu.winograd.lowering import lower_to_winograd
 from samediff.compiler.cpu.winograd.weight_gradient import (
-    WinogradGradient,
-    winograd_gradient_kernel,
+    WinogradGradientSpec,
+    emit_winograd_gradient,
 )
-from samediff.compiler.ir.buffers import Buffer, flat_index
-from samediff.compiler.ir.expressions import Accumulated, Expr, Load, Store
-from samediff.compiler.ir.ops import (
-    Depthwise,
-    DepthwiseSums,
-    RowMajor,
-    TiledContract,
-    Winograd,
-    WinogradSums,
-)
-from samediff.compiler.passes.elements import (
-    Elements,
-    Index,
-    before_views,
-    loop_index,
-    loop_symbols,
-    through_views,
-)
-from samediff.compiler.passes.layout import buffer_for
-from samediff.compiler.passes.spec_builder import Filler
-from samediff.core.sizes import coefficient_of
-from samediff.graph.variable import Node, SDVariable
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.specs import KernelSpec, LoopSpec, TiledSpec, Variants
+from samediff.compiler.ir.steps import Compute, Step
+from samediff.compiler.llvm.storage import is_native
+from samediff.compiler.llvm.target import Target
+from samediff.core.dtypes import DataType
+from samediff.ops.nn.convolution import Convolve, ConvolveWeightGradient
+from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.transforms.rewriting import Rule
+
+EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
+    LoopSpec: emit_loops,
+    BlockedGemmSpec: emit_blocked_gemm,
+    SmallKGemmSpec: emit_small_k_gemm,
+    WinogradSpec: emit_winograd,
+    WinogradGradientSpec: emit_winograd_gradient,
+    DepthwiseSpec: emit_depthwise,
+    DepthwiseGradientSpec: emit_depthwise_gradient,
+}
 
 
-def anchored(filler: Filler, node: Node, anchor: Node, views: Sequence[Node]) -> Buffer:
-    """The result of `node`, computed in the epilogue of the product that is its `anchor`."""
-    y, product = node.outputs[0], anchor.outputs[0]
-    index = filler.slab.index(product.dims)
-    result = Accumulated(product.dtype, index)
-    elements = Elements(filler.buffers, {product: result})
+@dataclass(frozen=True)
+class CpuBackend:
+    target: Target
 
-    def value_at(place: Index) -> Expr:
-        return elements.at(y, place) if node is anchor else elements.computed(node, place)
+    def rules(self, training: bool) -> Sequence[Rule]:
+        """For each op, the first that accepts it chooses the kernel."""
+        target, convolutions = self.target, (Convolve, ConvolveWeightGradient)
+        return [
+            share_out_reduction,
+            reduce_in_blocks,
+            Rule(convolutions, functools.partial(lower_to_winograd, target, training)),
+            Rule(convolutions, functools.partial(lower_depthwise, target)),
+            Rule((Convolve,), functools.partial(lower_narrow_convolution, target)),
+            Rule(convolutions, functools.partial(lower_to_implicit_gemm, target)),
+            Rule((Contract,), functools.partial(lower_contraction, target)),
+        ]
 
-    probe, place = loop_index(y.dims), through_views(index, views)
-    order = flat_index(before_views(probe, views), product.dims)
-    buffer = buffer_for(y, probe, None if isinstance(node.op, RowMajor) else order)
-    buffer = filler.room.holding(buffer)
-    statement = Store(y.dtype, buffer, buffer.offset(place), (value_at(place),))
-    generate = {Winograd: _winograd, Depthwise: _depthwise, TiledContract: _contraction}
-    filler.kernels.append(generate[type(anchor.op)](filler, anchor, Epilogue(result, statement)))
-    return buffer
+    def holds(self, dtype: DataType) -> bool:
+        return is_native(dtype)
 
+    def computes(self, op: Elementwise, dtype: DataType) -> bool:
+        return has_machine_code(op, dtype)
 
-def partial_sums(filler: Filler, node: Node) -> Buffer:
-    op, (y,) = node.op, node.outputs
-    images, gradients = (_images(filler, x) for x in node.inputs)
-    operands = images, gradients, (sums := Buffer.row_major(y.dtype, y.dims))
-    if isinstance(op, WinogradSums):
-        c = WinogradGradient(op.tile, op.patches, *operands)
-        kernel = filler.once(winograd_gradient_kernel, c)
-    else:
-        strips = cast(DepthwiseSums, op).strips
-        kernel = filler.once(depthwise_gradient_kernel, filler.target, strips, *operands)
-    filler.kernels.append(kernel)
-    return sums
+    def emitter(self) -> Callable[[Compute], Sequence[Step]]:
+        return _Emitter(self.target).launches
 
 
-def _images(filler: Filler, x: SDVariable) -> Images:
-    index = loop_index(x.dims)
-    element, (channel,) = Elements(filler.buffers).at(x, index), loop_symbols(index[-1:])
-    if not isinstance(element, Load) or coefficient_of(element.offset, channel) != 1:
-        element = Load(x.dtype, filler.row_major(x), flat_index(index, x.dims))
-    return Images(element, index, x.dims)
+class _Emitter:
+    """Writes a kernel once, however many layers of a network repeat it."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._written: dict[Hashable, tuple[list[Kernel], list[Buffer]]] = {}
+
+    def launches(self, step: Compute) -> list[Launch]:
+        substitutes = dict(zip(step.spec.buffers, step.buffers))
+        kernels = (_on(kernel, substitutes) for kernel in self._kernels(step.spec))
+        return [Launch(x, step.origin, step.continues or i > 0) for i, x in enumerate(kernels)]
+
+    def _kernels(self, spec: KernelSpec) -> list[Kernel]:
+        key, buffers = spec.outline
+        if key not in self._written:
+            self._written[key] = self._emitted(spec), buffers
+        kernels, earlier = self._written[key]
+        return [_on(kernel, dict(zip(earlier, buffers)), renews=True) for kernel in kernels]
+
+    def _emitted(self, spec: KernelSpec) -> list[Kernel]:
+        if isinstance(spec, Variants):
+            return [x.times(taken) for each, taken in spec.choices for x in self._kernels(each)]
+        if isinstance(spec, TiledSpec):
+            stages = [kernel for stage in spec.stages for kernel in self._kernels(stage)]
+            return [emit_tiled(self._target, spec, stages)]
+        return [EMITTERS[type(spec)](self._target, spec)]
 
 
-def _winograd(filler: Filler, anchor: Node, epilogue: Epilogue) -> Kernel:
-    op, (x, weights, taps) = cast(Winograd, anchor.op), anchor.inputs
-    operands = _images(filler, x), filler.row_major(weights), filler.row_major(taps), op.columns
-    c = WinogradConvolution(op.tile, op.patches, *operands, epilogue)
-    return filler.once(winograd_kernel, c)
+def _on(kernel: Kernel, others: Mapping[Buffer, Buffer], renews: bool = False) -> Kernel:
+    """The same code on other buffers. The rest are scratch, which it `renews` for each launch."""
 
+    def counterpart(x: Buffer) -> Buffer:
+        return others.get(x) or (replace(x) if renews else x)
 
-def _depthwise(filler: Filler, anchor: Node, epilogue: Epilogue) -> Kernel:
-    op, (x, weights) = cast(Depthwise, anchor.op), anchor.inputs
-    operands = _images(filler, x), filler.row_major(weights), epilogue
-    return filler.once(depthwise_kernel, DepthwiseConvolution(filler.target, op.strips, *operands))
-
-
-def _contraction(filler: Filler, anchor: Node, epilogue: Epilogue) -> Kernel:
-    op, (a, packed) = cast(TiledContract, anchor.op), anchor.inputs
-    index = epilogue.result.index
-    terms = loop_index(a.dims[a.ndim - op.summed_axes :])
-    left = Elements(filler.buffers).at(a, index[:-1] + terms)
-    if not can_read_in_place(left, loop_symbols(terms)):
-        copy = filler.slab.holding(Buffer.row_major(a.dtype, a.dims))
-        filler.fill(copy, filler.slab.index(a.dims), filler.reader(a))
-        left = Load(a.dtype, copy, copy.offset(index[:-1] + terms))
-    batch, rows = loop_symbols(index[: op.batch_axes]), loop_symbols(index[op.batch_axes : -1])
-    (column,) = loop_symbols(index[-1:])
-    corner = index[: op.batch_axes] + (0,) * (packed.ndim - op.batch_axes)
-    operands = cast(Load, left), cast(Load, Elements(filler.buffers).at(packed, corner))
-    c = Contraction(op.tile, batch, rows, loop_symbols(terms), column, *operands, epilogue)
-    return filler.once(shallow_kernel if is_shallow(c) else contraction_kernel, c)
+    arguments = (counterpart(x) if isinstance(x, Buffer) else x for x in kernel.arguments)
+    return replace(kernel, arguments=tuple(arguments))

@@ -1,4 +1,4 @@
-"""Channels-last images, as the generators for windows read them."""
+"""Channels-last images, as the kernels for windows read them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.ir.buffers import flat_index
 from samediff.compiler.ir.expressions import Load
+from samediff.compiler.ir.indexing import loop_index, loop_symbols
+from samediff.compiler.ir.specs import Operands
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.core.sizes import Shape, Size, Symbol, as_symbol
+from samediff.core.sizes import Shape, Size, Symbol, as_symbol, coefficient_of
+from samediff.graph.variable import SDVariable
 
 
 class Images(NamedTuple):
@@ -18,6 +22,14 @@ class Images(NamedTuple):
     element: Load
     place: Shape
     shape: Shape
+
+    @classmethod
+    def of(cls, operands: Operands, x: SDVariable) -> Images:
+        index = loop_index(x.dims)
+        element, (channel,) = operands.element(x, index), loop_symbols(index[-1:])
+        if not isinstance(element, Load) or coefficient_of(element.offset, channel) != 1:
+            element = Load(x.dtype, operands.row_major(x), flat_index(index, x.dims))
+        return cls(element, index, x.dims)
 
     @property
     def channels(self) -> int:

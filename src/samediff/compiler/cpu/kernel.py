@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from samediff.compiler.cpu.runtime.frame import ARGUMENTS, FAILED, STATUS
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.ir.buffers import THREADS, Buffer
+from samediff.compiler.ir.specs import KernelSpec
+from samediff.compiler.ir.steps import Origin, Step
 from samediff.compiler.llvm import bounds_checks
-from samediff.compiler.llvm.builder import Function, KernelBuilder
+from samediff.compiler.llvm.bounds_checks import CheckedBuilder
+from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.sizes import size_value
 from samediff.compiler.llvm.storage import memory_type
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64, DataType
 from samediff.core.sizes import Atom, Size, Symbol, ceildiv, symbols_in
@@ -25,10 +28,14 @@ class Kernel:
     function: Function
     arguments: tuple[Buffer | Atom, ...]
     items: Size
-    # About how many simple operations on single elements it takes in all.
+    # As its spec gives them.
     work: Size
-    # Those of its matrix products, without any that only fill a tile.
-    multiply_adds: Size = 0
+    multiply_adds: Size
+
+    def times(self, count: Size) -> Kernel:
+        """One that does nothing where `count` is 0, and is this one where it is 1."""
+        amounts = (self.items * count, self.work * count, self.multiply_adds * count)
+        return Kernel(self.kind, self.function, self.arguments, *amounts)
 
     @property
     def bytes(self) -> Size:
@@ -37,12 +44,25 @@ class Kernel:
         return sum((size for size in sizes if THREADS not in symbols_in(size)), 0)
 
 
+@dataclass(eq=False)
+class Launch(Step):
+    """A `Compute` whose kernel has been written."""
+
+    kernel: Kernel
+    origin: Origin
+    continues: bool
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return [argument for argument in self.kernel.arguments if isinstance(argument, Buffer)]
+
+
 def first_argument(target: Target) -> int:
     """The cell of a kernel's first argument. In the checking mode, its report comes before that."""
     return ARGUMENTS + bounds_checks.REPORT_CELLS * target.checks
 
 
-class KernelWriter(KernelBuilder):
+class KernelWriter(CheckedBuilder):
     """Buffers and sizes become arguments as they are first used.
 
     No name or address gets into the text, so equal kernels are compiled once.
@@ -80,10 +100,11 @@ class KernelWriter(KernelBuilder):
     def report(self, cell: int, value: Value | int) -> None:
         self._frame[cell] = value
 
-    def kernel(self, kind: str, items: Size, work: Size, multiply_adds: Size = 0) -> Kernel:
+    def kernel(self, spec: KernelSpec, items: Size) -> Kernel:
         for memory in self._bounded.values():
             bounds_checks.release(memory)
-        return Kernel(kind, self.finish(), tuple(self._arguments), items, work, multiply_adds)
+        arguments = tuple(self._arguments)
+        return Kernel(spec.kind, self.finish(), arguments, items, spec.work, spec.multiply_adds)
 
     def _within(self, buffer: Buffer, start: Value | int, room: Size) -> Pointer:
         """The part of `buffer` that begins at element `start` and has `room` bytes."""

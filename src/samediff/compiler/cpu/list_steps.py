@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from samediff.compiler.cpu.driver_frame import FrameWriter
 from samediff.compiler.cpu.runtime import linked_lists as linked
 from samediff.compiler.cpu.runtime.frame import ARGUMENTS
 from samediff.compiler.ir.buffers import Buffer
@@ -13,11 +13,8 @@ from samediff.compiler.llvm.values import Value
 from samediff.core.sizes import Size, Symbol, as_symbol, product
 from samediff.ops.control.lists import EmptyList, ListLength, Pop, Push, StackList, UnstackList
 
-if TYPE_CHECKING:
-    from samediff.compiler.cpu.driver import DriverWriter
 
-
-def write_list_step(d: DriverWriter, step: ListStep) -> None:
+def write_list_step(d: FrameWriter, step: ListStep) -> None:
     match step.op, step.inputs, step.outputs:
         case EmptyList(), [], [Linked(result)]:
             d.assign({result: d.k.index(0)})
@@ -48,14 +45,14 @@ def write_list_step(d: DriverWriter, step: ListStep) -> None:
             raise AssertionError(f"{step.op} on {step.inputs} has no machine code")
 
 
-def _pass_shape(d: DriverWriter, shape: Sequence[Size]) -> int:
+def _pass_shape(d: FrameWriter, shape: Sequence[Size]) -> int:
     for position, size in enumerate(shape, ARGUMENTS):
         d.frame[position] = d.size(size)
     return len(shape)
 
 
 def _extended(
-    d: DriverWriter, items: Value, x: Buffer, count: Size, shape: Sequence[Size], borrows: bool
+    d: FrameWriter, items: Value, x: Buffer, count: Size, shape: Sequence[Size], borrows: bool
 ) -> Value:
     content = d.address(x) if borrows else d.call(linked.keep, d.address(x), d.size(x.bytes))
     size = d.size(product(shape) * x.dtype.itemsize)
@@ -63,7 +60,7 @@ def _extended(
 
 
 def _bind_shape(
-    d: DriverWriter, items: Value, shape: Sequence[Size], binds: Sequence[Symbol]
+    d: FrameWriter, items: Value, shape: Sequence[Size], binds: Sequence[Symbol]
 ) -> None:
     """Read the sizes that inference left open off the last element."""
     axes = {s: axis for axis, s in enumerate(map(as_symbol, shape)) if s is not None and s in binds}
@@ -74,7 +71,7 @@ def _bind_shape(
 
 
 def _pop(
-    d: DriverWriter,
+    d: FrameWriter,
     items: Value,
     may_be_empty: bool,
     rest: Symbol,
@@ -99,4 +96,4 @@ def _pop(
     if isinstance(element, Linked):
         d.assign({element.handle: content.value})
     elif isinstance(element, Buffer):
-        d.frame[d.driver.buffer_cells[element]] = content.value
+        d.frame[d.layout.buffer_cells[element]] = content.value

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from samediff.compiler.cpu.driver import Driver
-from samediff.compiler.cpu.target import Target
+from samediff.compiler.cpu.kernel import Launch
 from samediff.compiler.ir.buffers import Buffer
-from samediff.compiler.ir.steps import Conditional, Launch, Step
+from samediff.compiler.ir.steps import Conditional, Step
 from samediff.compiler.llvm.builder import Function
+from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import BOOL
 from samediff.graph.variable import Weight
 

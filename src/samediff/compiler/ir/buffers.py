@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import (
     Shape,
@@ -19,13 +21,15 @@ from samediff.core.sizes import (
     symbols_in,
 )
 
+BYTE: DataType = np.dtype(np.uint8)
 # The number of threads of a run, for memory of which each thread needs its own.
 THREADS = Symbol("threads")
-# Which slab a pipeline is at, along each axis. All use the same, so that they can share kernels.
-SLAB_NUMBERS = tuple(Symbol("slab") for _ in range(6))
+RUN_NUMBER = Symbol("run", signed=True)
+# Which tile a fused kernel is at, along each axis. All use the same, so as to share code.
+TILE_NUMBERS = tuple(Symbol("tile") for _ in range(6))
 # A size that is known only at run time is guessed to be this, in choices that affect only speed.
 _TYPICAL_SIZE = 64
-_GUESSES = {THREADS: 2} | dict.fromkeys(SLAB_NUMBERS, 0)
+_GUESSES = {THREADS: 2} | dict.fromkeys(TILE_NUMBERS, 0)
 
 
 @dataclass(frozen=True, eq=False)

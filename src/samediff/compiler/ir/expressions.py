@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from samediff.compiler.ir.buffers import Buffer
 from samediff.core.dtypes import DataType
-from samediff.core.sizes import Size, Symbol, symbols_in
+from samediff.core.sizes import Size, Symbol, product, symbols_in
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.ops.primitives.reductions import Reduce
+
+# The functions of the C library that have a vector form, for float32.
+VECTOR_FUNCTIONS = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos")
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +77,7 @@ class Store(Load):
 
 @dataclass(frozen=True, eq=False)
 class Accumulated(Expr):
-    """The result of the kernel's own contraction at these indices, which its generator supplies."""
+    """The result of the kernel's own GEMM or convolution at these indices."""
 
     index: tuple[Size, ...]
 
@@ -157,3 +160,28 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
 def extent(axis: Symbol) -> Size:
     assert axis.extent is not None
     return axis.extent
+
+
+def reductions_in(exprs: Sequence[Expr]) -> list[Reduction]:
+    return [expr for expr in walk(exprs) if isinstance(expr, Reduction)]
+
+
+def cost_of(op: Elementwise) -> int:
+    """Roughly how many simple instructions it takes, for one element."""
+    return 1 if op.c_function is None else 16 if op.c_function in VECTOR_FUNCTIONS else 200
+
+
+def work_of(exprs: Sequence[Expr], skipping: Sequence[Expr] = ()) -> Size:
+    """The work of one element, counting a reduction's body once for each of its terms."""
+    total: Size = 0
+    pending, seen = list(exprs), set(skipping)
+    while pending:
+        if (expr := pending.pop()) in seen:
+            continue
+        seen.add(expr)
+        if isinstance(expr, Reduction):
+            total += product(map(extent, expr.axes)) * (work_of([expr.body], skipping) + 1)
+        else:
+            total += cost_of(expr.op) if isinstance(expr, Apply) else 1
+            pending += expr.operands
+    return total

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from samediff.compiler.cpu.depthwise.strips import Strips
-from samediff.compiler.cpu.gemm.inner_loop import Tile
-from samediff.compiler.cpu.winograd.patches import Patches
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands
 from samediff.core.dtypes import DataType
-from samediff.core.sizes import Size, Symbol, ceildiv
+from samediff.core.sizes import Size, Symbol
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
@@ -80,77 +80,30 @@ class Commit(Lowered):
 
 @dataclass(frozen=True)
 class Anchor(Lowered):
-    """An op with a generator of its own, which can apply elementwise ops to what it computes."""
+    """An op with a kernel of its own, whose epilogue takes in the elementwise ops after it."""
+
+    def spec(self, operands: Operands, epilogue: Epilogue, *inputs: Any, **_: Any) -> KernelSpec:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class TiledContract(Anchor):
-    """A `Contract` with one axis of `columns`, and a right operand that is packed for `tile`."""
+class Gemm(Anchor):
+    """A `Contract` with one axis of `columns`, whose right operand is packed.
 
-    tile: Tile
+    Its batch and its rows can be cut into tiles.
+    """
+
     batch_axes: int
     summed_axes: int
     columns: Size
 
-    def infer(self, a: TensorType, packed: TensorType) -> Sequence[ValueType]:
-        return [TensorType(a.dtype, (*a.dims[: a.rank - self.summed_axes], self.columns))]
-
 
 @dataclass(frozen=True)
-class Winograd(Anchor):
-    """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights.
+class Standalone(Lowered):
+    """An op with a kernel of its own, which writes a row-major result and has no epilogue."""
 
-    Its last input is the weights before their transform, for the results that its guard doubts.
-    """
-
-    tile: Tile
-    patches: Patches
-    columns: int
-
-    def infer(self, images: TensorType, *weights: TensorType) -> Sequence[ValueType]:
-        return [TensorType(images.dtype, (*images.dims[:2], *self.patches.counts, self.columns))]
-
-
-@dataclass(frozen=True)
-class Depthwise(Anchor):
-    """Convolves [1, batch, *sizes, channel] images with [*kernel, member, channel] weights."""
-
-    strips: Strips
-
-    def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
-        return [TensorType(images.dtype, (images.dims[1], *self.strips.counts, images.dims[-1]))]
-
-
-@dataclass(frozen=True)
-class PartialSums(Lowered):
-    """From images and the gradient of their convolution, that of its weights in `parts` to add."""
-
-    parts: Size
-
-
-@dataclass(frozen=True)
-class DepthwiseSums(PartialSums):
-    """[part, *kernel, member, channel]."""
-
-    strips: Strips
-
-    def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
-        return [TensorType(grad.dtype, (self.parts, *self.strips.filter_shape, grad.dims[-1]))]
-
-
-@dataclass(frozen=True)
-class WinogradSums(PartialSums):
-    """[group, part, *kernel, channel, column], with whole panels of columns."""
-
-    tile: Tile
-    patches: Patches
-
-    def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
-        kernel, width = self.patches.kernel, self.tile.columns
-        columns = ceildiv(grad.dims[-1], width) * width
-        return [
-            TensorType(grad.dtype, (grad.dims[0], self.parts, *kernel, images.dims[-1], columns))
-        ]
+    def spec(self, operands: Operands, result: Buffer, *inputs: Any, **_: Any) -> KernelSpec:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from samediff.compiler.cpu.kernel import Kernel
 from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.specs import KernelSpec
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import Size, Symbol
 from samediff.graph.contract.op import DynamicCustomOp
@@ -43,26 +43,32 @@ class Step:
         return ()
 
 
-@dataclass(eq=False)
-class Launch(Step):
-    kernel: Kernel
+class Origin(NamedTuple):
+    """Whose work a kernel does: the user's chief `node`, and each op with the node it came from."""
+
+    node: str
     ops: Sequence[str]
-    origin: str
-    # The user's node that each of `ops` came from.
     sources: Sequence[str] = ()
-    # Whether it goes on with the value that the launch before it began.
+
+
+@dataclass(eq=False)
+class Compute(Step):
+    """Runs a kernel. The back end puts steps of its own in the place of this one."""
+
+    spec: KernelSpec
+    origin: Origin
+    # Whether it goes on with the value that the step before it began.
     continues: bool = False
+    # What it uses in the place of the spec's buffers, as a value that is computed again does.
+    substitutes: Sequence[Buffer] = ()
 
     @property
     def buffers(self) -> Sequence[Buffer]:
-        return [argument for argument in self.kernel.arguments if isinstance(argument, Buffer)]
+        return self.substitutes or self.spec.buffers
 
-    def on(self, others: Mapping[Buffer, Buffer]) -> Launch:
-        """The same machine code, with some buffers in the place of others."""
-        arguments = (
-            others.get(x, x) if isinstance(x, Buffer) else x for x in self.kernel.arguments
-        )
-        return replace(self, kernel=replace(self.kernel, arguments=tuple(arguments)))
+    def on(self, others: Mapping[Buffer, Buffer]) -> Compute:
+        """The same kernel, with some buffers in the place of others."""
+        return replace(self, substitutes=[others.get(buffer, buffer) for buffer in self.buffers])
 
 
 @dataclass(eq=False)
@@ -181,3 +187,20 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         for block in step.blocks:
             yield from all_steps(block)
+
+
+def with_computes(steps: Sequence[Step], change: Callable[[Compute], Sequence[Step]]) -> list[Step]:
+    """The steps, with what `change` gives in the place of each `Compute` at any depth."""
+    changed: list[Step] = []
+    for step in steps:
+        match step:
+            case Compute():
+                changed += change(step)
+            case Conditional():
+                then, otherwise = (with_computes(block, change) for block in step.blocks)
+                changed.append(replace(step, then=then, otherwise=otherwise))
+            case Repeat():
+                changed.append(replace(step, body=with_computes(step.body, change)))
+            case _:
+                changed.append(step)
+    return changed

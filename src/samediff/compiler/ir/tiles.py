@@ -1,4 +1,4 @@
-"""Slabs: the parts of large values that a pipeline takes through all its kernels at a time."""
+"""Tiles: the parts of large values that tiled fusion takes through several kernels at a time."""
 
 from __future__ import annotations
 
@@ -6,20 +6,30 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from samediff.compiler.ir.buffers import SLAB_NUMBERS, Buffer
-from samediff.compiler.passes.elements import Index, loop_index
-from samediff.core.sizes import Shape, Size, Symbol, as_symbol, ceildiv, minimum, product
+from samediff.compiler.ir.buffers import TILE_NUMBERS, Buffer
+from samediff.compiler.ir.indexing import Index, loop_index
+from samediff.core.sizes import (
+    Shape,
+    Size,
+    Substitution,
+    Symbol,
+    as_symbol,
+    ceildiv,
+    floordiv,
+    minimum,
+    product,
+)
 
-# The rows of a slab: a multiple of every tile's height, and of an even number of them.
+# The rows of a tile: a multiple of every micro-kernel's MR, and of an even number of them.
 _ROWS = 48
 
 
-class OutsideSlabError(Exception):
-    """A kernel wants an element from another slab, so it cannot be part of a pipeline."""
+class OutsideTileError(Exception):
+    """A kernel wants an element from another tile, so it cannot be a stage of tiled fusion."""
 
 
 @dataclass(frozen=True)
-class Slab:
+class Tile:
     """One position along each of the leading `axes`, or `rows` positions along the last of them.
 
     Without axes, it is the whole value.
@@ -29,8 +39,8 @@ class Slab:
     rows: int = 1
 
     @classmethod
-    def of_rows(cls, axes: Shape) -> Slab:
-        """If their number is known, all slabs have as many rows where they can."""
+    def of_rows(cls, axes: Shape) -> Tile:
+        """If their number is known, all tiles have as many rows where they can."""
         divisors = (n for n in range(2 * _ROWS, _ROWS // 2, -1) if axes[-1] % n == 0)
         return cls(axes, next(divisors, _ROWS))
 
@@ -40,13 +50,13 @@ class Slab:
 
     @property
     def grid(self) -> dict[Symbol, Size]:
-        """The symbols that number the slabs, and how far each goes."""
-        counts = zip(SLAB_NUMBERS, map(ceildiv, self.axes, self.lengths))
+        """The symbols that number the tiles, and how far each goes."""
+        counts = zip(TILE_NUMBERS, map(ceildiv, self.axes, self.lengths))
         return {number: count for number, count in counts if count != 1}
 
     @functools.cached_property
     def corner(self) -> Index:
-        steps = zip(SLAB_NUMBERS, self.lengths)
+        steps = zip(TILE_NUMBERS, self.lengths)
         return tuple(number.size * step if number in self.grid else 0 for number, step in steps)
 
     @functools.cached_property
@@ -60,10 +70,15 @@ class Slab:
     def count(self) -> Size:
         return product(self.grid.values())
 
+    def total(self, each: Size) -> Size:
+        """An amount for all tiles together, from that for the first."""
+        first = Substitution(dict.fromkeys(self.grid, 0))
+        return floordiv(first(each) * product(self.axes), first(self.extents[-1]))
+
     def index(self, shape: Shape) -> Index:
-        """An index that ranges over this slab of a value."""
+        """An index that ranges over this tile of a value."""
         if shape[: len(self.axes)] != self.axes:
-            raise OutsideSlabError
+            raise OutsideTileError
         steps = loop_index((*self.extents, *shape[len(self.axes) :]))
         return (
             *(start + step for start, step in zip(self.corner, steps)),
@@ -71,27 +86,27 @@ class Slab:
         )
 
     def holding(self, whole: Buffer) -> Buffer:
-        """A buffer for this slab alone."""
+        """A buffer for this tile alone."""
         if not self.axes:
             return whole
         if whole.shape[: len(self.axes)] != self.axes:
-            raise OutsideSlabError
+            raise OutsideTileError
         shape = (*self.lengths, *whole.shape[len(self.axes) :])
-        return SlabBuffer(whole.dtype, shape, whole.order, slab=self)
+        return TileBuffer(whole.dtype, shape, whole.order, tile=self)
 
 
-WHOLE = Slab()
+WHOLE = Tile()
 
 
 @dataclass(frozen=True, eq=False)
-class SlabBuffer(Buffer):
+class TileBuffer(Buffer):
     """It is indexed as the whole value is. Each thread has its own."""
 
-    slab: Slab = WHOLE
+    tile: Tile = WHOLE
 
     def offset(self, index: Sequence[Size]) -> Size:
-        steps = [i - start for i, start in zip(index, self.slab.corner)]
-        for step, size in zip(steps, self.slab.extents):
+        steps = [i - start for i, start in zip(index, self.tile.corner)]
+        for step, size in zip(steps, self.tile.extents):
             if step != 0 and ((symbol := as_symbol(step)) is None or symbol.extent != size):
-                raise OutsideSlabError
+                raise OutsideTileError
         return super().offset([*steps, *index[len(steps) :]])

@@ -1,19 +1,15 @@
 """The checking mode: each load and store is compared with the bounds of its own buffer.
 
 An address carries a tag in its top bits, which no system uses. The tag stays with it through
-arithmetic, calls and tables, and names the row of a table that holds its bounds. So generators
+arithmetic, calls and tables, and names the row of a table that holds its bounds. So emitters
 need not know of this mode. An address without a tag, such as the frame's, is taken as it is.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from samediff.compiler.llvm.builder import KernelBuilder, builder_of
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT32, INT64
-
-if TYPE_CHECKING:
-    from samediff.compiler.llvm.builder import KernelBuilder
 
 # The cells of a report. It is empty while the count of bytes is 0.
 BYTES, OFFSET, ROOM, LABEL = range(REPORT_CELLS := 4)
@@ -25,13 +21,22 @@ _IS_TAKEN, _START, _ROOM, _LABEL, _REPORT = range(_ROW := 5)
 _DUMP_CELLS = 4096
 
 
+class CheckedBuilder(KernelBuilder):
+    """For functions that touch tensors. Its loads and stores are checked if its target's are."""
+
+    def accessed(self, memory: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
+        return _checked(self, memory, lanes, mask) if self.target.checks else memory.address
+
+
 def bounded(memory: Pointer, room: Value | int, label: int, report: Pointer) -> Pointer:
     """`memory`, of which only `room` bytes may be touched from now until it is released."""
-    return Pointer(memory.k.call_shared(_tag, [memory, room, label, report], POINTER), memory.dtype)
+    return Pointer(
+        builder_of(memory).call_shared(_tag, [memory, room, label, report], POINTER), memory.dtype
+    )
 
 
 def release(memory: Pointer) -> None:
-    memory.k.call_shared(_release, [memory], INT64)
+    builder_of(memory).call_shared(_release, [memory], INT64)
 
 
 def poison(memory: Pointer, room: Value | int) -> None:
@@ -39,9 +44,9 @@ def poison(memory: Pointer, room: Value | int) -> None:
     memory.k.call("memset", [memory, memory.k.constant(255, INT32), room], POINTER)
 
 
-def checked(memory: Pointer, lanes: int, mask: Value | None) -> Value:
+def _checked(k: KernelBuilder, memory: Pointer, lanes: int, mask: Value | None) -> Value:
     """The address to use in place of `memory`'s. Under a mask, each lane gets one of its own."""
-    k, size = memory.k, memory.dtype.itemsize
+    size = memory.dtype.itemsize
     if mask is None and memory.address.lanes == 1:
         return k.call_shared(_check, [memory, lanes * size], POINTER)
     each = (memory if memory.address.lanes > 1 else memory + k.lane_numbers(lanes)).address
@@ -56,7 +61,7 @@ def _table(k: KernelBuilder) -> None:
 
 
 def _row(tag: Value) -> Pointer:
-    return Pointer(tag.k.call_shared(_table, [], POINTER), INT64) + tag * _ROW
+    return Pointer(builder_of(tag).call_shared(_table, [], POINTER), INT64) + tag * _ROW
 
 
 def _parts(address: Value) -> tuple[Value, Value]:

@@ -12,17 +12,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
-from samediff.compiler.cpu.target import Target
-from samediff.compiler.llvm import bounds_checks
-from samediff.compiler.llvm.values import (
-    POINTER,
-    Number,
-    Pointer,
-    Value,
-    number_text,
-    type_text,
-)
+from samediff.compiler.llvm.target import Target
+from samediff.compiler.llvm.values import POINTER, Number, Pointer, Value, number_text, type_text
 from samediff.core.dtypes import INT64, DataType
 
 ENTRY = "entry_point"
@@ -181,7 +174,7 @@ class KernelBuilder:
 
     def accessed(self, memory: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
         """The address through which these elements are loaded or stored."""
-        return bounds_checks.checked(memory, lanes, mask) if self.target.checks else memory.address
+        return memory.address
 
     def address_of(self, function: Function) -> Value:
         return Value(self, self._declared(function, "void", "()"), POINTER)
@@ -250,6 +243,10 @@ class KernelBuilder:
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
+
+
+def builder_of(x: Value | Pointer) -> KernelBuilder:
+    return cast(KernelBuilder, x.k)
 
 
 @functools.cache

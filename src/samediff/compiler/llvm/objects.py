@@ -14,9 +14,9 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.llvm import disk_cache
 from samediff.compiler.llvm.builder import Function
+from samediff.compiler.llvm.target import Target
 
 # Each takes some megabytes, and parsing stays on one at a time.
 _MOST_THREADS = 6

@@ -6,7 +6,8 @@ integer operations, since LLVM's own conversions may call functions that the pro
 
 import numpy as np
 
-from samediff.compiler.llvm.values import BYTE, Value
+from samediff.compiler.ir.buffers import BYTE
+from samediff.compiler.llvm.values import Value
 from samediff.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DataType
 
 _HALF_BITS = np.dtype(np.uint16)

@@ -6,18 +6,13 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from samediff.core.dtypes import BOOL, INT32, INT64, DataType, extremes
 
-if TYPE_CHECKING:
-    from samediff.compiler.llvm.builder import KernelBuilder
-
 POINTER: DataType = np.dtype("V8")
-BYTE: DataType = np.dtype(np.uint8)
-_INT16: DataType = np.dtype(np.int16)
 Number: TypeAlias = "Value | float"
 
 # Index arithmetic on constants is done here, so that a generator can tell what is fixed.
@@ -52,6 +47,25 @@ def number_text(number: float, dtype: DataType) -> str:
     return "null" if dtype.kind == "V" else str(int(number))
 
 
+class InstructionWriter(Protocol):
+    """What a value needs of the `KernelBuilder` that it belongs to."""
+
+    def constant(self, number: float, dtype: DataType) -> Value: ...
+    def index(self, number: Number) -> Value: ...
+    def pure(self, text: str, dtype: DataType, lanes: int, *operands: Value) -> Value: ...
+    def effect(self, text: str, dtype: DataType, lanes: int = 1) -> Value: ...
+    def statement(self, text: str) -> None: ...
+    def accessed(self, memory: Pointer, lanes: int = 1, mask: Value | None = None) -> Value: ...
+    def call(
+        self,
+        function: str | Value,
+        arguments: Sequence[Value | Pointer | int] = (),
+        dtype: DataType | None = None,
+        lanes: int = 1,
+        pure: bool = False,
+    ) -> Value: ...
+
+
 class Value:
     """The result of an instruction, or a constant. A scalar beside a vector is repeated.
 
@@ -62,7 +76,7 @@ class Value:
 
     def __init__(
         self,
-        k: KernelBuilder,
+        k: InstructionWriter,
         name: str,
         dtype: DataType,
         lanes: int = 1,
@@ -227,16 +241,6 @@ class Value:
             return self.intrinsic("fmuladd", factor, addend)
         return self * factor + addend
 
-    def pair_products(self, other: Value) -> Value:
-        """Reads each int32 as two int16, and sums their products: one instruction on x86."""
-        lanes = 2 * max(self.lanes, other.lanes)
-        a, b = (
-            self.k.pure(f"bitcast {x} to {type_text(_INT16, lanes)}", _INT16, lanes, x)
-            for x in self.matched(other)
-        )
-        products = a.convert(INT32) * b.convert(INT32)
-        return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
-
     def reduced(self, combine: Callable[[Value, Value], Value]) -> Value:
         """All lanes combined, half with half."""
         if (half := self.lanes // 2) == 0:
@@ -276,7 +280,9 @@ class Value:
         return self.cast("trunc" if dtype.itemsize < source.itemsize else "bitcast", dtype)
 
     def bits_as(self, dtype: DataType) -> Value:
-        return self.cast("bitcast", dtype)
+        """The same bits, in as many lanes of `dtype` as they fill."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.k.pure(f"bitcast {self} to {type_text(dtype, lanes)}", dtype, lanes, self)
 
     def cast(self, opcode: str, dtype: DataType) -> Value:
         text = f"{opcode} {self} to {type_text(dtype, self.lanes)}"

@@ -7,6 +7,7 @@ error of the fit itself.
 import math
 from collections.abc import Sequence
 
+from samediff.compiler.llvm.builder import builder_of
 from samediff.compiler.llvm.values import Value, type_text
 from samediff.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
@@ -142,8 +143,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _or_from_library(is_usual: Value, result: Value, name: str, *operands: Value) -> Value:
-    chosen = result.k.variable(result)
-    with result.k.when((~is_usual).any()):
+    chosen = builder_of(result).variable(result)
+    with builder_of(result).when((~is_usual).any()):
         chosen.value = is_usual.select(result, from_library(name, *operands))
     return chosen.value
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from samediff.compiler.cpu.kernel import Kernel
-from samediff.compiler.cpu.loops.emitter import loop_kernel
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.expressions import (
     Constant,
@@ -17,32 +15,34 @@ from samediff.compiler.ir.expressions import (
     extent,
     walk,
 )
-from samediff.compiler.passes.elements import Elements, Index, loop_index, loop_symbols
-from samediff.compiler.passes.spec_builder import Filler
+from samediff.compiler.ir.indexing import Index, loop_index, loop_symbols
+from samediff.compiler.ir.specs import LoopSpec
+from samediff.compiler.passes.elements import Elements
+from samediff.compiler.passes.spec_builder import SpecBuilder
 from samediff.core.dtypes import BOOL
 from samediff.graph.variable import SDVariable
 
 
-def commit_kernel(
-    filler: Filler, pairs: Sequence[tuple[SDVariable, SDVariable]], changing: set[Buffer]
-) -> Kernel:
-    """The kernel that overwrites stored values, once the filler's have run."""
-    index, elements = loop_index(pairs[0][0].dims), Elements(filler.buffers)
+def commit_spec(
+    builder: SpecBuilder, pairs: Sequence[tuple[SDVariable, SDVariable]], changing: set[Buffer]
+) -> LoopSpec:
+    """The kernel that overwrites stored values, once the builder's have run."""
+    index, elements = loop_index(pairs[0][0].dims), Elements(builder.buffers)
     stores = []
-    own = {filler.buffers[stored]: filler.buffers[stored].offset(index) for stored, _ in pairs}
-    can_fail = not _tried_first(filler, [elements.at(new, index) for _, new in pairs], index)
+    own = {builder.buffers[stored]: builder.buffers[stored].offset(index) for stored, _ in pairs}
+    can_fail = not _tried_first(builder, [elements.at(new, index) for _, new in pairs], index)
     for stored, new in pairs:
-        buffer, value = filler.buffers[stored], elements.at(new, index)
+        buffer, value = builder.buffers[stored], elements.at(new, index)
         loads = [x for x in walk([value]) if isinstance(x, Load) and x.buffer.owner in changing]
         if can_fail or any(own.get(load.buffer.owner) != load.offset for load in loads):
             # It reads what may be overwritten by then, so it is computed beforehand.
-            filler.fill(copy := Buffer.row_major(new.dtype, new.dims), index, filler.reader(new))
+            builder.fill(copy := Buffer.row_major(new.dtype, new.dims), index, builder.reader(new))
             value = Load(new.dtype, copy, copy.offset(index))
         stores.append(Store(stored.dtype, buffer, own[buffer], (value,)))
-    return filler.once(loop_kernel, filler.target, loop_symbols(index), stores)
+    return LoopSpec(loop_symbols(index), stores)
 
 
-def _tried_first(filler: Filler, values: Sequence[Expr], index: Index) -> bool:
+def _tried_first(builder: SpecBuilder, values: Sequence[Expr], index: Index) -> bool:
     """Add kernels that fail if an index from data in `values` would, if that is easily done."""
     parts = list(walk(values))
     lookups = [x for x in parts if isinstance(x, Indexed)]
@@ -55,5 +55,5 @@ def _tried_first(filler: Filler, values: Sequence[Expr], index: Index) -> bool:
         axes = [s for s in loop_symbols(index) if s in trial.symbols]
         flags = Buffer.row_major(BOOL, tuple(map(extent, axes)))
         store = Store(BOOL, flags, flags.offset([s.size for s in axes]), (trial,))
-        filler.add_loops(axes, [store])
+        builder.specs.append(LoopSpec(axes, [store]))
     return True

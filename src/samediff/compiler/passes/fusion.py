@@ -11,32 +11,12 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from samediff.compiler.ir.ops import Anchor, Commit, PartialSums, Sizes, Stored
+from samediff.compiler.passes.primitives import Pattern, pattern_of, primitive_of
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.primitives import sources
 from samediff.ops.primitives.arithmetic import Multiply, Subtract
-from samediff.ops.primitives.elementwise import Elementwise
-from samediff.ops.primitives.gather_scatter import Gather, Scatter
-from samediff.ops.primitives.padding import PadConstant
-from samediff.ops.primitives.reductions import Cumulative, Reduce
-from samediff.ops.primitives.shapes import BroadcastTo, Permute, Reshape
-from samediff.ops.primitives.slicing import Concat, Slice
-from samediff.ops.primitives.windows import Fold, Unfold
-
-VIEWS = (
-    Reshape,
-    Permute,
-    BroadcastTo,
-    Slice,
-    PadConstant,
-    Unfold,
-    sources.Iota,
-    Sizes,
-    sources.Literal,
-)
-# The ops whose kernels come from the loop generator, and so can compute their inputs on the way.
-LOOPED = (*VIEWS, Elementwise, Reduce, Cumulative, Fold, Gather, Scatter, Concat, Stored, Commit)
+from samediff.ops.primitives.reductions import Reduce
+from samediff.ops.primitives.shapes import BroadcastTo
 
 # Bounds on one kernel, which keep its code small and Python's recursion shallow.
 _MOST_OPS = 96
@@ -81,54 +61,55 @@ class Group:
 
 
 def fuse(
-    nodes: Sequence[Node], on_host: Container[Node], pace: Callable[[Node], int]
+    nodes: Sequence[Node], on_host: Container[Node], level: Callable[[Node], int]
 ) -> dict[Node, Group]:
-    """The nodes that become steps of the program. Every other is computed inside those.
+    """The nodes that become steps of the program, in order. Every other is computed inside those.
 
-    `pace` ranks how often a node's result changes. One that changes less often than its reader is
+    `level` ranks how often a node's result changes. One that changes less often than its reader is
     stored, so that it is computed less often too.
     """
     groups: dict[Node, Group] = {}
     uses: dict[SDVariable, set[Use | Need]] = defaultdict(set)
     for node in reversed(nodes):
+        row = primitive_of(node.op)
         found = set[Use | Need]().union(*(uses.pop(y, ()) for y in node.outputs))
-        if node not in on_host and found and _can_join(node, found, groups, pace):
+        if node not in on_host and found and _can_join(node, found, groups, level):
             for use in found:
                 if isinstance(use, Use):
                     _join(node, use, groups[use.root])
         else:
-            groups[node] = Group(anchor=node if isinstance(node.op, Anchor) else None)
-            groups[node].has_reductions = isinstance(node.op, Reduce | Fold)
+            groups[node] = Group(anchor=node if row.pattern is Pattern.ANCHOR else None)
+            groups[node].has_reductions = row.pattern is Pattern.REDUCTION
             found = {Use(node)}
         for position, x in enumerate(node.inputs):
-            if node in on_host or not isinstance(node.op, LOOPED):
-                uses[x].add("strided" if isinstance(node.op, Anchor | PartialSums) else "dense")
+            if node in on_host or not row.fuses_inputs:
+                uses[x].add("strided" if row.reads_views and node not in on_host else "dense")
             elif position not in node.op.size_inputs:
                 uses[x].update(_passed(node, position, use) for use in found)
-    return groups
+    return dict(reversed(groups.items()))
 
 
 def _can_join(
-    node: Node, uses: set[Use | Need], groups: dict[Node, Group], pace: Callable[[Node], int]
+    node: Node, uses: set[Use | Need], groups: dict[Node, Group], level: Callable[[Node], int]
 ) -> bool:
-    op = node.op
+    op, pattern = node.op, pattern_of(node)
     if "dense" in uses:
         return False
-    if isinstance(op, VIEWS):
+    if pattern is Pattern.VIEW:
         return all(_has_room_for(node, use) for use in uses if isinstance(use, Use))
     if len(uses) > 1 and (
         _is_standardising(node) or (len(uses) <= _MOST_REPEATS and _is_cheaper_to_repeat(node))
     ):
-        return all(_can_join(node, {use}, groups, pace) for use in uses)
+        return all(_can_join(node, {use}, groups, level) for use in uses)
     (use, *others), y = uses, node.outputs[0]
     if others or not isinstance(use, Use) or use.frequency == "repeatedly":
         return False
     group = groups[use.root]
-    if group.size >= _MOST_OPS or pace(node) < pace(use.root):
+    if group.size >= _MOST_OPS or level(node) < level(use.root):
         return False
-    if isinstance(op, Elementwise | Gather):
-        return use.frequency == "once" or isinstance(op, Elementwise)
-    if group.anchor is not None or isinstance(use.root.op, Commit):
+    if pattern in (Pattern.ELEMENTWISE, Pattern.GATHER):
+        return use.frequency == "once" or pattern is Pattern.ELEMENTWISE
+    if group.anchor is not None or pattern_of(use.root) is Pattern.COMMIT:
         return False
     if use.frequency == "per row":
         is_row_reduction = (
@@ -141,12 +122,12 @@ def _can_join(
             and not group.has_reductions
             and group.row_reductions < _MOST_ROW_REDUCTIONS
         )
-    if isinstance(op, Reduce | Fold):
-        around = sum(isinstance(outer.op, Reduce | Fold) for outer, _ in use.path)
+    if pattern is Pattern.REDUCTION:
+        around = sum(pattern_of(outer) is Pattern.REDUCTION for outer, _ in use.path)
         return not group.row_reductions and around < _MOST_NESTED_REDUCTIONS
-    is_one_to_one = all(isinstance(view.op, Reshape | Permute) for view, _ in use.path)
+    is_one_to_one = all(primitive_of(view.op).is_bijective for view, _ in use.path)
     return (
-        isinstance(op, Anchor)
+        pattern is Pattern.ANCHOR
         and is_one_to_one
         and not (group.has_reductions or group.row_reductions)
     )
@@ -170,7 +151,7 @@ def _is_cheaper_to_repeat(node: Node | None) -> bool:
     That is how an activation's gradient finds what the forward pass computed on the way.
     """
     for _ in range(_LONGEST_REPEATED):
-        if node is None or not isinstance(node.op, Elementwise):
+        if node is None or pattern_of(node) is not Pattern.ELEMENTWISE:
             return False
         tensors = {x for x in node.inputs if x.tensor_type.constant is None}
         if len(tensors) != 1 or (x := tensors.pop()).shape != node.outputs[0].shape:
@@ -183,18 +164,19 @@ def _is_cheaper_to_repeat(node: Node | None) -> bool:
 
 def _has_room_for(view: Node, use: Use) -> bool:
     views = [view, *(node for node, _ in use.path)]
-    reshapes = sum(isinstance(node.op, Reshape) for node in views)
+    reshapes = sum(primitive_of(node.op).divides for node in views)
     return len(views) <= _MOST_OPS and reshapes <= _MOST_RESHAPES
 
 
 def _join(node: Node, use: Use, group: Group) -> None:
     group.members.append(node)
-    group.size += not isinstance(node.op, VIEWS)
-    if isinstance(node.op, Anchor):
+    pattern = pattern_of(node)
+    group.size += pattern is not Pattern.VIEW
+    if pattern is Pattern.ANCHOR:
         group.anchor, group.views = node, tuple(view for view, _ in use.path)
-    elif isinstance(node.op, Reduce) and use.frequency == "per row":
+    elif pattern is Pattern.REDUCTION and use.frequency == "per row":
         group.row_reductions += 1
-    elif isinstance(node.op, Reduce | Fold):
+    elif pattern is Pattern.REDUCTION:
         group.has_reductions = True
 
 
@@ -202,26 +184,21 @@ def _passed(node: Node, position: int, use: Use | Need) -> Use | Need:
     """How a use of `node` reads one of its inputs."""
     if not isinstance(use, Use):
         return use
-    op, x = node.op, node.inputs[position]
-    if isinstance(op, Stored | Commit):
+    row, x = primitive_of(node.op), node.inputs[position]
+    if row.pattern in (Pattern.COPY, Pattern.COMMIT):
         return use
     y = node.outputs[0]
-    if isinstance(op, Elementwise | BroadcastTo):
+    if row.pattern is Pattern.ELEMENTWISE or isinstance(node.op, BroadcastTo):
         if x.shape == y.shape:
             return use
         is_row = use == Use(use.root) and x.shape == (*y.dims[:-1], 1)
-        if is_row and isinstance(use.root.op, Elementwise | Stored):
+        if is_row and pattern_of(use.root) in (Pattern.ELEMENTWISE, Pattern.COPY):
             return Use(use.root, (), "per row")
         repeats = product(x.dims) != product(y.dims)
-    elif isinstance(op, Reduce) and use.frequency == "per row":
+    elif row.pattern is Pattern.REDUCTION and use.frequency == "per row":
         return Use(use.root)
     else:
-        repeats = isinstance(op, Gather) or (isinstance(op, Scatter) and position == 1)
-        if isinstance(op, Unfold):
-            repeats = any(
-                taps > stride or step > 1
-                for taps, stride, step in zip(op.kernel, op.strides, op.dilations)
-            )
+        repeats = row.rereads(node.op, position)
     frequency: Literal["once", "repeatedly"] = (
         "repeatedly" if repeats or use.frequency != "once" else "once"
     )

@@ -1,19 +1,40 @@
-"""Makes the kernels of one fused group."""
+"""Turns one fused group into kernel specs, and gives its result a layout."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import cast
 
-from samediff.compiler.cpu.backend import anchored, partial_sums
-from samediff.compiler.ir.buffers import Buffer, estimate_count
-from samediff.compiler.ir.expressions import Apply, Constant, Guarded, Indexed, Load, Store
-from samediff.compiler.ir.ops import PartialSums, Result, RowMajor
-from samediff.compiler.passes.elements import Elements, loop_index, loop_symbols
+from samediff.compiler.ir.buffers import Buffer, estimate_count, flat_index
+from samediff.compiler.ir.expressions import (
+    Accumulated,
+    Apply,
+    Constant,
+    Guarded,
+    Indexed,
+    Load,
+    Store,
+)
+from samediff.compiler.ir.indexing import loop_index, loop_symbols
+from samediff.compiler.ir.ops import Anchor, Result, RowMajor, Standalone
+from samediff.compiler.ir.specs import Epilogue, LoopSpec, TiledSpec
+from samediff.compiler.ir.tiles import OutsideTileError
+from samediff.compiler.passes.element_rules import through_indices
+from samediff.compiler.passes.elements import Elements
 from samediff.compiler.passes.fusion import Group
-from samediff.compiler.passes.layout import buffer_for, leading_offset, whole_buffer
-from samediff.compiler.passes.row_cache import Keeping, worth_keeping
-from samediff.compiler.passes.spec_builder import Filler
+from samediff.compiler.passes.layout import (
+    before_views,
+    buffer_for,
+    leading_offset,
+    through_views,
+    whole_buffer,
+)
+from samediff.compiler.passes.row_cache import RowCache, worth_caching
+from samediff.compiler.passes.spec_builder import SpecBuilder
+from samediff.compiler.passes.tiled_fusion import Chain
 from samediff.core.sizes import Size, symbols_in
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.primitives.arithmetic import Add, Maximum, Minimum, Multiply
@@ -24,21 +45,40 @@ from samediff.ops.primitives.slicing import Concat
 _COMBINING = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "minimum": Minimum()}
 
 
-class Generator(Filler):
-    """It knows which kernels each kind of group needs."""
-
+class GroupSpecBuilder(SpecBuilder):
     def result_of(self, node: Node, group: Group) -> Buffer:
         if group.anchor is not None:
-            return anchored(self, node, group.anchor, group.views)
-        if isinstance(node.op, Concat):
-            return self._concatenated(node.op, node.inputs, node.outputs[0])
-        if isinstance(node.op, PartialSums):
-            return partial_sums(self, node)
-        if isinstance(node.op, Scatter):
-            return self._scattered(node.op, *node.inputs)
-        if isinstance(node.op, Cumulative):
-            return self._accumulated(node.op, node.inputs[0])
-        y, index = node.outputs[0], self.slab.index(node.outputs[0].dims)
+            return self._anchored(node, group.anchor, group.views)
+        match node.op:
+            case Standalone() as op:
+                buffer = Buffer.row_major(node.outputs[0].dtype, node.outputs[0].dims)
+                self.specs.append(op.spec(self, buffer, *node.inputs))
+                return buffer
+            case Concat() as op:
+                return self._concatenated(op, node.inputs, node.outputs[0])
+            case Scatter() as op:
+                return self._scattered(op, *node.inputs)
+            case Cumulative() as op:
+                return self._accumulated(op, node.inputs[0])
+        return self._looped(node, group)
+
+    def _anchored(self, node: Node, anchor: Node, views: Sequence[Node]) -> Buffer:
+        """The result of `node`, computed in the epilogue of its `anchor`."""
+        y, product = node.outputs[0], anchor.outputs[0]
+        index = self.tile.index(product.dims)
+        result = Accumulated(product.dtype, index)
+        elements = Elements(self.buffers, {product: result})
+        probe, place = loop_index(y.dims), through_views(index, views)
+        order = flat_index(before_views(probe, views), product.dims)
+        buffer = buffer_for(y, probe, None if isinstance(node.op, RowMajor) else order)
+        buffer = self.room.holding(buffer)
+        value = elements.at(y, place) if node is anchor else elements.computed(node, place)
+        epilogue = Epilogue(result, Store(y.dtype, buffer, buffer.offset(place), (value,)))
+        self.specs.append(cast(Anchor, anchor.op).spec(self, epilogue, *anchor.inputs))
+        return buffer
+
+    def _looped(self, node: Node, group: Group) -> Buffer:
+        y, index = node.outputs[0], self.tile.index(node.outputs[0].dims)
         elements = Elements(self.buffers)
         value = elements.computed(node, index)
         if not isinstance(node.op, Result) and (whole := whole_buffer(value, y, index)):
@@ -46,14 +86,14 @@ class Generator(Filler):
         is_fixed = isinstance(node.op, RowMajor) or group.row_reductions > 0
         buffer = buffer_for(y, index, None if is_fixed else leading_offset(value, index))
         buffer = self.room.holding(buffer)
-        if (kept := worth_keeping(y, group)) is not None:
-            elements = Keeping(self.buffers, kept, buffer, index)
+        if (cached := worth_caching(y, group)) is not None:
+            elements = RowCache(self.buffers, cached, buffer, index)
         self.fill(buffer, index, functools.partial(elements.computed, node))
         return buffer
 
     def _concatenated(self, op: Concat, inputs: Sequence[SDVariable], y: SDVariable) -> Buffer:
         axis, indices = op.axis % y.ndim, [loop_index(x.dims) for x in inputs]
-        values = [Elements(self.buffers).at(x, index) for x, index in zip(inputs, indices)]
+        values = [self.element(x, index) for x, index in zip(inputs, indices)]
         largest = max(range(len(inputs)), key=lambda i: estimate_count(inputs[i].dims))
         buffer = buffer_for(y, indices[largest], leading_offset(values[largest], indices[largest]))
         start: Size = 0
@@ -79,14 +119,14 @@ class Generator(Filler):
     ) -> None:
         """Apply the updates to `buffer`, which holds `x`."""
         elements, index = Elements(self.buffers), loop_index(updates.dims)
-        symbol, size, given, place = elements.through_indices(op, x, indices, index)
+        symbol, size, given, place = through_indices(op, elements.at, index, x, indices)
         offset, value = buffer.offset(place), elements.at(updates, index)
         if op.mode != "update":
             value = Apply(x.dtype, _COMBINING[op.mode], (Load(x.dtype, buffer, offset), value))
         statement = Indexed(x.dtype, symbol, given, size, Store(x.dtype, buffer, offset, (value,)))
         symbols = loop_symbols([index[a] for a in buffer.order] if len(index) == x.ndim else index)
         in_order = [s for s in symbols if s not in symbols_in(offset)]
-        self.add_loops(symbols, [statement], in_order)
+        self.specs.append(LoopSpec(symbols, [statement], in_order))
 
     def _accumulated(self, op: Cumulative, x: SDVariable) -> Buffer:
         """Each total is the one before it, read back from the result, and one more element."""
@@ -105,5 +145,22 @@ class Generator(Filler):
         total = Guarded(x.dtype, (index[axis] - 1,), later, first)
         store = Store(x.dtype, buffer, buffer.offset(here), (total,))
         symbols = loop_symbols([index[a] for a in buffer.order])
-        self.add_loops(symbols, [store], loop_symbols([index[axis]]))
+        self.specs.append(LoopSpec(symbols, [store], loop_symbols([index[axis]])))
         return buffer
+
+
+def chain_spec(
+    chain: Chain, groups: Mapping[Node, Group], buffers: MutableMapping[SDVariable, Buffer]
+) -> TiledSpec | None:
+    """The stages that have no `buffers` yet as one kernel, if some way to cut the values holds."""
+    stages = [node for node in chain.stages if node.outputs[0] not in buffers]
+    for tile in chain.tiles(groups):
+        inner, specs = ChainMap({}, buffers), []
+        with contextlib.suppress(OutsideTileError):
+            for node in stages:
+                builder = GroupSpecBuilder(inner, tile, stores=node in chain.ends)
+                inner[node.outputs[0]] = builder.result_of(node, groups[node])
+                specs += builder.specs
+            buffers.update((y, inner[y]) for end in chain.ends for y in end.outputs)
+            return TiledSpec(tile, specs)
+    return None

@@ -1,21 +1,19 @@
-"""How often each value changes, so that it is computed no more often than that."""
+"""Loop-invariant hoisting: each value is computed no more often than it changes.
+
+What depends on weights alone, as their packing does, is hoisted out of the run altogether.
+"""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Container, Iterable, Set
 
-from samediff.compiler.ir.ops import Commit, ReadSizes, Regional, Result
-from samediff.compiler.passes.placement import is_list_step
+from samediff.compiler.passes.primitives import primitive_of
 from samediff.core.sizes import Symbol
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.primitives.gather_scatter import AtIndices
-from samediff.ops.primitives.logic import WrapIndex
-
-_UNMOVED = (Result, Commit, Regional, ReadSizes)
 
 
-class Pace(enum.IntEnum):
+class Level(enum.IntEnum):
     """How often a value changes, and so where its steps go."""
 
     WITH_WEIGHTS = 0  # to the preparation, as packing does
@@ -23,36 +21,40 @@ class Pace(enum.IntEnum):
     ALWAYS = 2
 
 
-class Paces(dict[SDVariable, Pace]):
-    """In a loop's body, `steady` are the symbols that it leaves alone. Elsewhere there are none."""
+class Levels(dict[SDVariable, Level]):
+    """`invariant` are the symbols that a loop's body leaves alone. Outside one there are none."""
 
-    def __missing__(self, x: SDVariable) -> Pace:
-        return Pace.ALWAYS
+    def __missing__(self, x: SDVariable) -> Level:
+        return Level.ALWAYS
 
-    def of(self, node: Node) -> Pace:
-        return max((self[y] for y in node.outputs), default=Pace.ALWAYS)
+    def of(self, node: Node) -> Level:
+        return max((self[y] for y in node.outputs), default=Level.ALWAYS)
 
-    def share(self, outer: SDVariable, inner: SDVariable, steady: Set[Symbol]) -> None:
+    def share(self, outer: SDVariable, inner: SDVariable, invariant: Set[Symbol]) -> None:
         """A region reads `outer` under the name of `inner`."""
-        is_fixed = self[outer] is Pace.WITH_WEIGHTS
-        self[inner] = Pace.WITH_WEIGHTS if is_fixed else _on_entry(steady)
+        is_fixed = self[outer] is Level.WITH_WEIGHTS
+        self[inner] = Level.WITH_WEIGHTS if is_fixed else _on_entry(invariant)
 
     def propagate(
-        self, nodes: Iterable[Node], on_host: Container[Node], steady: Set[Symbol], is_nested: bool
+        self,
+        nodes: Iterable[Node],
+        on_host: Container[Node],
+        invariant: Set[Symbol],
+        is_nested: bool,
     ) -> None:
         """A result changes as often as its inputs and its sizes do."""
         for node in nodes:
-            if node in on_host or isinstance(node.op, _UNMOVED) or is_list_step(node):
+            if node in on_host or primitive_of(node.op).is_pinned:
                 continue
-            (y,), paces = node.outputs, [self[x] for x in node.inputs]
-            if is_nested and isinstance(node.op, AtIndices | WrapIndex):
+            (y,), levels = node.outputs, [self[x] for x in node.inputs]
+            if is_nested and primitive_of(node.op).can_fail:
                 # A wrong index must not fail a run that never enters this region.
-                paces.append(_on_entry(steady))
+                levels.append(_on_entry(invariant))
             if symbols := y.type.symbols:
-                paces.append(Pace.PER_LOOP if symbols <= steady else Pace.ALWAYS)
-            self[y] = max(paces, default=Pace.WITH_WEIGHTS)
+                levels.append(Level.PER_LOOP if symbols <= invariant else Level.ALWAYS)
+            self[y] = max(levels, default=Level.WITH_WEIGHTS)
 
 
-def _on_entry(steady: Set[Symbol]) -> Pace:
-    """The pace of what changes each time that a region is entered."""
-    return Pace.PER_LOOP if steady else Pace.ALWAYS
+def _on_entry(invariant: Set[Symbol]) -> Level:
+    """The level of what changes each time that a region is entered."""
+    return Level.PER_LOOP if invariant else Level.ALWAYS

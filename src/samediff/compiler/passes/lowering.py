@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from samediff.compiler.cpu.depthwise.lowering import lower_depthwise
-from samediff.compiler.cpu.gemm.convolutions import lower_narrow_convolution
-from samediff.compiler.cpu.gemm.lowering import lower_contraction
-from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
-from samediff.compiler.cpu.target import Target
-from samediff.compiler.cpu.winograd.lowering import lower_to_winograd
-from samediff.compiler.ir.ops import (
-    Branch,
-    Commit,
-    Loop,
-    ReadSizes,
-    Region,
-    Result,
-    Sizes,
-)
+from samediff.compiler.backend import Backend
+from samediff.compiler.ir.buffers import RUN_NUMBER
+from samediff.compiler.ir.ops import Branch, Commit, Loop, ReadSizes, Region, Result, Sizes
 from samediff.compiler.passes.group_norms import GROUP_NORM_RULES
 from samediff.compiler.passes.long_products import multiply_within_range
 from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import INT64
 from samediff.core.errors import IndexRangeError, ShapeError
 from samediff.core.limits import MOST_ELEMENTS
-from samediff.core.sizes import Shape, Symbol, next_serial, product
+from samediff.core.sizes import Shape, next_serial, product
 from samediff.core.types import TensorType, ValueType, either, forget_symbols_after
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
@@ -35,7 +22,6 @@ from samediff.graph.task import Task
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import TapedWhile, While, settled_types
-from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.padding import PadConstant
 from samediff.ops.primitives.shapes import Reshape
 from samediff.ops.primitives.sources import IsTraining, RunNumber
@@ -44,39 +30,26 @@ from samediff.transforms.rewriting import Replacement, RewritingGraph, Rule
 from samediff.transforms.simplify import SIMPLIFICATIONS
 from samediff.transforms.widening import copy_widened
 
-RUN_NUMBER = Symbol("run", signed=True)
-
 Tapes: TypeAlias = dict[DynamicCustomOp, TapedWhile]  # by their loops
 
 
-class Settings(NamedTuple):
-    target: Target
-    training: bool
-
-
-class Lowering(RewritingGraph):
+class LoweredGraph(RewritingGraph):
     """In this graph, `node.source` is the name of the user's node that a node came from."""
 
-    def __init__(self, settings: Settings, taped: Tapes, origin: str = "") -> None:
+    def __init__(self, backend: Backend, training: bool, taped: Tapes, origin: str = "") -> None:
         """`taped` gains the loops that are differentiated. Those in it get their tapes at once."""
-        target, training = settings
         super().__init__(
             [
                 Rule((DynamicCustomOp,), self._read_sizes),
                 *SIMPLIFICATIONS,
                 multiply_within_range,
-                share_out_reduction,
-                reduce_in_blocks,
                 *GROUP_NORM_RULES,
                 Rule((IsTraining,), lambda op: self.literal(training)),
                 Rule(
                     (RunNumber,),
                     lambda op: self.add_node(Sizes(INT64, (), (RUN_NUMBER.size,)), []).outputs,
                 ),
-                Rule((Contract,), functools.partial(lower_to_winograd, target, training)),
-                Rule((Contract,), functools.partial(lower_depthwise, target)),
-                Rule((Contract,), functools.partial(lower_narrow_convolution, target)),
-                Rule((Contract,), functools.partial(lower_contraction, target)),
+                *backend.rules(training),
                 Rule((If,), self._branch),
                 Rule((TapedWhile,), lambda op, *inputs: taped.update({op.loop: op})),
                 Rule((While,), self._loop),
@@ -84,7 +57,8 @@ class Lowering(RewritingGraph):
         )
         self.checks = []
         self._counted: set[Shape] = set()
-        self._settings, self._taped, self._origin = settings, taped, origin
+        self._settings, self._origin = (backend, training, taped), origin
+        self._taped = taped
 
     def add_node(
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None = None, **_: Any
@@ -135,7 +109,7 @@ class Lowering(RewritingGraph):
     def _region(
         self, body: Subgraph, kinds: Sequence[ValueType], has_condition: bool = False
     ) -> Region:
-        graph = Lowering(self._settings, self._taped, self._origin)
+        graph = LoweredGraph(*self._settings, self._origin)
         parameters = [graph.add_input(kind) for kind in kinds]
         results = body.inline(graph, [graph.settled(x) for x in parameters])
         if has_condition:
@@ -170,15 +144,15 @@ class Lowering(RewritingGraph):
         return self.add_as_is(Loop((regions[-1],), tuple(kinds)), [*carried, *invariants])
 
 
-def lower(task: Task, kinds: Mapping[SDVariable, ValueType], settings: Settings) -> Region:
+def lower(task: Task, kinds: Mapping[SDVariable, ValueType], backend: Backend) -> Region:
     """The task for inputs of these types. It gives the outputs, then any commit's condition."""
     taped: Tapes = {}
-    region = _lowered(task, kinds, Lowering(settings, taped))
+    region = _lowered(task, kinds, LoweredGraph(backend, task.training, taped))
     # Knowing which loops need tapes, the forward pass can fill them, and run only once.
-    return _lowered(task, kinds, Lowering(settings, taped)) if taped else region
+    return _lowered(task, kinds, LoweredGraph(backend, task.training, taped)) if taped else region
 
 
-def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: Lowering) -> Region:
+def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: LoweredGraph) -> Region:
     parameters = [graph.add_input(kinds[x], x.name) for x in task.inputs]
     sources = copy_into(graph, task.stored)  # before any node, which might take one's name
     sources.update(zip(task.inputs, map(graph.settled, parameters)))

@@ -1,54 +1,46 @@
-"""Fills buffers with the elements of values, by kernels of the loop generator."""
+"""Collects the specs of the kernels that make one value, and of the copies that they need."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from samediff.compiler.cpu.kernel import Kernel
-from samediff.compiler.cpu.kernel_memo import KernelMemo
-from samediff.compiler.cpu.loops.axes import period_along
-from samediff.compiler.cpu.loops.emitter import loop_kernel
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.expressions import Expr, Store, extent
-from samediff.compiler.ir.tiles import WHOLE, Slab
-from samediff.compiler.passes.elements import Elements, Index, loop_index, loop_symbols
+from samediff.compiler.ir.indexing import Index, loop_index, loop_symbols
+from samediff.compiler.ir.specs import KernelSpec, LoopSpec
+from samediff.compiler.ir.strides import period_along
+from samediff.compiler.ir.tiles import WHOLE, Tile
+from samediff.compiler.passes.elements import Elements
 from samediff.compiler.passes.layout import whole_buffer
-from samediff.core.sizes import Size, Symbol, as_symbol
+from samediff.core.sizes import Size, as_symbol
 from samediff.graph.variable import SDVariable
 
 
-class Filler:
-    """Collects `kernels`. It reads the values that have `buffers`, and computes all others.
+class SpecBuilder:
+    """Collects `specs`. They read the values that have `buffers`, and compute all others.
 
-    Given a `slab`, it computes only that part of a result. Unless it `stores` the result, it
+    Given a `tile`, it computes only that part of a result. Unless it `stores` the result, it
     makes room only for that part.
     """
 
     def __init__(
-        self,
-        target: Target,
-        buffers: Mapping[SDVariable, Buffer],
-        once: KernelMemo,
-        slab: Slab = WHOLE,
-        stores: bool = True,
+        self, buffers: Mapping[SDVariable, Buffer], tile: Tile = WHOLE, stores: bool = True
     ) -> None:
-        self.slab, self.room = slab, WHOLE if stores else slab
-        self.target, self.buffers, self.once = target, buffers, once
-        self.kernels: list[Kernel] = []
+        self.buffers, self.tile, self.room = buffers, tile, WHOLE if stores else tile
+        self.specs: list[KernelSpec] = []
 
-    def add_loops(
-        self, symbols: Sequence[Symbol], statements: Sequence[Expr], in_order: Sequence[Symbol] = ()
-    ) -> None:
-        kernel = self.once(loop_kernel, self.target, symbols, statements, in_order)
-        self.kernels.append(kernel)
+    def element(self, x: SDVariable, index: Index) -> Expr:
+        return Elements(self.buffers).at(x, index)
+
+    def copied(self, x: SDVariable) -> Buffer:
+        copy = self.tile.holding(Buffer.row_major(x.dtype, x.dims))
+        self.fill(copy, self.tile.index(x.dims), self.reader(x))
+        return copy
 
     def row_major(self, x: SDVariable) -> Buffer:
-        """`x` as one row-major block, which is a copy only if it has to be."""
         index = loop_index(x.dims)
-        value = Elements(self.buffers).at(x, index)
-        if (buffer := whole_buffer(value, x, index)) is None:
+        if (buffer := whole_buffer(self.element(x, index), x, index)) is None:
             self.fill(buffer := Buffer.row_major(x.dtype, x.dims), index, self.reader(x))
         return buffer
 
@@ -67,7 +59,7 @@ class Filler:
         def add(index: Index, values: Sequence[Expr], loops: Index) -> None:
             symbols = loop_symbols([loops[axis] for axis in buffer.order])
             store = Store(buffer.dtype, buffer, buffer.offset(index) + start, tuple(values))
-            self.add_loops(symbols, [store])
+            self.specs.append(LoopSpec(symbols, [store]))
 
         value = value_at(index)
         axis = next((axis for axis in reversed(buffer.order) if buffer.shape[axis] != 1), None)

@@ -1,10 +1,9 @@
-"""Finds the runs of kernels whose intermediate values need never exist as a whole.
+"""Tiled fusion: finds the runs of kernels whose intermediate values need never exist as a whole.
 
-Attention's scores are the model: a batched product makes them, they are much larger than its
-operands, and further products make them small again. A pipeline takes one slab of such values
-through all those kernels while it is in cache. Whatever lies between (masks, dropout, biases) goes
-along, since nothing here looks for a softmax. The backward pass is another pipeline, which computes
-the scores again.
+This is what makes flash attention. A batched GEMM makes the scores, they are much larger than its
+operands, and further GEMMs make them small again. One tile of such values goes through all those
+kernels while it is in cache. Whatever lies between (masks, dropout, biases) goes along, since
+nothing here looks for a softmax. The backward pass is another chain, which makes the scores again.
 """
 
 from __future__ import annotations
@@ -14,48 +13,44 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from samediff.compiler.ir.buffers import SLAB_NUMBERS, estimate_count
-from samediff.compiler.ir.ops import Commit, Result, TiledContract
-from samediff.compiler.ir.tiles import Slab
-from samediff.compiler.passes.fusion import LOOPED, Group
+from samediff.compiler.ir.buffers import TILE_NUMBERS, estimate_count
+from samediff.compiler.ir.ops import Gemm, Result
+from samediff.compiler.ir.tiles import Tile
+from samediff.compiler.passes.fusion import Group
+from samediff.compiler.passes.primitives import primitive_of
 from samediff.core.sizes import Shape, Size, product
 from samediff.graph.variable import Node
-from samediff.ops.primitives.gather_scatter import Scatter
-from samediff.ops.primitives.reductions import Cumulative
-from samediff.ops.primitives.slicing import Concat
 
-# Fewer slabs than this would leave threads idle.
-_LEAST_SLABS = 8
+# Fewer tiles than this would leave threads idle.
+_LEAST_TILES = 8
 # How many times longer than the sum both sides of the product must be.
 _LEAST_GROWTH = 1.5
-# These do not loop over their results.
-_UNCUT = (Scatter, Concat, Cumulative, Commit)
 
 
 @dataclass(eq=False)
-class Pipeline:
+class Chain:
     """The roots of groups, in order. Only the values of the `ends` are stored."""
 
     batch: Shape
     stages: list[Node]
     ends: list[Node]
 
-    def slabs(self, groups: Mapping[Node, Group]) -> Iterator[Slab]:
+    def tiles(self, groups: Mapping[Node, Group]) -> Iterator[Tile]:
         """The ways to cut it that are worth a try, the best first."""
         rows = _domain(self.stages[0], groups)[: len(self.batch) + 1]
         products = (node for node in self.stages if groups[node].anchor is not None)
-        # A product's columns lie in panels, which cannot be cut.
+        # A GEMM's columns lie in panels, which cannot be cut.
         most_axes = min(len(_domain(node, groups)) - 1 for node in products)
-        for slab in (Slab.of_rows(rows), Slab(self.batch)):
-            count = estimate_count(list(slab.grid.values()))
-            if len(slab.axes) <= most_axes and count >= _LEAST_SLABS:
-                yield slab
+        for tile in (Tile.of_rows(rows), Tile(self.batch)):
+            count = estimate_count(list(tile.grid.values()))
+            if len(tile.axes) <= most_axes and count >= _LEAST_TILES:
+                yield tile
 
 
-def find_pipelines(
+def find_chains(
     groups: Mapping[Node, Group], is_eligible: Callable[[Node], bool]
-) -> dict[Node, Pipeline]:
-    """For each group that is a stage, the last pipeline that it is in. `groups` are in order."""
+) -> dict[Node, Chain]:
+    """For each group that is a stage, the last chain that it is in. `groups` are in order."""
     if not any(_grown_batch(group.anchor) for group in groups.values()):
         return {}
     sources, readers = _links(groups)
@@ -63,15 +58,15 @@ def find_pipelines(
     def fits(node: Node, batch: Shape) -> bool:
         anchor = groups[node].anchor
         if anchor is not None:
-            can_cut = isinstance(anchor.op, TiledContract) and anchor.op.batch_axes == len(batch)
+            can_cut = isinstance(anchor.op, Gemm) and anchor.op.batch_axes == len(batch)
         else:
-            can_cut = isinstance(node.op, LOOPED) and not isinstance(node.op, _UNCUT)
+            can_cut = primitive_of(node.op).element is not None
         return can_cut and is_eligible(node) and _domain(node, groups)[: len(batch)] == batch
 
     # The values that are never stored, with their batch axes and the stages that lead to them.
     inner: dict[Node, tuple[Shape, set[Node]]] = {}
     times = {node: time for time, node in enumerate(groups)}
-    pipelines: list[Pipeline] = []
+    chains: list[Chain] = []
     for node, group in groups.items():
         earlier = [inner[source] for source in sources[node] if source in inner]
         batch = earlier[0][0] if earlier else _grown_batch(group.anchor)
@@ -87,16 +82,16 @@ def find_pipelines(
         ):
             inner[node] = batch, stages
         elif earlier:
-            # A pipeline runs at its last end, so nothing before that may need its other ends.
-            last, ends = pipelines[-1] if pipelines else None, [node]
+            # A chain runs at its last end, so nothing before that may need its other ends.
+            last, ends = chains[-1] if chains else None, [node]
             if (
                 last is not None
                 and not stages.isdisjoint(last.stages)
                 and all(times[r] > times[node] for end in last.ends for r in readers[end])
             ):
-                stages, ends = stages.union(pipelines.pop().stages), [*last.ends, node]
-            pipelines.append(Pipeline(batch, sorted(stages, key=times.__getitem__), ends))
-    return {stage: pipeline for pipeline in pipelines for stage in pipeline.stages}
+                stages, ends = stages.union(chains.pop().stages), [*last.ends, node]
+            chains.append(Chain(batch, sorted(stages, key=times.__getitem__), ends))
+    return {stage: chain for chain in chains for stage in chain.stages}
 
 
 def _links(groups: Mapping[Node, Group]) -> tuple[dict[Node, list[Node]], dict[Node, list[Node]]]:
@@ -120,8 +115,8 @@ def _domain(node: Node, groups: Mapping[Node, Group]) -> Shape:
 
 
 def _grown_batch(anchor: Node | None) -> Shape:
-    """The batch axes of a product whose result is much larger than its operands, if this is one."""
-    if anchor is None or not isinstance(op := anchor.op, TiledContract):
+    """The batch axes of a GEMM whose result is much larger than its operands, if this is one."""
+    if anchor is None or not isinstance(op := anchor.op, Gemm):
         return ()
 
     def length(size: Size) -> float:
@@ -130,5 +125,5 @@ def _grown_batch(anchor: Node | None) -> Shape:
     *dims, columns = anchor.outputs[0].dims
     batch, rows, depth = dims[: op.batch_axes], dims[op.batch_axes :], anchor.inputs[0].dims[-1]
     grows = min(length(product(rows)), length(columns)) > _LEAST_GROWTH * length(depth)
-    is_plain = len(rows) == op.summed_axes == 1 and len(batch) < len(SLAB_NUMBERS)
+    is_plain = len(rows) == op.summed_axes == 1 and len(batch) < len(TILE_NUMBERS)
     return tuple(batch) if grows and is_plain else ()

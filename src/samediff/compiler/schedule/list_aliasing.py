@@ -28,7 +28,7 @@ from samediff.ops.control.lists import Pop, StackList, UnstackList
 Pointer: TypeAlias = Symbol | Buffer
 
 
-def with_borrowing(steps: Sequence[Step], results: Iterable[Place]) -> list[Step]:
+def with_aliased_lists(steps: Sequence[Step], results: Iterable[Place]) -> list[Step]:
     """Only the outermost steps borrow, since nothing overwrites the values that those read."""
     flows: dict[Pointer, list[Pointer]] = defaultdict(list)
     # Python remembers the cells that it has seen, and may hand them back at any time.

@@ -1,4 +1,4 @@
-"""A program's outermost steps as jobs that read and write temporaries, and may change places."""
+"""Liveness: a program's outermost steps as jobs, and when those read and write each temporary."""
 
 from __future__ import annotations
 
@@ -9,28 +9,28 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from samediff.compiler.ir.buffers import Buffer
-from samediff.compiler.ir.steps import Launch, Place, Step, all_steps
+from samediff.compiler.ir.steps import Compute, Place, Step, all_steps
 from samediff.compiler.schedule.memory_plan import estimate_bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The launches that make one value, or any other step with all that is inside it."""
+    """The kernels that make one value, or any other step with all that is inside it."""
 
     steps: Sequence[Step]
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
 
     @cached_property
-    def launches(self) -> list[Launch]:
+    def computes(self) -> list[Compute]:
         """If it has any, it does nothing but fill its `writes`: it can wait, or be done again."""
-        return [step for step in self.steps if isinstance(step, Launch)]
+        return [step for step in self.steps if isinstance(step, Compute)]
 
     def on(self, others: Mapping[Buffer, Buffer]) -> Job:
-        """The same machine code, with some buffers in the place of others."""
-        if not self.launches:
+        """The same kernels, with some buffers in the place of others."""
+        if not self.computes:
             return self
-        steps = [launch.on(others) for launch in self.launches]
+        steps = [compute.on(others) for compute in self.computes]
         return Job(steps, *([others.get(b, b) for b in some] for some in (self.reads, self.writes)))
 
 
@@ -38,7 +38,7 @@ def jobs_in(steps: Iterable[Step], external: Container[Place]) -> list[Job]:
     """Whichever job is the first to touch a temporary writes it."""
     runs: list[list[Step]] = []
     for step in steps:
-        if isinstance(step, Launch) and step.continues:
+        if isinstance(step, Compute) and step.continues:
             runs[-1].append(step)
         else:
             runs.append([step])

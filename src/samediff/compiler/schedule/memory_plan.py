@@ -13,9 +13,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from samediff.compiler.ir.buffers import Buffer, estimate_count
+from samediff.compiler.ir.buffers import BYTE, Buffer, estimate_count
 from samediff.compiler.ir.steps import Move, Repeat, Step, all_steps
-from samediff.compiler.llvm.values import BYTE
 from samediff.core.sizes import Shape, Size, Symbol, maximum, product, symbols_in, terms_of
 
 _ALIGNMENT = 64

@@ -2,48 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import cast
 
-from samediff.compiler.cpu.attention.tiled import pipeline_kernel
-from samediff.compiler.cpu.kernel import Kernel
-from samediff.compiler.cpu.kernel_memo import KernelMemo
-from samediff.compiler.cpu.target import Target
+from samediff.compiler.backend import Backend
 from samediff.compiler.ir.buffers import THREADS, Buffer
 from samediff.compiler.ir.ops import Branch, Commit, Loop, ReadSizes, Region, Result
+from samediff.compiler.ir.printing import dump, steps_text
 from samediff.compiler.ir.steps import (
     Boxed,
     Check,
+    Compute,
     Conditional,
     HostStep,
-    Launch,
     Linked,
     ListStep,
     Move,
+    Origin,
     Place,
     Read,
     Repeat,
     Step,
 )
-from samediff.compiler.ir.tiles import OutsideSlabError
-from samediff.compiler.passes.commits import commit_kernel
-from samediff.compiler.passes.fusion import Group, fuse
-from samediff.compiler.passes.group_specs import Generator
-from samediff.compiler.passes.hoisting import Pace, Paces
-from samediff.compiler.passes.placement import (
-    is_list_step,
-    needed_nodes,
-    needs_host,
-    place_for,
-    updates_in_place,
-)
-from samediff.compiler.passes.tiled_fusion import Pipeline, find_pipelines
-from samediff.compiler.schedule.list_aliasing import with_borrowing
+from samediff.compiler.passes.commits import commit_spec
+from samediff.compiler.passes.fusion import Group
+from samediff.compiler.passes.group_specs import GroupSpecBuilder, chain_spec
+from samediff.compiler.passes.hoisting import Level, Levels
+from samediff.compiler.passes.partition import partition
+from samediff.compiler.passes.placement import needed_nodes, needs_host, place_for, updates_in_place
+from samediff.compiler.passes.primitives import Pattern, pattern_of
+from samediff.compiler.passes.tiled_fusion import Chain
+from samediff.compiler.schedule.list_aliasing import with_aliased_lists
 from samediff.compiler.schedule.liveness import Timeline, jobs_in
 from samediff.compiler.schedule.postponing import postponed
-from samediff.compiler.schedule.rematerialisation import cheaply_recomputed, recomputed_in_segments
+from samediff.compiler.schedule.rematerialisation import (
+    cheaply_rematerialised,
+    rematerialised_in_segments,
+)
 from samediff.core.sizes import Symbol, as_symbol, symbols_in
 from samediff.graph.variable import Node, SDVariable, Weight
 from samediff.ops.primitives.gather_scatter import Scatter
@@ -52,106 +47,102 @@ from samediff.ops.primitives.sources import Literal
 
 
 class Scheduler:
-    def __init__(self, target: Target, given: Iterable[Symbol], changing: Iterable[Weight]) -> None:
-        self.target = target
+    def __init__(
+        self, backend: Backend, given: Iterable[Symbol], changing: Iterable[Weight]
+    ) -> None:
+        self._backend = backend
         self.places: dict[SDVariable, Place] = {}
         self.weights: dict[Place, Weight] = {}
         self.preparation: list[Step] = []
         self._bound, self._changing = set(given), set(changing)
         self._in_place: set[Node] = set()
-        self._paces = Paces()
+        self._levels = Levels()
         self._is_nested = False
-        self._memo = KernelMemo()
 
     def program(self, region: Region, recompute: bool = False) -> tuple[list[Place], list[Step]]:
         """The places of the feeds, and the steps of a run. `recompute` trades time for memory."""
         inputs: list[Place] = []
         steps: list[Step] = []
         for x in region.parameters:
-            place = self.places[x] = place_for(x.type)
+            place = self.places[x] = place_for(x.type, self._backend)
             inputs.append(Boxed() if isinstance(place, Linked) else place)
             if isinstance(place, Linked):
                 steps.append(HostStep(Identity(), inputs[-1:], [place], [place.handle], x.name))
         steps += self._block(region)[1]
+        dump("layout", lambda: steps_text([*self.preparation, *steps]))
         if recompute or self._changing:
             steps = self._with_lower_peak(steps, region, recompute)
-        return inputs, with_borrowing(steps, [self.places[y] for y in region.results])
+            dump("rematerialisation", lambda: steps_text(steps))
+        return inputs, with_aliased_lists(steps, [self.places[y] for y in region.results])
 
     def _with_lower_peak(self, steps: list[Step], region: Region, recompute: bool) -> list[Step]:
         ends = (self.places[x] for x in (*region.parameters, *region.results))
         prepared = (buffer.owner for step in self.preparation for buffer in step.buffers)
         external: set[Place] = {*ends, *self.weights, *prepared}
         timeline = Timeline(jobs_in(steps, external))
-        timeline = (recomputed_in_segments if recompute else cheaply_recomputed)(timeline)
+        timeline = (rematerialised_in_segments if recompute else cheaply_rematerialised)(timeline)
         return [step for job in postponed(timeline).jobs for step in job.steps]
 
     def _block(
-        self, region: Region, steady: Set[Symbol] = frozenset()
+        self, region: Region, invariant: Set[Symbol] = frozenset()
     ) -> tuple[list[Step], list[Step]]:
         """The steps that may go before a loop over the region, and the others.
 
-        `steady` are the symbols that such a loop leaves as they are.
+        `invariant` are the symbols that such a loop leaves as they are.
         """
         nodes = needed_nodes(region, self._bound)
-        on_host = set(filter(needs_host, nodes))
-        self._hold_weights(region, (node for node in nodes if node not in on_host))
-        self._paces.propagate(nodes, on_host, steady, self._is_nested)
-        groups = fuse(nodes, on_host, self._paces.of)
-        steps = {Pace.WITH_WEIGHTS: self.preparation, Pace.PER_LOOP: [], Pace.ALWAYS: []}
+        self._hold_weights(region, nodes)
+        on_host, groups, chains = partition(
+            nodes, self._backend, self._levels, invariant, self._is_nested
+        )
+        steps = {Level.WITH_WEIGHTS: self.preparation, Level.PER_LOOP: [], Level.ALWAYS: []}
         unchecked = list(dict.fromkeys(region.graph.checks or ()))
 
-        def check(pace: Pace, known: Collection[Symbol]) -> None:
+        def check(level: Level, known: Collection[Symbol]) -> None:
             """A check comes as soon as its sizes are known, and so before all that rely on it."""
             is_ready = {margin: all(s in known for s in symbols_in(margin)) for margin in unchecked}
-            steps[pace].append(Check([margin for margin in unchecked if is_ready[margin]]))
+            steps[level].append(Check([margin for margin in unchecked if is_ready[margin]]))
             unchecked[:] = (margin for margin in unchecked if not is_ready[margin])
 
-        check(Pace.PER_LOOP, steady)
-        check(Pace.ALWAYS, self._bound)
+        check(Level.PER_LOOP, invariant)
+        check(Level.ALWAYS, self._bound)
         commits = [node for node in nodes if isinstance(node.op, Commit)]
-        groups = {node: groups[node] for node in nodes if node in groups}
-        pipelines = find_pipelines(
-            groups, lambda node: node not in on_host and self._paces.of(node) is Pace.ALWAYS
-        )
         for node in groups:
             is_literal = isinstance(node.op, Literal) and node not in on_host
-            if (pipeline := pipelines.get(node)) is not None:
-                if node is pipeline.ends[-1]:
-                    steps[Pace.ALWAYS] += self._pipeline(pipeline, groups)
+            if (chain := chains.get(node)) is not None:
+                if node is chain.ends[-1]:
+                    steps[Level.ALWAYS] += self._chain(chain, groups)
             elif not is_literal and not isinstance(node.op, Commit):
                 known = len(self._bound)
-                steps[self._paces.of(node)] += self._steps_for(node, groups[node], node in on_host)
+                steps[self._levels.of(node)] += self._steps_for(node, groups[node], node in on_host)
                 if len(self._bound) > known:
-                    check(Pace.ALWAYS, self._bound)
+                    check(Level.ALWAYS, self._bound)
         if commits:
-            steps[Pace.ALWAYS] += self._commit(commits, region.results[-1])
-        return steps[Pace.PER_LOOP], steps[Pace.ALWAYS]
+            steps[Level.ALWAYS] += self._commit(commits, region.results[-1])
+        return steps[Level.PER_LOOP], steps[Level.ALWAYS]
 
     def _hold_weights(self, region: Region, nodes: Iterable[Node]) -> None:
         """The region's stored values get places, and so do the literals among `nodes`."""
         weights = {x: x.weight for x in region.graph.variables if x.weight is not None}
         for node in nodes:
-            if isinstance(node.op, Literal):
+            if isinstance(node.op, Literal) and not needs_host(node, self._backend):
                 weights[node.outputs[0]] = Weight(node.op.array.copy())
         for x, weight in weights.items():
-            self.places[x] = place_for(x.type)
+            self.places[x] = place_for(x.type, self._backend)
             self.weights[self.places[x]] = weight
-            self._paces[x] = Pace.ALWAYS if weight in self._changing else Pace.WITH_WEIGHTS
+            self._levels[x] = Level.ALWAYS if weight in self._changing else Level.WITH_WEIGHTS
 
     @property
     def _buffers(self) -> dict[SDVariable, Buffer]:
-        # A generator meets only tensors in memory: any op that reads something else has no kernel.
+        # A spec meets only tensors in memory: any op that reads something else has no kernel.
         return cast(dict[SDVariable, Buffer], self.places)
 
-    def _generator(self) -> Generator:
-        return Generator(self.target, self._buffers, self._memo)
-
     def _steps_for(self, node: Node, group: Group, on_host: bool) -> list[Step]:
-        generator = self._generator()
+        builder = GroupSpecBuilder(self._buffers)
 
         def dense(x: SDVariable) -> Place:
             place = self.places[x]
-            return generator.row_major(x) if isinstance(place, Buffer) else place
+            return builder.row_major(x) if isinstance(place, Buffer) else place
 
         steps: list[Step] = []
         first = self.places.get(node.inputs[0]) if node.inputs else None
@@ -159,8 +150,8 @@ class Scheduler:
         if first and (returns_list or node in self._in_place):
             self.places[node.outputs[0]] = first
             if isinstance(node.op, Scatter):
-                generator.scatter_into(cast(Buffer, first), node.op, *node.inputs)
-        elif on_host or is_list_step(node):
+                builder.scatter_into(cast(Buffer, first), node.op, *node.inputs)
+        elif on_host or pattern_of(node) is Pattern.LIST:
             op = Identity() if isinstance(node.op, Result) else node.op
             inputs, (outputs, binds) = list(map(dense, node.inputs)), self._place_outputs(node)
             kind = HostStep if on_host else ListStep
@@ -169,35 +160,27 @@ class Scheduler:
             elements = map(as_symbol, node.outputs[0].tensor_type.elements.flat)
             offsets = {s: i for i, s in enumerate(elements) if s and s not in self._bound}
             self._bound.update(offsets)
-            steps = [Read(generator.row_major(node.inputs[0]), offsets)]
+            steps = [Read(builder.row_major(node.inputs[0]), offsets)]
         elif isinstance(node.op, Branch):
-            steps = [self._branch(node, node.op, generator.row_major(node.inputs[0]))]
+            steps = [self._branch(node, node.op, builder.row_major(node.inputs[0]))]
         elif isinstance(node.op, Loop):
             steps = self._loop(node, node.op)
         else:
-            self.places[node.outputs[0]] = generator.result_of(node, group)
-        members, kernels = group.in_order(node), enumerate(generator.kernels)
-        return [*(_launch(x, members, group.anchor or node, i > 0) for i, x in kernels), *steps]
+            self.places[node.outputs[0]] = builder.result_of(node, group)
+        origin = _origin(group.in_order(node), group.anchor or node)
+        return [*(Compute(x, origin, i > 0) for i, x in enumerate(builder.specs)), *steps]
 
-    def _pipeline(self, pipeline: Pipeline, groups: Mapping[Node, Group]) -> list[Step]:
-        """One launch or, if no way to cut the values holds, the stages' own."""
-        stages = [node for node in pipeline.stages if node.outputs[0] not in self.places]
-        for slab in pipeline.slabs(groups):
-            buffers, kernels = ChainMap({}, self._buffers), []
-            with contextlib.suppress(OutsideSlabError):
-                for node in stages:
-                    stores = node in pipeline.ends
-                    generator = Generator(self.target, buffers, self._memo, slab, stores)
-                    buffers[node.outputs[0]] = generator.result_of(node, groups[node])
-                    kernels += generator.kernels
-                self.places.update((y, buffers[y]) for end in pipeline.ends for y in end.outputs)
-                members = [member for node in stages for member in groups[node].in_order(node)]
-                return [_launch(pipeline_kernel(self.target, slab, kernels), members, stages[0])]
-        return [step for node in stages for step in self._steps_for(node, groups[node], False)]
+    def _chain(self, chain: Chain, groups: Mapping[Node, Group]) -> list[Step]:
+        """One kernel or, if no way to cut the values holds, the stages' own."""
+        stages = [node for node in chain.stages if node.outputs[0] not in self.places]
+        if (spec := chain_spec(chain, groups, self._buffers)) is None:
+            return [step for node in stages for step in self._steps_for(node, groups[node], False)]
+        members = [member for node in stages for member in groups[node].in_order(node)]
+        return [Compute(spec, _origin(members, stages[0]))]
 
     def _place_outputs(self, node: Node) -> tuple[list[Place], list[Symbol]]:
         """New places, and the symbols that they bring, which count as known from now on."""
-        places = [self.places.setdefault(y, place_for(y.type)) for y in node.outputs]
+        places = [self.places.setdefault(y, place_for(y.type, self._backend)) for y in node.outputs]
         symbols = [as_symbol(size) for p in places if isinstance(p, Buffer) for size in p.shape]
         symbols += [place.handle for place in places if isinstance(place, Linked)]
         binds = [s for s in dict.fromkeys(symbols) if s and s not in self._bound]
@@ -209,14 +192,14 @@ class Scheduler:
         region: Region,
         carried: Sequence[Place],
         shared: Sequence[SDVariable],
-        steady: Set[Symbol] = frozenset(),
+        invariant: Set[Symbol] = frozenset(),
     ) -> tuple[list[Step], list[Step]]:
         self.places.update(zip(region.parameters, [*carried, *(self.places[x] for x in shared)]))
         for inner, x in zip(region.parameters[len(carried) :], shared):
-            self._paces.share(x, inner, steady)
+            self._levels.share(x, inner, invariant)
         outside = set(self._bound), self._is_nested
         self._is_nested = True
-        steps = self._block(region, steady)
+        steps = self._block(region, invariant)
         self._bound, self._is_nested = outside
         return steps
 
@@ -247,12 +230,12 @@ class Scheduler:
         return Conditional(condition, blocks[0], blocks[1], binds)
 
     def _loop(self, node: Node, op: Loop) -> list[Step]:
-        (region,), count, steady = op.regions, len(node.outputs) + 1, self._bound | {THREADS}
-        condition = cast(Buffer, place_for(node.inputs[0].type))
+        (region,), count, invariant = op.regions, len(node.outputs) + 1, self._bound | {THREADS}
+        condition = cast(Buffer, place_for(node.inputs[0].type, self._backend))
         state, binds = self._place_outputs(node)
         start = self._hand_over([condition, *state], node.inputs[:count], binds)
-        self._in_place |= updates_in_place(region, self._bound)
-        before, body = self._inner_block(region, state, node.inputs[count:], steady)
+        self._in_place |= updates_in_place(region, self._bound, self._backend)
+        before, body = self._inner_block(region, state, node.inputs[count:], invariant)
         body += self._hand_over([condition, *state], region.results, binds)
         return [
             *start,
@@ -260,7 +243,7 @@ class Scheduler:
         ]
 
     def _commit(self, nodes: Sequence[Node], condition: SDVariable) -> list[Step]:
-        generator = self._generator()
+        builder = GroupSpecBuilder(self._buffers)
         changing = {
             p for p, w in self.weights.items() if w in self._changing and isinstance(p, Buffer)
         }
@@ -268,12 +251,12 @@ class Scheduler:
         for node in nodes:
             count = len(node.inputs) // 2
             if (stored := node.inputs[:count]) != (new := node.inputs[count:]):
-                kernel = commit_kernel(generator, list(zip(stored, new)), changing)
-                updates.append(Launch(kernel, ["update"], stored[0].name))
-        before = [Launch(kernel, ["update"], "") for kernel in generator.kernels]
-        return [*before, Conditional(generator.row_major(condition), updates, commits=True)]
+                spec = commit_spec(builder, list(zip(stored, new)), changing)
+                updates.append(Compute(spec, Origin(stored[0].name, ["update"])))
+        before = [Compute(spec, Origin("", ["update"])) for spec in builder.specs]
+        return [*before, Conditional(builder.row_major(condition), updates, commits=True)]
 
 
-def _launch(kernel: Kernel, nodes: Sequence[Node], main: Node, continues: bool = False) -> Launch:
+def _origin(nodes: Sequence[Node], main: Node) -> Origin:
     ops, sources = [node.op.op_name for node in nodes], [str(node.source) for node in nodes]
-    return Launch(kernel, ops, str(main.source), sources, continues)
+    return Origin(str(main.source), ops, sources)

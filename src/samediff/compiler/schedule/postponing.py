@@ -25,7 +25,7 @@ def postponed(timeline: Timeline) -> Timeline:
             choices = [(timeline.bytes[buffer], list[int]())]
             writer = timeline.writer(buffer)
             readers = {reader for b in writer.writes for reader in timeline.read[b]}
-            if depth and writer.launches and readers == {time}:
+            if depth and writer.computes and readers == {time}:
                 choices.append(waiting(timeline.written[buffer], until, depth - 1))
             more, earlier = min(choices)
             held, times = held + more, times + earlier
@@ -34,7 +34,7 @@ def postponed(timeline: Timeline) -> Timeline:
     for time, job in reversed(list(enumerate(timeline.jobs))):
         results = [buffer for buffer in job.writes if timeline.read[buffer]]
         size = sum(timeline.bytes[buffer] for buffer in results)
-        if job.launches and size >= _LEAST_BYTES and due[time] == time:
+        if job.computes and size >= _LEAST_BYTES and due[time] == time:
             until = min(due[reader] for buffer in results for reader in timeline.read[buffer])
             held, times = waiting(time, until, _MOST_DEPTH)
             for moved in times if 2 * held < size else ():

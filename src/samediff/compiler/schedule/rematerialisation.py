@@ -1,7 +1,7 @@
-"""Lets go of values that the backward pass needs, and computes them again when it gets there.
+"""Rematerialisation: lets go of values that the backward pass needs, and computes them again there.
 
-This comes after kernels are generated. So nothing merges the two computations, nothing more is
-compiled, and the second gives the same bits as the first.
+It repeats finished kernel specs. So nothing merges the two computations, nothing more is compiled,
+and the second gives the same bits as the first.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Set
 
 from samediff.compiler.ir.buffers import Buffer, estimate
-from samediff.compiler.ir.steps import Launch, all_steps
+from samediff.compiler.ir.steps import Compute, all_steps
 from samediff.compiler.schedule.liveness import Job, Timeline
 
 # Unless it is asked for, recomputing starts at this peak, and must save this many times as large a
@@ -22,7 +22,7 @@ _LEAST_RETURN = 5
 _SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 
 
-def cheaply_recomputed(timeline: Timeline) -> Timeline:
+def cheaply_rematerialised(timeline: Timeline) -> Timeline:
     """Without the values that a quick kernel makes from others which are stored anyway."""
     if (peak := timeline.peak()) < _LEAST_PEAK:
         return timeline
@@ -30,7 +30,7 @@ def cheaply_recomputed(timeline: Timeline) -> Timeline:
 
     def pays(buffer: Buffer) -> bool:
         job = timeline.writer(buffer)
-        if any(launch.kernel.multiply_adds != 0 for launch in job.launches):
+        if any(compute.spec.multiply_adds != 0 for compute in job.computes):
             return False  # at guessed sizes, a product may look as if it were nothing
         held = sum(timeline.bytes[b] for b in job.reads if timeline.last_use(b) < passes.turn)
         return (timeline.bytes[buffer] - held) * total > _LEAST_RETURN * _cost(job) * peak
@@ -38,7 +38,7 @@ def cheaply_recomputed(timeline: Timeline) -> Timeline:
     return min(timeline, passes.without(set(filter(pays, passes.stored))), key=Timeline.peak)
 
 
-def recomputed_in_segments(timeline: Timeline) -> Timeline:
+def rematerialised_in_segments(timeline: Timeline) -> Timeline:
     """With only what one segment of the forward pass hands to the next, but for the last one."""
     passes = _Passes(timeline)
     choices = (passes.without(passes.inside(passes.cuts(count))) for count in _SEGMENT_COUNTS)
@@ -52,7 +52,7 @@ class _Passes:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = t = timeline
         # What control flow, Python or the update touches stays where it is.
-        self.fixed = {b for job in t.jobs if not job.launches for b in (*job.reads, *job.writes)}
+        self.fixed = {b for job in t.jobs if not job.computes for b in (*job.reads, *job.writes)}
         # The turn is where most memory waits longest to be read.
         waits = t.totals(
             (start + 1, end, t.bytes[b] * (end - start))
@@ -113,5 +113,6 @@ class _Passes:
 
 def _cost(job: Job) -> int:
     """Moving a byte takes about as long as one operation on an element."""
-    kernels = (step.kernel for step in all_steps(job.steps) if isinstance(step, Launch))
-    return sum(max(estimate(kernel.work + kernel.bytes), 0) for kernel in kernels)
+    steps = (step for step in all_steps(job.steps) if isinstance(step, Compute))
+    costs = (step.spec.work + sum(buffer.bytes for buffer in step.buffers) for step in steps)
+    return sum(max(estimate(cost), 0) for cost in costs)

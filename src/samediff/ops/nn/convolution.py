@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.errors import ShapeError
-from samediff.core.sizes import Size
+from samediff.core.sizes import Shape, Size
 from samediff.graph.contract.arguments import b_arg, i_arg
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import Gradients
@@ -16,7 +17,7 @@ from samediff.ops.dims import as_dims
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.primitives.slicing import Reverse
-from samediff.ops.primitives.windows import Padding, Windows, place_windows, spatial_axes
+from samediff.ops.primitives.windows import Padding, Unfold, Windows, place_windows, spatial_axes
 
 
 @op_dataclass
@@ -88,13 +89,82 @@ class Convolving(CompositeOp):
             )
 
 
-def patches(windows: Windows, images: SDVariable) -> SDVariable:
-    """Grouped images as [groups, N, *positions, *kernel, C / groups]."""
-    return move_axis(windows.unfold(images), images.ndim - 1, -1)
+@op_dataclass
+class OnWindows(CompositeOp):
+    """A product with the `windows` of grouped images, which a compiler meets whole.
+
+    It takes the images, the other operand, and the windows' offsets and counts.
+    """
+
+    same_type_inputs = (0, 1)
+    size_inputs = (2, 3)
+
+    windows: Unfold = i_arg(0)
+
+    def as_product(self, images: SDVariable, *geometry: Any) -> tuple[Contract, SDVariable]:
+        """The contraction that it is, and its left operand."""
+        raise NotImplementedError
+
+    def decompose(
+        self, images: SDVariable, other: SDVariable, before: SDVariable, counts: SDVariable
+    ) -> SDVariable:
+        contract, left = self.as_product(images, before, counts)
+        return contract(left, other)
+
+    def checked_geometry(
+        self, images: SDVariable, other: SDVariable, *geometry: SDVariable
+    ) -> list[Shape]:
+        """The offsets and the counts. It leaves the checks of its operands for the run."""
+        contract, left = self.as_product(images, *geometry)
+        images.graph.infer_node(contract, [left, other], None)
+        return [sizes.tensor_type.as_sizes() for sizes in geometry]
+
+    def _placed(self, images: SDVariable, before: SDVariable, counts: SDVariable) -> Windows:
+        op, sizes = self.windows, list(images.sizes[2:-1])
+        geometry = op.axes, op.kernel, op.strides, op.dilations
+        return Windows(*geometry, as_dims(before), [], as_dims(counts), sizes, overhangs=True)
+
+    def _patches(self, images: SDVariable, *geometry: Any) -> SDVariable:
+        """[groups, N, *positions, *kernel, C / groups]."""
+        return move_axis(self.windows(images, *geometry), images.ndim - 1, -1)
+
+
+class Convolve(OnWindows):
+    """Grouped images with grouped weights."""
+
+    op_name = "convolve_windows"
+
+    def as_product(self, images: SDVariable, *geometry: Any) -> tuple[Contract, SDVariable]:
+        return Contract(1, images.ndim - 2), self._patches(images, *geometry)
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        images, weights, *geometry = node.inputs
+        return [
+            convolve_transposed(self._placed(images, *geometry), grad, weights),
+            ConvolveWeightGradient(self.windows)(images, grad, *geometry),
+        ]
+
+
+class ConvolveWeightGradient(OnWindows):
+    """The adjoint of `Convolve` in its weights, from the images and the gradient of the result."""
+
+    op_name = "convolve_windows_weight_gradient"
+
+    def as_product(self, images: SDVariable, *geometry: Any) -> tuple[Contract, SDVariable]:
+        patches, split = self._patches(images, *geometry), images.ndim - 1
+        taps_first = patches.permute([0, *range(split, patches.ndim), *range(1, split)])
+        return Contract(1, split - 1), taps_first
+
+    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        images, result_grad, *geometry = node.inputs
+        return [
+            convolve_transposed(self._placed(images, *geometry), result_grad, grad),
+            Convolve(self.windows)(images, grad, *geometry),
+        ]
 
 
 def convolve(windows: Windows, images: SDVariable, weights: SDVariable) -> SDVariable:
-    return Contract(1, weights.ndim - 2)(patches(windows, images), weights)
+    return Convolve(windows.unfolding())(images, weights, windows.before, windows.counts)
 
 
 def convolve_transposed(windows: Windows, images: SDVariable, weights: SDVariable) -> SDVariable:
@@ -118,13 +188,6 @@ def _may_crop(amount: Dim) -> bool:
     return not isinstance(amount, int) or amount < 0
 
 
-def weight_gradient(windows: Windows, images: SDVariable, grad: SDVariable) -> SDVariable:
-    """The adjoint of `convolve` in its weights."""
-    columns, split = patches(windows, images), len(windows.axes) + 2
-    taps_first = columns.permute([0, *range(split, columns.ndim), *range(1, split)])
-    return Contract(1, split - 1)(taps_first, grad)
-
-
 class Convolution(Convolving):
     """Cross-correlates images with filters, as neural networks do, and adds an optional bias."""
 
@@ -141,9 +204,10 @@ class Convolution(Convolving):
         x, w, *bias = node.inputs
         images, weights = self.grouped_images(x), self.grouped_weights(w, x)
         windows, grads = self.windows(images, weights), self.grouped_images(grad)
+        of_weights = ConvolveWeightGradient(windows.unfolding())
         return [
             self.plain_images(convolve_transposed(windows, grads, weights)),
-            self.plain_weights(weight_gradient(windows, images, grads)),
+            self.plain_weights(of_weights(images, grads, windows.before, windows.counts)),
             *(grad.sum([0, *spatial_axes(grad, self.channels_last)]) for _ in bias),
         ]
 

@@ -160,9 +160,12 @@ class Windows(NamedTuple):
     sizes: list[Dim]
     overhangs: bool  # whether a tap may lie outside the input
 
+    def unfolding(self, fill: float = 0) -> Unfold:
+        geometry = self.axes, self.kernel, self.strides, self.dilations
+        return Unfold(*geometry, fill if self.overhangs else None)
+
     def unfold(self, x: SDVariable, fill: float = 0) -> SDVariable:
-        op = Unfold(self.axes, self.kernel, self.strides, self.dilations, fill)
-        return (op if self.overhangs else op.replace(fill=None))(x, self.before, self.counts)
+        return self.unfolding(fill)(x, self.before, self.counts)
 
     def fold(self, windows: SDVariable) -> SDVariable:
         op = Fold(self.axes, self.kernel, self.strides, self.dilations)

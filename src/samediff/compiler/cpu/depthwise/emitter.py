@@ -1,4 +1,4 @@
-"""The depthwise generator: convolutions in which each channel reads only itself, or a small group.
+"""The depthwise emitter: convolutions in which each channel reads only itself, or a small group.
 
 Vectors run along the channels. A strip of outputs, or of their gradients, stays in registers, so
 that an input is loaded once for all the taps that fall on it.
@@ -14,31 +14,51 @@ from samediff.compiler.cpu.depthwise.strips import Strips, StripWriter, fetch_sh
 from samediff.compiler.cpu.images import Images, bindings_of
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.loops.axes import Axis
-from samediff.compiler.cpu.loops.epilogue import Epilogue
+from samediff.compiler.cpu.loops.epilogue import is_short, run_epilogue
 from samediff.compiler.cpu.loops.scope import Scope
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.specs import Epilogue, KernelSpec
 from samediff.compiler.llvm.builder import Variable
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.core.sizes import as_symbol, ceildiv, symbols_in
+from samediff.core.sizes import Size, as_symbol, ceildiv, symbols_in
 
 _PRODUCTS_PER_ITEM = 2**15
 
 
-@dataclass(frozen=True)
-class DepthwiseConvolution:
-    target: Target
+@dataclass(frozen=True, eq=False)
+class _OverStrips(KernelSpec):
+    kind = "depthwise"
+
     strips: Strips
     images: Images
+
+    @property
+    def multiply_adds(self) -> Size:
+        return self.strips.multiply_adds * self.images.channels
+
+    @property
+    def work(self) -> Size:
+        return self.multiply_adds
+
+
+@dataclass(frozen=True, eq=False)
+class DepthwiseSpec(_OverStrips):
     # Row-major [*kernel, member, channel].
     weights: Buffer
     epilogue: Epilogue
 
 
-def depthwise_kernel(c: DepthwiseConvolution) -> Kernel:
-    k, channels, dtype = KernelWriter(c.target), c.images.channels, c.weights.dtype
+@dataclass(frozen=True, eq=False)
+class DepthwiseGradientSpec(_OverStrips):
+    gradients: Images
+    sums: Buffer
+
+
+def emit_depthwise(target: Target, c: DepthwiseSpec) -> Kernel:
+    k, channels, dtype = KernelWriter(target), c.images.channels, c.weights.dtype
     writer = StripWriter(k, c.strips, c.images)
-    lanes, length = c.target.lanes(dtype), c.strips.length
+    lanes, length = k.target.lanes(dtype), c.strips.length
     strip_products = math.prod(c.strips.filter_shape) * channels * length
     per_item = max(_PRODUCTS_PER_ITEM // strip_products, 1)
     index = c.epilogue.result.index
@@ -61,13 +81,12 @@ def depthwise_kernel(c: DepthwiseConvolution) -> Kernel:
                     for x, output, tap in writer.products(row, channel, lanes, range(length), taps):
                         sums[output].value = x.multiply_add(factors[tap], sums[output].value)
             _finish(k, c, corner, count, channel, sums)
-    work = c.strips.multiply_adds * channels
-    return k.kernel("depthwise", ceildiv(c.strips.count, per_item), work, work)
+    return k.kernel(c, ceildiv(c.strips.count, per_item))
 
 
 def _finish(
     k: KernelWriter,
-    c: DepthwiseConvolution,
+    c: DepthwiseSpec,
     corner: Sequence[Value],
     count: Value,
     channel: Value,
@@ -76,30 +95,29 @@ def _finish(
     """Run the epilogue on the first `count` sums of the strip at `corner`."""
     *pixel, column = c.epilogue.result.index
     (axis,), along = symbols_in(column), as_symbol(pixel[-1])
-    lanes = c.target.lanes(c.weights.dtype)
+    lanes = k.target.lanes(c.weights.dtype)
 
     def scope_at(step: Value | int) -> Scope:
         scope = Scope(k, bindings_of(pixel, [*corner[:-1], corner[-1] + step]))
         return scope.along(Axis(axis, c.images.channels), channel, lanes)
 
-    if along is None or not c.epilogue.is_short:
+    if along is None or not is_short(c.epilogue):
         staged = k.array(c.weights.dtype, len(sums) * lanes)
         for output, total in enumerate(sums):
             (staged + output * lanes).store(total.value)
         with k.loop(count) as step:
-            c.epilogue.run(scope_at(step), (staged + step * lanes).load(lanes))
+            run_epilogue(c.epilogue, scope_at(step), (staged + step * lanes).load(lanes))
         return
     scope = scope_at(0)
     scope.hoist([c.epilogue.statement], [along])
     for output, total in enumerate(sums):
         with k.when(count > output):
-            c.epilogue.shifted(along, output).run(scope.inside(), total.value)
+            run_epilogue(c.epilogue.shifted(along, output), scope.inside(), total.value)
 
 
-def depthwise_gradient_kernel(
-    target: Target, strips: Strips, images: Images, gradients: Images, sums: Buffer
-) -> Kernel:
+def emit_depthwise_gradient(target: Target, c: DepthwiseGradientSpec) -> Kernel:
     """The weights' gradient. An item adds up a part of the strips, in its own row of `sums`."""
+    strips, images, gradients, sums = c.strips, c.images, c.gradients, c.sums
     k, channels, lanes = KernelWriter(target), images.channels, target.lanes(sums.dtype)
     writer, parts = StripWriter(k, strips, images), sums.shape[0]
     part_size, whole = writer.rows * writer.taps * channels, channels - channels % lanes
@@ -133,5 +151,4 @@ def depthwise_gradient_kernel(
             for output in range(0 if strips.is_even else strips.length - 1):
                 with k.when((count > output) & (count < strips.length)):
                     add(totals, corner, range(output, output + 1))
-    work = strips.multiply_adds * channels
-    return k.kernel("depthwise", parts, work, work)
+    return k.kernel(c, parts)

@@ -1,70 +1,68 @@
-"""Recognises the contractions that `convolve` and `weight_gradient` build."""
+"""Chooses the depthwise kernels for the convolutions that they suit."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from samediff.compiler.cpu.depthwise.emitter import DepthwiseGradientSpec, DepthwiseSpec
 from samediff.compiler.cpu.depthwise.strips import MOST_ROW_TAPS, MOST_TAPS, Strips
-from samediff.compiler.cpu.target import Target
-from samediff.compiler.ir.ops import Depthwise, DepthwiseSums, RowMajor
+from samediff.compiler.cpu.images import Images
+from samediff.compiler.ir.buffers import Buffer
+from samediff.compiler.ir.ops import Anchor, RowMajor, Standalone
+from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands
+from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import FLOAT32, FLOAT64
-from samediff.core.sizes import Shape, ceildiv, maximum, minimum
-from samediff.graph.variable import Node, SDVariable
-from samediff.ops.primitives.contraction import Contract
-from samediff.ops.primitives.shapes import Permute, move_axis
-from samediff.ops.primitives.windows import Unfold
+from samediff.core.sizes import Size, ceildiv, maximum, minimum
+from samediff.core.types import TensorType, ValueType
+from samediff.graph.variable import SDVariable
+from samediff.ops.nn.convolution import Convolve, OnWindows
+from samediff.ops.primitives.shapes import move_axis
 
 _STRIPS_PER_PART, _MOST_PARTS = 16, 32
 # Beyond those parts, more come only so that no running total is long enough to lose digits.
 _MOST_STRIPS_PER_PART = 512
 
 
-class Convolved(NamedTuple):
-    """Zero-padded windows on [group, batch, *sizes, channel] images."""
+@dataclass(frozen=True)
+class Depthwise(Anchor):
+    """Convolves [1, batch, *sizes, channel] images with [*kernel, member, channel] weights."""
 
-    images: SDVariable
-    windows: Unfold
-    before: Shape
-    counts: Shape
-    # Whether the taps are summed. In a weight gradient, the pixels are.
-    is_forward: bool
+    strips: Strips
 
+    def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
+        return [TensorType(images.dtype, (images.dims[1], *self.strips.counts, images.dims[-1]))]
 
-def windows_in(a: SDVariable) -> Node | None:
-    """The `Unfold` that `a` is, with its axes in any order."""
-    node = a.producer
-    if node is not None and isinstance(node.op, Permute):
-        node = node.inputs[0].producer
-    return node if node is not None and isinstance(node.op, Unfold) else None
+    def spec(
+        self, operands: Operands, epilogue: Epilogue, x: SDVariable, w: SDVariable
+    ) -> KernelSpec:
+        return DepthwiseSpec(self.strips, Images.of(operands, x), operands.row_major(w), epilogue)
 
 
-def convolution_in(op: Contract, a: SDVariable, b: SDVariable) -> Convolved | None:
-    node = windows_in(a)
-    if node is None or a.producer is None:
-        return None
-    unfold, (x, before, counts) = cast(Unfold, node.op), node.inputs
-    rank = len(unfold.axes)
-    pixel, window = range(1, rank + 2), (*range(rank + 3, 2 * rank + 3), rank + 2)
-    is_forward = a.producer.op == Permute((0, *pixel, *window))
-    if not (
-        (is_forward or a.producer.op == Permute((0, *window, *pixel)))
-        and (op, b.ndim, b.dims[:-1])
-        == (Contract(1, rank + 1), rank + 3, a.dims[:1] + a.dims[rank + 2 :])
-        and unfold.axes == tuple(pixel[1:])
-        and not unfold.fill
-    ):
-        return None
-    sizes = before.tensor_type.as_sizes(), counts.tensor_type.as_sizes()
-    return Convolved(x, unfold, *sizes, is_forward)
+@dataclass(frozen=True)
+class DepthwiseGradient(Standalone):
+    """The weights' gradient in `parts` to add: [part, *kernel, member, channel]."""
+
+    strips: Strips
+    parts: Size
+
+    def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
+        return [TensorType(grad.dtype, (self.parts, *self.strips.filter_shape, grad.dims[-1]))]
+
+    def spec(
+        self, operands: Operands, result: Buffer, x: SDVariable, grad: SDVariable
+    ) -> KernelSpec:
+        images, gradients = Images.of(operands, x), Images.of(operands, grad)
+        return DepthwiseGradientSpec(self.strips, images, gradients, result)
 
 
 def lower_depthwise(
-    target: Target, op: Contract, a: SDVariable, b: SDVariable
+    target: Target, op: OnWindows, x: SDVariable, b: SDVariable, *geometry: SDVariable
 ) -> SDVariable | None:
-    if a.dtype not in (FLOAT32, FLOAT64) or (found := convolution_in(op, a, b)) is None:
+    if x.dtype not in (FLOAT32, FLOAT64):
         return None
-    x, windows, before, counts, is_forward = found
+    windows, (before, counts) = op.windows, op.checked_geometry(x, b, *geometry)
     groups, members, columns = x.fixed_dim(0), x.fixed_dim(-1), b.fixed_dim(-1)
     lanes = target.lanes(x.dtype)
     if not (
@@ -82,11 +80,11 @@ def lower_depthwise(
 
     strips = Strips(windows, x.dims[1], before, counts, members)
     images = by_channel(x).expand_dims(0)
-    if is_forward:
+    if isinstance(op, Convolve):
         y = Depthwise(strips)(images, RowMajor()(by_channel(b)))
     else:
         parts = minimum(ceildiv(strips.count, _STRIPS_PER_PART), _MOST_PARTS)
         parts = maximum(parts, ceildiv(strips.count, _MOST_STRIPS_PER_PART))
-        sums = DepthwiseSums(parts, strips)(images, by_channel(b).expand_dims(0))
+        sums = DepthwiseGradient(strips, parts)(images, by_channel(b).expand_dims(0))
         y = sums.sum(0)
     return move_axis(y.reshape([*y.sizes[:-1], groups, columns]), -2, 0)

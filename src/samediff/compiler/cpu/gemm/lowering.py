@@ -1,30 +1,61 @@
-"""Turns each contraction into the form that its generator wants."""
+"""Lowers each `Contract` to a GEMM: chooses its micro-kernel, and packs B for that."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import cast
 
-from samediff.compiler.cpu.depthwise.lowering import convolution_in, windows_in
-from samediff.compiler.cpu.gemm.inner_loop import Tile
-from samediff.compiler.cpu.target import Target
+from samediff.compiler.cpu.gemm.micro_kernels import INT16, MicroTile, micro_kernel_for
+from samediff.compiler.cpu.gemm.small_k import MOST_K, suits_small_k
+from samediff.compiler.cpu.gemm.spec import BlockedGemmSpec, SmallKGemmSpec, can_read_in_place
 from samediff.compiler.ir.buffers import estimate, estimate_count
-from samediff.compiler.ir.ops import RowMajor, Stored, TiledContract
+from samediff.compiler.ir.expressions import Load
+from samediff.compiler.ir.indexing import loop_index, loop_symbols
+from samediff.compiler.ir.ops import Gemm, RowMajor
+from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands, by_size
 from samediff.compiler.llvm.storage import is_native
+from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import INT32, working_type
 from samediff.core.sizes import product
+from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import Dim, Node, SDVariable
-from samediff.ops.dims import as_dims, dim_product, smaller
+from samediff.ops.dims import dim_product
 from samediff.ops.primitives.contraction import Contract
-from samediff.ops.primitives.padding import PadConstant, pad_axis
+from samediff.ops.primitives.padding import pad_axis
 from samediff.ops.primitives.shapes import Permute, Reshape, move_axis
 from samediff.ops.primitives.slicing import narrow
-from samediff.ops.primitives.windows import Unfold
 from samediff.transforms.ranges import value_range
 
 # A batch of this many products is work enough for the threads.
 _LEAST_ENTRIES = 4
 _SHORTEST_PART, _MOST_PARTS = 512, 16
+
+
+@dataclass(frozen=True)
+class PackedGemm(Gemm):
+    """B is [*batch, panel, *summed, micro.nr]."""
+
+    micro: MicroTile
+
+    def infer(self, a: TensorType, b: TensorType) -> Sequence[ValueType]:
+        return [TensorType(a.dtype, (*a.dims[: a.rank - self.summed_axes], self.columns))]
+
+    def spec(
+        self, operands: Operands, epilogue: Epilogue, a: SDVariable, b: SDVariable
+    ) -> KernelSpec:
+        index, batch_axes = epilogue.result.index, self.batch_axes
+        summed = loop_index(a.dims[a.ndim - self.summed_axes :])
+        left = operands.element(a, index[:-1] + summed)
+        if not can_read_in_place(left, loop_symbols(summed)):
+            copy = operands.copied(a)
+            left = Load(a.dtype, copy, copy.offset(index[:-1] + summed))
+        right = operands.element(b, index[:batch_axes] + (0,) * (b.ndim - batch_axes))
+        batch, rows = loop_symbols(index[:batch_axes]), loop_symbols(index[batch_axes:-1])
+        (column,), loads = loop_symbols(index[-1:]), (cast(Load, left), cast(Load, right))
+        fields = self.micro, batch, rows, loop_symbols(summed), column, *loads, epilogue
+        small, blocked = SmallKGemmSpec(*fields), BlockedGemmSpec(*fields)
+        return by_size(small.k_size, MOST_K, small, blocked) if suits_small_k(small) else blocked
 
 
 def lower_contraction(
@@ -35,34 +66,34 @@ def lower_contraction(
         return None
     if (wide := working_type(a.dtype)) != a.dtype:
         return op(a.cast_to(wide), b.cast_to(wide)).cast_to(a.dtype)
-    shared = op.batch_axes + op.summed_axes
-    shape = [*a.sizes[: a.ndim - op.summed_axes], *b.sizes[shared:]]
-    columns = product(b.dims[shared:])
-    if columns == 1 or product(b.dims[op.batch_axes : shared]) == 1:
-        return _as_reduction(op, a, b)
-    is_transposed = _is_transposed(op, a, b)
-    a = _without_overhang(_with_even_terms(a))
-    if is_transposed and (total := _in_parts(op, a, b)) is not None:
-        return total
-    tile = Tile.for_columns(
-        target, a.dtype, columns, product(a.dims[op.batch_axes : a.ndim - op.summed_axes])
-    )
-    if target.is_x86 and op.summed_axes == 1 and all(map(_fits_int16, (a, b))):
-        a, b, tile = _paired(a, a.ndim - 1), _paired(b, shared - 1), replace(tile, is_paired=True)
-    tiled = TiledContract(tile, op.batch_axes, op.summed_axes, columns)
-    packed = RowMajor()(move_axis(in_panels(b, shared, tile.columns), -2, op.batch_axes))
-    return tiled(a, packed).reshape(shape)
+    if is_vector_product(op, b):
+        return as_reduction(op, a, b)
+    # With a transposed A, as in the gradient of weights, K runs over the samples.
+    is_transposed = a.producer is not None and isinstance(a.producer.op, Permute)
+    return as_gemm(target, op, _with_even_terms(a), b, splits_k=is_transposed)
 
 
-def _is_transposed(op: Contract, a: SDVariable, b: SDVariable) -> bool:
-    """Whether it looks like the gradient of some weights."""
-    if (found := convolution_in(op, a, b)) is not None:
-        return not found.is_forward
-    return a.producer is not None and isinstance(a.producer.op, Permute)
+def as_gemm(
+    target: Target, op: Contract, a: SDVariable, b: SDVariable, splits_k: bool
+) -> SDVariable:
+    if splits_k and (parts := _split_along_k(op, a, b)) is not None:
+        each = op.replace(batch_axes=op.batch_axes + 1)
+        return as_gemm(target, each, *parts, splits_k=False).sum(op.batch_axes)
+    shared, summed = op.batch_axes + op.summed_axes, a.ndim - op.summed_axes
+    shape, columns = [*a.sizes[:summed], *b.sizes[shared:]], product(b.dims[shared:])
+    is_narrow = op.summed_axes == 1 and all(map(_fits_int16, (a, b)))
+    kernel = micro_kernel_for(target, a.dtype, *[INT16] * is_narrow)
+    micro = MicroTile.for_columns(target, kernel, columns, product(a.dims[op.batch_axes : summed]))
+    if kernel.k_step == 2:
+        a, b = _paired(a, a.ndim - 1), _paired(b, shared - 1)
+    packed = RowMajor()(move_axis(in_panels(b, shared, micro.nr), -2, op.batch_axes))
+    return PackedGemm(op.batch_axes, op.summed_axes, columns, micro)(a, packed).reshape(shape)
 
 
-def _in_parts(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable | None:
-    """A sum that is long beside its result is cut up, so that each thread reads its own samples."""
+def _split_along_k(
+    op: Contract, a: SDVariable, b: SDVariable
+) -> tuple[SDVariable, SDVariable] | None:
+    """A K that is long beside the result is cut up, so that each thread reads its own samples."""
     batch, first = op.batch_axes, a.ndim - op.summed_axes
     axis = next((axis for axis in range(first, a.ndim) if a.dims[axis] != 1), first)
     rows, columns = estimate_count(a.dims[batch:first]), b.dims[batch + op.summed_axes :]
@@ -81,8 +112,7 @@ def _in_parts(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable | None:
         x = x.reshape([*x.sizes[:axis], *sizes, *x.sizes[axis + 1 :]])
         return move_axis(x, axis, batch)
 
-    each = op.replace(batch_axes=batch + 1)(cut(a, axis), cut(b, axis - first + batch))
-    return each.sum(batch)
+    return cut(a, axis), cut(b, axis - first + batch)
 
 
 def in_panels(b: SDVariable, leading_axes: int, width: int) -> SDVariable:
@@ -104,13 +134,15 @@ def _paired(x: SDVariable, axis: int) -> SDVariable:
     return (narrow(x, axis, 0, half) & 0xFFFF) | (narrow(x, axis, half, half) << 16)
 
 
-def _as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
-    """With one column or one term no tile pays, and the loop generator does better."""
+def is_vector_product(op: Contract, b: SDVariable) -> bool:
+    """With one column, or a K of 1, no micro-kernel pays, and a loop nest does better."""
+    shared = op.batch_axes + op.summed_axes
+    return 1 in (product(b.dims[shared:]), product(b.dims[op.batch_axes : shared]))
+
+
+def as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
     batch, shared = op.batch_axes, op.batch_axes + op.summed_axes
     rows = a.ndim - shared
-    if batch == 1 and windows_in(a) is not None:
-        # A depthwise convolution: its vectors run along the channels, which are the batch here.
-        b = move_axis(RowMajor()(move_axis(b, 0, -1)), -1, 0)
     left = a.reshape([*a.sizes, *[1] * (b.ndim - shared)])
     right = b.reshape([*b.sizes[:batch], *[1] * rows, *b.sizes[batch:]])
     return (left * right).sum(range(batch + rows, a.ndim))
@@ -125,21 +157,3 @@ def _with_even_terms(a: SDVariable) -> SDVariable:
             merges = a.ndim - a.dims.count(1) < x.ndim - x.dims.count(1)
             return RowMajor()(a) if merges else a
     return a
-
-
-def _without_overhang(a: SDVariable) -> SDVariable:
-    """A tile reads without asking where it is, so windows that overhang get a padded image."""
-    node = windows_in(a)
-    if node is None or (op := cast(Unfold, node.op)).fill is None:
-        return a
-    x, before, counts = node.inputs
-    low: list[Dim] = [0] * x.ndim
-    high = list(low)
-    for i, (axis, offset, count) in enumerate(zip(op.axes, as_dims(before), as_dims(counts))):
-        span = (count - 1) * op.strides[i] + (op.kernel[i] - 1) * op.dilations[i] + 1
-        low[axis], high[axis] = offset, span * smaller(count, 1) - offset - x.dim(axis)
-    # Channels-last makes long runs of terms, unless there are hardly any channels to run along.
-    stored = Stored() if estimate(x.dims[-1]) <= 4 else RowMajor()
-    image = stored(PadConstant(op.fill)(x, low, high))
-    windows = op.replace(fill=None)(image, [0] * len(op.axes), counts)
-    return windows if a.producer is node or a.producer is None else a.producer.op(windows)

@@ -1,4 +1,4 @@
-"""The loop generator: elementwise ops, views, reductions and windows, fused in one loop nest."""
+"""The loop emitter: elementwise ops, views, reductions and windows, fused in one loop nest."""
 
 from __future__ import annotations
 
@@ -10,18 +10,14 @@ from samediff.compiler.cpu.loops.axes import (
     Axis,
     Pieces,
     coordinates,
-    estimate_stride,
-    index_expressions,
-    main_load,
     merged,
     overlapping_vectors,
     vectors,
 )
-from samediff.compiler.cpu.loops.operations import cost_of
+from samediff.compiler.cpu.loops.reductions import ReducingScope
 from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.cpu.loops.splitting import without_divisions
 from samediff.compiler.cpu.loops.transposing import Staging, Tiling
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.ir.buffers import estimate
 from samediff.compiler.ir.expressions import (
     Apply,
@@ -31,9 +27,13 @@ from samediff.compiler.ir.expressions import (
     Load,
     Reduction,
     Store,
-    extent,
+    reductions_in,
     walk,
+    work_of,
 )
+from samediff.compiler.ir.specs import LoopSpec
+from samediff.compiler.ir.strides import estimate_stride, index_expressions, main_load
+from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import BOOL, FLOAT32
 from samediff.core.sizes import Size, Symbol, coefficient_of, minimum, product, symbols_in
 
@@ -47,31 +47,26 @@ _LONGEST_SHORT_RUN = 64
 _STREAMS = 16
 
 
-def loop_kernel(
-    target: Target,
-    symbols: Sequence[Symbol],
-    statements: Sequence[Expr],
-    in_order: Sequence[Symbol] = (),
-) -> Kernel:
-    """Runs `statements` for every value of `symbols`, which go from the outermost to the innermost.
-
-    Along some, statements may meet at one address. Those loops run `in_order`, on one thread.
-    """
-    k = KernelWriter(target)
+def emit_loops(target: Target, spec: LoopSpec) -> Kernel:
+    k, symbols, statements, in_order = (
+        KernelWriter(target),
+        spec.symbols,
+        spec.statements,
+        spec.in_order,
+    )
     if not in_order:
         symbols, statements = without_divisions(symbols, statements)
     axes = merged(symbols, index_expressions(statements)) or [Axis(Symbol(extent=1), 1)]
     inner = axes[-1]
-    reductions = _reductions(statements)
+    reductions = reductions_in(statements)
     per_row = [r for r in reductions if inner.symbol not in r.symbols and inner.extent != 1]
     per_element = [r for r in reductions if r not in per_row]
-    work = _work(statements, skipping=per_row) + 2 * len(per_row)
-    kind, total_work = "reduction" if reductions else "loop", work * product(a.extent for a in axes)
+    work = work_of(statements, skipping=per_row) + 2 * len(per_row)
     may_repeat = not in_order and _may_repeat(statements)
     if may_repeat and not per_row and (tiling := Tiling.of(target, axes, statements)):
-        return k.kernel(kind, tiling.write(k), total_work)
+        return k.kernel(spec, tiling.write(k))
     if not in_order and (staging := Staging.of(target, symbols, statements)):
-        return k.kernel(kind, staging.write(k), total_work)
+        return k.kernel(spec, staging.write(k))
     ordered = [axis for axis in axes if {axis.symbol, *axis.absorbed}.intersection(in_order)]
     # A store cannot be masked, so its lanes must share one checked index.
     scatters = any(isinstance(x, Indexed) and inner.symbol in x.index.symbols for x in statements)
@@ -93,7 +88,9 @@ def loop_kernel(
     cut = overlapping_vectors if overlaps else vectors
 
     with k.loop(k.begin, k.end) as item, ExitStack() as loops:
-        scope = Scope(k, coordinates(item, outer, [k.size(axis.extent) for axis in outer]))
+        scope: Scope = ReducingScope(
+            k, coordinates(item, outer, [k.size(axis.extent) for axis in outer])
+        )
         start, stop = pieces.range_of(k, scope.bindings[piece.symbol])
         for axis, following in zip(axes[split:], axes[split + 1 :]):
             scope = scope.inside(axis.at(loops.enter_context(k.loop(start, stop))))
@@ -103,11 +100,7 @@ def loop_kernel(
             scope.along(inner, position, lanes).run(statements)
     items = product(axis.extent for axis in outer)
     items *= product(minimum(axis.extent, 1) for axis in axes[split + 1 :])
-    return k.kernel(kind, items, total_work)
-
-
-def _reductions(statements: Sequence[Expr]) -> list[Reduction]:
-    return [expr for expr in walk(statements) if isinstance(expr, Reduction)]
+    return k.kernel(spec, items)
 
 
 def _may_repeat(statements: Sequence[Expr]) -> bool:
@@ -130,22 +123,6 @@ def _next_in_memory(axes: Sequence[Axis], statements: Sequence[Expr]) -> Axis | 
     if step != 1 or apart is None or estimate(apart) <= _LONGEST_SHORT_RUN:
         return None
     return next((axis for axis, stride in zip(axes, strides) if stride == run), None)
-
-
-def _work(exprs: Sequence[Expr], skipping: Sequence[Expr] = ()) -> Size:
-    """The work of one element, counting a reduction's body once for each of its terms."""
-    total: Size = 0
-    pending, seen = list(exprs), set(skipping)
-    while pending:
-        if (expr := pending.pop()) in seen:
-            continue
-        seen.add(expr)
-        if isinstance(expr, Reduction):
-            total += product(map(extent, expr.axes)) * (_work([expr.body], skipping) + 1)
-        else:
-            total += cost_of(expr.op) if isinstance(expr, Apply) else 1
-            pending += expr.operands
-    return total
 
 
 def _widths(
@@ -176,7 +153,7 @@ def _registers(inner: Axis, statements: Sequence[Expr], has_windows: bool) -> in
     margins = (margin for x in exprs if isinstance(x, Guarded) for margin in x.margins)
     if has_windows and inner.symbol not in symbols_in(*margins):
         return 4  # but the wider a vector is, the more often it meets an edge
-    return 2 if estimate(_work(statements, _reductions(statements))) >= _LONG_FORMULA else 1
+    return 2 if estimate(work_of(statements, reductions_in(statements))) >= _LONG_FORMULA else 1
 
 
 def _fewest(widths: Sequence[int], size: Size, native: int) -> list[int]:

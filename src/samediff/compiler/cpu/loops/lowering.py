@@ -1,4 +1,4 @@
-"""Rewrites that give threads more to share."""
+"""Rewrites of long reductions that give threads more to share."""
 
 from __future__ import annotations
 

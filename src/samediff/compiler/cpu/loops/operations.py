@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
+from samediff.compiler.ir.expressions import VECTOR_FUNCTIONS
 from samediff.compiler.llvm import vector_math
 from samediff.compiler.llvm.sizes import floor_divide
 from samediff.compiler.llvm.storage import from_memory, memory_type, rounded, to_memory
@@ -112,22 +113,13 @@ _OPERATIONS: dict[type[Elementwise], Callable[..., Value]] = {
     transcendental.Sqrt: lambda x: x.intrinsic("sqrt"),
 }
 
-# The functions of the C library that have a vector form here, for float32.
-_ELEMENTARY = {
-    name: getattr(vector_math, name)
-    for name in ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos")
-}
+_VECTOR_MATH = {name: getattr(vector_math, name) for name in VECTOR_FUNCTIONS}
 
 
 def has_machine_code(op: Elementwise, dtype: DataType) -> bool:
     if type(op) in _OPERATIONS or isinstance(op, logic.Cast | logic.Bitcast | logic.WrapIndex):
         return True
     return op.c_function is not None and is_float(dtype)
-
-
-def cost_of(op: Elementwise) -> int:
-    """Roughly how many simple instructions it takes, for one element."""
-    return 1 if op.c_function is None else 16 if op.c_function in _ELEMENTARY else 200
 
 
 def apply(op: Elementwise, operands: Sequence[Value], source: DataType, result: DataType) -> Value:
@@ -140,8 +132,8 @@ def apply(op: Elementwise, operands: Sequence[Value], source: DataType, result: 
         value = (_rounded_to_odd(x) if is_halved else x).convert(working_type(result))
     elif type(op) in _OPERATIONS:
         value = _OPERATIONS[type(op)](*operands)
-    elif op.c_function in _ELEMENTARY and x.dtype == FLOAT32:
-        value = _ELEMENTARY[op.c_function](*operands)
+    elif op.c_function in _VECTOR_MATH and x.dtype == FLOAT32:
+        value = _VECTOR_MATH[op.c_function](*operands)
     else:
         value = vector_math.from_library(str(op.c_function), *operands)
     return rounded(value, result)

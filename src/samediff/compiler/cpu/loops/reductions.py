@@ -9,29 +9,21 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from samediff.compiler.cpu.loops import operations
-from samediff.compiler.cpu.loops.axes import (
-    Axis,
-    Region,
-    in_memory_order,
-    index_expressions,
-    main_load,
-    merged,
-    vectors,
-)
+from samediff.compiler.cpu.loops.axes import Axis, Region, merged, vectors
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.expressions import Apply, Expr, Load, Reduction, extent, walk
+from samediff.compiler.ir.strides import in_memory_order, index_expressions, main_load
 from samediff.compiler.llvm.builder import Variable
+from samediff.compiler.llvm.storage import rounded
 from samediff.compiler.llvm.values import Value
 from samediff.core.dtypes import FLOAT32, FLOAT64, working_type
 from samediff.core.sizes import product
 from samediff.ops.primitives.arithmetic import Multiply
 from samediff.ops.primitives.reductions import ReduceMax, ReduceMin, ReduceProd, ReduceSum
 from samediff.ops.primitives.spread import WideSquare
-
-if TYPE_CHECKING:
-    from samediff.compiler.cpu.loops.scope import Scope
 
 _COMBINE: dict[type, Callable[[Value, Value], Value]] = {
     ReduceSum: operator.add,
@@ -49,7 +41,16 @@ _MOST_UNROLLED = 256
 _LONGEST_UNROLLED = 11
 
 
-def reduced(scope: Scope, expr: Reduction) -> Value:
+class ReducingScope(Scope):
+    """A scope whose expressions may hold reductions, as an epilogue's never do."""
+
+    def _computed(self, expr: Expr) -> Value:
+        if not isinstance(expr, Reduction):
+            return super()._computed(expr)
+        return rounded(_result(self, expr), expr.dtype)
+
+
+def _result(scope: Scope, expr: Reduction) -> Value:
     if (narrow := _in_float32(expr)) is None:
         return _reduced(scope, expr)
     # Float64 is there for its range, which is seldom needed.

@@ -13,7 +13,6 @@ from typing import cast
 from samediff.compiler.cpu.kernel import KernelWriter
 from samediff.compiler.cpu.loops import operations
 from samediff.compiler.cpu.loops.axes import Axis, Region
-from samediff.compiler.cpu.loops.reductions import reduced
 from samediff.compiler.ir.expressions import (
     Apply,
     Constant,
@@ -21,13 +20,12 @@ from samediff.compiler.ir.expressions import (
     Guarded,
     Indexed,
     Load,
-    Reduction,
     SizeValue,
     Store,
     extent,
     walk,
 )
-from samediff.compiler.llvm.storage import from_memory, rounded, to_memory
+from samediff.compiler.llvm.storage import from_memory, to_memory
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import INT32, INT64, UINT64, working_type
 from samediff.core.sizes import (
@@ -128,8 +126,6 @@ class Scope:
                 return self._guarded(expr)
             case Indexed():
                 return self._indexed(expr)
-            case Reduction():
-                return rounded(reduced(self, expr), expr.dtype)
         raise AssertionError(f"{expr} has no value here")
 
     # Addresses

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Container, Sequence
 from typing import Any
 
-from samediff.compiler.cpu.loops.axes import LONGEST_PERIOD, divisions_in
 from samediff.compiler.ir.expressions import Expr, Reduction, extent, walk
+from samediff.compiler.ir.strides import LONGEST_PERIOD, divisions_in
 from samediff.core.sizes import Size, SizeExpr, Substitution, Symbol, coefficient_of
 
 _MOST_SPLITS = 4

@@ -14,18 +14,17 @@ from samediff.compiler.cpu.loops.axes import (
     Axis,
     Pieces,
     coordinates,
-    estimate_stride,
-    index_expressions,
-    main_load,
     merged,
     overlapping_vectors,
     vectors,
 )
+from samediff.compiler.cpu.loops.reductions import ReducingScope
 from samediff.compiler.cpu.loops.scope import WIDEST_SHUFFLED_STRIDE, Scope, interleaved
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.ir.buffers import estimate_count
 from samediff.compiler.ir.expressions import Apply, Constant, Expr, Load, Store, walk
+from samediff.compiler.ir.strides import estimate_stride, index_expressions, main_load
 from samediff.compiler.llvm.storage import from_memory, memory_type, to_memory
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import FLOAT32
 from samediff.core.sizes import Size, Symbol, coefficient_of, product
@@ -186,7 +185,9 @@ def _block(
     with k.loop(k.begin, k.end) as item:
         rest, column = divmod(item, k.size(across.count))
         place, row = divmod(rest, k.size(down.count))
-        scope = Scope(k, coordinates(place, others, [k.size(axis.extent) for axis in others]))
+        scope = ReducingScope(
+            k, coordinates(place, others, [k.size(axis.extent) for axis in others])
+        )
         yield scope, down.range_of(k, row), across.range_of(k, column)
 
 

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.pool import parallel_for
-from samediff.compiler.cpu.target import Target
+from samediff.compiler.ir.buffers import BYTE
 from samediff.compiler.llvm.builder import Function, KernelBuilder
-from samediff.compiler.llvm.values import BYTE, POINTER, Pointer, Value
+from samediff.compiler.llvm.target import Target
+from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT32, INT64
 
 # Less work than this takes a few microseconds, about what handing it to a thread costs.

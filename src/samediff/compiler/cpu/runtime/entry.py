@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from samediff.compiler.cpu.runtime import calls
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.llvm.linking import address_of, python_api
+from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import Array
 
 Entry: TypeAlias = Callable[[tuple[Array, ...], tuple[Array, ...]], int]

@@ -13,9 +13,10 @@ import functools
 
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.calls import ask_python
-from samediff.compiler.cpu.target import Target
-from samediff.compiler.llvm.builder import Function, KernelBuilder
-from samediff.compiler.llvm.values import BYTE, POINTER, Pointer, Value
+from samediff.compiler.ir.buffers import BYTE
+from samediff.compiler.llvm.builder import Function, KernelBuilder, builder_of
+from samediff.compiler.llvm.target import Target
+from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64
 
 # The int64 fields of a cell. The content is the address of a tensor's elements, or an inner list.
@@ -28,8 +29,8 @@ def at(address: Value) -> Pointer:
 
 
 def length_of(items: Value) -> Value:
-    length = items.k.variable(0)
-    with items.k.when(items.ne(0)):
+    length = builder_of(items).variable(0)
+    with builder_of(items).when(items.ne(0)):
         length.value = at(items)[LENGTH]
     return length.value
 

@@ -14,9 +14,9 @@ import threading
 
 import numpy as np
 
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.llvm.builder import Function, KernelBuilder
 from samediff.compiler.llvm.linking import address_of, python_api
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT32, INT64
 

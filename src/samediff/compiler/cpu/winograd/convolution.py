@@ -1,4 +1,4 @@
-"""The Winograd generator: convolution with a fraction of the multiplications.
+"""The Winograd emitter: convolution with a fraction of the multiplications.
 
 An item takes a block of patches through all three stages while they are in cache: transform the
 inputs, multiply by the transformed weights at each point, and transform back into the epilogue.
@@ -9,69 +9,70 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from samediff.compiler.cpu.gemm.inner_loop import Panel, Terms, Tile, multiply_tile, tile_rows
-from samediff.compiler.cpu.images import Images, bindings_of
+from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
+from samediff.compiler.cpu.images import bindings_of
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
-from samediff.compiler.cpu.loops.epilogue import Epilogue
+from samediff.compiler.cpu.loops.epilogue import finish_row
 from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.cpu.winograd.guard import Guard, window_product
-from samediff.compiler.cpu.winograd.patches import Patches, PatchWriter, spaced_out
+from samediff.compiler.cpu.winograd.patches import OverPatches, PatchWriter, spaced_out
 from samediff.compiler.ir.buffers import Buffer, evenly_shared, spare_threads
+from samediff.compiler.ir.specs import Epilogue
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import ceildiv
 
 # The transformed inputs of a block are read once for each pair of panels, so they should stay in
 # a second-level cache. But each block reads all the weights, so it must not be very small.
-_BLOCK_BYTES = 256 * 1024
 _LEAST_TILES, _MOST_TILES = 3, 6
 _COLUMNS_AT_ONCE = 32
 
 
-@dataclass(frozen=True)
-class WinogradConvolution:
-    tile: Tile
-    patches: Patches
-    images: Images
-    # Row-major [group, point, panel, channel, tile.columns].
+@dataclass(frozen=True, eq=False)
+class WinogradSpec(OverPatches):
+    # Row-major [group, point, panel, channel, micro.nr].
     weights: Buffer
-    # Those before their transform: row-major [group, panel, channel, tap, tile.columns].
+    # Those before their transform: row-major [group, panel, channel, tap, micro.nr].
     taps: Buffer
-    columns: int
     epilogue: Epilogue
 
 
-def winograd_kernel(c: WinogradConvolution) -> Kernel:
-    return _Writer(c).write()
+def emit_winograd(target: Target, spec: WinogradSpec) -> Kernel:
+    return _Writer(spec).write()
 
 
 class _Writer:
-    def __init__(self, c: WinogradConvolution) -> None:
-        self.c, self.k, tile = c, KernelWriter(c.tile.target), c.tile
+    def __init__(self, c: WinogradSpec) -> None:
+        self.c, self.k, micro = c, KernelWriter(c.micro.target), c.micro
         self.groups, self.channels, self.points = (
             c.images.shape[0],
             c.images.channels,
             c.patches.points,
         )
-        self.panels = -(-c.columns // tile.columns)
+        self.panels = -(-c.columns // micro.nr)
 
-        fitting = _BLOCK_BYTES // (self.points * self.channels * tile.dtype.itemsize * tile.rows)
-        self.block_patches = min(max(fitting, _LEAST_TILES), _MOST_TILES) * tile.rows
+        fitting = (
+            micro.target.l2_bytes
+            // 2
+            // (self.points * self.channels * micro.dtype.itemsize * micro.mr)
+        )
+        self.block_patches = min(max(fitting, _LEAST_TILES), _MOST_TILES) * micro.mr
         # Threads share the blocks evenly or, where those are too few, each block's columns.
         self.blocks = evenly_shared(ceildiv(c.patches.count, self.block_patches))
         self.shares = spare_threads(self.blocks * self.groups, self.panels)
-        self.panels_at_once = min(max(_COLUMNS_AT_ONCE // tile.columns, 1), self.panels)
+        self.panels_at_once = min(max(_COLUMNS_AT_ONCE // micro.nr, 1), self.panels)
 
         self.input_stride = spaced_out(self.block_patches * self.channels)
-        self.panel_stride = self.block_patches * tile.columns
+        self.panel_stride = self.block_patches * micro.nr
         self.product_stride = spaced_out(self.panels_at_once * self.panel_stride)
 
     def write(self) -> Kernel:
         c, k, size = self.c, self.k, self.k.size
-        self.patches = PatchWriter(k, c.tile, c.patches, c.images, self.block_patches)
+        self.patches = PatchWriter(k, c.micro, c.patches, c.images, self.block_patches)
         self.window = k.array(POINTER, math.prod(c.patches.kernel))
-        self.inputs = k.scratch(c.tile.dtype, self.points * self.input_stride)
-        self.products = k.scratch(c.tile.dtype, self.points * self.product_stride)
+        self.inputs = k.scratch(c.micro.dtype, self.points * self.input_stride)
+        self.products = k.scratch(c.micro.dtype, self.points * self.product_stride)
         self.row_offsets, self.no_offset = k.array(INT64, self.block_patches), k.array(INT64, 1)
         self.no_offset[0] = 0
         with k.loop(self.block_patches) as row:
@@ -93,27 +94,24 @@ class _Writer:
                 panels = (stop - panel).min(self.panels_at_once)
                 self._multiply(group, panel, panels, end - first)
                 with k.loop(end - first) as row, k.loop(panels) as j:
-                    products = self.products + (j * self.panel_stride + row * c.tile.columns)
+                    products = self.products + (j * self.panel_stride + row * c.micro.nr)
                     self._finish(group, first + row, row, panel + j, products)
-        points = self.groups * c.patches.count * self.points
-        work = points * ((self.channels + 16) * (c.columns + 16) // 2)
-        items = self.groups * self.blocks * self.shares
-        return k.kernel("winograd", items, work, points * self.channels * c.columns)
+        return k.kernel(c, self.groups * self.blocks * self.shares)
 
     def _multiply(self, group: Value, first_panel: Value, panels: Value, rows: Value) -> None:
-        k, tile, one = self.k, self.c.tile, self.k.index(1)
-        panel_size = self.channels * tile.columns
+        k, micro, one = self.k, self.c.micro, self.k.index(1)
+        panel_size = self.channels * micro.nr
         point_size = self.panels * panel_size
         weights = k.pointer(self.c.weights) + group * (self.points * point_size)
-        with k.loop(self.points) as point, k.loop(panels) as j, tile_rows(tile, rows) as part:
+        with k.loop(self.points) as point, k.loop(panels) as j, micro_rows(micro, rows) as part:
             a = self.inputs + point * self.input_stride
             b = weights + point * point_size + (first_panel + j) * panel_size
             next_b = b + (j + 1 < panels).select(panel_size, point_size - j * panel_size)
             sums = self.products + point * self.product_stride + j * self.panel_stride
-            terms = Terms(a, self.no_offset, one, k.index(self.channels), one)
+            terms = RunsOfA(a, self.no_offset, one, k.index(self.channels), one)
             panel = Panel(b, next_b, first_panel + j, self.c.columns)
-            multiply_tile(
-                tile, part, terms, self.row_offsets, panel, sums + part.top * tile.columns
+            call_micro_kernel(
+                micro, part, terms, self.row_offsets, panel, sums + part.top * micro.nr
             )
 
     def _finish(
@@ -129,14 +127,14 @@ class _Writer:
         ]
         with self.patches.positions(extents) as (steps, point):
             result = self.patches.staged(point)
-            found = result.load(c.tile.columns)
+            found = result.load(c.micro.nr)
             with k.when(guard.is_dwarfed(found) | guard.may_be_noise(found).any()):
                 pixels = self.patches.pixels(row) + point
                 self._convolve_directly(result, pixels, group * self.panels + panel, guard)
             strides = map(Value.__mul__, steps, c.patches.dilations)
             place = [group, entry, *map(Value.__add__, corner, strides)]
             scope = Scope(k, bindings_of(c.epilogue.result.index[:-1], place))
-            c.epilogue.finish_row(scope, c.tile, result, panel)
+            finish_row(c.epilogue, scope, result, panel, c.micro.nr)
 
     def _convolve_directly(
         self, result: Pointer, pixels: Pointer, panel: Value, guard: Guard
@@ -146,6 +144,6 @@ class _Writer:
         with self.patches.positions(c.patches.kernel) as (_, point):
             self.window[count.value] = pixels[point]
             count.value += 1
-        weights = k.pointer(c.taps) + panel * (self.channels * taps * c.tile.columns)
+        weights = k.pointer(c.taps) + panel * (self.channels * taps * c.micro.nr)
         sizes = taps, self.channels, guard.is_finite.convert(INT64)
-        k.call(window_product(k.target, c.tile.columns), [result, self.window, weights, *sizes])
+        k.call(window_product(k.target, c.micro.nr), [result, self.window, weights, *sizes])

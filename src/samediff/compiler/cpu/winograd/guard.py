@@ -15,9 +15,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from samediff.compiler.cpu.target import Target
 from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
-from samediff.compiler.llvm.builder import Function, KernelBuilder
+from samediff.compiler.llvm.bounds_checks import CheckedBuilder
+from samediff.compiler.llvm.builder import Function
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import FLOAT32, INT32, INT64
 
@@ -77,7 +78,7 @@ def window_product(target: Target, columns: int) -> Function:
     `pixels` holds the address of each tap's channels. If it `skips`, the weights are finite, and
     pixels of zeros are passed over: beside a masked region most are.
     """
-    k = KernelBuilder(target, *[POINTER] * 3, *[INT64] * 3)
+    k = CheckedBuilder(target, *[POINTER] * 3, *[INT64] * 3)
     result, weights = Pointer(k.parameters[0], FLOAT32), Pointer(k.parameters[2], FLOAT32)
     pixels, (taps, channels, skips) = Pointer(k.parameters[1], POINTER), k.parameters[3:]
     lanes = target.lanes(FLOAT32)

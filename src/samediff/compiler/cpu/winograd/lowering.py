@@ -5,26 +5,31 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from samediff.compiler.cpu.depthwise.lowering import convolution_in
-from samediff.compiler.cpu.gemm.inner_loop import Tile
-from samediff.compiler.cpu.gemm.lowering import in_panels
-from samediff.compiler.cpu.target import Target
+from samediff.compiler.cpu.gemm.lowering import PackedGemm, in_panels
+from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernel_for
+from samediff.compiler.cpu.images import Images
+from samediff.compiler.cpu.winograd.convolution import WinogradSpec
 from samediff.compiler.cpu.winograd.patches import Patches
 from samediff.compiler.cpu.winograd.toom_cook import Filtering
-from samediff.compiler.cpu.winograd.weight_gradient import part_count
-from samediff.compiler.ir.buffers import estimate
-from samediff.compiler.ir.ops import RowMajor, TiledContract, Winograd, WinogradSums
+from samediff.compiler.cpu.winograd.weight_gradient import WinogradGradientSpec, part_count
+from samediff.compiler.ir.buffers import Buffer, estimate
+from samediff.compiler.ir.ops import Anchor, RowMajor, Standalone
+from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands
+from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import FLOAT32
+from samediff.core.sizes import Size, ceildiv
+from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import SDVariable
-from samediff.ops.primitives.contraction import Contract
+from samediff.ops.nn.convolution import Convolve, OnWindows
 from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.primitives.slicing import narrow
 from samediff.ops.primitives.windows import Unfold
 
-# Costs, in the time of one multiply-add of a tile: to transform one channel at one point along
+# Costs, in the time of a micro-kernel's multiply-add: to transform one channel at one point along
 # one axis, to move one number to or from main memory, and to make one transformed weight.
 _TRANSFORM_COST = 9
 _MEMORY_COST = 12
@@ -33,14 +38,61 @@ _WEIGHT_COST = 40
 _MOST_POINTS = 216
 
 
+@dataclass(frozen=True)
+class Winograd(Anchor):
+    """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights.
+
+    Its last input is the weights before their transform, for the results that its guard doubts.
+    """
+
+    micro: MicroTile
+    patches: Patches
+    columns: int
+
+    def infer(self, images: TensorType, *weights: TensorType) -> Sequence[ValueType]:
+        return [TensorType(images.dtype, (*images.dims[:2], *self.patches.counts, self.columns))]
+
+    def spec(
+        self, operands: Operands, epilogue: Epilogue, x: SDVariable, *weights: SDVariable
+    ) -> KernelSpec:
+        images, (transformed, taps) = Images.of(operands, x), map(operands.row_major, weights)
+        shared = self.micro, self.patches, images, self.columns
+        return WinogradSpec(*shared, transformed, taps, epilogue)
+
+
+@dataclass(frozen=True)
+class WinogradGradient(Standalone):
+    """The weights' gradient in `parts` to add: [group, part, *kernel, channel, whole panels]."""
+
+    micro: MicroTile
+    patches: Patches
+    parts: Size
+
+    def infer(self, images: TensorType, grad: TensorType) -> Sequence[ValueType]:
+        columns = ceildiv(grad.dims[-1], self.micro.nr) * self.micro.nr
+        shape = (grad.dims[0], self.parts, *self.patches.kernel, images.dims[-1], columns)
+        return [TensorType(grad.dtype, shape)]
+
+    def spec(
+        self, operands: Operands, result: Buffer, x: SDVariable, grad: SDVariable
+    ) -> KernelSpec:
+        images, gradients = Images.of(operands, x), Images.of(operands, grad)
+        shared = self.micro, self.patches, images, gradients.channels
+        return WinogradGradientSpec(*shared, gradients, result)
+
+
 def lower_to_winograd(
-    target: Target, training: bool, op: Contract, a: SDVariable, b: SDVariable
+    target: Target,
+    training: bool,
+    op: OnWindows,
+    x: SDVariable,
+    b: SDVariable,
+    *geometry: SDVariable,
 ) -> SDVariable | None:
-    if a.dtype != FLOAT32 or (found := convolution_in(op, a, b)) is None:
+    unfold, is_forward = op.windows, isinstance(op, Convolve)
+    if x.dtype != FLOAT32 or set(unfold.strides) != {1}:
         return None
-    x, unfold, offsets, sizes, is_forward = found
-    if set(unfold.strides) != {1}:
-        return None
+    offsets, sizes = op.checked_geometry(x, b, *geometry)
     rank = len(unfold.axes)
     channels, columns = x.fixed_dim(-1), b.fixed_dim(-1)
     if min(channels, columns) < target.lanes(FLOAT32):
@@ -58,9 +110,9 @@ def lower_to_winograd(
     filterings = _cheapest(unfold, batch, guessed, cost_per_point)
     if filterings is None:
         return None
-    tile = Tile.for_columns(target, FLOAT32, columns)
+    micro = MicroTile.for_columns(target, micro_kernel_for(target, FLOAT32), columns)
     patches = Patches(filterings, x.dims[1], sizes, offsets, unfold.dilations)
-    return (_convolved if is_forward else _weight_gradient)(tile, patches, x, b)
+    return (_convolved if is_forward else _weight_gradient)(micro, patches, x, b)
 
 
 def _cheapest(
@@ -79,23 +131,25 @@ def _cheapest(
     return best
 
 
-def _convolved(tile: Tile, patches: Patches, images: SDVariable, weights: SDVariable) -> SDVariable:
+def _convolved(
+    micro: MicroTile, patches: Patches, images: SDVariable, weights: SDVariable
+) -> SDVariable:
     """`weights` are [group, *kernel, channel, column]."""
     rank = len(patches.filterings)
     matrix = functools.reduce(np.kron, (f.filter_matrix() for f in patches.filterings))
-    panels = in_panels(weights, weights.ndim - 1, tile.columns)
+    panels = in_panels(weights, weights.ndim - 1, micro.nr)
     # The taps are packed as the transform's own product wants them, so one copy serves both.
     taps = RowMajor()(panels.permute([0, rank + 2, rank + 1, *range(1, rank + 1), rank + 3]))
     outer = [taps.fixed_dim(axis) for axis in range(3)]
-    transform = TiledContract(tile, 0, 1, math.prod(outer) * tile.columns)
-    by_point = transform(matrix.astype(FLOAT32), taps).reshape([-1, *outer, tile.columns])
-    winograd = Winograd(tile, patches, weights.fixed_dim(-1))
+    transform = PackedGemm(0, 1, math.prod(outer) * micro.nr, micro)
+    by_point = transform(matrix.astype(FLOAT32), taps).reshape([-1, *outer, micro.nr])
+    winograd = Winograd(micro, patches, weights.fixed_dim(-1))
     return winograd(images, RowMajor()(move_axis(by_point, 0, 1)), taps)
 
 
 def _weight_gradient(
-    tile: Tile, patches: Patches, images: SDVariable, grad: SDVariable
+    micro: MicroTile, patches: Patches, images: SDVariable, grad: SDVariable
 ) -> SDVariable:
     columns = grad.fixed_dim(-1)
-    sums = WinogradSums(part_count(patches, images.fixed_dim(-1), columns), tile, patches)
+    sums = WinogradGradient(micro, patches, part_count(patches, images.fixed_dim(-1), columns))
     return narrow(sums(images, grad), -1, 0, columns).sum(1)

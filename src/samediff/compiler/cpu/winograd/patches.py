@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samediff.compiler.cpu.gemm.inner_loop import CACHE_LINE, Tile
+from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.kernel import KernelWriter
 from samediff.compiler.cpu.winograd.guard import Guard
 from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
+from samediff.compiler.ir.specs import KernelSpec
+from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT32, INT64
 from samediff.core.sizes import Shape, Size, ceildiv, product
@@ -49,16 +51,40 @@ class Patches:
         return math.prod(filtering.products for filtering in self.filterings)
 
 
+@dataclass(frozen=True, eq=False)
+class OverPatches(KernelSpec):
+    """A kernel that multiplies the channels of `images` with `columns`, at each point."""
+
+    kind = "winograd"
+
+    micro: MicroTile
+    patches: Patches
+    images: Images
+    columns: int
+
+    @property
+    def multiply_adds(self) -> Size:
+        return self._points * self.images.channels * self.columns
+
+    @property
+    def work(self) -> Size:
+        return self._points * ((self.images.channels + 16) * (self.columns + 16) // 2)
+
+    @property
+    def _points(self) -> Size:
+        return self.images.shape[0] * self.patches.count * self.patches.points
+
+
 class PatchWriter:
     """Points are numbered row-major. Callers get a number in two parts, the second fixed."""
 
     def __init__(
-        self, k: KernelWriter, tile: Tile, patches: Patches, images: Images, block: int
+        self, k: KernelWriter, micro: MicroTile, patches: Patches, images: Images, block: int
     ) -> None:
         """It remembers where the pixels of the last `block` patches lie."""
-        self.k, self._tile, self._patches, self._images = k, tile, patches, images
+        self.k, self._micro, self._patches, self._images = k, micro, patches, images
         self._sides = [filtering.products for filtering in patches.filterings]
-        self._stage = k.scratch(tile.dtype, patches.points * tile.columns)
+        self._stage = k.scratch(micro.dtype, patches.points * micro.nr)
         self._addresses = k.scratch(INT64, block * patches.points).of(POINTER)
         self.zeros = images.zeros(k)
 
@@ -68,7 +94,7 @@ class PatchWriter:
 
     def staged(self, start: Value, step: int = 0) -> Pointer:
         """Room for a tile's width at each point, where a transform may leave its results."""
-        return self._stage + start * self._tile.columns + step * self._tile.columns
+        return self._stage + start * self._micro.nr + step * self._micro.nr
 
     def corner(self, patch: Value) -> list[Value]:
         """The batch entry of a patch, and its first output's position."""
@@ -88,7 +114,7 @@ class PatchWriter:
 
     def transform_back(self, stage: Stage, products: Pointer, stride: int) -> Guard:
         """From a tile's width at each point to `staged`. The guard says which results hold."""
-        lanes, filterings = self._tile.columns, self._patches.filterings
+        lanes, filterings = self._micro.nr, self._patches.filterings
 
         def read(start: Value, step: int) -> Value:
             return (products + start * stride + step * stride).load(lanes)
@@ -139,7 +165,7 @@ class PatchWriter:
         `target` locates a channel's first point. A `span` limits it to the channels of some panels.
         For each channel, `occupied` gets an int32 that is 0 only if the patch is all zeros.
         """
-        k, tile, pixels = self.k, self._tile, self.pixels(row)
+        k, micro, pixels = self.k, self._micro, self.pixels(row)
         entry, *corner = self.corner(patch)
         before = self._patches.before if stage == "inputs" else [0] * len(corner)
         extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
@@ -152,7 +178,7 @@ class PatchWriter:
             bits = k.variable(k.constant(0, INT32).splat(lanes))
 
             def read(start: Value, step: int) -> Value:
-                value = (Pointer((pixels + start)[step], tile.dtype) + channel).load(lanes)
+                value = (Pointer((pixels + start)[step], micro.dtype) + channel).load(lanes)
                 if occupied is not None:
                     bits.value |= value.bits_as(INT32)
                 return value
@@ -167,7 +193,7 @@ class PatchWriter:
         channels, done = self._images.channels, 0
         start, stop = span or (k.index(0), k.index(channels))
         # Wide vectors first. What is left at the end is one vector, of whatever width.
-        for lanes in [2 * tile.lanes] * (tile.vectors % 2 == 0) + [tile.lanes]:
+        for lanes in [2 * micro.lanes] * (micro.vectors % 2 == 0) + [micro.lanes]:
             first, done = done, channels - channels % lanes
             if first < done:
                 with k.loop(start.max(first), stop.min(done), lanes) as channel:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from samediff.compiler.cpu.gemm.inner_loop import Panel, Terms, Tile, multiply_tile, tile_rows
+from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.winograd.guard import Guard
-from samediff.compiler.cpu.winograd.patches import Patches, PatchWriter, spaced_out
+from samediff.compiler.cpu.winograd.patches import OverPatches, Patches, PatchWriter, spaced_out
 from samediff.compiler.ir.buffers import Buffer, spare_threads
+from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import INT32, INT64
 from samediff.core.sizes import Size, ceildiv, floordiv, maximum, minimum
@@ -43,24 +44,21 @@ def _block_length(patches: Patches, channels: int, columns: int) -> int:
     return min(length, max(patches.count, 1)) if isinstance(patches.count, int) else length
 
 
-@dataclass(frozen=True)
-class WinogradGradient:
-    tile: Tile
-    patches: Patches
-    images: Images
+@dataclass(frozen=True, eq=False)
+class WinogradGradientSpec(OverPatches):
     gradients: Images
     # Row-major [group, part, *kernel, channel, column], with whole panels of columns.
     sums: Buffer
 
 
-def winograd_gradient_kernel(c: WinogradGradient) -> Kernel:
-    return _Writer(c).write()
+def emit_winograd_gradient(target: Target, spec: WinogradGradientSpec) -> Kernel:
+    return _Writer(spec).write()
 
 
 class _Writer:
-    def __init__(self, c: WinogradGradient) -> None:
-        self.c, self.k, self.width = c, KernelWriter(c.tile.target), c.tile.columns
-        self.channels, self.columns = c.images.channels, c.gradients.channels
+    def __init__(self, c: WinogradGradientSpec) -> None:
+        self.c, self.k, self.width = c, KernelWriter(c.micro.target), c.micro.nr
+        self.channels, self.columns = c.images.channels, c.columns
         self.points, self.panels = c.patches.points, -(-self.columns // self.width)
         self.block = _block_length(c.patches, self.channels, self.columns)
         self.band = min(self.channels, _BAND)
@@ -70,12 +68,12 @@ class _Writer:
         self.product_stride = spaced_out(self.band * self.width)
 
     def write(self) -> Kernel:
-        c, k, size, dtype = self.c, self.k, self.k.size, self.c.tile.dtype
+        c, k, size, dtype = self.c, self.k, self.k.size, self.c.micro.dtype
         groups, parts = c.sums.shape[:2]
         # Where parts are too few, threads share each one's columns.
         shares = spare_threads(groups * parts, self.panels)
         self.readers = [
-            PatchWriter(k, c.tile, c.patches, x, self.block) for x in (c.images, c.gradients)
+            PatchWriter(k, c.micro, c.patches, x, self.block) for x in (c.images, c.gradients)
         ]
         self.inputs = k.scratch(dtype, -(-self.channels // _BAND) * self.points * self.input_stride)
         self.gradients = k.scratch(dtype, self.panels * self.points * self.gradient_stride)
@@ -104,10 +102,7 @@ class _Writer:
                     self._multiply(top // _BAND, rows, panel, end - first)
                     with k.loop(rows) as row:
                         self._add_taps(whole, top + row, panel, row, end - first, block.eq(0))
-        points = groups * c.patches.count * self.points
-        work = points * ((self.channels + 16) * (self.columns + 16) // 2)
-        multiply_adds = points * self.channels * self.columns
-        return k.kernel("winograd", groups * parts * shares, work, multiply_adds)
+        return k.kernel(c, groups * parts * shares)
 
     def _transform(self, group: Value, patch: Value, row: Value, left: Value, right: Value) -> None:
         k, (images, gradients) = self.k, self.readers
@@ -127,14 +122,14 @@ class _Writer:
         gradients.transform_images("gradients", group, patch, row, gradient_at, stride, span)
 
     def _multiply(self, band: Value, rows: Value, panel: Value, patches: Value) -> None:
-        k, tile = self.k, self.c.tile
-        with k.loop(self.points) as point, tile_rows(tile, rows) as part:
+        k, micro = self.k, self.c.micro
+        with k.loop(self.points) as point, micro_rows(micro, rows) as part:
             a = self.inputs + (band * self.points + point) * self.input_stride
             b = self.gradients + (panel * self.points + point) * self.gradient_stride
-            terms = Terms(a, self.row_offsets, k.index(1), patches, k.index(self.band))
+            terms = RunsOfA(a, self.row_offsets, k.index(1), patches, k.index(self.band))
             weights = Panel(b, b + self.gradient_stride, panel, self.columns)
             sums = self.products + point * self.product_stride + part.top * self.width
-            multiply_tile(tile, part, terms, self.row_offsets, weights, sums)
+            call_micro_kernel(micro, part, terms, self.row_offsets, weights, sums)
 
     def _add_taps(
         self, part: Value, channel: Value, panel: Value, row: Value, patches: Value, is_first: Value
@@ -163,7 +158,7 @@ class _Writer:
         self, tap: Value, channel: Value, panel: Value, patches: Value, guard: Guard
     ) -> Value:
         """One tap's gradient over the block. `tap` is the number of its point."""
-        k, (images, gradients), dtype = self.k, self.readers, self.c.tile.dtype
+        k, (images, gradients), dtype = self.k, self.readers, self.c.micro.dtype
         left, outputs = panel * self.width, [f.outputs for f in self.c.patches.filterings]
         mask = k.lane_numbers(self.width) < self.columns - left
         total = k.variable(k.constant(0, dtype).splat(self.width))
