@@ -292,16 +292,31 @@ def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
     assert numbers_in(path) == {1}
 
 
+def peak_of_saving(graph, path):
+    tracemalloc.start()
+    try:
+        graph.save(path)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("name", ["m.onnx", "m.samediff"])
 def test_saving_makes_no_copy_of_the_weights(name, tmp_path):
     graph, w = samediff.SameDiff(), np.arange(2**21, dtype=np.float32).reshape(2048, -1)
     graph.outputs = [graph.placeholder("x", (1, 2048)) @ graph.var("w", w)]
     dense_layer().save(tmp_path / name)  # which imports what it needs
-    tracemalloc.start()
-    try:
-        graph.save(tmp_path / name)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < w.nbytes / 4
+    assert peak_of_saving(graph, tmp_path / name) < w.nbytes / 4
     np.testing.assert_array_equal(samediff.load(tmp_path / name)["w"].value, w)
+
+
+def test_merging_adapters_copies_only_their_weights(tmp_path):
+    graph, table = samediff.SameDiff(), np.ones((2**17, 16), np.float32)
+    rows = graph.var("table", table)[graph.placeholder("ids", (3,), "int64")]
+    graph.outputs = [rows @ graph.var("w", np.eye(16, dtype=np.float32))]
+    a, b = graph.add_lora("w", rank=1, alpha=1)
+    a.value, b.value = np.ones(a.shape), np.ones(b.shape)
+    graph.save(tmp_path / "m.onnx")
+    assert peak_of_saving(graph, tmp_path / "m.onnx") < table.nbytes / 4
+    np.testing.assert_array_equal(samediff.load(tmp_path / "m.onnx")["w"].value, np.eye(16) + 1)
+    np.testing.assert_array_equal(graph["w"].value, np.eye(16))

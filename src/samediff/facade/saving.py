@@ -1,5 +1,6 @@
 """Writing a graph to a file, and reading back the files that also hold the state of training."""
 
+import copy
 import itertools
 import os
 import warnings
@@ -94,6 +95,8 @@ class Files(Part):
         """The graph as other formats hold it: with adapters merged into their weights."""
         if not adapters_in(self._graph):
             return self._graph
-        merged = self._graph.dup()
+        # Merging replaces arrays and writes into none, so the copy can share them.
+        arrays = (x.weight.array for x in self._graph.variables if x.weight is not None)
+        merged = copy.deepcopy(self._graph, {id(array): array for array in arrays})
         merge_adapters(merged)
         return merged
