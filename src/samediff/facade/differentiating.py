@@ -16,7 +16,6 @@ from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array, as_array
 from samediff.core.errors import GradientError, ShapeError
 from samediff.core.types import TensorType, ValueType
-from samediff.facade.expressions import Expressions
 from samediff.facade.part import Part
 from samediff.facade.running import References, Runner, names_of
 from samediff.graph.graph import Graph, sources_of
@@ -64,9 +63,8 @@ class Differentiator(Part):
         feeds, cotangents = (require_mapping({} if m is None else m) for m in (feeds, cotangents))
         if loss is None:
             loss = () if cotangents else self._default_losses()
-        groups = tuple(
-            tuple(self._graph.resolve(group)) for group in (loss, wrt, cotangents, outputs)
-        )
+        resolve = self._graph.resolve
+        groups = tuple([tuple(resolve(group)) for group in (loss, wrt, cotangents, outputs)])
         executable, seeds, literals = self._runner.programs.shortcut(
             groups, lambda: self._gradient_call(groups)
         )
@@ -93,7 +91,7 @@ class Differentiator(Part):
     ) -> tuple[Executable, list[SDVariable], dict[SDVariable, Array]]:
         """The program, its inputs for the cotangents, and the values of its inputs for literals."""
         programs = self._runner.programs
-        expressions = programs.lasting("expressions", Expressions)
+        expressions = programs.expressions
         key, fed = expressions.formula([*itertools.chain(*groups)])
         executable, seeds, inputs = programs.program(
             (key, *map(len, groups)), partial(self._gradient_program, groups, list(fed))

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from samediff.core.locks import GraphLock
+from samediff.facade.expressions import Expressions
+from samediff.graph.variable import SDVariable
+
+if TYPE_CHECKING:
+    from samediff.training.step.stepper import Stepper
 
 T = TypeVar("T")
 
@@ -21,7 +26,9 @@ class Programs:
         self.version, self._lock = version, lock
         # From the arguments of a call straight to what it needs. Any may be forgotten.
         self.shortcuts: dict[Hashable, Any] = {}
-        self._lasting: dict[Hashable, Any] = {}
+        # By what they watch. They hold the programs of training, for as long as this lasts.
+        self.steppers: dict[tuple[SDVariable | None, ...], Stepper] = {}
+        self.expressions = Expressions()
         # The one that was asked for last comes last.
         self._recent: dict[Hashable, Any] = {}
 
@@ -47,12 +54,3 @@ class Programs:
                     del self._recent[next(iter(self._recent))]
             self._recent[key] = found
             return found
-
-    def lasting(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gives, kept as long as this is."""
-        if key not in self._lasting:
-            with self._lock.held():
-                if key not in self._lasting:
-                    self._lasting[key] = make()
-        found: T = self._lasting[key]
-        return found

@@ -44,7 +44,7 @@ class Runner(Part):
     @property
     def programs(self) -> Programs:
         """Those of the graph as it is now. An edit drops them all."""
-        graph = self._graph
+        graph = self._handle()
         if self.latest_programs.version != graph.version:
             with self.lock.held():
                 if self.latest_programs.version != graph.version:

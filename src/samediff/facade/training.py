@@ -49,10 +49,10 @@ class Trainer(Part):
                 raise ArgumentError(f"{config!r:.60} is no TrainingConfig.", "training_config")
             self._graph.resolve(config.losses)
         if config is None or self.config is None or config.form != self.config.form:
-            self._steppers.clear()
+            self._runner.programs.steppers.clear()
             if self.config is not None:
                 self.state.discard_pending()
-        for stepper in self._steppers.values():
+        for stepper in self._runner.programs.steppers.values():
             stepper.config = config or stepper.config
         self.config = config
 
@@ -225,17 +225,15 @@ class Trainer(Part):
     def _ranks(self) -> Ranks | None:
         return launched_ranks() if self._required_config().data_parallel else None
 
-    @property
-    def _steppers(self) -> dict[tuple[SDVariable | None, ...], Stepper]:
-        return self._runner.programs.lasting("steppers", dict)
-
     def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
         # Marking a loss is no edit, so it does not clear the steppers.
         is_named = self.config is not None and self.config.losses
         key = watched if is_named else (*watched, None, *self._graph.loss_variables)
-        if (stepper := self._steppers.get(key)) is None:
+        if (stepper := self._runner.programs.steppers.get(key)) is None:
             stepper = self._new_stepper(watched)
-            self._steppers[key] = stepper  # only now, since making it may edit the graph
+            self._runner.programs.steppers[key] = (
+                stepper  # only now, since making it may edit the graph
+            )
         return stepper
 
     def _new_stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
@@ -274,4 +272,4 @@ class Trainer(Part):
             saved = document.get("config")
             self.set_config(None if saved is None else config_from(saved))
             self.state = TrainingState.restored(self._graph, document, arrays)
-            self._steppers.clear()
+            self._runner.programs.steppers.clear()
