@@ -91,13 +91,26 @@ def _sketch(step: Step, inputs: Sequence[Sketch]) -> list[Sketch]:
             case While() as op:
                 return _sketch_loop(op, *inputs)
             case CompositeOp() as op:
-                return _definition(op, inputs).replay(inputs, _sketch)
+                return _sketch_composite(op, inputs)
         return _sketch_primitive(step.op, inputs)
     except NotKnownYetError:
         raise _UndecidedError from None
     except SameDiffError as error:
         error.where = place_of(step.op, step.name, list(map(_type, inputs)))
         raise
+
+
+def _sketch_composite(op: CompositeOp, inputs: Sequence[Sketch]) -> list[Sketch]:
+    definition = _definition(op, inputs)
+    try:
+        return definition.replay(inputs, _sketch)
+    except SameDiffError:
+        if type(op).reference is CompositeOp.reference:
+            raise
+    # A `reference` of its own may have better words for the fault.
+    if any(map(_is_unknown, inputs)):
+        raise _UndecidedError
+    return evaluate_op(op, inputs)
 
 
 def _definition(op: CompositeOp, inputs: Sequence[Sketch]) -> Subgraph:
