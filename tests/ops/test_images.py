@@ -306,3 +306,13 @@ REFUSALS = [
     refusal("image.non_max_suppression", [boxes(3), normal(4), 2], r"boxes must be \[4, 4\]"),
 ]
 test_bad_input_is_refused = refusals(REFUSALS)
+
+
+def test_float32_colour_adjustments_are_right_to_the_last_bits(backend):
+    rgb = np.random.default_rng(0).random((32, 32, 3), dtype=np.float32)
+    exact, graph = rgb.astype(np.float64), samediff.SameDiff(backend=backend)
+    x = graph.placeholder("x", shape=rgb.shape)
+    turned, spread = graph.image.adjust_hue(x, 0.5), graph.image.adjust_contrast(x, 2.0)
+    expected = per_pixel(adjusted)(exact, 0.5, 1), 2 * exact - exact.mean((0, 1))
+    for y, values in zip((turned, spread), expected):
+        np.testing.assert_allclose(y.eval({x: rgb}), values, rtol=0, atol=2.5e-7)

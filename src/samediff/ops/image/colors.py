@@ -10,6 +10,7 @@ from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import Array
 from samediff.core.errors import ShapeError
 from samediff.graph.contract.arguments import i_arg
+from samediff.graph.contract.calling import Operand
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.activations import clamp
@@ -40,10 +41,28 @@ class OnColors(FloatLayer):
             raise ShapeError(f"axis {self.axis} of {shape_text(x.dims)} must hold 3 components.")
         return split_sizes(x, self.axis, [1, 1, 1])
 
-    def shortfalls(self, hue: SDVariable) -> SDVariable:
+    def hexcone(self, x: SDVariable) -> tuple[SDVariable, SDVariable, SDVariable, SDVariable]:
+        """Value, chroma, and hue in sixths of a turn: the nearest primary's, and an offset.
+
+        The hue comes in two parts because their sum would round away the offset's last bits.
+        """
+        r, g, b = self.components(x)
+        value = maximum(maximum(r, g), b)
+        chroma = value - minimum(minimum(r, g), b)
+        is_red, is_green = r.eq(value), g.eq(value)
+        primary = where(is_red, 0, 4 - 2 * is_green.cast_to(x.dtype))
+        offset = where(is_red, g - b, where(is_green, b - r, r - g)) / where(chroma > 0, chroma, 1)
+        return value, chroma, primary, offset
+
+    def shortfalls(self, sixths: SDVariable, offset: Operand = 0) -> SDVariable:
         """How far red, green and blue lie below 1 in the purest colour of this hue."""
-        phases = concat([(6 * hue + offset) % 6 for offset in (5, 3, 1)], self.axis)
-        return clamp(minimum(phases, 4 - phases), 0, 1)
+        turns = _shorter_way(concat([sixths - primary for primary in (0, 2, 4)], self.axis))
+        return clamp(abs(_shorter_way(turns + offset)) - 1, 0, 1)
+
+
+def _shorter_way(sixths: SDVariable) -> SDVariable:
+    """The same angle, from -3 to 3."""
+    return sixths - 6 * ((sixths + 3) // 6)
 
 
 class RgbToHsv(OnColors):
@@ -52,12 +71,8 @@ class RgbToHsv(OnColors):
     op_name = "rgb_to_hsv"
 
     def decompose(self, x: SDVariable) -> SDVariable:
-        r, g, b = self.components(x)
-        value = maximum(maximum(r, g), b)
-        chroma = value - minimum(minimum(r, g), b)
-        turn = 6 * where(chroma > 0, chroma, 1)
-        beyond_red = where(g.eq(value), (b - r) / turn + 1 / 3, (r - g) / turn + 2 / 3)
-        hue = where(r.eq(value), (g - b) / turn, beyond_red)
+        value, chroma, primary, offset = self.hexcone(x)
+        hue = (primary + offset) / 6
         saturation = where(value > 0, chroma / where(value > 0, value, 1), 0)
         return concat([where(hue < 0, hue + 1, hue), saturation, value], self.axis)
 
@@ -69,7 +84,7 @@ class HsvToRgb(OnColors):
 
     def decompose(self, x: SDVariable) -> SDVariable:
         hue, saturation, value = self.components(x)
-        return value * (1 - saturation * self.shortfalls(hue))
+        return value * (1 - saturation * self.shortfalls(6 * hue))
 
 
 class AdjustHue(OnColors):
@@ -79,9 +94,8 @@ class AdjustHue(OnColors):
 
     def decompose(self, x: SDVariable, delta: SDVariable) -> SDVariable:
         # The largest and the smallest component stay as they are, also if they are negative.
-        hue, _, high = self.components(RgbToHsv(self.axis)(x))
-        chroma = high - x.min(self.axis, keepdims=True)
-        return high - chroma * self.shortfalls(hue + delta.reshape(()))
+        value, chroma, primary, offset = self.hexcone(x)
+        return value - chroma * self.shortfalls(primary + 6 * delta.reshape(()), offset)
 
 
 class AdjustSaturation(OnColors):
@@ -101,7 +115,8 @@ class AdjustContrast(FloatLayer):
     op_name = "adjust_contrast_v2"
 
     def decompose(self, x: SDVariable, factor: SDVariable) -> SDVariable:
-        mean = x.mean((-3, -2), keepdims=True)
+        # Short sums, of each row and then of the rows, round less than one over all the pixels.
+        mean = x.mean(-2, keepdims=True).mean(-3, keepdims=True)
         return (x - mean) * factor.reshape(()) + mean
 
 
