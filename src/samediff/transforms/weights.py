@@ -20,18 +20,18 @@ from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import While
 from samediff.ops.nn.activations import PRelu
 from samediff.ops.nn.losses import WeightedLoss
-from samediff.ops.nn.normalization import InstanceNorm
 from samediff.ops.primitives.arithmetic import Add, Divide, Multiply, Subtract
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import Cast, Where
 from samediff.ops.primitives.reductions import ReduceSum
-from samediff.ops.primitives.shapes import Identity, Movement, Reshape, ShapeOf
+from samediff.ops.primitives.shapes import Identity, Movement, ShapeOf
 from samediff.ops.primitives.slicing import Concat
 from samediff.ops.primitives.transcendental import Cos, Sin, Sqrt
 from samediff.ops.primitives.windows import Sliding
 from samediff.transforms.globs import matching
+from samediff.transforms.group_norms import group_norm_input
 from samediff.transforms.tables import computed_tables, is_ladder
 from samediff.transforms.walking import Body, bodies_of
 
@@ -158,8 +158,8 @@ class _Uses:
         return found - computed_tables({x: self.arrays[x] for x in found})
 
     def _normalizes_groups(self, node: Node, inputs: Sequence[_Value]) -> bool:
-        """A group norm is exported as an instance norm of a reshaped input, by ones and zeros."""
-        if not isinstance(node.op, InstanceNorm) or not _is_reshaped(node.inputs[0]):
+        """Whether the node is an exported group norm, whose ones and zeros only fill a place."""
+        if not node.inputs or group_norm_input(node.op, node.inputs[0]) is None:
             return False
         return all(
             (self.arrays[x] == neutral).all()
@@ -271,16 +271,6 @@ class _Uses:
         for start in inputs[1 : 1 + op.state_count]:
             self.weights.update(x for x in start.made_from if _varies(self.arrays[x]))
         return state
-
-
-def _is_reshaped(x: SDVariable) -> bool:
-    if x.producer is None or not isinstance(op := x.producer.op, CompositeOp):
-        return x.producer is not None and isinstance(x.producer.op, Reshape)
-    try:
-        steps = op.definition([y.type for y in x.producer.inputs]).steps
-    except SameDiffError:
-        return False
-    return any(isinstance(step.op, Reshape) for step in steps[-1:])
 
 
 def _has_one_output(op: Contract, position: int, value: _Value) -> bool:

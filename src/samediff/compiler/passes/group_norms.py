@@ -1,4 +1,4 @@
-"""Recognises a group norm that was exported as an instance norm of [batch, groups, rest].
+"""Makes whole a group norm that was exported as an instance norm of [batch, groups, rest].
 
 Left like that, it would merge channels with positions, and so undo the channels-last layout.
 """
@@ -6,10 +6,10 @@ Left like that, it would merge channels with positions, and so undo the channels
 from __future__ import annotations
 
 from samediff.graph.reverse import Gradient
-from samediff.graph.variable import Node, SDVariable
+from samediff.graph.variable import SDVariable
 from samediff.ops.nn.normalization import GroupNorm, InstanceNorm
 from samediff.ops.nn.upsampling import repeat_elements
-from samediff.ops.primitives.shapes import Reshape
+from samediff.transforms.group_norms import group_norm_input
 from samediff.transforms.rewriting import Replacement, rewrite
 
 
@@ -28,16 +28,18 @@ def _ungrouped(
     op: InstanceNorm, x: SDVariable, *parameters: SDVariable
 ) -> tuple[GroupNorm, SDVariable] | None:
     """The equivalent op, and the images that `x` was reshaped from."""
-    match x.producer, x.dims:
-        case Node(op=Reshape(), inputs=[images, _]), (batch, int(groups), _) if groups:
-            if (
-                not op.channels_last
-                and images.ndim >= 3
-                and images.dims[0] == batch
-                and images.dims[1] % groups == 0
-                and all(getattr(p.type, "shape", None) == (groups,) for p in parameters)
-            ):
-                return _SharedGainGroupNorm(groups=groups, epsilon=op.epsilon), images
+    if (images := group_norm_input(op, x)) is None:
+        return None
+    batch, groups, _ = x.dims
+    if (
+        isinstance(groups, int)
+        and groups
+        and images.ndim >= 3
+        and images.dims[0] == batch
+        and images.dims[1] % groups == 0
+        and all(getattr(p.type, "shape", None) == (groups,) for p in parameters)
+    ):
+        return _SharedGainGroupNorm(groups=groups, epsilon=op.epsilon), images
     return None
 
 
