@@ -51,6 +51,11 @@ CASES = [
         [texts("a", "a", "b")],
         lambda x: np.array([2, 2, 0]),
     ),
+    case(
+        strings.Tokenize("[a-z]+", pad="#"),
+        [texts("a, bc", "")],
+        lambda x: texts(["a", "bc"], ["#", "#"]),
+    ),
     case(through_an_optional, [normal(3)], lambda x: (True, x), derivatives=0, id="optional"),
     case(
         lambda g, x: After()(x, Assert("it is finite")(g.math.is_finite(x))),

@@ -13,14 +13,17 @@ from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT64, Array, as_array, is_float
 from samediff.core.errors import DataTypeError, FeedError, ShapeError, UnknownNameError, quoted
 from samediff.core.lists import TensorList
+from samediff.core.maps import Maps
 from samediff.core.sizes import Symbol, as_symbol
-from samediff.core.types import ListType, OptionalType, TensorType, ValueType
+from samediff.core.types import ListType, MapType, OptionalType, TensorType, ValueType
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType
 
 # Values by placeholder, or by its name.
 Feeds: TypeAlias = Mapping[Any, Any]
+
+_LISTS = (list, tuple, np.ndarray)
 
 
 def keys_for(graph: Graph, inputs: Sequence[SDVariable], keys: Sequence[Any]) -> list[Any]:
@@ -75,6 +78,8 @@ def _converted(kind: ValueType, value: Any) -> Any:
     if isinstance(kind, ListType):
         elements = (_converted(kind.element, element) for element in value)
         return TensorList.of(kind.dtype, elements, kind.depth)
+    if isinstance(kind, MapType):
+        return _as_maps(kind, value)
     try:
         array = as_array(value, kind.dtype)
         if array is not value:
@@ -82,6 +87,21 @@ def _converted(kind: ValueType, value: Any) -> Any:
         return np.require(array, requirements=["C", "A", "E"])
     except MemoryError:
         raise no_memory("a dense copy of it") from None
+
+
+def _as_maps(kind: MapType, value: Any) -> Maps:
+    """As in ONNX Runtime, one map may come in a list."""
+    if isinstance(value, Maps):
+        return value
+    maps = np.array(value, object).ravel().tolist() if isinstance(value, _LISTS) else [value]
+    if not all(isinstance(one, Mapping) for one in maps) or not (kind.is_list or len(maps) == 1):
+        raise FeedError(f"it must be one {kind}, not {value!r:.60}.")
+    keys = list(maps[0]) if maps else []
+    if any(one.keys() != maps[0].keys() for one in maps):
+        raise FeedError("the maps of a list must have the same keys.")
+    rows = _converted(TensorType(kind.dtype, None), [one[key] for one in maps for key in keys])
+    shape = [len(maps)] * kind.is_list + [len(keys)]
+    return Maps(as_array(keys, kind.key_dtype), rows.reshape(shape))
 
 
 def _require_nothing_lost(value: Any, array: Array) -> None:
@@ -133,6 +153,8 @@ def handed_over(value: Any) -> Any:
     """A result as the caller's own: it shares no memory with a feed, a weight or another result."""
     if isinstance(value, TensorList):
         return [handed_over(element) for element in value]
+    if isinstance(value, Maps):
+        return value.as_dicts()
     if value is None:
         return None
     copy = empty(value.shape, value.dtype)

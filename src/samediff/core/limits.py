@@ -28,6 +28,8 @@ MOST_FOLDED_CHARACTERS = 4096
 DEEPEST_NESTING = 32
 # Inference goes through a loop's body several times, and through an inner one as often each time.
 DEEPEST_LOOPS = 4
+# Of a decision tree. Reading one takes a pass over its splits for each level.
+DEEPEST_TREE = 2**13
 
 # Weights hardly compress and functions are called once a layer, so no real model grows this many
 # times over as it is unpacked. Small files are let off.

@@ -1,4 +1,4 @@
-"""What is known about a value before the graph runs: a tensor, a list or an optional."""
+"""What is known about a value before the graph runs: a tensor, a list, a map or an optional."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from samediff.core.dtypes import FLOAT32, STRING, Array, DataType, dtype_name
 from samediff.core.errors import DataTypeError, NotKnownYetError, ShapeError
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.lists import TensorList, common_sizes
+from samediff.core.maps import Maps
 from samediff.core.sizes import Shape, Size, Symbol, fresh_size, symbols_in
 
 
@@ -181,16 +182,35 @@ class OptionalType:
         return "none" if self.element is None else f"optional {self.element}"
 
 
-ValueType: TypeAlias = TensorType | ListType | OptionalType
+@dataclass(frozen=True)
+class MapType:
+    """A map to scalars of `dtype`, or a list of such maps that have the same keys."""
+
+    key_dtype: DataType
+    dtype: DataType
+    is_list: bool = False
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset()
+
+    def __str__(self) -> str:
+        kind = "list of maps" if self.is_list else "map"
+        return f"{kind} from {dtype_name(self.key_dtype)} to {dtype_name(self.dtype)}"
+
+
+ValueType: TypeAlias = TensorType | ListType | MapType | OptionalType
 ABSENT = OptionalType()
 
 
 def type_of(value: Any, most_known: float = MOST_KNOWN_ELEMENTS) -> ValueType:
-    """The type of a run-time value: an array, a `TensorList` or None."""
+    """The type of a run-time value: an array, a `TensorList`, `Maps` or None."""
     if value is None:
         return ABSENT
     if isinstance(value, TensorList):
         return ListType(value.dtype, value.element_shape, value.is_bare, value.depth)
+    if isinstance(value, Maps):
+        return MapType(value.keys.dtype, value.values.dtype, value.values.ndim > 1)
     return TensorType.of(value, most_known)
 
 
@@ -223,5 +243,5 @@ def forget_symbols_after(serial: int, kind: ValueType) -> ValueType:
         return TensorType.with_open_sizes(kind.dtype, tuple(map(outer, kind.dims)))
     if isinstance(kind, ListType):
         return replace(kind, element_shape=tuple(map(outer, kind.element_shape or ())))
-    assert kind.element is not None
+    assert isinstance(kind, OptionalType) and kind.element is not None
     return OptionalType(cast(TensorType | ListType, forget_symbols_after(serial, kind.element)))

@@ -54,7 +54,10 @@ class ForeignOp(CompositeOp):
 
 
 def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+    if not isinstance(value, list | tuple):
+        return value
+    is_flat = {*map(type, value)} <= {int, float, str}  # a forest lists millions of numbers
+    return tuple(value if is_flat else map(_frozen, value))
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from samediff.ops.primitives.shapes import Identity
 
 T = TypeVar("T")
 Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Strings: TypeAlias = tuple[str, ...]
 
 
 def integers(x: SDVariable) -> list[int]:

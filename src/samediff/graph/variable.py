@@ -21,7 +21,7 @@ from samediff.core.dtypes import (
 )
 from samediff.core.errors import DataTypeError, GraphError, NotKnownYetError
 from samediff.core.sizes import Shape
-from samediff.core.types import OptionalType, TensorType, ValueType
+from samediff.core.types import MapType, OptionalType, TensorType, ValueType
 from samediff.graph.contract.registry import op_named
 from samediff.graph.equality import Sameness
 from samediff.graph.handle import ItsGraph
@@ -120,7 +120,7 @@ class SDVariable(HidesPlumbing):
 
     @property
     def is_differentiable(self) -> bool:
-        return is_float(self.dtype) and not isinstance(self.type, OptionalType)
+        return is_float(self.dtype) and not isinstance(self.type, OptionalType | MapType)
 
     @property
     def tensor_type(self) -> TensorType:

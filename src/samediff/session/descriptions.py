@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, TensorProto
 
+from samediff.core.dtypes import DataType
 from samediff.core.sizes import Size, as_symbol
-from samediff.core.types import ListType, OptionalType, TensorType, ValueType
+from samediff.core.types import ListType, MapType, OptionalType, TensorType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx, type_from_onnx
 from samediff.formats.onnx.source import ModelSource
 from samediff.graph.graph import Graph
@@ -84,7 +85,15 @@ def _type_text(kind: ValueType) -> str:
         return f"optional({_type_text(kind.element or TensorType(kind.dtype, None))})"
     if isinstance(kind, ListType):
         return f"seq({_type_text(kind.element)})"
-    return f"tensor({TensorProto.DataType.Name(dtype_to_onnx(kind.dtype)).lower()})"
+    tensor = f"tensor({_onnx_name(kind.dtype)})"
+    if isinstance(kind, MapType):
+        one = f"map({_onnx_name(kind.key_dtype)},{tensor})"
+        return f"seq({one})" if kind.is_list else one
+    return tensor
+
+
+def _onnx_name(dtype: DataType) -> str:
+    return TensorProto.DataType.Name(dtype_to_onnx(dtype)).lower()
 
 
 def _sizes(kind: ValueType) -> list[int | str | None]:

@@ -3,11 +3,12 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import samediff
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 
 
 def normal(*shape, seed=0):
@@ -43,6 +44,20 @@ def single_node(op_type, inputs, attributes, opset=21, outputs=1, fed=1):
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 
+def ml_node(op_type, inputs, attributes, version=3):
+    """`single_node` for ai.onnx.ml, with any number of rows. Arrays become tensor attributes."""
+    settings = {
+        name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        for name, value in attributes.items()
+    }
+    outputs = 1 + op_type.endswith("Classifier")
+    model, feeds = single_node(f"{ML}.{op_type}", inputs, settings, outputs=outputs, fed=9)
+    model.opset_import.append(helper.make_opsetid(ML, version))
+    for x in model.graph.input:
+        x.type.tensor_type.shape.dim[0].dim_param = "rows"
+    return model, feeds
+
+
 def run_onnxruntime(model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -55,6 +70,9 @@ def assert_same(actual, expected, tolerance=1e-4):
     for found, wanted in zip(actual, expected):
         if isinstance(wanted, list):
             assert_same(found, wanted, tolerance)
+        elif isinstance(wanted, dict):
+            assert list(found) == list(wanted)
+            assert found == pytest.approx(wanted, tolerance, tolerance / 10)
         elif wanted.dtype.kind == "f":
             np.testing.assert_allclose(found, wanted, tolerance, tolerance / 10, strict=True)
         else:

@@ -13,7 +13,6 @@ import samediff
 
 # Each test that is known to fail, with the reason. One that starts to pass must be taken out.
 EXCEPTIONS = {
-    r"ai_onnx_ml_.*": "the domain ai.onnx.ml is not supported",
     r"(adagrad|adam|(nesterov_)?momentum)(_multiple)?": "optimiser nodes are not supported",
     r"dequantizepacked_empty": "GGUF's K formats are not supported",
     r"bernoulli.*|training_dropout(_default)?(_mask)?": "it expects the draws of NumPy's generator",

@@ -7,7 +7,7 @@ from typing import Any
 from samediff.core.dtypes import as_dtype, dtype_name
 from samediff.core.sizes import Size, SizeExpr, as_symbol, fresh_size
 from samediff.core.text import printable
-from samediff.core.types import ListType, OptionalType, TensorType, ValueType
+from samediff.core.types import ListType, MapType, OptionalType, TensorType, ValueType
 from samediff.graph.graph import Graph
 
 
@@ -19,6 +19,9 @@ class TypeWriter:
     def record(self, kind: ValueType) -> dict[str, Any]:
         if isinstance(kind, OptionalType):
             return {"optional": kind.element and self.record(kind.element)}
+        if isinstance(kind, MapType):
+            keys, values = dtype_name(kind.key_dtype), dtype_name(kind.dtype)
+            return {"keys": keys, "dtype": values, "is_list": kind.is_list}
         shape = kind.shape if isinstance(kind, TensorType) else kind.element_shape
         record = {"dtype": dtype_name(kind.dtype), "shape": shape and list(map(self._size, shape))}
         return record if isinstance(kind, TensorType) else record | {"list_depth": kind.depth}
@@ -41,6 +44,9 @@ class TypeReader:
     def type(self, record: dict[str, Any]) -> ValueType:
         if "optional" in record:
             return OptionalType(record["optional"] and self._present(record["optional"]))
+        if "keys" in record:
+            keys, values = (as_dtype(str(record[part])) for part in ("keys", "dtype"))
+            return MapType(keys, values, bool(record["is_list"]))
         return self._present(record)
 
     def _present(self, record: dict[str, Any]) -> TensorType | ListType:

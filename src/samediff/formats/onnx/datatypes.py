@@ -8,7 +8,7 @@ from samediff.core.dtypes import DataType, as_dtype
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.core.sizes import fresh_size
 from samediff.core.text import printable
-from samediff.core.types import ListType, OptionalType, TensorType, ValueType
+from samediff.core.types import ListType, MapType, OptionalType, TensorType, ValueType
 
 
 def dtype_from_onnx(number: int) -> DataType:
@@ -40,13 +40,19 @@ def type_from_onnx(proto: TypeProto) -> ValueType:
             element = type_from_onnx(proto.sequence_type.elem_type)
             if isinstance(element, TensorType):
                 return ListType(element.dtype)
+            if isinstance(element, MapType) and not element.is_list:
+                return MapType(element.key_dtype, element.dtype, is_list=True)
+        case "map_type":
+            element = type_from_onnx(proto.map_type.value_type)
+            if isinstance(element, TensorType):
+                return MapType(dtype_from_onnx(proto.map_type.key_type), element.dtype)
         case "optional_type":
             element = type_from_onnx(proto.optional_type.elem_type)
-            if not isinstance(element, OptionalType):
+            if isinstance(element, TensorType | ListType):
                 return OptionalType(element)
     raise UnsupportedError(
-        f"its type is {' '.join(str(proto).split()) or 'missing'}, but only tensors, sequences of "
-        "tensors, and optionals of those are supported."
+        f"its type is {' '.join(str(proto).split()) or 'missing'}, but only tensors, maps of "
+        "scalars, sequences of those, and optional tensors and sequences of them are supported."
     )
 
 
@@ -56,6 +62,10 @@ def type_to_onnx(kind: ValueType) -> TypeProto:
         sizes = [size if isinstance(size, int) else None for size in kind.shape or ()]
         shape = None if kind.shape is None else sizes
         return helper.make_tensor_type_proto(dtype_to_onnx(kind.dtype), shape)
+    if isinstance(kind, MapType):
+        values = type_to_onnx(TensorType(kind.dtype, None))
+        one = helper.make_map_type_proto(dtype_to_onnx(kind.key_dtype), values)
+        return helper.make_sequence_type_proto(one) if kind.is_list else one
     if kind.element is None:
         return TypeProto()
     wrap = (

@@ -338,6 +338,6 @@ def _standard_function(node: OnnxOp) -> OnnxFunction | None:
 
 
 def _require_given(meaning: Meaning, keywords: Mapping[str, Any]) -> None:
-    parameters = meaning.signature.parameters.values()
+    parameters = [p for p in meaning.signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     if absent := [p.name for p in parameters if p.default is p.empty and p.name not in keywords]:
         raise FileError(f"it lacks the attributes {quoted(absent)}.")

@@ -12,7 +12,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 from samediff.core.errors import ArgumentError, UnsupportedError
 from samediff.core.limits import require_output_count
-from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, ValueType
+from samediff.core.types import ABSENT, ListType, MapType, OptionalType, TensorType, ValueType
 from samediff.formats.meanings import ForeignOp, require_read, translating
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.settings import settings_of
@@ -129,6 +129,6 @@ class OnnxOp(ForeignOp):
 
 def _bare(kind: ValueType) -> ValueType:
     """Only the data type."""
-    if isinstance(kind, OptionalType):
+    if isinstance(kind, OptionalType | MapType):
         return kind
     return ListType(kind.dtype) if isinstance(kind, ListType) else TensorType(kind.dtype, None)

@@ -18,15 +18,18 @@ from samediff.graph.subgraph import Subgraph
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 
 # What an attribute must be, by its annotation. Not every node has a schema to be checked against.
 _KINDS: dict[str, Any] = {"int": int, "float": int | float, "str": str, "Subgraph": Subgraph}
-_ELEMENTS = {"Ints": "int"} | {f"tuple[{name}, ...]": name for name in _KINDS}
+_ELEMENTS = {"Ints": "int", "Floats": "float", "Strings": "str"}
+_ELEMENTS |= {f"tuple[{name}, ...]": name for name in _KINDS}
 
 
 def _fits(value: Any, annotation: str) -> bool:
     if annotation in _ELEMENTS:
-        return isinstance(value, tuple) and all(_fits(x, _ELEMENTS[annotation]) for x in value)
+        wanted = _KINDS[_ELEMENTS[annotation]]
+        return isinstance(value, tuple) and all(issubclass(k, wanted) for k in {*map(type, value)})
     return isinstance(value, _KINDS.get(annotation, object))
 
 

@@ -35,7 +35,8 @@ class Assert(DynamicCustomOp):
 
     def reference(self, condition: Array, *shown: Array) -> list[Array]:
         if not condition.all():
-            values = (np.array2string(x, threshold=6, formatter={"object": str}) for x in shown)
+            texts: Any = {"object": lambda text: text or '""'}  # NumPy fails on an empty one
+            values = (np.array2string(x, threshold=6, formatter=texts) for x in shown)
             raise FailedAssertionError(" ".join([self.message or "it does not hold.", *values]))
         return [np.array(True)]
 

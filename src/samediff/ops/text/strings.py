@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +28,21 @@ def _require_strings(*dtypes: DataType) -> DataType:
 
 def _mapped(function: Callable[[Any], Any], x: Array, dtype: DataType) -> Array:
     return np.array([function(element) for element in x.flat], dtype).reshape(x.shape)
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(pattern: str, longest: bool = False) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors, options.longest_match = False, longest
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise ArgumentError(
+            f"{pattern!r:.80} is no regular expression of RE2's: {reason:.80}."
+        ) from None
 
 
 class FormatNumbers(DynamicCustomOp):
@@ -124,16 +140,59 @@ class MatchStrings(DynamicCustomOp):
         return [BOOL]
 
     def reference(self, x: Array) -> list[Array]:
-        import re2
-
-        options = re2.Options()
-        options.log_errors = False
-        try:
-            matches = re2.compile(self.pattern, options).fullmatch
-        except re2.error as error:
-            reason = error.args[0].decode(errors="replace")
-            self.refuse(f"{self.pattern!r:.80} is no regular expression of RE2's: {reason:.80}.")
+        matches = _compiled(self.pattern).fullmatch
         return [_mapped(lambda text: matches(text.encode(errors="surrogatepass")), x, BOOL)]
+
+
+@op_dataclass
+class Tokenize(DynamicCustomOp):
+    """The tokens of each string along a new last axis, filled up with `pad`.
+
+    They are the longest matches of `pattern`, or else what is left between the matches of each of
+    `separators` in turn. All are regular expressions of RE2's. A token has at least `shortest`
+    characters. With `marks`, the characters STX and ETX stand before and after a string's tokens.
+    """
+
+    op_name = "tokenize"
+
+    pattern: str = i_arg(0)
+    separators: tuple[str, ...] = i_arg(1, default=())
+    shortest: int = i_arg(2, default=1)
+    pad: str = i_arg(3, default="")
+    marks: bool = b_arg(0, default=False)
+
+    def validate(self) -> None:
+        self.require_at_least(1, "shortest")
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [_require_strings(x)]
+
+    def calculate_output_shape(self, x: Shape) -> list[Shape]:
+        return [(*x, fresh_size())]
+
+    def reference(self, x: Array) -> list[Array]:
+        rows = [*map(self._matches if self.pattern else self._pieces, x.flat)]
+        if self.marks and any(rows):
+            rows = [["\x02", *row, "\x03"] for row in rows]
+        width = max(map(len, rows), default=0)
+        padded = np.array([row + [self.pad] * (width - len(row)) for row in rows], STRING)
+        return [padded.reshape((*x.shape, width))]
+
+    def _matches(self, text: str) -> list[str]:
+        found = (match[0] for match in _compiled(self.pattern, longest=True).finditer(text))
+        return [token for token in found if len(token) >= self.shortest]
+
+    def _pieces(self, text: str) -> list[str]:
+        def between(matches: Callable[[str], Any], piece: str) -> Iterator[str]:
+            edges = [0, *(edge for match in matches(piece) for edge in match.span()), len(piece)]
+            return (piece[start:end] for start, end in zip(edges[::2], edges[1::2]))
+
+        pieces = [text]
+        for separator in self.separators:
+            matches = _compiled(separator, longest=True).finditer
+            pieces = [part for piece in pieces for part in between(matches, piece)]
+            pieces = [piece for piece in pieces if len(piece) >= self.shortest]
+        return pieces
 
 
 @op_dataclass
@@ -185,7 +244,7 @@ class CountNgrams(DynamicCustomOp):
 
     def reference(self, x: Array) -> list[Array]:
         counts = np.zeros((*x.shape[:-1], len(self.ngrams)), INT64)
-        lengths = {len(ngram) for ngram in self.ngrams} - {0}
+        places, lengths = self._index
         for row in np.ndindex(x.shape[:-1]):
             tokens = [str(token) for token in x[row]]
             found = Counter(
@@ -194,5 +253,14 @@ class CountNgrams(DynamicCustomOp):
                 for step in range(1, 2 + self.most_skipped * (n > 1))
                 for start in range(len(tokens) - (n - 1) * step)
             )
-            counts[row] = [found[ngram] for ngram in self.ngrams]
+            for ngram in found.keys() & places.keys():
+                counts[(*row, places[ngram])] = found[ngram]
         return [counts]
+
+    @functools.cached_property
+    def _index(self) -> tuple[dict[tuple[str, ...], list[int]], set[int]]:
+        """Where each n-gram is listed, and their lengths. A text has few of a large vocabulary."""
+        places: dict[tuple[str, ...], list[int]] = {}
+        for place, ngram in enumerate(self.ngrams):
+            places.setdefault(ngram, []).append(place)
+        return places, set(map(len, places)) - {0}

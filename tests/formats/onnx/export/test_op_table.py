@@ -23,6 +23,7 @@ NO_FORM = {
     *("cofactors", "pinv", "qr", "svd", "count_ngrams", "normalize_strings", "soft_suppression"),
     *("betainc", "digamma", "erfinv", "igamma", "igammac", "lgamma", "ndtri", "polygamma", "zeta"),
     *("bessel_i0", "bessel_i1", "bessel_i0e", "bessel_i1e", "parameter_slope", "self_adjoint_eig"),
+    "tokenize",
 }
 # Rows whose ranks depend on sizes, which ONNX needs to know.
 NEED_FIXED_SIZES = {"squeeze-all", "linalg.svd-full-square"}

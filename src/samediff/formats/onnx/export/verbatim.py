@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import NodeProto, helper
 
-from samediff.core.dtypes import BFLOAT16, FLOAT64
+from samediff.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, STRING
 from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
 from samediff.formats.onnx.export.kernels import has_kernel, is_allowed
@@ -17,6 +17,7 @@ from samediff.formats.onnx.export.native import Form, Written, form, opset_of
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.protos import domain_of, listed, subgraphs_of
 from samediff.formats.onnx.source import NodeSource
+from samediff.formats.onnx.table import MICROSOFT, ML
 from samediff.graph.contract.calling import as_variable
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
@@ -67,7 +68,7 @@ def _keeps_its_meaning(node: NodeProto, source_opset: int, opset: int) -> bool:
     if opset == source_opset:
         return True
     if domain_of(node):
-        return node.domain == "com.microsoft"  # any other is a function, written for that opset
+        return node.domain in (MICROSOFT, ML)  # any other is a function, written for that opset
     versions = {
         onnx.defs.has(node.op_type, at) and onnx.defs.get_schema(node.op_type, at).since_version
         for at in (source_opset, opset)
@@ -80,7 +81,9 @@ def takes(node: NodeProto, inputs: Sequence[ValueType], opset: int) -> bool:
     """Whether the node is sure to be valid for inputs that it was not written for."""
     if subgraphs_of(node):
         return False  # they declare types and shapes of their own
-    if node.domain == "com.microsoft":
+    if node.domain == ML:
+        return all(kind.dtype in (FLOAT32, INT64, STRING) for kind in inputs)
+    if node.domain == MICROSOFT:
         return not any(kind.dtype in (FLOAT64, BFLOAT16) for kind in inputs)
     if domain_of(node) or not onnx.defs.has(node.op_type, opset):
         return False

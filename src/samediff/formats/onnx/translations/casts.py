@@ -38,7 +38,9 @@ def cast_like(
     return converted(x, like.dtype, saturate, round_mode)
 
 
-def converted(x: SDVariable, dtype: DataType, saturate: int, round_mode: str = "up") -> SDVariable:
+def converted(
+    x: SDVariable, dtype: DataType, saturate: int = 1, round_mode: str = "up"
+) -> SDVariable:
     if x.dtype == dtype:
         return Cast(dtype)(x) if is_half(dtype) else x  # which a run holds as float32 until then
     if STRING in (x.dtype, dtype):

@@ -6,7 +6,7 @@ from samediff.core.checks import assume_nonnegative, assume_nonzero, may_be_equa
 from samediff.core.errors import ShapeError
 from samediff.core.limits import MOST_OUTPUTS, require_output_count
 from samediff.core.sizes import SizeExpr, is_equal
-from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.table import MICROSOFT, equivalent, translation
 from samediff.formats.onnx.translations.operands import is_given
 from samediff.formats.operands import axis_of, chosen, integers
 from samediff.graph.contract.op import DynamicCustomOp
@@ -165,5 +165,6 @@ def pad(
 
 
 @equivalent("Trilu")
+@equivalent("Trilu", domain=MICROSOFT)
 def triangle(*, upper: int = 1) -> DynamicCustomOp:
     return Triangle(bool(upper))

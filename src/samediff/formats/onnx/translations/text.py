@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from samediff.core.errors import ArgumentError, UnsupportedError
-from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.table import MICROSOFT, equivalent, translation
 from samediff.formats.operands import chosen
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
@@ -17,6 +17,7 @@ from samediff.ops.text.strings import (
     MatchStrings,
     NormalizeStrings,
     SplitStrings,
+    Tokenize,
 )
 
 equivalent("StringConcat")(lambda: JoinStrings())
@@ -45,6 +46,22 @@ def normalize(
         raise UnsupportedError(f"the case rules of the locale {locale!r} are not supported.")
     op = NormalizeStrings(stopwords=stopwords, case_sensitive=bool(is_case_sensitive))
     return op.replace(case=case_change_action)
+
+
+@equivalent("Tokenizer", domain=MICROSOFT)
+def tokenizer(
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: tuple[str, ...] = (),
+    tokenexp: str = "",
+) -> DynamicCustomOp:
+    if not (separators or tokenexp):
+        raise ArgumentError("it needs separators or a tokenexp.")
+    if separators == ("",) or (not separators and tokenexp == "."):
+        separators, tokenexp = (), "(?s)."
+    return Tokenize("" if separators else tokenexp, separators, mincharnum, pad_value, bool(mark))
 
 
 @translation("TfIdfVectorizer")

@@ -11,7 +11,7 @@ import numpy as np
 
 from samediff.core.dtypes import FLOAT64, INT64
 from samediff.core.errors import ShapeError
-from samediff.formats.onnx.table import equivalent, translation
+from samediff.formats.onnx.table import MICROSOFT, equivalent, translation
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.operands import Ints, chosen, require_rank
 from samediff.graph.contract.op import DynamicCustomOp
@@ -31,6 +31,7 @@ from samediff.ops.widening import widened
 
 
 @equivalent("GridSample")
+@equivalent("GridSample", domain=MICROSOFT)
 def grid_sample(
     *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> DynamicCustomOp:

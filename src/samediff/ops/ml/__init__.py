@@ -1,0 +1,1 @@
+"""The models of scikit-learn and its kin: trees, look-ups and maps."""
