@@ -128,7 +128,7 @@ def numbered_trees(dtype, **more):
     """Opset 5's form: four trees of three levels, in which some nodes test membership."""
     rng, count = np.random.default_rng(0), 4 * 7
     modes = rng.choice([0, 1, 2, 3, 4, 5, 6, 6], count).astype("u1")
-    members = (rng.choice([-1.5, 0, 1, 2, 7], rng.integers(1, 5), False) for _ in modes[modes == 6])
+    members = (rng.choice([0, 1, 2, 7, 40], rng.integers(1, 5), False) for _ in modes[modes == 6])
     is_last = np.tile([0, 0, 1, 1, 0, 1, 1], 4)
     for side, steps in (("true", [1] * 7), ("false", [4, 2, 0, 0, 2, 0, 0])):
         ids = np.where(is_last, rng.integers(9, size=count), np.arange(count) + np.tile(steps, 4))
@@ -152,6 +152,32 @@ def numbered_trees(dtype, **more):
 def test_opset_5_matches_onnxruntime(dtype, settings, backend):
     attributes = numbered_trees(dtype, **settings)
     assert_matches(*ml_node("TreeEnsemble", [rows(300, dtype)], attributes, 5), backend)
+
+
+def test_a_tree_too_large_for_short_jumps():
+    """Its leaves count up from left to right, and it searches for the feature among them."""
+    count = 2**16 - 1
+    splits = np.arange(1, count + 1)
+    level = np.log2(splits).astype(int)
+    children = {"true": 2 * splits - 1, "false": 2 * splits}
+    attributes = {
+        "tree_roots": [0],
+        "n_targets": 1,
+        "nodes_modes": np.ones(count, "u1"),
+        "nodes_featureids": [0] * count,
+        "nodes_splits": np.float32((2 * (splits - 2**level) + 1) * 2 ** (15 - level)),
+        "leaf_targetids": [0] * (count + 1),
+        "leaf_weights": np.arange(count + 1, dtype="f4"),
+    }
+    for side, ids in children.items():
+        attributes[f"nodes_{side}leafs"] = (ids // count).clip(max=1).tolist()
+        attributes[f"nodes_{side}nodeids"] = np.where(ids < count, ids, ids - count).tolist()
+    x = np.random.default_rng(0).uniform(0, count, (101, 1)).astype("f4")
+    model, feeds = ml_node("TreeEnsemble", [x], attributes, 5)
+
+    np.testing.assert_array_equal(
+        samediff.load(model).output_single(feeds), np.floor(x), strict=True
+    )
 
 
 def stump(**changes):

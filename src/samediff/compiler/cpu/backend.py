@@ -24,6 +24,8 @@ from samediff.compiler.cpu.kernel import Kernel, Launch
 from samediff.compiler.cpu.loops.emitter import emit_loops
 from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
 from samediff.compiler.cpu.loops.operations import has_machine_code
+from samediff.compiler.cpu.trees.emitter import TreesSpec, emit_trees
+from samediff.compiler.cpu.trees.lowering import lower_trees
 from samediff.compiler.cpu.winograd.convolution import WinogradSpec, emit_winograd
 from samediff.compiler.cpu.winograd.lowering import lower_to_winograd
 from samediff.compiler.cpu.winograd.weight_gradient import (
@@ -49,6 +51,7 @@ EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
     WinogradGradientSpec: emit_winograd_gradient,
     DepthwiseSpec: emit_depthwise,
     DepthwiseGradientSpec: emit_depthwise_gradient,
+    TreesSpec: emit_trees,
 }
 
 
@@ -62,6 +65,7 @@ class CpuBackend:
         return [
             share_out_reduction,
             reduce_in_blocks,
+            lower_trees,
             Rule(convolutions, functools.partial(lower_to_winograd, target, training)),
             Rule(convolutions, functools.partial(lower_depthwise, target)),
             Rule((Convolve,), functools.partial(lower_narrow_convolution, target)),

@@ -1,0 +1,1 @@
+"""Ensembles of decision trees, walked through one table of nodes without branches."""
