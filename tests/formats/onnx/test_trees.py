@@ -147,11 +147,12 @@ def numbered_trees(dtype, **more):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "settings"), [("f4", {}), ("f8", {"aggregate_function": 3, "post_transform": 1})]
+    ("dtype", "settings"), [("f4", {}), ("f8", {"aggregate_function": 3, "post_transform": 3})]
 )
 def test_opset_5_matches_onnxruntime(dtype, settings, backend):
     attributes = numbered_trees(dtype, **settings)
-    assert_matches(*ml_node("TreeEnsemble", [rows(300, dtype)], attributes, 5), backend)
+    x = rows(300, dtype).clip(-2, 7).round()  # ONNX Runtime tests only integers for membership
+    assert_matches(*ml_node("TreeEnsemble", [x], attributes, 5), backend)
 
 
 def test_a_tree_too_large_for_short_jumps():
