@@ -29,6 +29,7 @@ from samediff.ops.namespaces.eager import (
 from samediff.ops.namespaces.tensor_array import TensorArray
 
 if TYPE_CHECKING:
+    from samediff.language.model import LanguageModel
     from samediff.session import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -125,6 +126,7 @@ __all__ = [
     "InverseSchedule",
     "L1Regularization",
     "L2Regularization",
+    "LanguageModel",
     "Listener",
     "MapSchedule",
     "Nadam",
@@ -207,6 +209,8 @@ _LATE_MODULES = (
 def __getattr__(name: str) -> object:
     if name == "onnx_backend":
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "LanguageModel":
+        return importlib.import_module(f"{__name__}.language.model").LanguageModel
     for path in _LATE_MODULES if name in __all__ else ():
         if hasattr(module := importlib.import_module(f"{__name__}.{path}"), name):
             return globals().setdefault(name, getattr(module, name))

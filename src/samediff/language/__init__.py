@@ -1,0 +1,1 @@
+"""Language models: a graph, with the tokenizer and the settings that lie beside it."""
