@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
-from samediff.core.dtypes import is_half
+from samediff.core.dtypes import FLOAT32, is_half, is_integer
 from samediff.core.errors import GradientError, NotKnownYetError, SameDiffError
 from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.contract.arguments import i_arg
@@ -15,6 +15,7 @@ from samediff.graph.contract.op import DynamicCustomOp, Gradients
 from samediff.graph.contract.registry import op_named
 from samediff.graph.graph import describe, nodes_needed_for
 from samediff.graph.idioms import Idiom, idiom_at
+from samediff.graph.relaxation import Relaxed, codes_from
 from samediff.graph.variable import Node, SDVariable
 
 # Variables, each with a part of its gradient.
@@ -35,32 +36,49 @@ def backpropagate(
     def accumulate(variable: SDVariable, grad: SDVariable) -> None:
         totals[variable] = add_gradients(totals[variable], grad) if variable in totals else grad
 
+    seeds, given = list(seeds), set(given)
+    nodes = nodes_needed_for((output for output, _ in seeds), given)
+    (active, codes), ends = activity(wrt, nodes), given.union(wrt)
     for output, cotangent in seeds:
-        accumulate(output, cotangent)
-    given = set(given)
-    nodes = nodes_needed_for(totals, given)
-    active, ends = varying_with(wrt, nodes), given.union(wrt)
+        accumulate(output, cotangent.cast_to(FLOAT32) if output in codes else cotangent)
     for node in reversed(nodes):
         grads = [totals.get(y) for y in node.outputs]
         wanted = [x in active for x in node.inputs]
         if any(wanted) and any(grad is not None for grad in grads):
-            if idiom := idiom_at(node, kept=ends):
+            if not codes.isdisjoint((*node.inputs, *node.outputs)):
+                shares: _Shares = zip(node.inputs, _pull_back_codes(node, grads, wanted, codes))
+            elif idiom := idiom_at(node, kept=ends):
                 shares = _pull_back_whole(idiom, totals[node.outputs[0]], active)
             else:
                 shares = zip(node.inputs, _pull_back(node, grads, wanted))
             for x, grad in shares:
                 if grad is not None and x in active:
                     accumulate(x, grad)
+    for x in codes.intersection(wrt, totals):
+        totals[x] = totals[x].cast_to(x.dtype) if x.is_differentiable else totals[x]
     return [totals.get(x) for x in wrt]
 
 
-def varying_with(wrt: Iterable[SDVariable], nodes: Iterable[Node]) -> set[SDVariable]:
-    """`wrt`, and the float outputs of `nodes` that depend on it through floats alone."""
+class Activity(NamedTuple):
+    """The values that vary with some others, and those among them that are a quantiser's codes."""
+
+    values: set[SDVariable]
+    codes: set[SDVariable]
+
+
+def activity(wrt: Iterable[SDVariable], nodes: Iterable[Node]) -> Activity:
+    """`wrt`, and the outputs of `nodes` that depend on it through floats and codes alone."""
     active = set(wrt)
+    codes = {x for x in active if is_integer(x.dtype)}
     for node in nodes:
         if any(x in active for x in node.inputs):
-            active.update(y for y in node.outputs if y.is_differentiable)
-    return active
+            codes.update(codes_from(node, codes))
+            active.update(y for y in node.outputs if y.is_differentiable or y in codes)
+    return Activity(active, codes)
+
+
+def varying_with(wrt: Iterable[SDVariable], nodes: Iterable[Node]) -> set[SDVariable]:
+    return activity(wrt, nodes).values
 
 
 def add_gradients(total: SDVariable, grad: SDVariable | None) -> SDVariable:
@@ -71,6 +89,17 @@ def add_gradients(total: SDVariable, grad: SDVariable | None) -> SDVariable:
 
 def or_zeros(grad: SDVariable | None, like: SDVariable) -> SDVariable:
     return op_named("zeros_like")(like) if grad is None else grad
+
+
+def _pull_back_codes(
+    node: Node, grads: Gradients, wanted: Sequence[bool], codes: set[SDVariable]
+) -> Gradients:
+    op, stop = Relaxed.of(node, codes), op_named("stop_gradient")
+    values = [stop(x) if x in codes else x for x in node.inputs]
+    shadows = [x.cast_to(FLOAT32) for x in node.inputs if x in codes]
+    floats = [is_wanted and not is_coded for is_wanted, is_coded in zip(wanted, op.coded)]
+    relaxed = replace(node, op=op, inputs=(*values, *shadows))
+    return op.for_inputs_of_op(deferred_gradients(relaxed, grads, floats + [True] * len(shadows)))
 
 
 def _pull_back_whole(idiom: Idiom, grad: SDVariable, active: set[SDVariable]) -> _Shares:

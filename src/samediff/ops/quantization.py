@@ -19,9 +19,11 @@ from samediff.core.dtypes import (
     working_type,
 )
 from samediff.core.errors import DataTypeError, ShapeError
+from samediff.core.types import ABSENT
 from samediff.graph.contract.arguments import b_arg, d_arg, i_arg
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op_values import op_dataclass
+from samediff.graph.relaxation import MakesShadows, Shadowed
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.convolution import Convolution, Convolving
 from samediff.ops.primitives.arithmetic import Round, maximum, minimum
@@ -77,8 +79,11 @@ class Quantizing(CompositeOp):
             self.refuse(f"limits must be a lowest and a highest code, not {self.limits}.")
 
 
-class Quantize(Quantizing):
-    """x / scale + zero, as the nearest code. Ties go to an even number of steps."""
+class Quantize(Quantizing, MakesShadows):
+    """x / scale + zero, as the nearest code. Ties go to an even number of steps.
+
+    The gradient overlooks the rounding, and is 0 wherever a value was cut off at an end.
+    """
 
     op_name = "quantize"
 
@@ -95,20 +100,30 @@ class Quantize(Quantizing):
     def decompose(
         self, x: SDVariable, scale: SDVariable, zero: SDVariable | None = None
     ) -> SDVariable:
-        codes, (low, high) = self._unbounded(self._steps(x, scale), zero), self.ends
+        steps, (low, high) = self._steps(x, scale), self.ends
+        codes = self._shifted(steps if is_float(self.dtype) else Round()(steps), zero)
         if not is_float(self.dtype):
             codes = minimum(maximum(codes, low), high)
         elif self.saturate:
             codes = where(codes > high, high, where(codes < low, low, codes))
         return codes.cast_to(self.dtype)
 
+    def with_shadows(self, *inputs: Shadowed) -> list[Shadowed]:
+        x, scale, zero, *_ = (*(None if v.type == ABSENT else v for v, _ in inputs), None)
+        assert x is not None and scale is not None
+        steps, (low, high) = self._steps(x, scale), self.ends
+        # Up to half a step beyond an end, a value is only rounded.
+        slack = high * float(float_limits(self.dtype).eps) / 4 if is_float(self.dtype) else 0.5
+        exact = self._shifted(steps, zero)
+        inside = where((exact >= low - slack) & (exact <= high + slack), steps, 0)
+        return [Shadowed.following(self(x, scale, zero), inside)]
+
     def _steps(self, x: SDVariable, scale: SDVariable) -> SDVariable:
         dtype = _real_type(scale.dtype)
         steps = x.cast_to(dtype) / spread(scale.cast_to(dtype), x, self.axis, self.block_size)
         return steps.cast_to(working_type(dtype))
 
-    def _unbounded(self, steps: SDVariable, zero: SDVariable | None) -> SDVariable:
-        steps = steps if is_float(self.dtype) else Round()(steps)
+    def _shifted(self, steps: SDVariable, zero: SDVariable | None) -> SDVariable:
         if zero is None:
             return steps
         return steps + spread(zero.cast_to(steps.dtype), steps, self.axis, self.block_size)

@@ -10,7 +10,8 @@ from samediff.core.types import ValueType
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph, nodes_needed_for
-from samediff.graph.reverse import varying_with
+from samediff.graph.relaxation import Relaxed
+from samediff.graph.reverse import activity
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import While
@@ -26,7 +27,7 @@ def reached_weights(
 ) -> list[SDVariable]:
     """The weights that get a gradient."""
     nodes = nodes_needed_for(losses)
-    reached = _reached(losses, nodes, varying_with(weights, nodes))
+    reached = _reached(losses, nodes, weights)
     return [x for x in weights if x in reached]
 
 
@@ -52,13 +53,13 @@ def _title(op: DynamicCustomOp) -> str:
 
 
 def _reached(
-    outputs: Iterable[SDVariable], nodes: Sequence[Node], active: Collection[SDVariable]
+    outputs: Iterable[SDVariable], nodes: Sequence[Node], wrt: Collection[SDVariable]
 ) -> set[SDVariable]:
-    reached = set(outputs)
+    reached, (active, codes) = set(outputs), activity(wrt, nodes)
     for node in reversed(nodes):
         seeded = tuple(y in reached for y in node.outputs)
         if any(seeded) and any(x in active for x in node.inputs):
-            passed = _passes(node.op, tuple(x.type for x in node.inputs), seeded)
+            passed = _passes_node(node, seeded, codes)
             reached.update(x for x, passes in zip(node.inputs, passed) if passes)
     return reached
 
@@ -69,14 +70,15 @@ def _obstacle(weight: SDVariable, nodes: Sequence[Node]) -> Node | None:
     An earlier one is on a side path, such as a comparison that makes a mask.
     """
     affected, obstacle, fork = {weight}, None, None
+    codes = activity([weight], nodes).codes
     for node in nodes:
         reads_only_sizes = all(getattr(y.type, "known", None) is not None for y in node.outputs)
         if affected.isdisjoint(node.inputs) or (reads_only_sizes and not _gives_floats(node)):
             continue
-        seeded = tuple(y.is_differentiable for y in node.outputs)
-        passed = _passes(node.op, tuple(x.type for x in node.inputs), seeded)
+        seeded = tuple(y.is_differentiable or y in codes for y in node.outputs)
+        passed = _passes_node(node, seeded, codes)
         if any(passes for x, passes in zip(node.inputs, passed) if x in affected):
-            affected.update(y for y in node.outputs if y.is_differentiable)
+            affected.update(y for y, is_seeded in zip(node.outputs, seeded) if is_seeded)
             fork = node if len(node.outputs) > 1 else fork  # the loss may read only its indices
         else:
             obstacle = node
@@ -85,6 +87,14 @@ def _obstacle(weight: SDVariable, nodes: Sequence[Node]) -> Node | None:
 
 def _gives_floats(node: Node) -> bool:
     return any(y.is_differentiable for y in node.outputs)
+
+
+def _passes_node(node: Node, seeded: Flags, codes: set[SDVariable]) -> Sequence[bool]:
+    kinds = tuple(x.type for x in node.inputs)
+    if codes.isdisjoint((*node.inputs, *node.outputs)):
+        return _passes(node.op, kinds, seeded)
+    op = Relaxed.of(node, codes)
+    return op.for_inputs_of_op(_passes(op, op.input_types(kinds), seeded))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,7 +133,7 @@ def _passes_inside(body: Body, seeded: Flags) -> Flags:
     results = body.subgraph.inline(graph, inputs)
     outputs = [y for y, is_seeded in zip(results, seeded) if is_seeded]
     nodes, floats = nodes_needed_for(outputs), [x for x in inputs if x.is_differentiable]
-    reached = _reached(outputs, nodes, varying_with(floats, nodes))
+    reached = _reached(outputs, nodes, floats)
     return tuple(x in reached for x in inputs)
 
 

@@ -131,7 +131,7 @@ class Translator:
                 except SameDiffError as error:
                     error.where = error.where if subgraphs_of(node) else describe(node)
                     raise
-        return _sorted(_with_quantizers_linked(sources))
+        return _sorted(sources)
 
     def _source(self, node: NodeProto) -> NodeSource:
         reads: list[Key] = [*listed("" if x in self.omitted else x for x in node.input)]
@@ -275,26 +275,6 @@ class _Body:
             count += len(outputs)
         results = tuple(numbers[self._key(name)] for name in self.outputs)
         return Subgraph(input_count, tuple(steps), results)
-
-
-def _with_quantizers_linked(sources: list[NodeSource]) -> list[NodeSource]:
-    """No gradient crosses integers, so a dequantiser also reads what was quantised for it."""
-    quantized: dict[Key, Key] = {
-        source.proto.output[0]: source.reads[0]
-        for source in sources
-        if source.proto.op_type == "QuantizeLinear" and source.reads and source.proto.output
-    }
-
-    def linked(source: NodeSource) -> NodeSource:
-        op, reads = source.op, source.reads
-        if type(op) is not OnnxOp or op.name != "DequantizeLinear" or len(reads) not in (2, 3):
-            return source
-        if reads[0] not in quantized:
-            return source
-        reads = (*(*reads, "")[:3], quantized[reads[0]])
-        return NodeSource(source.proto, op.replace(captured_count=1), reads)
-
-    return list(map(linked, sources))
 
 
 def _sorted(sources: list[NodeSource]) -> list[NodeSource]:

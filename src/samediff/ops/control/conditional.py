@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -12,12 +13,13 @@ from samediff.core.sizes import next_serial, product
 from samediff.core.types import TensorType, ValueType, either, forget_symbols_after
 from samediff.graph.contract.op import DynamicCustomOp, Gradients
 from samediff.graph.contract.op_values import op_dataclass
+from samediff.graph.relaxation import MakesShadows, Shadowed, flattened, inline_with_shadows, paired
 from samediff.graph.reverse import backpropagate, or_zeros
 from samediff.graph.subgraph import Subgraph, trace
 from samediff.graph.variable import Node, SDVariable
 
 
-class ControlFlow(DynamicCustomOp):
+class ControlFlow(DynamicCustomOp, MakesShadows):
     """An op that owns subgraphs. Its first input is a condition: one boolean."""
 
     same_type_inputs = ()
@@ -82,6 +84,21 @@ class If(ControlFlow):
 
     def reference(self, condition: Array, *inputs: Any) -> Sequence[Any]:
         return self.branch(self.holds(condition)).evaluate(inputs)
+
+    def with_shadows(self, *inputs: Shadowed) -> list[Shadowed]:
+        (condition, _), *operands = inputs
+        graph = condition.graph
+        coded = [False] * len(self.then_branch.outputs)
+
+        def branch(body: Subgraph) -> list[SDVariable]:
+            results = inline_with_shadows(graph, body, operands)
+            coded[:] = [has or y.shadow is not None for has, y in zip(coded, results)]
+            return flattened(results, coded)
+
+        bodies = [functools.partial(branch, body) for body in self.subgraphs.values()]
+        for body in bodies:  # either may be the one that gives a result its shadow
+            trace(graph, [], body)
+        return paired(build_if(condition, bodies[0], bodies[1]), coded)
 
     def pull_back(self, node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
         condition, *inputs = node.inputs

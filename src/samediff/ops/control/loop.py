@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +20,7 @@ from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp, Gradients
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.graph import Graph
+from samediff.graph.relaxation import Shadowed, flattened, inline_with_shadows, paired, shadow_type
 from samediff.graph.reverse import add_gradients, backpropagate, or_zeros, varying_with
 from samediff.graph.subgraph import Step, Subgraph, Trace, trace
 from samediff.graph.variable import Node, SDVariable
@@ -80,6 +82,24 @@ class While(ControlFlow):
         while self.holds(condition):
             condition, *state = self.body.evaluate([*state, *invariants])
         return state
+
+    def with_shadows(self, *inputs: Shadowed) -> list[Shadowed]:
+        (condition, _), count = inputs[0], self.state_count
+        start, invariants = inputs[1 : 1 + count], inputs[1 + count :]
+        graph, coded = condition.graph, [x.shadow is not None for x in start]
+
+        def step(*state: SDVariable) -> list[SDVariable]:
+            xs = [*paired(state, coded), *invariants]
+            (again, _), *results = inline_with_shadows(graph, self.body, xs)
+            coded[:] = [has or y.shadow is not None for has, y in zip(coded, results)]
+            return [again, *flattened(results, coded)]
+
+        ends = self.infer(*(x.value.type for x in inputs))
+        before = None
+        while coded != before:  # a shadow may take several steps to reach a part of the state
+            before = list(coded)
+            trace(graph, [*ends, *map(shadow_type, itertools.compress(ends, coded))], step)
+        return paired(build_while(condition, flattened(start, coded), step), coded)
 
     def pull_back(self, node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
         """Each step back computes its forward step again, from what `TapedWhile` kept of it."""

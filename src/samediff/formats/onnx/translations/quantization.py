@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from samediff.core.dtypes import FLOAT32, UINT8, is_float
@@ -10,9 +9,7 @@ from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.operands import along
 from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
-from samediff.graph.contract.composite import CompositeOp
-from samediff.graph.contract.op import Gradients
-from samediff.graph.variable import Node, SDVariable
+from samediff.graph.variable import SDVariable
 from samediff.ops.primitives.arithmetic import maximum, minimum
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.shapes import stop_gradient
@@ -24,19 +21,6 @@ from samediff.ops.quantization import (
     centred,
     spread,
 )
-
-
-@dataclass(frozen=True)
-class StraightThrough(CompositeOp):
-    """Its first input, a rounded form of the second, to which the whole gradient goes."""
-
-    op_name = "onnx_straight_through"
-
-    def decompose(self, rounded: SDVariable, original: SDVariable) -> SDVariable:
-        return rounded
-
-    def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        return [None, grad.cast_to(node.inputs[1].dtype)]
 
 
 @translation("QuantizeLinear")
@@ -54,8 +38,7 @@ def quantize(
 ) -> SDVariable:
     dtype = dtype_from_onnx(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
     scale = scale.cast_to(dtype_from_onnx(precision)) if precision else scale
-    codes = Quantize(dtype, axis, block_size, saturate=bool(saturate))(x, scale, zero)
-    return stop_gradient(codes) if is_float(dtype) else codes
+    return Quantize(dtype, axis, block_size, saturate=bool(saturate))(x, scale, zero)
 
 
 @translation("DequantizeLinear")
@@ -70,11 +53,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> SDVariable:
-    """`original` is what was quantised to give `x`, if that happened in the same graph."""
+    """Archives of version 1 also pass the `original` of `x`, which nothing needs."""
     dtype = dtype_from_onnx(output_dtype) if output_dtype else scale.dtype
     scale = scale if scale.dtype == dtype else scale.cast_to(FLOAT32)
-    y = Dequantize(axis, block_size)(x, scale, zero).cast_to(dtype)
-    return y if original is None else StraightThrough()(y, original)
+    return Dequantize(axis, block_size)(x, scale, zero).cast_to(dtype)
 
 
 @translation("DynamicQuantizeLinear")
@@ -82,7 +64,7 @@ def dynamic_quantize(x: SDVariable) -> list[SDVariable]:
     fixed = stop_gradient(x)
     low, high = minimum(fixed.min(), 0), maximum(fixed.max(), 0)
     scale = where(high.eq(low), 1, (high - low) / 255)
-    zero = Quantize()(-low, scale)
+    zero = stop_gradient(Quantize()(-low, scale))
     return [Quantize()(x, scale, zero), scale, zero]
 
 
