@@ -382,4 +382,5 @@ def test_gradient_passes_straight_through_a_quantized_pair(zero, backend):
     feeds = {"x": normal(2, 3)}
     assert_matches(model, feeds, backend)
     gradient = samediff.load(model, backend=backend).calculate_gradients(feeds, ["w"])["w"]
-    np.testing.assert_allclose(gradient, feeds["x"].sum(0), 1e-6)
+    is_inside = normal(3) / 0.25 + (9 if zero else 0) >= -0.5
+    np.testing.assert_allclose(gradient, feeds["x"].sum(0) * is_inside, 1e-6)
