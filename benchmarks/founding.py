@@ -85,8 +85,10 @@ class FoundingOp(Workload):
         seeds = {y.name: self._stored(noise(shape, seed=1))}
 
         def run():
-            slopes, results = graph.calculate_gradients_and_outputs(feeds, ["x"], cotangents=seeds)
-            return [self._restored(results[y.name]), self._restored(slopes["x"])]
+            gradients, results = graph.calculate_gradients_and_outputs(
+                feeds, ["x"], cotangents=seeds
+            )
+            return [self._restored(results[y.name]), self._restored(gradients["x"])]
 
         return run
 

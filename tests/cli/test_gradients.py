@@ -28,7 +28,7 @@ CAST, DEQUANTISED = "c = Cast<to=1>(x) ", "c = DequantizeLinear(x, step) "
         ("uint8[1, 3, 4, 4]", "CHW", DEQUANTISED, "Softmax", 5),
     ],
 )
-def test_saliency_is_the_slope_of_the_best_logit(kind, layout, before, last, classes, samediff):
+def test_saliency_is_the_gradient_of_the_best_logit(kind, layout, before, last, classes, samediff):
     image = Image.fromarray(PIXELS).convert("RGB" if "C" in layout else "L")
     image.save("a.png")
     x = np.asarray(image) / (1 if before else 255)
@@ -42,8 +42,8 @@ def test_saliency_is_the_slope_of_the_best_logit(kind, layout, before, last, cla
     )
 
     best = (x.ravel() ** 2 @ w).argmax()
-    slopes = np.abs(2 * x * w[:, best].reshape(x.shape))
-    expected = slopes.max(layout.index("C")) if "C" in layout else slopes
+    gradients = np.abs(2 * x * w[:, best].reshape(x.shape))
+    expected = gradients.max(layout.index("C")) if "C" in layout else gradients
     np.testing.assert_allclose(np.load("s.npy"), expected, rtol=1e-5)
     assert printed.out.splitlines()[-1].split()[:2] == ["Shown", str(best)]
 
@@ -101,20 +101,20 @@ def test_what_saliency_refuses(text, options, words, samediff, tmp_path):
 
 X, W = RNG.standard_normal((3, 4), np.float32), RNG.standard_normal((4, 5), np.float32)
 SEEDS = RNG.standard_normal((3, 5), np.float32)
-SLOPE = 1 - np.tanh(X @ W) ** 2
+GRADIENT = 1 - np.tanh(X @ W) ** 2
 SHARES = np.exp(X @ W) / np.exp(X @ W).sum(axis=1, keepdims=True)
 BEST = np.eye(5)[SHARES.argmax(axis=1)]
-BEST_SLOPES = (SHARES.max(axis=1, keepdims=True) * (BEST - SHARES)) @ W.T
+BEST_GRADIENTS = (SHARES.max(axis=1, keepdims=True) * (BEST - SHARES)) @ W.T
 
 
 @pytest.mark.parametrize(
     ("last", "options", "expected"),
     [
-        ("Tanh", [], {"x": SLOPE @ W.T}),
-        ("Tanh", ["--cotangents"], {"x": (SLOPE * SEEDS) @ W.T}),
-        ("Tanh", ["--wrt", "w*", "--wrt", "h"], {"w": X.T @ SLOPE, "h": SLOPE}),
+        ("Tanh", [], {"x": GRADIENT @ W.T}),
+        ("Tanh", ["--cotangents"], {"x": (GRADIENT * SEEDS) @ W.T}),
+        ("Tanh", ["--wrt", "w*", "--wrt", "h"], {"w": X.T @ GRADIENT, "h": GRADIENT}),
         ("ReduceL1", [], {"x": np.sign(X @ W) @ W.T}),
-        ("Softmax", [], {"x": BEST_SLOPES}),
+        ("Softmax", [], {"x": BEST_GRADIENTS}),
         ("LogSoftmax", [], {"x": (BEST - SHARES) @ W.T}),
         ("ArgMax", ["--loss", "h"], {"x": np.ones((3, 5)) @ W.T}),
     ],
@@ -139,7 +139,7 @@ def test_a_softmax_that_is_spelled_out_is_recognised(samediff):
     write_model("m.onnx", f"(float[n, 4] x) => (float[n, 5] y) {{{body}}}", 11, w=W)
     samediff("convert", "m.onnx", "g.onnx", "--gradients")
     (found,) = onnxruntime.InferenceSession("g.onnx").run(["x-grad"], {"x": X})
-    np.testing.assert_allclose(found, BEST_SLOPES, atol=1e-5)
+    np.testing.assert_allclose(found, BEST_GRADIENTS, atol=1e-5)
 
 
 def test_without_a_float_input_the_gradients_are_the_weights(samediff):

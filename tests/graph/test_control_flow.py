@@ -85,7 +85,7 @@ W = np.array([0.7, -0.4, 0.9])
 POINTS = [np.array([0.3, -0.2, 1.1]), np.array([-1.3, 0.6, -2.2])]
 
 
-def slopes(function, point, step):
+def differences(function, point, step):
     nudges = np.eye(len(point)) * step
     return np.array([(function(point + h) - function(point - h)) / (2 * step) for h in nudges])
 
@@ -105,9 +105,11 @@ def test_values_and_two_derivatives(program, size, backend):
     for point in POINTS:
         value, *found = graph.output({x: point}, [y, dx, dw, ddx, ddw]).values()
         both = np.concatenate([point, W])
-        second = slopes(lambda p: slopes(loss, p, 1e-4)[:3] @ W, both, 1e-4)
+        second = differences(lambda p: differences(loss, p, 1e-4)[:3] @ W, both, 1e-4)
         np.testing.assert_allclose(value, program(Python(), point, W), 1e-12, strict=True)
-        np.testing.assert_allclose(np.concatenate(found[:2]), slopes(loss, both, 1e-6), 1e-6, 1e-6)
+        np.testing.assert_allclose(
+            np.concatenate(found[:2]), differences(loss, both, 1e-6), 1e-6, 1e-6
+        )
         np.testing.assert_allclose(np.concatenate(found[2:]), second, 1e-4, 1e-4)
 
 

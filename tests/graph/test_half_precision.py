@@ -62,9 +62,9 @@ MAGNITUDES = {
 def test_values_and_gradients_do_not_overflow(magnitude, shape, backend):
     graph = samediff.SameDiff(backend=backend)
     y = magnitude(graph, graph.placeholder("x", shape, F16))
-    slopes, values = graph.calculate_gradients_and_outputs({"x": X}, "x", [y], loss=y)
+    gradients, values = graph.calculate_gradients_and_outputs({"x": X}, "x", [y], loss=y)
     assert_rounded_once(values[y.name], abs(X))
-    assert_rounded_once(slopes["x"], np.sign(X))
+    assert_rounded_once(gradients["x"], np.sign(X))
 
 
 def test_bfloat16_keeps_its_digits_between_nodes(backend):
@@ -116,9 +116,9 @@ FILES = {
 def test_subgraphs_of_a_file_do_not_overflow(model, backend):
     graph = samediff.load(model, backend=backend)
     dtype = graph["x"].dtype
-    slopes, values = graph.calculate_gradients_and_outputs({"x": X.astype(dtype)}, "x", loss="y")
+    gradients, values = graph.calculate_gradients_and_outputs({"x": X.astype(dtype)}, "x", loss="y")
     assert_rounded_once(values["y"], abs(X), dtype)
-    np.testing.assert_allclose(slopes["x"], np.sign(X), rtol=1e-3)
+    np.testing.assert_allclose(gradients["x"], np.sign(X), rtol=1e-3)
 
 
 @pytest.mark.parametrize("cast", ["Cast<to=10>(x)", "CastLike(x, like)"])
@@ -127,8 +127,8 @@ def test_a_written_cast_rounds_but_its_gradient_does_not(cast, backend):
     graph = samediff.load(parsed(text, like=F16(0)), backend=backend)
     x = np.float32([2049, 1e6])
     np.testing.assert_array_equal(graph.output({"x": x})["y"], [2048, np.inf])
-    slopes = graph.calculate_gradients({"x": x}, "x", cotangents={"y": np.float32([1e-10, 1e6])})
-    np.testing.assert_array_equal(slopes["x"], np.float32([1e-10, 1e6]))
+    gradients = graph.calculate_gradients({"x": x}, "x", cotangents={"y": np.float32([1e-10, 1e6])})
+    np.testing.assert_array_equal(gradients["x"], np.float32([1e-10, 1e6]))
 
 
 def test_a_cast_to_the_type_that_a_value_is_declared_to_have_rounds(backend):
@@ -181,8 +181,8 @@ def test_a_saved_gradient_keeps_small_values(suffix, tmp_path):
 def test_the_gradient_of_a_maximum_is_shared_among_many_ties(backend):
     graph = samediff.SameDiff(backend=backend)
     x, w = graph.placeholder("x", ("n",), F16), graph.var("w", F16(1))
-    slopes = graph.calculate_gradients({x: np.ones(2**17, F16)}, w, (x * w).max())
-    assert_rounded_once(slopes["w"], 1)
+    gradients = graph.calculate_gradients({x: np.ones(2**17, F16)}, w, (x * w).max())
+    assert_rounded_once(gradients["w"], 1)
 
 
 def test_an_embedding_table_is_not_widened_whole():

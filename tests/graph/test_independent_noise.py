@@ -110,9 +110,9 @@ def start(backend):
 def test_two_uses_differ_and_a_gradient_sees_its_own(use, backend):
     graph, x = start(backend)
     a, b = use(graph, x), use(graph, x)
-    slopes, values = graph.calculate_gradients_and_outputs(ONES, x, [a, b], loss=a)
+    gradients, values = graph.calculate_gradients_and_outputs(ONES, x, [a, b], loss=a)
     assert (values[a.name] != values[b.name]).any()
-    np.testing.assert_array_equal(slopes["x"], values[a.name])
+    np.testing.assert_array_equal(gradients["x"], values[a.name])
 
 
 @pytest.mark.parametrize("name", ["composite", "waiting", "with a rule", "function", "graph"])
@@ -123,9 +123,9 @@ def test_uses_and_steps_of_a_loop_all_differ(name, backend):
         return i + 1, total * 4 + USES[name](graph, x) + USES[name](graph, x) / 2
 
     y = graph.while_loop([0, x * 0], lambda i, _: i < 2, step)[1]
-    slopes, values = graph.calculate_gradients_and_outputs({x: np.ones(999)}, x, [y], loss=y)
+    gradients, values = graph.calculate_gradients_and_outputs({x: np.ones(999)}, x, [y], loss=y)
     assert set(values[y.name]) == set(range(16))  # each of four masks is one binary digit
-    np.testing.assert_array_equal(slopes["x"], values[y.name])
+    np.testing.assert_array_equal(gradients["x"], values[y.name])
 
 
 def test_uses_inside_a_composite_and_eager_calls_differ():

@@ -235,10 +235,10 @@ def _check_derivatives(graph, feeds, outputs, count):
             assert gradients[gradient.name].shape == feeds[x].shape
             direction = generator.standard_normal(feeds[x].shape)
             up, down = (loss.eval(feeds | {x: feeds[x] + h * direction}) for h in (STEP, -STEP))
-            slope = (gradients[gradient.name] * direction).sum()
+            derivative = (gradients[gradient.name] * direction).sum()
             noise = 1e-7 * (1 + abs(up))
             np.testing.assert_allclose(
-                slope, (up - down) / (2 * STEP), 1e-5, noise, equal_nan=False, err_msg=x.name
+                derivative, (up - down) / (2 * STEP), 1e-5, noise, equal_nan=False, err_msg=x.name
             )
 
 

@@ -122,7 +122,7 @@ def test_second_derivative_where_the_cotangent_passes_zero(backend):
     np.testing.assert_allclose(list(found.values()), [2, 0.5, 2, 2], rtol=1e-6)
 
 
-def test_a_slope_that_is_infinite_stays_so(backend):
+def test_a_derivative_that_is_infinite_stays_so(backend):
     graph = samediff.SameDiff(backend=backend)
     x = graph.placeholder("x", (2,))
 
@@ -194,8 +194,8 @@ def test_a_norm_ignores_the_scale_of_its_input(norm, oracle, dtype, backend):
     for scale in SCALES[dtype]:
         found = graph.output({x: (point * scale).astype(dtype)}, [y, gradient])
         np.testing.assert_allclose(found[y.name], oracle(point), atol=1e-5)
-        slope = (found[gradient.name] * direction).sum() * scale
-        assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-4)
+        derivative = (found[gradient.name] * direction).sum() * scale
+        assert derivative == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-4)
 
 
 def test_an_exported_norm_keeps_its_range_without_float64(tmp_path):

@@ -267,7 +267,7 @@ def test_float16_images_may_come_with_float32_statistics():
 
 
 @pytest.mark.parametrize(
-    ("name", "slopes"),
+    ("name", "gradients"),
     [
         ("sigmoid", [0, 0.25, 0]),
         ("log_sigmoid", [1, 0.5, 0]),
@@ -279,11 +279,11 @@ def test_float16_images_may_come_with_float32_statistics():
         ("relu", [0, 0, 1]),
     ],
 )
-def test_gradients_hold_at_zero_and_far_out(name, slopes, backend):
+def test_gradients_hold_at_zero_and_far_out(name, gradients, backend):
     graph = SameDiff(backend=backend)
     y = getattr(graph.nn, name)(graph.placeholder("x", (3,)))
     found = graph.calculate_gradients({"x": [-1e4, 0, 1e4]}, ["x"], y)["x"]
-    np.testing.assert_allclose(found, slopes, atol=1e-7)
+    np.testing.assert_allclose(found, gradients, atol=1e-7)
     assert np.isnan(y.eval({"x": [np.nan, 0, 0]})).tolist() == [True, False, False]
 
 

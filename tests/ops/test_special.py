@@ -17,7 +17,7 @@ def lower_gamma(a, x):
 
 
 @np.vectorize
-def lower_gamma_slope(a, x):
+def lower_gamma_derivative(a, x):
     weighted = quad(lambda t: math.log(t) * t ** (a - 1) * math.exp(-t), 0, x)[0]
     return weighted / math.gamma(a) - lower_gamma(a, x) * digamma(a)
 
@@ -80,9 +80,9 @@ CASES = [
         lambda a, x: 1 - lower_gamma(a, x),
     ),
     case(
-        special.ParameterSlope(0, "igamma"),
+        special.ParameterDerivative(0, "igamma"),
         [1 + positive(5), positive(5)],
-        lower_gamma_slope,
+        lower_gamma_derivative,
         derivatives=1,
     ),
     case(

@@ -92,7 +92,7 @@ def saliency(
         found = saliency_of(y, free[0], picture, preprocessing, others, wanted, smooth)
     with replacing(out.expanduser()) as file:
         if out.suffix.lower() == ".npy":
-            np.save(file, found.slopes)
+            np.save(file, found.gradients)
         else:
             found.drawn_on(image).save(file, _FORMATS[out.suffix.lower()])
     note(f"Wrote {out}")

@@ -22,7 +22,7 @@ from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.transforms.copying import copy_into
-from samediff.transforms.finite_differences import Tolerance, require_close_slopes
+from samediff.transforms.finite_differences import Tolerance, require_close_gradients
 from samediff.transforms.gradients import gradients
 from samediff.transforms.named_gradients import NamedGradients, add_named_gradients, derived_anew
 
@@ -141,7 +141,7 @@ class Differentiator(Part):
         fed = dict(zip((graph[k].name if k in graph else k for k in feeds), feeds.values()))
         variables, losses = (copy.resolve(names_of(xs)) for xs in (graph.resolve(wrt), losses))
         for x, found in zip(variables, wide.differentiate(fed, variables, losses, None)):
-            require_close_slopes(x, found, losses, fed, tolerance)
+            require_close_gradients(x, found, losses, fed, tolerance)
 
 
 def _tensors(variables: Sequence[SDVariable]) -> list[SDVariable]:

@@ -29,7 +29,7 @@ class Tolerance:
         return abs(a - b) <= limit < np.inf
 
 
-def require_close_slopes(
+def require_close_gradients(
     x: SDVariable,
     gradient: Array,
     losses: Sequence[SDVariable],
@@ -51,12 +51,12 @@ def require_close_slopes(
     for element in np.sort(np.random.default_rng(0).choice(start.size, count, replace=False)):
         nudge = np.zeros_like(start)
         nudge.flat[element] = tolerance.step
-        slope = (loss_at(start + nudge) - loss_at(start - nudge)) / (2 * tolerance.step)
-        if not tolerance.accepts(found := float(gradient.flat[element]), slope):
+        derivative = (loss_at(start + nudge) - loss_at(start - nudge)) / (2 * tolerance.step)
+        if not tolerance.accepts(found := float(gradient.flat[element]), derivative):
             index = list(map(int, np.unravel_index(element, start.shape)))
             raise GradientError(
                 f"the gradient of {x.name!r} at {index} is {found:.9g}, but central differences "
-                f"give {slope:.9g}. Look at `do_diff`, or for a kink within a step of that point."
+                f"give {derivative:.9g}. Look at `do_diff`, or for a kink within a step of that point."
             )
     if x.weight is not None:
         x.value = start

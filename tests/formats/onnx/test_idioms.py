@@ -1,4 +1,4 @@
-"""Functions that exporters spell out, at the points where their parts overflow or have no slope."""
+"""Functions that exporters spell out, at the points where their parts overflow or have no derivative."""
 
 import numpy as np
 import onnx.parser
@@ -16,7 +16,7 @@ def norm(x, p):
     return np.linalg.norm(x, p, 1, keepdims=True)
 
 
-def norm_slope(x, p):
+def norm_derivative(x, p):
     return np.sign(x) * (abs(x) / np.maximum(norm(x, p), 1e-30)) ** (p - 1)
 
 
@@ -71,25 +71,25 @@ IDIOMS = {
         "t = Mul(v, two) u = Div(t, two) y = Sqrt(u)",
         FLAT + 3,
         lambda x: x.std(1, keepdims=True),
-        lambda x: norm_slope(x - x.mean(1, keepdims=True), 2) / 2,
+        lambda x: norm_derivative(x - x.mean(1, keepdims=True), 2) / 2,
     ),
     "distance": (
         "s = Pow(x, two) t = ReduceSum(s, last) y = Pow(t, half)",
         FLAT,
         lambda x: norm(x, 2),
-        lambda x: norm_slope(x, 2),
+        lambda x: norm_derivative(x, 2),
     ),
     "floored_distance": (
         's = Einsum<equation = "ij,ij->i">(x, x) t = Clip(s, zero) y = Sqrt(t)',
         FLAT,
         lambda x: norm(x, 2)[:, 0],
-        lambda x: norm_slope(x, 2),
+        lambda x: norm_derivative(x, 2),
     ),
     "3_norm": (
         "a = Abs(x) s = Pow(a, three) t = ReduceSum(s, last) y = Pow(t, third)",
         FLAT,
         lambda x: norm(x, 3),
-        lambda x: norm_slope(x, 3),
+        lambda x: norm_derivative(x, 3),
     ),
     "masked_softmax": (
         "s = Add(x, no) p = Softmax(s) n = IsNaN(p) y = Where(n, zero, p)",
@@ -109,14 +109,14 @@ def loaded(nodes, backend):
     return samediff.load(model, backend=backend)
 
 
-@pytest.mark.parametrize(("nodes", "x", "value", "slope"), IDIOMS.values(), ids=IDIOMS)
-def test_the_whole_gives_the_value_and_the_gradient(nodes, x, value, slope, backend):
+@pytest.mark.parametrize(("nodes", "x", "value", "derivative"), IDIOMS.values(), ids=IDIOMS)
+def test_the_whole_gives_the_value_and_the_gradient(nodes, x, value, derivative, backend):
     graph = loaded(nodes, backend)
 
     y, gradient = graph.output({"x": x})["y"], graph.calculate_gradients({"x": x}, "x", "y")["x"]
 
     np.testing.assert_allclose(y, value(x.astype(float)), 1e-5, 1e-6)
-    np.testing.assert_allclose(gradient, slope(x.astype(float)), 1e-5, 1e-6)
+    np.testing.assert_allclose(gradient, derivative(x.astype(float)), 1e-5, 1e-6)
 
 
 def test_a_part_keeps_its_value_and_its_gradient(backend):

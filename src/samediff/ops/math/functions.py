@@ -25,13 +25,13 @@ def with_sign_of(x: SDVariable, magnitude: SDVariable) -> SDVariable:
 
 
 class FloatFunction(FloatLayer):
-    """A function of one float, whose `slope` is simpler or safer than that of its parts."""
+    """A function of one float, whose `derivative` is simpler or safer than that of its parts."""
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         raise NotImplementedError
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        return [times(widened(grad), self.slope(widened(node.inputs[0]))).cast_to(grad.dtype)]
+        return [times(widened(grad), self.derivative(widened(node.inputs[0]))).cast_to(grad.dtype)]
 
 
 class Rsqrt(FloatFunction):
@@ -42,7 +42,7 @@ class Rsqrt(FloatFunction):
     def decompose(self, x: SDVariable) -> SDVariable:
         return 1 / sqrt(x)
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return -0.5 / sqrt(x) / x
 
 
@@ -61,7 +61,7 @@ class LogBase(FloatFunction):
     def decompose(self, x: SDVariable) -> SDVariable:
         return log(x) / math.log(self.base)
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return 1 / math.log(self.base) / x
 
 
@@ -74,7 +74,7 @@ class RationalTanh(FloatFunction):
         _, excess = self._terms(x)
         return with_sign_of(x, 1.7159 * excess / (1 + excess))
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         a, excess = self._terms(x)
         return 1.7159 * 2 / 3 * (1 + 2 * a + 4 * 1.41645 * a * a * a) / (1 + excess) / (1 + excess)
 

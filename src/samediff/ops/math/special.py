@@ -45,7 +45,7 @@ class Special(Elementwise):
 
 
 @op_dataclass
-class ParameterSlope(Special):
+class ParameterDerivative(Special):
     """A derivative of a special function that has no closed form, in the inputs at `positions`.
 
     It is a central difference of the fourth order in float64, good to about nine digits.
@@ -85,7 +85,7 @@ class ParameterSlope(Special):
         if len(self.positions) > 1:
             raise GradientError(f"{self.function} has no third derivative in its parameters.")
         further = (self.replace(positions=(*self.positions, i)) for i in range(len(inputs)))
-        return [times(grad, slope(*inputs)) for slope in further]
+        return [times(grad, derivative(*inputs)) for derivative in further]
 
 
 class LogGamma(Special):
@@ -136,7 +136,7 @@ class Zeta(Special):
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable, q: SDVariable) -> Gradients:
         return [
-            times(grad, ParameterSlope((0,), self.op_name)(x, q)),
+            times(grad, ParameterDerivative((0,), self.op_name)(x, q)),
             -times(grad, x * self(x + 1, q)),
         ]
 
@@ -153,7 +153,7 @@ class LowerGamma(Special):
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, x: SDVariable) -> Gradients:
         density = exp(times(a - 1, log(x)) - x - LogGamma()(a))
         return [
-            times(grad, ParameterSlope((0,), self.op_name)(a, x)),
+            times(grad, ParameterDerivative((0,), self.op_name)(a, x)),
             times(grad, density * self.direction),
         ]
 
@@ -180,7 +180,7 @@ class IncompleteBeta(Special):
         log_beta = LogGamma()(a) + LogGamma()(b) - LogGamma()(a + b)
         density = exp(times(a - 1, log(x)) + times(b - 1, Log1p()(-x)) - log_beta)
         return [
-            *(times(grad, ParameterSlope((i,), self.op_name)(*inputs)) for i in (0, 1)),
+            *(times(grad, ParameterDerivative((i,), self.op_name)(*inputs)) for i in (0, 1)),
             times(grad, density),
         ]
 

@@ -26,7 +26,7 @@ class Tan(FloatFunction):
     def decompose(self, x: SDVariable) -> SDVariable:
         return Sin()(x) / Cos()(x)
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return 1 / (Cos()(x) * Cos()(x))
 
 
@@ -38,7 +38,7 @@ class Asin(FloatFunction):
     def decompose(self, x: SDVariable) -> SDVariable:
         return Atan2()(x, _other_side(x))
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return 1 / _other_side(x)
 
 
@@ -50,7 +50,7 @@ class Acos(FloatFunction):
     def decompose(self, x: SDVariable) -> SDVariable:
         return Atan2()(_other_side(x), x)
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return -1 / _other_side(x)
 
 
@@ -62,7 +62,7 @@ class Atan(FloatFunction):
     def decompose(self, x: SDVariable) -> SDVariable:
         return Atan2()(x, 1)
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return 1 / (1 + x * x)
 
 
@@ -76,7 +76,7 @@ class Sinh(FloatFunction):
         grown = Expm1()(abs(x))
         return with_sign_of(x, where(abs(x) < 20, 0.5 * (grown + grown / (grown + 1)), Cosh()(x)))
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return Cosh()(x)
 
 
@@ -89,7 +89,7 @@ class Cosh(FloatFunction):
         root = exp(0.5 * abs(x))  # exp(x) overflows a little before cosh(x) does
         return 0.5 * root * root + 0.5 / (root * root)
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return Sinh()(x)
 
 
@@ -103,7 +103,7 @@ class Asinh(FloatFunction):
         moderate = Log1p()(size + x * x / (1 + sqrt(1 + x * x)))
         return with_sign_of(x, where(size < _LARGE, moderate, log(size) + math.log(2)))
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return 1 / where(abs(x) < _LARGE, sqrt(1 + x * x), abs(x))
 
 
@@ -116,7 +116,7 @@ class Acosh(FloatFunction):
         moderate = Log1p()(x - 1 + sqrt(x - 1) * sqrt(x + 1))
         return where(x < _LARGE, moderate, log(x) + math.log(2))
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return 1 / (sqrt(x - 1) * sqrt(x + 1))
 
 
@@ -128,5 +128,5 @@ class Atanh(FloatFunction):
     def decompose(self, x: SDVariable) -> SDVariable:
         return 0.5 * (Log1p()(x) - Log1p()(-x))
 
-    def slope(self, x: SDVariable) -> SDVariable:
+    def derivative(self, x: SDVariable) -> SDVariable:
         return 1 / ((1 - x) * (1 + x))

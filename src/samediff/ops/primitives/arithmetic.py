@@ -195,8 +195,8 @@ class Power(Binary):
     def partials(self, grad: SDVariable, y: SDVariable, a: SDVariable, b: SDVariable) -> Gradients:
         # The guards keep 0 * inf out of the derivatives of x ** 0 and 0 ** x, which are zero.
         is_flat = b.eq(0) & a.eq(0) if b.tensor_type.known is None else b.eq(0)
-        slope = b * a ** where(is_flat, 1, b - 1)
-        return [times(grad, slope), times(grad, y * op_named("log")(where(a > 0, a, 1)))]
+        derivative = b * a ** where(is_flat, 1, b - 1)
+        return [times(grad, derivative), times(grad, y * op_named("log")(where(a > 0, a, 1)))]
 
 
 class Negate(Unary):

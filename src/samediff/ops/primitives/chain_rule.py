@@ -1,6 +1,6 @@
 """The products of the chain rule, in which a zero cotangent stays zero.
 
-A value that a `where` or a maximum discards may be infinite or NaN, and so may its slope. A plain
+A value that a `where` or a maximum discards may be infinite or NaN, and so may its derivative. A plain
 product would turn the zero that comes back to it into NaN. These are primitives, and no `where` on
 the cotangent, because that would lose the second derivative wherever the cotangent passes zero.
 """
@@ -31,7 +31,7 @@ class ChainStep(Binary):
 
 
 class ChainMultiply(ChainStep):
-    """A cotangent times a slope."""
+    """A cotangent times a derivative."""
 
     op_name = "chain_multiply"
     function = np.multiply
@@ -41,7 +41,7 @@ class ChainMultiply(ChainStep):
 
 
 class ChainDivide(ChainStep):
-    """A cotangent over the inverse of a slope."""
+    """A cotangent over the inverse of a derivative."""
 
     op_name = "chain_divide"
     function = np.divide
@@ -50,9 +50,9 @@ class ChainDivide(ChainStep):
         return [over(grad, b), -over(_product_of_cotangents(grad, y), b)]
 
 
-def times(grad: SDVariable, slope: Operand) -> SDVariable:
-    """grad * slope, but 0 where `grad` is."""
-    return ChainMultiply()(grad, slope)
+def times(grad: SDVariable, derivative: Operand) -> SDVariable:
+    """grad * derivative, but 0 where `grad` is."""
+    return ChainMultiply()(grad, derivative)
 
 
 def over(grad: SDVariable, divisor: Operand) -> SDVariable:

@@ -25,7 +25,7 @@ def _special(name: str) -> Callable[[Array], Any]:
     return function
 
 
-def _erf_slope(x: SDVariable) -> SDVariable:
+def _erf_derivative(x: SDVariable) -> SDVariable:
     return 2 / math.sqrt(math.pi) * Exp()(-(x * x))
 
 
@@ -103,7 +103,7 @@ class Erf(FloatUnary):
     function = _special("erf")
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [times(grad, _erf_slope(x))]
+        return [times(grad, _erf_derivative(x))]
 
 
 class Erfc(FloatUnary):
@@ -114,7 +114,7 @@ class Erfc(FloatUnary):
     function = _special("erfc")
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
-        return [-times(grad, _erf_slope(x))]
+        return [-times(grad, _erf_derivative(x))]
 
 
 class Sin(FloatUnary):

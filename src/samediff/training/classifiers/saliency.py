@@ -35,24 +35,24 @@ _COLOURS = np.array([(40, 10, 110), (150, 30, 120), (235, 80, 40), (255, 180, 20
 
 @dataclass(frozen=True)
 class Saliency:
-    """`slopes` has the chosen logit's steepest slope, up or down, among each pixel's channels."""
+    """`gradients` has the chosen logit's largest gradient, up or down, among each pixel's channels."""
 
-    slopes: Array
+    gradients: Array
     chosen: int
     classes: list[str]
     probabilities: Array
 
     def drawn_on(self, picture: Path) -> Image.Image:
-        """The upright picture in grey, aglow with the slopes, and dark where it was cropped."""
+        """The upright picture in grey, aglow with the gradients, and dark where it was cropped."""
         photo = read_picture(picture, _LONGEST_SIDE).convert("L")
         photo.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        height, width = self.slopes.shape
+        height, width = self.gradients.shape
         scale = min(photo.width / width, photo.height / height)
         size = max(round(width * scale), 1), max(round(height * scale), 1)
         left, top = (photo.width - size[0]) // 2, (photo.height - size[1]) // 2
         seen = np.s_[top : top + size[1], left : left + size[0]]
 
-        levels = Image.fromarray((255 * _scaled(self.slopes)).astype(np.uint8))
+        levels = Image.fromarray((255 * _scaled(self.gradients)).astype(np.uint8))
         levels = levels.resize(size, Image.Resampling.BILINEAR)
         heat = np.asarray(levels.filter(ImageFilter.GaussianBlur(_BLUR * min(size))))
         heat = _scaled(heat - heat.min() if np.ptp(heat) else heat)  # noise leaves a floor
@@ -112,8 +112,8 @@ def saliency_of(
     total = np.zeros(preprocessing.size)
     for _ in range(samples or 1):
         noise = rng.normal(0, spread if samples else 0, picture.shape).astype(np.float32)
-        slopes = gradient.eval(feeds | {x.name: (picture + noise).repeat(copies, axis=0)})[0]
-        total += np.abs(preprocessing.as_picture(slopes).astype(np.float64)).max(axis=-1)
+        gradients = gradient.eval(feeds | {x.name: (picture + noise).repeat(copies, axis=0)})[0]
+        total += np.abs(preprocessing.as_picture(gradients).astype(np.float64)).max(axis=-1)
     if not (np.isfinite(total).all() and total.any()):
         raise GradientError(
             f"the gradient of {logits.name!r} is not finite. Check --mean and --std."
@@ -121,8 +121,8 @@ def saliency_of(
             else f"the gradient of {logits.name!r} is zero for every pixel, so there is "
             "nothing to show. Check --mean and --std; of an integer model, use the float form."
         )
-    slopes = (total / (samples or 1)).astype(np.float32)
-    return Saliency(slopes, chosen, classes, probabilities(scores, row[None])[0])
+    gradients = (total / (samples or 1)).astype(np.float32)
+    return Saliency(gradients, chosen, classes, probabilities(scores, row[None])[0])
 
 
 def _number_of(wanted: str, classes: list[str]) -> int:

@@ -87,7 +87,7 @@ def differentiated(name, backend):
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)
-def test_two_derivatives_are_the_slopes(name, backend):
+def test_two_derivatives_are_the_finite_differences(name, backend):
     graph, *orders = differentiated(name, backend)
     feeds, rng = feeds_for(4), np.random.default_rng(1)
     direction = {key: rng.normal(size=value.shape) for key, value in feeds.items()}
