@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from samediff.core import sizes
 from samediff.core.checks import collecting_checks, may_be_equal, may_stretch
-from samediff.core.sizes import Call, SizeExpr, Substitution, Symbol, fresh_size
+from samediff.core.sizes import FunctionAtom, SizeExpr, Substitution, Symbol, fresh_size
 
 N, M, V = Symbol("n"), Symbol("m"), Symbol("v", signed=True)
 ROW, LANE = Symbol("row", extent=N.size), Symbol("lane", extent=8)
@@ -67,11 +67,11 @@ def evaluated(size, point):
     total = 0
     for monomial, term in sizes.terms_of(size).items():
         for atom in monomial:
-            if isinstance(atom, Call):
+            if isinstance(atom, FunctionAtom):
                 a, b = (evaluated(argument, point) for argument in atom.arguments)
                 value = OPERATIONS[atom.function.replace("floordiv", "//")][1](a, b)
                 assert atom.bounds[0] <= value <= atom.bounds[1]
-            term *= value if isinstance(atom, Call) else point[atom]
+            term *= value if isinstance(atom, FunctionAtom) else point[atom]
         total += term
     return total
 

@@ -69,8 +69,8 @@ class Symbol(Atom):
         return self.name
 
 
-class Call(Atom):
-    """A function of sizes. Calls are interned, so deep expressions compare in constant time."""
+class FunctionAtom(Atom):
+    """A function of sizes. These are interned, so deep expressions compare in constant time."""
 
     def __init__(self, function: Function, arguments: tuple[Size, ...]) -> None:
         super().__init__()
@@ -232,13 +232,13 @@ def symbols_in(*sizes: object) -> frozenset[Symbol]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, SizeExpr)))
 
 
-def calls_within(size: Size, is_done: Callable[[Call], bool]) -> list[Call]:
+def calls_within(size: Size, is_done: Callable[[FunctionAtom], bool]) -> list[FunctionAtom]:
     """Each after those in its arguments, so that working through them needs no deep recursion."""
-    found: set[Call] = set()
+    found: set[FunctionAtom] = set()
     pending = [size]
     while pending:
         for atom in itertools.chain.from_iterable(terms_of(pending.pop())):
-            if isinstance(atom, Call) and atom not in found and not is_done(atom):
+            if isinstance(atom, FunctionAtom) and atom not in found and not is_done(atom):
                 found.add(atom)
                 pending += atom.arguments
     return sorted(found, key=_serial)
@@ -333,7 +333,11 @@ def broadcast(*sizes: Size) -> Size:
     members: dict[Size, None] = {}
     for size in sizes:
         call = size.atom if isinstance(size, SizeExpr) else None
-        nested = call.arguments if isinstance(call, Call) and call.function == "broadcast" else None
+        nested = (
+            call.arguments
+            if isinstance(call, FunctionAtom) and call.function == "broadcast"
+            else None
+        )
         members.update(dict.fromkeys(nested or [size]))
     members.pop(1, None)
     if fixed := [size for size in members if isinstance(size, int)]:
@@ -376,14 +380,14 @@ class Substitution:
             total += product([coefficient, *map(self._of_atom, monomial)])
         return total
 
-    def _is_done(self, call: Call) -> bool:
+    def _is_done(self, call: FunctionAtom) -> bool:
         return call in self._values or call.symbols.isdisjoint(self._symbols)
 
     def _of_atom(self, atom: Atom) -> Size:
         return self._values.get(atom, atom.size)
 
 
-_calls: weakref.WeakValueDictionary[object, Call] = weakref.WeakValueDictionary()
+_calls: weakref.WeakValueDictionary[object, FunctionAtom] = weakref.WeakValueDictionary()
 
 
 def _call(function: Function, arguments: tuple[Size, ...]) -> Size:
@@ -394,10 +398,10 @@ def _from_copied_terms(terms: list[tuple[Monomial, int]]) -> Size:
     return from_terms({tuple(sorted(monomial, key=_serial)): c for monomial, c in terms})
 
 
-def _interned(function: Function, arguments: tuple[Size, ...]) -> Call:
+def _interned(function: Function, arguments: tuple[Size, ...]) -> FunctionAtom:
     call = _calls.get((function, arguments))
     if call is None:
-        call = _calls.setdefault((function, arguments), Call(function, arguments))
+        call = _calls.setdefault((function, arguments), FunctionAtom(function, arguments))
     return call
 
 
@@ -432,7 +436,9 @@ def _divide_terms(a: Size, b: Size) -> tuple[Size, Size]:
 
 def _is_call_on(size: Size, function: Function, argument: Size) -> bool:
     call = size.atom if isinstance(size, SizeExpr) else None
-    return isinstance(call, Call) and call.function == function and argument in call.arguments
+    return (
+        isinstance(call, FunctionAtom) and call.function == function and argument in call.arguments
+    )
 
 
 def _serial(atom: Atom) -> int:
@@ -453,7 +459,7 @@ def _in_order(sizes: Iterable[Size]) -> tuple[Size, ...]:
 
 def _depth(size: Size) -> int:
     atoms = (atom for monomial in terms_of(size) for atom in monomial)
-    return max((atom.depth for atom in atoms if isinstance(atom, Call)), default=0)
+    return max((atom.depth for atom in atoms if isinstance(atom, FunctionAtom)), default=0)
 
 
 def _saturated(bound: float) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 from samediff.core.sizes import (
     Atom,
-    Call,
+    FunctionAtom,
     Size,
     SizeExpr,
     Substitution,
@@ -68,4 +68,4 @@ def readable(size: Size) -> int | str | None:
 
 def _arguments(size: Size, function: str) -> tuple[Size, ...]:
     call = size.atom if isinstance(size, SizeExpr) else None
-    return call.arguments if isinstance(call, Call) and call.function == function else ()
+    return call.arguments if isinstance(call, FunctionAtom) and call.function == function else ()

@@ -27,7 +27,7 @@ from samediff.compiler.ir.indexing import Index
 from samediff.compiler.ir.tiles import Tile, TileBuffer
 from samediff.core.sizes import (
     Atom,
-    Call,
+    FunctionAtom,
     Size,
     SizeExpr,
     Substitution,
@@ -232,7 +232,7 @@ def _parts(x: Any) -> list[Any] | None:
             return [part for atoms, factor in x.terms.items() for part in (*atoms, factor)]
         case Symbol():
             return [x.extent, x.signed]
-        case Call():
+        case FunctionAtom():
             return [x.function, *x.arguments]
     if dataclasses.is_dataclass(type(x)):
         return [getattr(x, field.name) for field in dataclasses.fields(x)]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from samediff.compiler.ir.buffers import estimate, estimate_count
 from samediff.compiler.ir.expressions import Expr, Indexed, Load, extent, walk
 from samediff.core.sizes import (
-    Call,
+    FunctionAtom,
     Size,
     Substitution,
     Symbol,
@@ -30,7 +30,7 @@ def divisions_in(exprs: Iterable[Expr]) -> Iterator[tuple[Size, ...]]:
     """The dividend and the divisor of each quotient that an index expression is made of."""
     sizes = dict.fromkeys(size for expr in walk(exprs) for size in expr.sizes)
     for atom in (atom for size in sizes for term in terms_of(size) for atom in term):
-        if isinstance(atom, Call) and atom.function == "floordiv":
+        if isinstance(atom, FunctionAtom) and atom.function == "floordiv":
             yield atom.arguments
 
 

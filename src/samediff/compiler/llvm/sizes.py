@@ -10,7 +10,7 @@ from samediff.compiler.llvm.builder import KernelBuilder
 from samediff.compiler.llvm.values import Value
 from samediff.core.sizes import (
     Atom,
-    Call,
+    FunctionAtom,
     Monomial,
     Size,
     Symbol,
@@ -51,7 +51,7 @@ def size_value(
             return bindings[atom]
         if atom.symbols.isdisjoint(bindings) and (value := outside(atom)) is not None:
             return value
-        assert isinstance(atom, Call), f"{atom} has no value here"
+        assert isinstance(atom, FunctionAtom), f"{atom} has no value here"
         first, *others = map(of_size, atom.arguments)
         if atom.function == "floordiv":
             dividend, divisor = atom.arguments

@@ -16,7 +16,7 @@ from samediff.formats.dynamic_dimensions.change import Types
 from samediff.formats.frames import Value, build_frames
 from samediff.formats.meanings import require_supported
 from samediff.formats.nd4j.schema import FlatGraph, FlatNode, FlatVariable, OpType, read_graph
-from samediff.formats.nd4j.table import Call, translation_of
+from samediff.formats.nd4j.table import OpContext, translation_of
 from samediff.formats.nd4j.translations.layers import LOSS_NAMES
 from samediff.formats.nd4j.wiring import Wiring
 from samediff.formats.recognition import is_flatbuffer, read_start
@@ -170,7 +170,7 @@ def _translate(
     translation = translation_of(node)
     assert translation is not None
     dtype = next((dtype for dtype in dtypes[:2] if dtype is not None), FLOAT32)
-    results = Call(node, graph, dtype, adapt).run(translation, inputs)
+    results = OpContext(node, graph, dtype, adapt).run(translation, inputs)
     if len(results) < len(node.outputs):
         raise UnsupportedError(f"it gives {len(results)} outputs here, not {len(node.outputs)}.")
     return list(map(_in_declared_width, results, dtypes[1:]))

@@ -22,7 +22,7 @@ from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.tensor_arrays import TensorArray
 
-# Takes a `Call` and then the node's inputs, and gives its output or a sequence of them.
+# Takes a `OpContext` and then the node's inputs, and gives its output or a sequence of them.
 Translation: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Translation)
 
@@ -36,7 +36,7 @@ _ALL_AXES = 2**31 - 1
 
 
 @dataclass
-class Call:
+class OpContext:
     """A node being translated. It notes which arguments are read, so that none is overlooked."""
 
     node: FlatNode
@@ -133,12 +133,14 @@ def translates(*names: str) -> Callable[[F], F]:
 
 def plain(op: DynamicCustomOp) -> Translation:
     """The translation of an op that has no arguments."""
-    return lambda call, *inputs: op.outputs(*inputs)
+    return lambda context, *inputs: op.outputs(*inputs)
 
 
 def alike(op_class: type[DynamicCustomOp]) -> Translation:
     """The translation of an op whose arguments and inputs are in ND4J's order here too."""
-    return lambda call, *inputs: op_class.from_arguments(*call.all_of(*LIST_NAMES)).outputs(*inputs)
+    return lambda context, *inputs: op_class.from_arguments(*context.all_of(*LIST_NAMES)).outputs(
+        *inputs
+    )
 
 
 def translation_of(node: FlatNode) -> Translation | None:

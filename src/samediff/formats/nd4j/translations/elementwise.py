@@ -13,7 +13,7 @@ from samediff.core.dtypes import BOOL, is_float
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.nd4j.arrays import data_type
 from samediff.formats.nd4j.schema import OpType
-from samediff.formats.nd4j.table import CUSTOM, LEGACY, Call, Translation, plain, translates
+from samediff.formats.nd4j.table import CUSTOM, LEGACY, OpContext, Translation, plain, translates
 from samediff.formats.operands import by_rows, quotient
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.assertions import Assert
@@ -35,22 +35,22 @@ def promoted(*inputs: SDVariable) -> list[SDVariable]:
 
 
 def _unary(function: Callable[[SDVariable], SDVariable]) -> Translation:
-    return lambda call, x: function(x)
+    return lambda context, x: function(x)
 
 
 def _pairwise(function: Binary) -> Translation:
-    return lambda call, a, b: function(*promoted(a, b))
+    return lambda context, a, b: function(*promoted(a, b))
 
 
-def _scalar(call: Call) -> Any:
-    if call.node.scalar is None or call.node.scalar.size != 1:
+def _scalar(context: OpContext) -> Any:
+    if context.node.scalar is None or context.node.scalar.size != 1:
         raise FileError("it lacks its scalar operand.")
-    call.all_of("t_args")  # some ops repeat the scalar there
-    return call.node.scalar.reshape(())
+    context.all_of("t_args")  # some ops repeat the scalar there
+    return context.node.scalar.reshape(())
 
 
 def _with_scalar(function: Binary) -> Translation:
-    return lambda call, x: function(x, call.graph.literal(_scalar(call).astype(x.dtype)))
+    return lambda context, x: function(x, context.graph.literal(_scalar(context).astype(x.dtype)))
 
 
 def _reversed(function: Binary) -> Binary:
@@ -83,8 +83,10 @@ def _precise_gelu(x: SDVariable) -> SDVariable:
     return x / 2 * (1 + transcendental.tanh(inner))
 
 
-def _floored(call: Call, x: SDVariable, at_zero: Callable[[SDVariable], SDVariable]) -> SDVariable:
-    if (cutoff := float(_scalar(call))) != 0:
+def _floored(
+    context: OpContext, x: SDVariable, at_zero: Callable[[SDVariable], SDVariable]
+) -> SDVariable:
+    if (cutoff := float(_scalar(context))) != 0:
         raise UnsupportedError(f"its cutoff is {cutoff}. ND4J's releases differ unless it is 0.")
     return at_zero(x)
 
@@ -188,12 +190,12 @@ _TRANSFORMS: dict[OpType, dict[int, Callable[[SDVariable], SDVariable]]] = {
     },
 }
 _SCALAR_PARAMETERS: dict[int, Translation] = {
-    7: lambda call, x: activations.Elu(float(_scalar(call)))(x),
-    35: lambda call, x: activations.LeakyRelu(float(_scalar(call)))(x),
-    38: lambda call, x: transcendental.Log()(x) / float(np.log(_scalar(call))),
-    39: lambda call, x: _floored(call, x, activations.Relu()),
-    40: lambda call, x: _floored(call, x, activations.Relu6()),
-    41: lambda call, x: functions.Step(float(_scalar(call)))(x),
+    7: lambda context, x: activations.Elu(float(_scalar(context)))(x),
+    35: lambda context, x: activations.LeakyRelu(float(_scalar(context)))(x),
+    38: lambda context, x: transcendental.Log()(x) / float(np.log(_scalar(context))),
+    39: lambda context, x: _floored(context, x, activations.Relu()),
+    40: lambda context, x: _floored(context, x, activations.Relu6()),
+    41: lambda context, x: functions.Step(float(_scalar(context)))(x),
 }
 
 for function, names, scalar_number, pairwise_number in _ARITHMETIC:
@@ -210,32 +212,32 @@ LEGACY.update({(OpType.SCALAR, number): found for number, found in _SCALAR_PARAM
 
 CUSTOM.update(
     boolean_not=LEGACY[OpType.TRANSFORM_BOOL, 7],
-    clipbyvalue=lambda call, x: functions.ClipByValue()(x, call.t(0), call.t(1)),
+    clipbyvalue=lambda context, x: functions.ClipByValue()(x, context.t(0), context.t(1)),
     crelu=plain(activations.CRelu()),
-    elu=lambda call, x: activations.Elu(call.t(0, 1.0))(x),
-    identity_n=lambda call, *inputs: inputs,
-    lrelu=lambda call, x: activations.LeakyRelu(call.t(0, 0.01))(x),
-    mergeadd=lambda call, first, *rest: sum(rest, first),
-    mergeavg=lambda call, first, *rest: sum(rest, first) / (1 + len(rest)),
-    mergemax=lambda call, first, *rest: functools.reduce(maximum, rest, first),
-    noop=lambda call, *inputs: call.graph.literal(True),
-    prelu=lambda call, x, slope: activations.PRelu(call.ints())(x, slope),
+    elu=lambda context, x: activations.Elu(context.t(0, 1.0))(x),
+    identity_n=lambda context, *inputs: inputs,
+    lrelu=lambda context, x: activations.LeakyRelu(context.t(0, 0.01))(x),
+    mergeadd=lambda context, first, *rest: sum(rest, first),
+    mergeavg=lambda context, first, *rest: sum(rest, first) / (1 + len(rest)),
+    mergemax=lambda context, first, *rest: functools.reduce(maximum, rest, first),
+    noop=lambda context, *inputs: context.graph.literal(True),
+    prelu=lambda context, x, slope: activations.PRelu(context.ints())(x, slope),
     stop_gradient=plain(StopGradient()),
-    thresholdedrelu=lambda call, x: activations.ThresholdedRelu(call.t(0, 0.0))(x),
+    thresholdedrelu=lambda context, x: activations.ThresholdedRelu(context.t(0, 0.0))(x),
     toggle_bits=plain(logic.Not()),
 )
 
 
 @translates("cast")
-def cast(call: Call, x: SDVariable) -> SDVariable:
-    return x.cast_to(data_type(call.i(0)) if call.node.i_args else call.dtype)
+def cast(context: OpContext, x: SDVariable) -> SDVariable:
+    return x.cast_to(data_type(context.i(0)) if context.node.i_args else context.dtype)
 
 
 @translates("select", "Where", "where_np")
-def select(call: Call, condition: SDVariable, a: SDVariable, b: SDVariable) -> SDVariable:
+def select(context: OpContext, condition: SDVariable, a: SDVariable, b: SDVariable) -> SDVariable:
     return where(by_rows(condition, a).cast_to(BOOL), *promoted(a, b))
 
 
 @translates("Assert")
-def assertion(call: Call, condition: SDVariable, *shown: SDVariable) -> SDVariable:
+def assertion(context: OpContext, condition: SDVariable, *shown: SDVariable) -> SDVariable:
     return Assert()(condition.cast_to(BOOL), *shown)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from samediff.core.dtypes import INT64
-from samediff.formats.nd4j.table import CUSTOM, Call, Translation, plain, translates
+from samediff.formats.nd4j.table import CUSTOM, OpContext, Translation, plain, translates
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.math import sorting
@@ -16,25 +16,30 @@ from samediff.ops.tensors import selection
 
 @translates("gather")
 def gather(
-    call: Call, x: SDVariable, indices: SDVariable | None = None, axis: SDVariable | None = None
+    context: OpContext,
+    x: SDVariable,
+    indices: SDVariable | None = None,
+    axis: SDVariable | None = None,
 ) -> SDVariable:
-    call.b(0, False)  # whether to check the indices, which we always do
-    listed = call.ints(1)
-    op = Gather(call.axis(axis))
+    context.b(0, False)  # whether to check the indices, which we always do
+    listed = context.ints(1)
+    op = Gather(context.axis(axis))
     if indices is not None:
         return op(x, indices.cast_to(INT64))
     return op(x, listed[0] if len(listed) == 1 else listed)
 
 
 @translates("gather_nd")
-def gather_nd(call: Call, x: SDVariable, indices: SDVariable) -> SDVariable:
-    call.b(0, False)
+def gather_nd(context: OpContext, x: SDVariable, indices: SDVariable) -> SDVariable:
+    context.b(0, False)
     return selection.GatherNd()(x, indices)
 
 
 def _scatter(op: DynamicCustomOp) -> Translation:
-    def translation(call: Call, x: SDVariable, indices: SDVariable, updates: SDVariable) -> Any:
-        call.all_of("b_args")  # whether to lock, and to check the indices
+    def translation(
+        context: OpContext, x: SDVariable, indices: SDVariable, updates: SDVariable
+    ) -> Any:
+        context.all_of("b_args")  # whether to lock, and to check the indices
         return op(x, indices, updates.cast_to(x.dtype))
 
     return translation
@@ -42,9 +47,9 @@ def _scatter(op: DynamicCustomOp) -> Translation:
 
 def _segments(mode: Any) -> Translation:
     def translation(
-        call: Call, x: SDVariable, ids: SDVariable, count: SDVariable | None = None
+        context: OpContext, x: SDVariable, ids: SDVariable, count: SDVariable | None = None
     ) -> SDVariable:
-        stated = call.i(0, None)
+        stated = context.i(0, None)
         return SegmentReduce(mode)(x, ids, stated if count is None else count)
 
     return translation
@@ -65,7 +70,9 @@ CUSTOM.update({name: _scatter(op) for name, op in _SCATTERS.items()})
 for mode in ("max", "mean", "min", "prod", "sum"):
     translates(f"segment_{mode}", f"unsorted_segment_{mode}")(_segments(mode))
 CUSTOM.update(
-    dynamic_partition=lambda call, x, ids: selection.DynamicPartition(call.i(0)).outputs(x, ids),
+    dynamic_partition=lambda context, x, ids: selection.DynamicPartition(context.i(0)).outputs(
+        x, ids
+    ),
     dynamic_stitch=plain(selection.DynamicStitch()),
     invert_permutation=plain(sorting.InvertPermutation()),
     listdiff=plain(sorting.ListDiff()),
@@ -73,5 +80,5 @@ CUSTOM.update(
 
 
 @translates("reverse_sequence")
-def reverse_sequence(call: Call, x: SDVariable, lengths: SDVariable) -> SDVariable:
-    return selection.ReverseSequence(call.i(0), call.i(1, 0))(x, lengths)
+def reverse_sequence(context: OpContext, x: SDVariable, lengths: SDVariable) -> SDVariable:
+    return selection.ReverseSequence(context.i(0), context.i(1, 0))(x, lengths)

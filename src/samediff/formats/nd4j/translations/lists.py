@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from samediff.formats.nd4j.table import Call, translates
+from samediff.formats.nd4j.table import OpContext, translates
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.tensor_arrays import TensorArray, as_index
 from samediff.ops.primitives.gather_scatter import Gather
@@ -14,55 +14,71 @@ CREATING = ("tensorarrayv3", "create_list")
 WRITING = {"tensorarraywritev3": 2, "tensorarrayscatterv3": 2, "tensorarraysplitv3": 1}
 
 
-def _current(call: Call, flow: TensorArray) -> TensorArray:
-    call.all_of("i_args")  # they repeat the index
+def _current(context: OpContext, flow: TensorArray) -> TensorArray:
+    context.all_of("i_args")  # they repeat the index
     return flow
 
 
 @translates(*CREATING)
-def create(call: Call, size: SDVariable) -> Sequence[TensorArray]:
-    call.all_of("i_args")
-    return [TensorArray(call.dtype, as_index(size), grows=True)] * 2
+def create(context: OpContext, size: SDVariable) -> Sequence[TensorArray]:
+    context.all_of("i_args")
+    return [TensorArray(context.dtype, as_index(size), grows=True)] * 2
 
 
 @translates("tensorarraywritev3")
 def write(
-    call: Call, handle: TensorArray, index: SDVariable, element: SDVariable, flow: TensorArray
+    context: OpContext,
+    handle: TensorArray,
+    index: SDVariable,
+    element: SDVariable,
+    flow: TensorArray,
 ) -> TensorArray:
-    return _current(call, flow).written(index, element)
+    return _current(context, flow).written(index, element)
 
 
 @translates("tensorarrayscatterv3")
 def scatter(
-    call: Call, handle: TensorArray, indices: SDVariable, rows: SDVariable, flow: TensorArray
+    context: OpContext,
+    handle: TensorArray,
+    indices: SDVariable,
+    rows: SDVariable,
+    flow: TensorArray,
 ) -> TensorArray:
-    return _current(call, flow).scattered(indices, rows)
+    return _current(context, flow).scattered(indices, rows)
 
 
 @translates("tensorarraysplitv3")
 def split(
-    call: Call, handle: TensorArray, joined: SDVariable, lengths: SDVariable, flow: TensorArray
+    context: OpContext,
+    handle: TensorArray,
+    joined: SDVariable,
+    lengths: SDVariable,
+    flow: TensorArray,
 ) -> TensorArray:
-    return _current(call, flow).split(joined, lengths)
+    return _current(context, flow).split(joined, lengths)
 
 
 @translates("tensorarrayreadv3")
-def read(call: Call, handle: TensorArray, index: SDVariable, flow: TensorArray) -> SDVariable:
-    return _current(call, flow).read(index)
+def read(
+    context: OpContext, handle: TensorArray, index: SDVariable, flow: TensorArray
+) -> SDVariable:
+    return _current(context, flow).read(index)
 
 
 @translates("tensorarraygatherv3")
-def gather(call: Call, handle: TensorArray, indices: SDVariable, flow: TensorArray) -> SDVariable:
-    rows, known = _current(call, flow).stacked(), indices.tensor_type.constant
+def gather(
+    context: OpContext, handle: TensorArray, indices: SDVariable, flow: TensorArray
+) -> SDVariable:
+    rows, known = _current(context, flow).stacked(), indices.tensor_type.constant
     is_all = known is not None and known.ravel().tolist() == [-1]  # as Java's `stack` asks for them
     return rows if is_all else Gather()(rows, indices)
 
 
 @translates("tensorarrayconcatv3")
-def concat(call: Call, handle: TensorArray, flow: TensorArray) -> Sequence[SDVariable]:
-    return _current(call, flow).joined()
+def concat(context: OpContext, handle: TensorArray, flow: TensorArray) -> Sequence[SDVariable]:
+    return _current(context, flow).joined()
 
 
 @translates("tensorarraysizev3")
-def size(call: Call, handle: TensorArray, flow: TensorArray) -> SDVariable:
-    return _current(call, flow).size
+def size(context: OpContext, handle: TensorArray, flow: TensorArray) -> SDVariable:
+    return _current(context, flow).size

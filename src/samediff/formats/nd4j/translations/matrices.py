@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from samediff.core.errors import UnsupportedError
-from samediff.formats.nd4j.table import CUSTOM, Call, plain, translates
+from samediff.formats.nd4j.table import CUSTOM, OpContext, plain, translates
 from samediff.formats.nd4j.translations.elementwise import promoted
 from samediff.graph.variable import SDVariable
 from samediff.ops.linalg import linear_systems, matrices
@@ -22,20 +22,20 @@ CUSTOM.update(
     matrix_diag_part=plain(matrices.MatrixDiagPart()),
     matrix_inverse=plain(linear_systems.Inverse()),
     matrix_set_diag=plain(matrices.SetDiag()),
-    solve=lambda call, a, b: linear_systems.Solve(adjoint=call.b(0, False))(a, b),
+    solve=lambda context, a, b: linear_systems.Solve(adjoint=context.b(0, False))(a, b),
     trace=plain(matrices.Trace()),
 )
 
 
 @translates("matmul", "mmul")
-def matmul(call: Call, a: SDVariable, b: SDVariable) -> SDVariable:
-    product = MatMul(*(call.i(slot, 0) for slot in range(3)))(*promoted(a, b))
-    return product if (scale := call.t(0, 1)) == 1 else product * scale
+def matmul(context: OpContext, a: SDVariable, b: SDVariable) -> SDVariable:
+    product = MatMul(*(context.i(slot, 0) for slot in range(3)))(*promoted(a, b))
+    return product if (scale := context.t(0, 1)) == 1 else product * scale
 
 
 @translates("tensordot", "tensormmul")
-def tensordot(call: Call, a: SDVariable, b: SDVariable) -> SDVariable:
-    count = call.i(0)
-    if len(call.node.i_args) != 2 * count + 2 or call.i(count + 1) != count:
-        raise UnsupportedError(f"{call.node.i_args} are not two counted lists of axes.")
-    return TensorDot(call.ints(1, count + 1), call.ints(count + 2))(*promoted(a, b))
+def tensordot(context: OpContext, a: SDVariable, b: SDVariable) -> SDVariable:
+    count = context.i(0)
+    if len(context.node.i_args) != 2 * count + 2 or context.i(count + 1) != count:
+        raise UnsupportedError(f"{context.node.i_args} are not two counted lists of axes.")
+    return TensorDot(context.ints(1, count + 1), context.ints(count + 2))(*promoted(a, b))

@@ -6,7 +6,7 @@ import typing
 
 from samediff.core.dtypes import BOOL, FLOAT64
 from samediff.core.errors import FileError
-from samediff.formats.nd4j.table import CUSTOM, Call, Translation, alike, translates
+from samediff.formats.nd4j.table import CUSTOM, OpContext, Translation, alike, translates
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.attention import DotProductAttention, MultiHeadAttention
 from samediff.ops.nn.recurrent import Activation
@@ -23,8 +23,8 @@ def _attending(
 ) -> Translation:
     """ND4J masks by taking 1e9 off a score, so a query that may look nowhere looks everywhere."""
 
-    def translation(call: Call, *inputs: SDVariable) -> SDVariable:
-        op = op_class(call.i(0))
+    def translation(context: OpContext, *inputs: SDVariable) -> SDVariable:
+        op = op_class(context.i(0))
         if len(inputs) != mask_slot + 1:
             return op(*inputs)
         queries, *others, mask = inputs
@@ -46,20 +46,20 @@ CUSTOM.update(
 
 @translates("lstmLayer")
 def lstm_layer(
-    call: Call, x: SDVariable, w: SDVariable, r: SDVariable, *optional: SDVariable
+    context: OpContext, x: SDVariable, w: SDVariable, r: SDVariable, *optional: SDVariable
 ) -> list[SDVariable]:
-    present = [call.b(slot) for slot in range(5)]  # bias, lengths, h0, c0, peepholes
+    present = [context.b(slot) for slot in range(5)]  # bias, lengths, h0, c0, peepholes
     if sum(present) != len(optional):
         raise FileError(f"it names {sum(present)} optional inputs, but has {len(optional)}.")
-    kinds = tuple(call.choice(slot, typing.get_args(Activation)) for slot in (2, 3, 4))
+    kinds = tuple(context.choice(slot, typing.get_args(Activation)) for slot in (2, 3, 4))
     # After the cell's clip come only those parameters that the activations take.
-    parameters = (call.t(slot) for slot in range(1, 7))
+    parameters = (context.t(slot) for slot in range(1, 7))
     alphas, betas = [], []
     for kind in kinds:
         alphas.append(next(parameters) if kind in _WITH_ALPHA else None)
         betas.append(next(parameters) if kind in _WITH_BETA else None)
-    layout, direction = call.choice(0, _LAYOUTS), call.choice(1, typing.get_args(Direction))
-    op = LstmLayer(layout, direction, kinds, call.t(0, 0) or None, tuple(alphas), tuple(betas))
+    layout, direction = context.choice(0, _LAYOUTS), context.choice(1, typing.get_args(Direction))
+    op = LstmLayer(layout, direction, kinds, context.t(0, 0) or None, tuple(alphas), tuple(betas))
     supply = iter(optional)
     results = op.outputs(x, w, r, *(next(supply) if is_given else None for is_given in present))
-    return [result for slot, result in enumerate(results, 5) if call.b(slot)]
+    return [result for slot, result in enumerate(results, 5) if context.b(slot)]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from samediff.core.dtypes import FLOAT32, is_float
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.nd4j.schema import OpType
-from samediff.formats.nd4j.table import CUSTOM, LEGACY, Call, Translation, plain, translates
+from samediff.formats.nd4j.table import CUSTOM, LEGACY, OpContext, Translation, plain, translates
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.math import statistics
@@ -21,37 +21,47 @@ Axes: TypeAlias = tuple[int, ...] | None
 Reducer: TypeAlias = Callable[[Axes, bool], Callable[..., SDVariable]]
 
 
-def _floats(call: Call, x: SDVariable) -> SDVariable:
-    return x if is_float(x.dtype) else x.cast_to(call.dtype if is_float(call.dtype) else FLOAT32)
+def _floats(context: OpContext, x: SDVariable) -> SDVariable:
+    return (
+        x if is_float(x.dtype) else x.cast_to(context.dtype if is_float(context.dtype) else FLOAT32)
+    )
 
 
-def _keepdims(call: Call) -> bool:
-    call.b(1, False)  # in a legacy op: that a scalar has rank 0, as it has in every file we read
-    return bool(call.b(0, False) or call.node.properties.get("keepDims"))
+def _keepdims(context: OpContext) -> bool:
+    context.b(1, False)  # in a legacy op: that a scalar has rank 0, as it has in every file we read
+    return bool(context.b(0, False) or context.node.properties.get("keepDims"))
 
 
 def _legacy(reducer: Reducer, to_floats: bool = False) -> Translation:
-    def translation(call: Call, x: SDVariable, axes: SDVariable | None = None) -> SDVariable:
-        return reducer(call.axes(axes), _keepdims(call))(_floats(call, x) if to_floats else x)
+    def translation(
+        context: OpContext, x: SDVariable, axes: SDVariable | None = None
+    ) -> SDVariable:
+        return reducer(context.axes(axes), _keepdims(context))(
+            _floats(context, x) if to_floats else x
+        )
 
     return translation
 
 
 def _custom(reducer: Reducer) -> Translation:
-    def translation(call: Call, x: SDVariable, axes: SDVariable | None = None) -> SDVariable:
-        return reducer(call.axes(axes), bool(call.b(0, call.t(0, 0))))(x)
+    def translation(
+        context: OpContext, x: SDVariable, axes: SDVariable | None = None
+    ) -> SDVariable:
+        return reducer(context.axes(axes), bool(context.b(0, context.t(0, 0))))(x)
 
     return translation
 
 
 def _paired(reducer: Reducer) -> Translation:
     def translation(
-        call: Call, a: SDVariable, b: SDVariable, axes: SDVariable | None = None
+        context: OpContext, a: SDVariable, b: SDVariable, axes: SDVariable | None = None
     ) -> SDVariable:
-        if call.node.properties.get("isComplex"):
+        if context.node.properties.get("isComplex"):
             raise UnsupportedError("distances between all pairs are not supported.")
-        call.all_of("t_args")  # room for the kernel's own sums
-        return reducer(call.axes(axes), _keepdims(call))(_floats(call, a), _floats(call, b))
+        context.all_of("t_args")  # room for the kernel's own sums
+        return reducer(context.axes(axes), _keepdims(context))(
+            _floats(context, a), _floats(context, b)
+        )
 
     return translation
 
@@ -143,24 +153,30 @@ _CUSTOM: dict[str, Reducer] = {
 
 
 def _spread(op_class: Callable[[Axes, bool, int], DynamicCustomOp]) -> Translation:
-    def translation(call: Call, x: SDVariable, axes: SDVariable | None = None) -> SDVariable:
-        if call.node.op_type is OpType.CUSTOM:
-            keepdims, corrected = call.b(0, call.t(0, 0)), call.b(1, call.t(1, 0))
-        elif (corrected := call.node.properties.get("biasCorrected")) is None:
+    def translation(
+        context: OpContext, x: SDVariable, axes: SDVariable | None = None
+    ) -> SDVariable:
+        if context.node.op_type is OpType.CUSTOM:
+            keepdims, corrected = context.b(0, context.t(0, 0)), context.b(1, context.t(1, 0))
+        elif (corrected := context.node.properties.get("biasCorrected")) is None:
             raise FileError("it does not say whether its bias is corrected.")
         else:
-            keepdims = _keepdims(call)
-        return op_class(call.axes(axes), bool(keepdims), int(bool(corrected)))(_floats(call, x))
+            keepdims = _keepdims(context)
+        return op_class(context.axes(axes), bool(keepdims), int(bool(corrected)))(
+            _floats(context, x)
+        )
 
     return translation
 
 
 def _cumulative(op_class: Callable[[bool, bool, int], DynamicCustomOp]) -> Translation:
-    def translation(call: Call, x: SDVariable, axis: SDVariable | None = None) -> SDVariable:
-        axes = call.given(axis, 2)
+    def translation(
+        context: OpContext, x: SDVariable, axis: SDVariable | None = None
+    ) -> SDVariable:
+        axes = context.given(axis, 2)
         if len(axes) != 1:
             raise UnsupportedError(f"it runs along one axis, not along {list(axes) or 'all'}.")
-        return op_class(call.i(0), call.i(1), axes[0])(x)
+        return op_class(context.i(0), context.i(1), axes[0])(x)
 
     return translation
 
@@ -173,7 +189,7 @@ for family, reducers in _FAMILIES.items():
             LEGACY[family, number] = _legacy(found, to_floats=family is OpType.REDUCE_FLOAT)
 CUSTOM.update({name: _custom(found) for name, found in _CUSTOM.items()})
 CUSTOM.update(
-    clipbynorm=lambda call, x: statistics.ClipByNorm(call.t(0), call.axes(None))(x),
+    clipbynorm=lambda context, x: statistics.ClipByNorm(context.t(0), context.axes(None))(x),
     cumprod=_cumulative(reductions.CumProd),
     cumsum=_cumulative(reductions.CumSum),
     reduce_stdev=_spread(statistics.StandardDeviation),
@@ -185,5 +201,5 @@ LEGACY[OpType.SUMMARY_STATS, 1] = CUSTOM["reduce_stdev"]
 
 
 @translates("standardize")
-def standardize(call: Call, x: SDVariable, axes: SDVariable | None = None) -> SDVariable:
-    return statistics.Standardize(call.axes(axes))(x)
+def standardize(context: OpContext, x: SDVariable, axes: SDVariable | None = None) -> SDVariable:
+    return statistics.Standardize(context.axes(axes))(x)

@@ -21,7 +21,7 @@ from samediff.ops.primitives.sources import Absent, IsTraining, Literal, RunNumb
 LITERALS = (Literal, StringLiteral)
 
 
-class Lowering(OpsetGraph):
+class ExportGraph(OpsetGraph):
     """Holds ONNX nodes, literals, conditionals, loops, and the ops that have no ONNX form.
 
     Those last are in `failures`, and are an error only if an output turns out to need them.

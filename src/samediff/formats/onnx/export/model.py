@@ -11,7 +11,7 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, GraphError, UnsupportedError
 from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
 from samediff.formats.onnx.export.edits import outdated_values
-from samediff.formats.onnx.export.lowering import Lowering, is_literal
+from samediff.formats.onnx.export.lowering import ExportGraph, is_literal
 from samediff.formats.onnx.export.native import NEWEST_OPSET, NoFormError, with_control_flow
 from samediff.formats.onnx.export.ranks import PossibleRanks, by_cases
 from samediff.formats.onnx.export.signature import write_signature
@@ -104,7 +104,7 @@ class _Export:
         self.graph, self.source, self.opset = graph, source, opset
         self.has_source_sizes = has_source_sizes
         self.outputs = list(dict.fromkeys(graph.outputs))
-        self.lowering = Lowering(opset)
+        self.lowering = ExportGraph(opset)
         self.lowered: dict[SDVariable, SDVariable] = {}
         nodes = nodes_needed_for(self.outputs)
         self.outdated = outdated_values(source, nodes)

@@ -12,7 +12,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from samediff.core.dtypes import BOOL, INT64, Array
 from samediff.core.types import ABSENT, ListType, TensorType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx, type_to_onnx
-from samediff.formats.onnx.export.lowering import Lowering, is_literal
+from samediff.formats.onnx.export.lowering import ExportGraph, is_literal
 from samediff.formats.onnx.export.native import Native, NoFormError, Written
 from samediff.formats.onnx.export.verbatim import Verbatim
 from samediff.formats.onnx.protos import listed, subgraphs_of
@@ -77,7 +77,7 @@ class Writer:
         self.arrays.append(array)
 
     def nodes(
-        self, graph: Lowering, outputs: Sequence[SDVariable], names: Sequence[str]
+        self, graph: ExportGraph, outputs: Sequence[SDVariable], names: Sequence[str]
     ) -> list[NodeProto]:
         """The nodes that compute `outputs`, and give them these names."""
         written = []
@@ -129,12 +129,12 @@ class Writer:
     # Conditionals and loops
 
     def _branch(self, body: Subgraph, node: Node) -> GraphProto:
-        graph = Lowering(self.opset)
+        graph = ExportGraph(self.opset)
         outputs = body.inline(graph, [self._captured(graph, x) for x in node.inputs[1:]])
         return self._subgraph(graph, [], outputs)
 
     def _loop_body(self, op: While, node: Node) -> GraphProto:
-        graph = Lowering(self.opset)
+        graph = ExportGraph(self.opset)
         counters = [graph.add_input(TensorType(dtype, ())) for dtype in (INT64, BOOL)]
         # The outputs' types may know more than holds at every step, such as the final values.
         state = list(map(graph.add_input, op.infer(*(x.type for x in node.inputs))))
@@ -142,7 +142,7 @@ class Writer:
         again, *results = op.body.inline(graph, [*state, *invariants])
         return self._subgraph(graph, [*counters, *state], [again.reshape(()), *results])
 
-    def _captured(self, graph: Lowering, x: SDVariable) -> SDVariable:
+    def _captured(self, graph: ExportGraph, x: SDVariable) -> SDVariable:
         if x.producer is not None and is_literal(x):
             return graph.add_node(x.producer.op, []).outputs[0]
         inner = graph.add_input(x.type)
@@ -150,7 +150,7 @@ class Writer:
         return inner
 
     def _subgraph(
-        self, graph: Lowering, inputs: Sequence[SDVariable], outputs: Sequence[SDVariable]
+        self, graph: ExportGraph, inputs: Sequence[SDVariable], outputs: Sequence[SDVariable]
     ) -> GraphProto:
         names = [self.fresh_name("result") for _ in outputs]
         for y, name in zip(outputs, names):
