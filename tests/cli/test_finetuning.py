@@ -22,7 +22,7 @@ QUICK = ["--epochs", 6, "--batch-size", 6, "--lr", 0.05]
     ("model", "options", "words", "batch"),
     [
         ({"softmax": True}, ["--backend", "compiled"], "3 classes in place of 6", "batch"),
-        ({"head": "matmul", "batch": 1}, ["--head-only"], "Freed the model's fixed", "batch"),
+        ({"head": "matmul", "batch": 1}, ["--head-only"], "Made the model's fixed", "batch"),
         ({"head": "conv", "classes": 5}, ["--lora", 2], "3 classes in place of 5", "batch"),
         ({"head": "stuck", "batch": 4}, [], "gradients are accumulated", 4),
         ({"classes": 3}, ["--batch-statistics"], "is kept", "batch"),
@@ -55,7 +55,7 @@ def test_finetune_a_tensorflow_file(style, batch, samediff, photos):
     options = [*QUICK, "--backend", "reference", "--mean", 0.5, "--std", 0.25]
     model = frozen_classifier("m.pb", batch, style)
     printed = samediff("finetune", model, photos, "-o", "t.onnx", *options)
-    assert "as NHWC" in printed.err and ("Freed" in printed.err) == (batch == 1)
+    assert "as NHWC" in printed.err and ("Made the model's fixed" in printed.err) == (batch == 1)
     pure = (np.array(list(COLOURS.values()), np.float32) / 255 - 0.5) / 0.25
     scores = run_onnxruntime("t.onnx", np.tile(pure[:, None, None], (8, 8, 1)))
     assert scores.argmax(axis=1).tolist() == [0, 1, 2]
@@ -103,7 +103,10 @@ def test_finetune_resumes_to_the_same_file(samediff, photos, tmp_path, monkeypat
 def test_finetune_writes_an_archive_of_a_model_whose_batch_it_freed(samediff):
     np.savez("d.npz", x=X, y=[0, 1, 0, 1])
     options = ["-o", "t.samediff", "--epochs", 1, "--backend", "reference"]
-    assert "Freed" in samediff("finetune", classifier("m.onnx", batch=1), "d.npz", *options).err
+    assert (
+        "Made the model's fixed"
+        in samediff("finetune", classifier("m.onnx", batch=1), "d.npz", *options).err
+    )
     np.save("x.npy", X)  # the archive also has an input for labels, which its output does not need
     assert "y: float32[4, 2]" in samediff("run", "t.samediff", "-i", "x.npy", *options[-2:]).out
 

@@ -86,7 +86,7 @@ TOO_MUCH = {
     "elements": (lambda: repeated("{y} = Neg ({x})", 1, f"float{[2**30] * 2}"), "in all"),
     "squared-symbol": (
         lambda: repeated(OUTER, 60, "float[n, 1]", column=np.int64([-1, 1])),
-        "64 open sizes",
+        "64 dynamic dimensions",
     ),
     "sparse": (lambda: sparse(2**33), "sparse tensor would unpack"),
     "tf-filled": (lambda: filled(2**33, 1), "would unpack to 34,359,738,368 bytes"),

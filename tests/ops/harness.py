@@ -154,7 +154,7 @@ def checks(cases):
 
         @pytest.mark.slow
         @over([case for case in cases if case.symbolic and case.arrays])
-        def test_open_sizes(self, case):
+        def test_dynamic_dims(self, case):
             _check_values(case, "compiled", "symbolic")
             _check_values(case, "reference", "unranked")
             _check_derivatives(*case.build(sizes="symbolic"), case.derivatives)

@@ -41,7 +41,9 @@ def classifier(path, batch="batch", head="gemm", softmax=False, channels=3, clas
         ]
     else:
         stored["fc.weight"] = rng.normal(0, 0.3, (classes, 6))
-        if head == "stuck":  # the batch size is in a tensor's shape, where it cannot be freed
+        if (
+            head == "stuck"
+        ):  # the batch size is in a tensor's shape, where it cannot be made dynamic
             stored["shift"] = np.zeros((batch, 0))
             nodes += [node("Flatten", ["pool"], ["part"])]
             nodes += [node("Concat", ["part", "shift"], ["flat"], axis=1)]

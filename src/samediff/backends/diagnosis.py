@@ -144,8 +144,8 @@ def _sketch_primitive(op: DynamicCustomOp, inputs: Sequence[Sketch]) -> list[Ske
         raise
     if is_at_hand and not any(map(_is_large, [*inputs, *outputs])):
         return evaluate_op(op, inputs)
-    has_open_sizes = any(_is_unknown(y) and _shape(y) is None for y in outputs)
-    if has_open_sizes or any(_is_unknown(inputs[i]) for i in op.size_inputs if i < len(inputs)):
+    has_dynamic_dims = any(_is_unknown(y) and _shape(y) is None for y in outputs)
+    if has_dynamic_dims or any(_is_unknown(inputs[i]) for i in op.size_inputs if i < len(inputs)):
         raise _UndecidedError
     if isinstance(op, AtIndices):
         shape = _shape(inputs[0])

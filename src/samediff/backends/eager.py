@@ -39,7 +39,7 @@ def compiled_call(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any] | Non
     ):
         return None
     outlines: list[_Outline] = [(x.dtype, x.shape) for x in inputs]
-    # The batch size stays open, so that a last, smaller batch compiles nothing.
+    # The batch size stays dynamic, so that a last, smaller batch compiles nothing.
     outlines[0] = inputs[0].dtype, (None, *inputs[0].shape[1:])[: inputs[0].ndim]
     try:
         if not _is_slow(op, *outlines):

@@ -25,7 +25,7 @@ class Specialisation(NamedTuple):
 def specialise(
     inputs: Sequence[SDVariable], values: Sequence[Any], pinned: Collection[int], fixes_sizes: bool
 ) -> Specialisation:
-    """Sizes stay open, unless declared or `fixes_sizes`. The `pinned` inputs become constants.
+    """Sizes stay dynamic, unless declared or `fixes_sizes`. The `pinned` inputs become constants.
 
     A name in a file does not prove that two sizes are equal, but when they also are, they share
     a symbol here. A run in which they differ gets a program of its own.

@@ -29,7 +29,7 @@ from samediff.training.classifiers.preprocessing import (
 )
 
 # For a length or an image's side. Networks that halve an image five times take it.
-_OPEN_SIZE = 64
+_DYNAMIC_SIZE = 64
 _NOTHING = Given()
 
 
@@ -101,13 +101,13 @@ def made_up(x: SDVariable, shape: Sequence[int] | None = None) -> Array:
 
 
 def _likely_shape(x: SDVariable) -> list[int]:
-    """An open size is 1 if it leads any input, as a batch's does."""
+    """A dynamic dimension is 1 if it leads any input, as a batch's does."""
     match x.shape:
         case (int(layers), size, int(units)) if str(size) == "?" and len(x.graph.inputs) > 1:
             return [layers, 1, units]  # a recurrent state, whose batch comes second
     batches = {str(other.shape[0]) for other in x.graph.inputs if other.shape} - {"?"}
     return [
-        size if isinstance(size, int) else 1 if not axis or str(size) in batches else _OPEN_SIZE
+        size if isinstance(size, int) else 1 if not axis or str(size) in batches else _DYNAMIC_SIZE
         for axis, size in enumerate(x.shape or ())
     ]
 

@@ -35,7 +35,7 @@ from samediff.training.classifiers.batch_size import (
     baked_batch_size,
     inputs_of,
     judged,
-    with_free_batch,
+    with_dynamic_batch,
 )
 from samediff.training.classifiers.conventions import settled_for_tuning
 from samediff.training.classifiers.datasets import Examples
@@ -201,9 +201,9 @@ def _unbaked(
     """The graph to train, the batch size that it insists on, and whether one was taken out."""
     if (baked := baked_batch_size(inputs_of(graph[scores]))) is None:
         return graph, None, False
-    if (freed := with_free_batch(graph, scores, examples)) is not None:
-        note(f"Freed the model's fixed batch size of {baked}")
-        return freed, None, True
+    if (dynamic := with_dynamic_batch(graph, scores, examples)) is not None:
+        note(f"Made the model's fixed batch size of {baked} dynamic")
+        return dynamic, None, True
     note(f"The model only works on batches of {baked}, so gradients are accumulated")
     return graph, baked, False
 

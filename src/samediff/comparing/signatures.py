@@ -21,7 +21,7 @@ Feeds: TypeAlias = dict[str, Any]
 Values: TypeAlias = dict[SDVariable, Any]
 Maker: TypeAlias = Callable[[SDVariable, Sequence[int]], Array]
 
-_BATCH, _OTHER_SIZES = 2, 32  # for open sizes. At 1, many a fault would not show
+_BATCH, _OTHER_SIZES = 2, 32  # for dynamic dimensions. At 1, many a fault would not show
 
 
 def bare(name: str) -> str:

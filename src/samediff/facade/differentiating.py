@@ -158,7 +158,7 @@ def _feedable(y: SDVariable) -> ValueType:
 def _require_shapes(
     outputs: Sequence[SDVariable], cotangents: Sequence[Any], shapes: Sequence[Array]
 ) -> None:
-    """A cotangent of size 1 where the output's size is open would otherwise be broadcast."""
+    """A cotangent of size 1 where the output's size is dynamic would otherwise be broadcast."""
     tensors = [(y, g) for y, g in zip(outputs, cotangents) if isinstance(y.type, TensorType)]
     for (y, cotangent), shape in zip(tensors, shapes):
         if (found := list(as_array(cotangent).shape)) != shape.tolist():

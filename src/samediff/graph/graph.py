@@ -138,7 +138,7 @@ class Graph(Contents):
         return self.add_node(op, []).outputs[0]
 
     def declared_shape(self, shape: ShapeLike) -> Shape | None:
-        """A shape as the user writes it, with symbols for its names and its open sizes."""
+        """A shape as the user writes it, with symbols for its names and its dynamic dimensions."""
         return symbolic_shape(shape, self._symbols)
 
     # The steps that passes and importers build with

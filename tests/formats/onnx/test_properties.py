@@ -1,4 +1,4 @@
-"""Attributes drawn at random, in combination, with sizes both fixed and open."""
+"""Attributes drawn at random, in combination, with sizes both fixed and dynamic."""
 
 import numpy as np
 import pytest

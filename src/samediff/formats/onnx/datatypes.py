@@ -23,7 +23,7 @@ def dtype_to_onnx(dtype: DataType) -> int:
 
 
 def type_from_onnx(proto: TypeProto) -> ValueType:
-    """Each open size gets a symbol of its own: in a file, equal names prove nothing."""
+    """Each dynamic dimension gets a symbol of its own: in a file, equal names prove nothing."""
     match proto.WhichOneof("value"):
         case "tensor_type":
             tensor = proto.tensor_type
@@ -57,7 +57,7 @@ def type_from_onnx(proto: TypeProto) -> ValueType:
 
 
 def type_to_onnx(kind: ValueType) -> TypeProto:
-    """The type with its fixed sizes, and the others left open."""
+    """The type with its fixed sizes, and the others left dynamic."""
     if isinstance(kind, TensorType):
         sizes = [size if isinstance(size, int) else None for size in kind.shape or ()]
         shape = None if kind.shape is None else sizes

@@ -172,7 +172,7 @@ def with_guessed_ranks(inputs: Sequence[ValueType]) -> Iterator[list[ValueType]]
 
 
 def _with_guessed_sizes(inputs: Sequence[ValueType]) -> Iterator[list[ValueType]]:
-    """`inputs` with numbers for open sizes, and for the elements of small tensors."""
+    """`inputs` with numbers for dynamic dimensions, and for the elements of small tensors."""
 
     def guessed(kind: ValueType, size: int, element: int) -> ValueType:
         if not isinstance(kind, TensorType) or kind.shape is None or kind.constant is not None:

@@ -101,7 +101,7 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
         if (method := vars(cls).get("calculate_output_data_types")) is not None:
             setattr(cls, "calculate_output_data_types", _counting_inputs(method))  # noqa: B010
         if (method := vars(cls).get("calculate_output_shape")) is not None:
-            setattr(cls, "calculate_output_shape", _taking_open_sizes(method))  # noqa: B010
+            setattr(cls, "calculate_output_shape", _taking_dynamic_dims(method))  # noqa: B010
         if "op_name" not in vars(cls):
             return
         for singular in ("onnx_name", "tensorflow_name"):  # a claim is not inherited
@@ -392,7 +392,7 @@ def _counting_inputs(method: Callable[..., Sequence[Any]]) -> Callable[..., list
     return counting
 
 
-def _taking_open_sizes(method: Callable[..., list[Shape]]) -> Callable[..., list[Shape]]:
+def _taking_dynamic_dims(method: Callable[..., list[Shape]]) -> Callable[..., list[Shape]]:
     """`calculate_output_shape` takes shapes as placeholders do, and an op sees only sizes."""
 
     @functools.wraps(method)

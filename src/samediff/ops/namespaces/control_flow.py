@@ -57,7 +57,7 @@ class ControlFlow(Graph):
     ) -> tuple[Any, ...]:
         """The loop variables after `body` has replaced them for as long as `cond` of them holds.
 
-        Shapes may change from step to step; `body` is then called again, with those sizes open.
+        Shapes may change from step to step; `body` is then called again, with those sizes dynamic.
         """
 
         def test(*parts: SDVariable) -> list[SDVariable]:

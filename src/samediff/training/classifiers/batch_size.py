@@ -1,4 +1,4 @@
-"""Frees a batch size that an exporter baked into a model, and runs models that keep theirs."""
+"""Makes dynamic a batch size that an exporter fixed, and runs models that keep theirs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def baked_batch_size(inputs: Sequence[SDVariable]) -> int | None:
     return next((x.shape[0] for x in inputs if x.shape and isinstance(x.shape[0], int)), None)
 
 
-def with_free_batch(graph: G, scores: str, examples: Examples) -> G | None:
+def with_dynamic_batch(graph: G, scores: str, examples: Examples) -> G | None:
     """A copy that takes any batch size, if one can be made that gives the same answers."""
     size = baked_batch_size(inputs_of(graph[scores])) or 1
     sample = examples.subset(np.linspace(0, len(examples) - 1, 2 * size).astype(int)).inputs
@@ -38,15 +38,15 @@ def with_free_batch(graph: G, scores: str, examples: Examples) -> G | None:
     parts = [graph[scores].eval({name: x[rows] for name, x in sample.items()}) for rows in halves]
     expected = np.concatenate(parts).astype(np.float64)
     try:
-        freed = graph.dup()
-        _free(freed, freed[scores], size)
-        found = freed[scores].eval({name: x[:] for name, x in sample.items()})
+        dynamic = graph.dup()
+        _make_dynamic(dynamic, dynamic[scores], size)
+        found = dynamic[scores].eval({name: x[:] for name, x in sample.items()})
     except SameDiffError:
         return None
     # Examples that leak into each other move the scores by about as much as those differ.
     tolerance = np.abs(expected).max() * (1e-4 if found.itemsize >= 4 else 1e-2)
     is_same = found.shape == expected.shape and np.abs(found - expected).max() <= tolerance
-    return freed if is_same else None
+    return dynamic if is_same else None
 
 
 def judged(scores: SDVariable, examples: Examples, classes: Sequence[str], size: int) -> Evaluation:
@@ -60,7 +60,7 @@ def judged(scores: SDVariable, examples: Examples, classes: Sequence[str], size:
     return evaluation
 
 
-def _free(graph: Graph, scores: SDVariable, size: int) -> None:
+def _make_dynamic(graph: Graph, scores: SDVariable, size: int) -> None:
     (batch,) = graph.declared_shape(["batch"]) or ()
     kinds = {x: TensorType(x.dtype, (batch, *x.dims[1:])) for x in inputs_of(scores) if x.shape}
     shapes = {}

@@ -33,7 +33,7 @@ def normal(*shape):
 
 
 def checked(folder, function, arrays, is_open=False, gradients=False, tolerance=1e-4, **options):
-    """The exported model of `function`, whose first input has open sizes if `is_open`."""
+    """The exported model of `function`, whose first input has dynamic dimensions if `is_open`."""
     graph, feeds = SameDiff(backend="reference"), {}
     for number, array in enumerate(arrays):
         shape = [None] * array.ndim if is_open and not number else array.shape
@@ -109,7 +109,7 @@ class TestLayers:
         computing = [name for name in op_types(model) if name not in moves]
         assert sorted(computing) == sorted([op_type, *FOR_NAN.get(op_type, [])])
 
-    def test_gradient_with_open_sizes(self, op_type, layer, arrays, tmp_path):
+    def test_gradient_with_dynamic_dims(self, op_type, layer, arrays, tmp_path):
         checked(tmp_path, layer, arrays, is_open=True, gradients=True, tolerance=2e-3)
 
     @pytest.mark.parametrize("opset", [13, 18, 25])

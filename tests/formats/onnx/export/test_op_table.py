@@ -50,7 +50,7 @@ def test_values(case, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_float64_with_open_sizes_and_gradients(case, tmp_path):
+def test_float64_with_dynamic_dims_and_gradients(case, tmp_path):
     is_open = case.symbolic and case.id not in NEED_FIXED_SIZES
     graph, feeds, outputs = case.build(sizes="symbolic" if is_open else "fixed")
     # The length of a vector of sizes or of coordinates is a rank.

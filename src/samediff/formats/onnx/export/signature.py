@@ -32,7 +32,7 @@ def write_signature(
     inputs = [x for x in graph.inputs if x in needed or (is_drop_in and x.name in declared)]
     is_narrowed = any(_narrows(x, declared.get(x.name)) for x in inputs)
     if is_narrowed and not is_unedited:
-        declared = {}  # new nodes may rely on a size that the original left open
+        declared = {}  # new nodes may rely on a size that the original left dynamic
     symbols = {symbol for x in inputs for symbol in x.type.symbols}
 
     def holds(x: SDVariable, info: ValueInfoProto) -> bool:
@@ -53,7 +53,7 @@ def write_signature(
     for name in (name for name, info in listed.items() if _lacks_rank(info)):
         raise UnsupportedError(
             f"ONNX needs the rank of each input, and {name!r} has none. Give the placeholder a "
-            "shape, or pass shapes= to load. None leaves a size open."
+            "shape, or pass shapes= to load. None leaves a size dynamic."
         )
     # Older files list their weights among the inputs too.
     for tensor in proto.initializer:
