@@ -37,7 +37,7 @@ class TensorType:
         return cls(array.dtype, array.shape, array.copy() if array.size <= most_known else None)
 
     @classmethod
-    def with_open_sizes(cls, dtype: DataType, shape: Sequence[Size | None] | None) -> TensorType:
+    def with_dynamic_dims(cls, dtype: DataType, shape: Sequence[Size | None] | None) -> TensorType:
         """A type with a fresh symbol for each None in `shape`."""
         if shape is None:
             return cls(dtype, None)
@@ -154,7 +154,7 @@ class ListType:
         """The type of one element, with fresh symbols for the sizes that may vary."""
         if self.depth > 1:
             return replace(self, depth=self.depth - 1)
-        return TensorType.with_open_sizes(self.dtype, self.element_shape)
+        return TensorType.with_dynamic_dims(self.dtype, self.element_shape)
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -223,7 +223,7 @@ def either(a: ValueType, b: ValueType) -> ValueType:
         first, *rest = (element for element in held if element is not None)
         return OptionalType(cast(TensorType | ListType, either(first, rest[0]) if rest else first))
     if a.dtype == b.dtype and isinstance(a, TensorType) and isinstance(b, TensorType):
-        return TensorType.with_open_sizes(a.dtype, common_sizes(a.shape, b.shape))
+        return TensorType.with_dynamic_dims(a.dtype, common_sizes(a.shape, b.shape))
     if a.dtype == b.dtype and isinstance(a, ListType) and isinstance(b, ListType):
         if a.is_empty != b.is_empty:
             return b if a.is_empty else a
@@ -240,7 +240,7 @@ def forget_symbols_after(serial: int, kind: ValueType) -> ValueType:
     if all(symbol.serial < serial for symbol in kind.symbols):
         return kind
     if isinstance(kind, TensorType):
-        return TensorType.with_open_sizes(kind.dtype, tuple(map(outer, kind.dims)))
+        return TensorType.with_dynamic_dims(kind.dtype, tuple(map(outer, kind.dims)))
     if isinstance(kind, ListType):
         return replace(kind, element_shape=tuple(map(outer, kind.element_shape or ())))
     assert isinstance(kind, OptionalType) and kind.element is not None

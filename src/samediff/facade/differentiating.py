@@ -152,7 +152,9 @@ def _feedable(y: SDVariable) -> ValueType:
     """The type of a cotangent for `y`: its fixed sizes, and any others."""
     if y.shape is None:
         return y.type
-    return TensorType.with_open_sizes(y.dtype, [s if isinstance(s, int) else None for s in y.shape])
+    return TensorType.with_dynamic_dims(
+        y.dtype, [s if isinstance(s, int) else None for s in y.shape]
+    )
 
 
 def _require_shapes(

@@ -49,7 +49,7 @@ class PlainSizes(Substitution):
         if not isinstance(kind, TensorType) or kind.shape is None:
             return kind
         sizes = [None if readable(size) is None else size for size in map(self, kind.shape)]
-        return TensorType.with_open_sizes(kind.dtype, sizes)
+        return TensorType.with_dynamic_dims(kind.dtype, sizes)
 
     def _of_atom(self, atom: Atom) -> Size:
         """`n` and `min(512, n)`, as a slice of a table of positions has, broadcast to `n`."""

@@ -49,7 +49,7 @@ class PossibleRanks:
         for ranks in all_ranks if unknown and len(all_ranks) <= _MOST_CASES else ():
             case, kinds = dict(zip(unknown, ranks)), [x.type for x in node.inputs]
             for i, rank in case.items():
-                kinds[i] = TensorType.with_open_sizes(kinds[i].dtype, [None] * rank)
+                kinds[i] = TensorType.with_dynamic_dims(kinds[i].dtype, [None] * rank)
             with suppress(SameDiffError):
                 yield case, infer_types(node.op, kinds)
 

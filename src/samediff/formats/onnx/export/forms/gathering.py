@@ -68,7 +68,7 @@ def _index_type(indices: SDVariable) -> SDVariable:
 def nonzero(op: DynamicCustomOp, x: SDVariable) -> Form:
     if x.shape == ():
         return op(x.reshape(1))[:, :0]
-    kind = TensorType.with_open_sizes(INT64, [None if x.shape is None else x.ndim, None])
+    kind = TensorType.with_dynamic_dims(INT64, [None if x.shape is None else x.ndim, None])
     return Onnx("NonZero", x.cast_to(BOOL)).giving(x.graph, [kind])[0].permute(1, 0)
 
 

@@ -50,7 +50,7 @@ def _top_k(x: SDVariable, count: SDVariable, axis: int, largest: bool) -> Onnx:
 @form(GroupEqual)
 def group_equal(op: GroupEqual, x: SDVariable) -> Form:
     kinds = op.infer(x.type)
-    distinct = TensorType.with_open_sizes(x.dtype, [None, *x.dims[1:]])
+    distinct = TensorType.with_dynamic_dims(x.dtype, [None, *x.dims[1:]])
     unique = Onnx("Unique", x, axis=0 if x.ndim > 1 else None, sorted=op.ordered)
     return unique.giving(x.graph, [distinct, *kinds])[1:]
 
