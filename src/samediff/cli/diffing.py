@@ -148,20 +148,20 @@ def _set_precision(graph: SameDiff, name: str, is_compared: bool) -> None:
 
 
 def _report(found: Comparison, tolerance: str) -> None:
-    if parting := found.parting:
-        pair = parting.pair
+    if divergence := found.divergence:
+        pair = divergence.pair
         if any(not output.gap.agrees for output in found.outputs):
             show(f"\nThey first part at {_names(pair)}")
         else:
             show(f"\nInside, they part at {_names(pair)}, but with these inputs that dies out")
         rows = [
-            ("A", f"{parting.kinds[0]} = {_formula(pair.a)}"),
-            ("B", f"{parting.kinds[1]} = {_formula(pair.b)}"),
+            ("A", f"{divergence.kinds[0]} = {_formula(pair.a)}"),
+            ("B", f"{divergence.kinds[1]} = {_formula(pair.b)}"),
             *_changed_properties(pair),
             *_details(pair.gap),
         ]
         rows += [("Weight", f"{_names(w)}: {_summary(w.gap)}") for w in found.weights]
-        for letter, before in zip("AB", parting.unpaired):
+        for letter, before in zip("AB", divergence.unpaired):
             if before:
                 listed = some_quoted((x.name for x in before), _MOST_NAMES_SHOWN)
                 rows.append((f"Before, in {letter}", f"{listed}, with no counterpart"))

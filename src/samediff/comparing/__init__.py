@@ -1,1 +1,1 @@
-"""Finds where two models, or two ways of running one, part."""
+"""Finds where two models, or two ways of running one, diverge."""

@@ -98,7 +98,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """The first pair that differs. `unpaired` leads up to it in A and in B, with no counterpart."""
 
     pair: Pair
@@ -112,12 +112,14 @@ class Parting:
         a: Trace,
         b: Trace,
         astray: tuple[Sequence[SDVariable], Sequence[SDVariable]] = ((), ()),
-    ) -> Parting:
+    ) -> Divergence:
         kinds = kind_of(a.values[pair.a]), kind_of(b.values[pair.b])
         return cls(pair, kinds, (a.leading_to(pair.a, astray[0]), b.leading_to(pair.b, astray[1])))
 
 
-def first_parting(a: Trace, b: Trace, outputs: Sequence[Pair], tolerance: Tolerance) -> Parting:
+def first_divergence(
+    a: Trace, b: Trace, outputs: Sequence[Pair], tolerance: Tolerance
+) -> Divergence:
     """Where the `outputs`, which differ, began to."""
     ours = a.astray((pair.a for pair in outputs), b, tolerance)
     theirs = b.astray((pair.b for pair in outputs), a, tolerance)
@@ -126,7 +128,7 @@ def first_parting(a: Trace, b: Trace, outputs: Sequence[Pair], tolerance: Tolera
     order = {x: place for place, x in enumerate(a.values)}
     # Of pairs that share A's tensor, the first wins: a name is better evidence than a likeness.
     first = min(filter(None, pairs), key=lambda pair: order[pair.a])
-    return Parting.at(first, a, b, (ours, theirs))
+    return Divergence.at(first, a, b, (ours, theirs))
 
 
 def differing_namesakes(

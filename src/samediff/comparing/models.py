@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from samediff.comparing.divergence import Pair, Parting, Trace, differing_namesakes, first_parting
+from samediff.comparing.divergence import (
+    Divergence,
+    Pair,
+    Trace,
+    differing_namesakes,
+    first_divergence,
+)
 from samediff.comparing.signatures import Feeds, counterparts
 from samediff.comparing.values import (
     Gap,
@@ -26,15 +32,15 @@ from samediff.graph.variable import SDVariable
 
 @dataclass(frozen=True)
 class Comparison:
-    """The outputs decide whether the models agree. If they do, `parting` is one that dies out.
+    """The outputs decide whether the models agree. If they do, `divergence` is one that dies out.
 
-    `weights` are those that differ among the ones that the parting's nodes read. `not_finite` holds
+    `weights` are those that differ among the ones that the divergence's nodes read. `not_finite` holds
     each model's first tensor with a NaN or an infinity, if an output differs by those.
     """
 
     outputs: list[Pair]
     lone_outputs: tuple[list[SDVariable], list[SDVariable]]
-    parting: Parting | None
+    divergence: Divergence | None
     weights: list[Pair]
     not_finite: tuple[SDVariable | None, SDVariable | None]
 
@@ -63,19 +69,19 @@ def compare(
         [x for x in a.outputs if x not in partners],
         [y for y in b.outputs if y not in partners.values()],
     )
-    parting: Parting | None
+    divergence: Divergence | None
     if differing := [pair for pair in outputs if not pair.gap.agrees]:
-        parting = first_parting(left, right, differing, tolerance)
+        divergence = first_divergence(left, right, differing, tolerance)
     else:
         inner = differing_namesakes(left, right, tolerance)
         astray = (p for p in inner if not right.holds(left.values[p.a], tolerance))
-        parting = next((Parting.at(pair, left, right) for pair in astray), None)
+        divergence = next((Divergence.at(pair, left, right) for pair in astray), None)
     first_a, first_b = (
         _first_not_finite(trace) if any(p.gap.not_finite[side] for p in outputs) else None
         for side, trace in enumerate((left, right))
     )
-    weights = _differing_weights(parting.pair, left, right, tolerance) if parting else []
-    return Comparison(outputs, lone, parting, weights, (first_a, first_b))
+    weights = _differing_weights(divergence.pair, left, right, tolerance) if divergence else []
+    return Comparison(outputs, lone, divergence, weights, (first_a, first_b))
 
 
 def has_narrow_floats(graph: Graph) -> bool:
