@@ -9,8 +9,14 @@ import numpy as np
 from samediff.core.dtypes import FLOAT64, INT64, Array, is_float
 from samediff.core.errors import NotKnownYetError
 from samediff.core.types import ABSENT, TensorType, ValueType
-from samediff.formats.onnx.export import forms  # noqa: F401  (fills FORMS)
-from samediff.formats.onnx.export.native import FORMS, NoFormError, Onnx, OpsetGraph, Written
+from samediff.formats.onnx.export import exporters  # noqa: F401  (fills EXPORTERS)
+from samediff.formats.onnx.export.native import (
+    EXPORTERS,
+    NotExportableError,
+    Onnx,
+    OpsetGraph,
+    Written,
+)
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import nodes_needed_for
@@ -29,7 +35,7 @@ class ExportGraph(OpsetGraph):
 
     def __init__(self, opset: int) -> None:
         super().__init__(opset)
-        self.failures: dict[Node, NoFormError] = {}
+        self.failures: dict[Node, NotExportableError] = {}
 
     def settled(self, variable: SDVariable) -> SDVariable:
         return variable  # `_folded` decides, since a small weight must stay a weight
@@ -58,11 +64,11 @@ class ExportGraph(OpsetGraph):
         try:
             return self._translated(op, inputs, kinds)
         except NotKnownYetError:
-            failure = NoFormError(
+            failure = NotExportableError(
                 "it needs a rank, a size or a value that is not known until the graph runs. "
                 "Declare the shapes of the inputs, and make axes and the like constants"
             )
-        except NoFormError as error:
+        except NotExportableError as error:
             failure = error
         outputs = self.add_as_is(op, inputs)
         self.failures.update({y.producer: failure for y in outputs if y.producer})
@@ -83,17 +89,17 @@ class ExportGraph(OpsetGraph):
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], kinds: Sequence[ValueType]
     ) -> Sequence[SDVariable]:
         try:
-            if (function := FORMS.get(type(op))) is not None:
+            if (function := EXPORTERS.get(type(op))) is not None:
                 result = function(op, *(None if x.type == ABSENT else x for x in inputs))
                 if isinstance(result, Onnx):
                     return result.giving(self, kinds)
                 if result is not None:
                     return [result] if isinstance(result, SDVariable) else result
-        except (NoFormError, NotKnownYetError):
+        except (NotExportableError, NotKnownYetError):
             if not isinstance(op, CompositeOp):
                 raise
         if not isinstance(op, CompositeOp):
-            raise NoFormError("ONNX has no such op")
+            raise NotExportableError("ONNX has no such op")
         return op.definition([x.type for x in inputs]).inline(self, inputs)
 
 

@@ -12,7 +12,7 @@ from samediff.core.errors import ArgumentError, GraphError, UnsupportedError
 from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
 from samediff.formats.onnx.export.edits import outdated_values
 from samediff.formats.onnx.export.lowering import ExportGraph, is_literal
-from samediff.formats.onnx.export.native import NEWEST_OPSET, NoFormError, with_control_flow
+from samediff.formats.onnx.export.native import NEWEST_OPSET, NotExportableError, with_control_flow
 from samediff.formats.onnx.export.ranks import PossibleRanks, by_cases
 from samediff.formats.onnx.export.signature import write_signature
 from samediff.formats.onnx.export.verbatim import Verbatim, runs_correctly, takes, verbatim
@@ -52,7 +52,7 @@ def to_model(
     for candidate in range(first, NEWEST_OPSET + 1):
         try:
             result = _attempt(graph, source, candidate, keep_signature)
-        except NoFormError as failure:
+        except NotExportableError as failure:
             failures.append(failure)
             if not failure.later:
                 break

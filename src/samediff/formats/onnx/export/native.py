@@ -1,4 +1,4 @@
-"""ONNX nodes as ops, and the table of forms: how each of our ops is said in them."""
+"""ONNX nodes as ops, and the table of exporters: how each of our ops is said in them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from samediff.transforms.rewriting import RewritingGraph
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 
-class NoFormError(UnsupportedError):
+class NotExportableError(UnsupportedError):
     """An op cannot be written in the opset at hand. With `later`, a higher one may hold it."""
 
     def __init__(self, reason: str, later: bool = False) -> None:
@@ -57,7 +57,7 @@ class Written(DynamicCustomOp):
 
 @dataclass(frozen=True)
 class Native(Written):
-    """A node that a form made."""
+    """A node that an exporter made."""
 
     attributes: tuple[tuple[str, Any], ...]
 
@@ -80,7 +80,7 @@ class Onnx:
     def giving(self, graph: Graph, kinds: Sequence[ValueType]) -> Sequence[SDVariable]:
         opset = opset_of(graph)
         if not onnx.defs.has(self.op_type, opset):
-            raise NoFormError(f"opset {opset} has no {self.op_type}", later=True)
+            raise NotExportableError(f"opset {opset} has no {self.op_type}", later=True)
         schema = onnx.defs.get_schema(self.op_type, opset)
         operands, attributes = self._placed(schema, opset)
         inputs = [as_variable(graph, operand) for operand in operands]
@@ -88,7 +88,7 @@ class Onnx:
             attributes |= self._axes_from_the_front(attributes, inputs, kinds)
         if self.op_type == "Cast" and not can_cast_to(kinds[0].dtype, opset):
             reason = f"ONNX's Cast does not give {dtype_name(kinds[0].dtype)}"
-            raise NoFormError(reason, later=can_cast_to(kinds[0].dtype, NEWEST_OPSET))
+            raise NotExportableError(reason, later=can_cast_to(kinds[0].dtype, NEWEST_OPSET))
         wide = self._running_types(schema, opset, inputs)
         inputs = [
             x.cast_to(wide[key]) if (key := _variable(schema.inputs, i)) in wide and at else x
@@ -116,7 +116,9 @@ class Onnx:
                 is_float = schema.attributes[name].type == onnx.defs.OpSchema.AttrType.FLOAT
                 attributes[name] = float(fixed) if is_float else fixed
             else:
-                raise NoFormError(f"{self.op_type} of opset {opset} takes no such {name}", True)
+                raise NotExportableError(
+                    f"{self.op_type} of opset {opset} takes no such {name}", True
+                )
         while operands and operands[-1] is None:
             operands.pop()
         return operands, attributes
@@ -130,7 +132,9 @@ class Onnx:
             return {}
         kind = kinds[0] if self.op_type == "Unsqueeze" else inputs[0].type
         if not isinstance(kind, TensorType) or kind.shape is None:
-            raise NoFormError("a negative axis needs a known rank before opset 11", later=True)
+            raise NotExportableError(
+                "a negative axis needs a known rank before opset 11", later=True
+            )
         return {name: _fixed(np.asarray(axes % kind.rank))}
 
     def _running_types(
@@ -142,7 +146,7 @@ class Onnx:
             return {}
         dtype = inputs[position].dtype
         if (wide := running_type(self.op_type, opset, position, dtype)) is None:
-            raise NoFormError(
+            raise NotExportableError(
                 f"ONNX's {self.op_type} does not run on {dtype_name(dtype)}",
                 later=running_type(self.op_type, NEWEST_OPSET, position, dtype) is not None,
             )
@@ -188,17 +192,17 @@ def _fixed(value: Any) -> Any:
 
 # What stands for an op: an ONNX op with the same outputs, or those outputs. None declines, and a
 # composite is then taken apart.
-Form: TypeAlias = Onnx | SDVariable | Sequence[SDVariable] | None
-F = TypeVar("F", bound=Callable[..., Form])
+Exported: TypeAlias = Onnx | SDVariable | Sequence[SDVariable] | None
+F = TypeVar("F", bound=Callable[..., Exported])
 
-FORMS: dict[type[DynamicCustomOp], Callable[..., Form]] = {}
+EXPORTERS: dict[type[DynamicCustomOp], Callable[..., Exported]] = {}
 
 
-def form(*op_classes: type[DynamicCustomOp]) -> Callable[[F], F]:
+def exporter(*op_classes: type[DynamicCustomOp]) -> Callable[[F], F]:
     """Declares that `function(op, *inputs)` says these ops in ONNX's, or in simpler ones."""
 
     def register(function: F) -> F:
-        FORMS.update(dict.fromkeys(op_classes, function))
+        EXPORTERS.update(dict.fromkeys(op_classes, function))
         return function
 
     return register

@@ -13,7 +13,7 @@ from samediff.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, STRING
 from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
 from samediff.formats.onnx.export.kernels import has_kernel, is_allowed
-from samediff.formats.onnx.export.native import Form, Written, form, opset_of
+from samediff.formats.onnx.export.native import Exported, Written, exporter, opset_of
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.protos import domain_of, listed, subgraphs_of
 from samediff.formats.onnx.source import NodeSource
@@ -47,8 +47,8 @@ def verbatim(node: Node, source_opset: int, opset: int, has_source_sizes: bool) 
     return Verbatim(source.proto.op_type, tuple(y.type for y in node.outputs), source)
 
 
-@form(OnnxOp)
-def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Form:
+@exporter(OnnxOp)
+def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Exported:
     """An op that was edited, or lost its source, is still one of ONNX's."""
     if op.domain or any(isinstance(v, Subgraph) for _, v in op.attributes):
         return None

@@ -13,7 +13,7 @@ from samediff.core.dtypes import BOOL, INT64, Array
 from samediff.core.types import ABSENT, ListType, TensorType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx, type_to_onnx
 from samediff.formats.onnx.export.lowering import ExportGraph, is_literal
-from samediff.formats.onnx.export.native import Native, NoFormError, Written
+from samediff.formats.onnx.export.native import Native, NotExportableError, Written
 from samediff.formats.onnx.export.verbatim import Verbatim
 from samediff.formats.onnx.protos import listed, subgraphs_of
 from samediff.formats.onnx.source import Key, constant_tensor, make_hollow, stored_number
@@ -41,7 +41,7 @@ class Writer:
         # The stored values and literals that nodes read by name, which the main graph must hold.
         self.stored: dict[SDVariable, None] = {}
         self.literals: dict[DynamicCustomOp, TensorProto] = {}
-        self._failures: list[tuple[str, NoFormError]] = []
+        self._failures: list[tuple[str, NotExportableError]] = []
         self._values: Names[None] = Names("value")
         self._values.reserved.update(taken)
         self._nodes: Names[None] = Names("node")
@@ -93,12 +93,14 @@ class Writer:
 
     def _copy(self, x: SDVariable, name: str) -> NodeProto:
         if x.type == ABSENT:
-            self._fail("identity", NoFormError("ONNX needs a type for a value that is left out"))
+            self._fail(
+                "identity", NotExportableError("ONNX needs a type for a value that is left out")
+            )
         elif self.opset < 16 and not isinstance(x.type, TensorType):
-            self._fail("identity", NoFormError(f"it cannot pass on a {x.type}", later=True))
+            self._fail("identity", NotExportableError(f"it cannot pass on a {x.type}", later=True))
         return helper.make_node("Identity", [self.name_of(x)], [name], self._node_name(name))
 
-    def _fail(self, op_name: str, failure: NoFormError) -> None:
+    def _fail(self, op_name: str, failure: NotExportableError) -> None:
         self._failures.append((op_name, failure))
 
     def _node_name(self, base: str) -> str:
@@ -166,7 +168,7 @@ class Writer:
     def _inner_value(self, name: str, kind: ValueType) -> ValueInfoProto:
         if isinstance(kind, ListType):
             if self.opset < 14:
-                self._fail("list", NoFormError("a subgraph cannot pass one on", later=True))
+                self._fail("list", NotExportableError("a subgraph cannot pass one on", later=True))
             kind = ListType(kind.dtype)
         return helper.make_value_info(name, type_to_onnx(kind))
 
@@ -217,7 +219,7 @@ class Writer:
         lasting = [(name, failure) for name, failure in self._failures if not failure.later]
         if counts := Counter((name, f.reason) for name, f in lasting or self._failures):
             lines = [f"{name} ({count}): {reason}." for (name, reason), count in counts.items()]
-            raise NoFormError("\n  ".join(["", *lines]), later=not lasting)
+            raise NotExportableError("\n  ".join(["", *lines]), later=not lasting)
 
 
 def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from samediff.core.dtypes import BOOL, INT64
 from samediff.core.types import TensorType
-from samediff.formats.onnx.export.native import Form, Onnx, form, with_control_flow
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter, with_control_flow
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.assertions import After, Assert
@@ -14,22 +14,22 @@ from samediff.ops.control.conditional import build_if
 from samediff.ops.primitives.logic import WrapIndex, where
 
 
-@form(WrapIndex)
-def wrap_index(op: DynamicCustomOp, index: SDVariable, size: SDVariable) -> Form:
+@exporter(WrapIndex)
+def wrap_index(op: DynamicCustomOp, index: SDVariable, size: SDVariable) -> Exported:
     wide, length = index.cast_to(INT64), size.cast_to(INT64)
     wrapped = where(wide < 0, wide + length, wide)
     return (wrapped + _zeros_unless((wrapped < 0) | ~(wrapped < length))).cast_to(index.dtype)
 
 
-@form(Assert)
-def assertion(op: DynamicCustomOp, condition: SDVariable, *shown: SDVariable) -> Form:
+@exporter(Assert)
+def assertion(op: DynamicCustomOp, condition: SDVariable, *shown: SDVariable) -> Exported:
     if (known := condition.tensor_type.constant) is not None and known.all():
         return condition.graph.literal(True)
     return _zeros_unless(~condition).sum().eq(0)
 
 
-@form(After)
-def after(op: DynamicCustomOp, x: SDVariable, *earlier: SDVariable | None) -> Form:
+@exporter(After)
+def after(op: DynamicCustomOp, x: SDVariable, *earlier: SDVariable | None) -> Exported:
     """A runtime computes only what a result needs, so each check chooses between x and x."""
     for check in earlier:
         if check is None or check.type != TensorType(BOOL, ()):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samediff.core.types import TensorType
-from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.recurrent import Gru, Lstm, RecurrentLayer, SimpleRnn
 from samediff.ops.primitives.shapes import zeros_like
 from samediff.ops.primitives.slicing import concat
 
 
-@form(SimpleRnn)
+@exporter(SimpleRnn)
 def simple_rnn(
     op: SimpleRnn,
     x: SDVariable,
@@ -21,11 +21,11 @@ def simple_rnn(
     bias: SDVariable | None = None,
     lengths: SDVariable | None = None,
     h0: SDVariable | None = None,
-) -> Form:
+) -> Exported:
     return None if lengths is not None else _layer("RNN", "h", op, x, w, r, [bias, None], [h0])
 
 
-@form(Gru)
+@exporter(Gru)
 def gru(
     op: Gru,
     x: SDVariable,
@@ -35,14 +35,14 @@ def gru(
     lengths: SDVariable | None = None,
     h0: SDVariable | None = None,
     recurrent_bias: SDVariable | None = None,
-) -> Form:
+) -> Exported:
     if lengths is not None:
         return None
     biases = [bias, recurrent_bias]
     return _layer("GRU", "zrh", op, x, w, r, biases, [h0], linear_before_reset=op.reset_after)
 
 
-@form(Lstm)
+@exporter(Lstm)
 def lstm(
     op: Lstm,
     x: SDVariable,
@@ -53,7 +53,7 @@ def lstm(
     h0: SDVariable | None = None,
     c0: SDVariable | None = None,
     peepholes: SDVariable | None = None,
-) -> Form:
+) -> Exported:
     if lengths is not None or peepholes is not None or op.cell_clip or op.couple_gates:
         return None
     return _layer("LSTM", "iofc", op, x, w, r, [bias, None], [h0, c0])
@@ -69,7 +69,7 @@ def _layer(
     biases: Sequence[SDVariable | None],
     state: Sequence[SDVariable | None],
     **attributes: int,
-) -> Form:
+) -> Exported:
     has_usual_activations = op.activations in ((), op.default_activations)
     if not has_usual_activations or op.clip or x.dtype.itemsize > 4 or 0 in x.dims:
         return None

@@ -6,8 +6,8 @@ import numpy as np
 
 from samediff.core.dtypes import FLOAT64, INT64, is_float
 from samediff.core.types import TensorType
-from samediff.formats.onnx.export.forms.reductions import in_signed_order, is_nan
-from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.formats.onnx.export.exporters.reductions import in_signed_order, is_nan
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.assertions import After, Assert
@@ -19,8 +19,8 @@ from samediff.ops.primitives.reductions import positions_along
 from samediff.ops.primitives.shapes import shape_of
 
 
-@form(TopK)
-def top_k(op: TopK, x: SDVariable, k: SDVariable) -> Form:
+@exporter(TopK)
+def top_k(op: TopK, x: SDVariable, k: SDVariable) -> Exported:
     count = k.reshape(1).cast_to(INT64)
     if not is_float(x.dtype):
         return _top_k(x, count, op.axis, op.largest)
@@ -29,8 +29,8 @@ def top_k(op: TopK, x: SDVariable, k: SDVariable) -> Form:
     return [Onnx("GatherElements", x, found[1], axis=op.axis).like(found[1], x.dtype), found[1]]
 
 
-@form(ArgSort)
-def argsort(op: ArgSort, x: SDVariable) -> Form:
+@exporter(ArgSort)
+def argsort(op: ArgSort, x: SDVariable) -> Exported:
     x = _with_nan_largest(x) if is_float(x.dtype) else in_signed_order(x)
     kinds = [TensorType(dtype, x.shape) for dtype in (x.dtype, INT64)]
     count = shape_of(x)[op.axis].reshape(1)
@@ -47,16 +47,16 @@ def _top_k(x: SDVariable, count: SDVariable, axis: int, largest: bool) -> Onnx:
     return Onnx("TopK", x, K=count, axis=axis, largest=None if largest else 0)
 
 
-@form(GroupEqual)
-def group_equal(op: GroupEqual, x: SDVariable) -> Form:
+@exporter(GroupEqual)
+def group_equal(op: GroupEqual, x: SDVariable) -> Exported:
     kinds = op.infer(x.type)
     distinct = TensorType.with_dynamic_dims(x.dtype, [None, *x.dims[1:]])
     unique = Onnx("Unique", x, axis=0 if x.ndim > 1 else None, sorted=op.ordered)
     return unique.giving(x.graph, [distinct, *kinds])[1:]
 
 
-@form(InvertPermutation)
-def invert_permutation(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(InvertPermutation)
+def invert_permutation(op: DynamicCustomOp, x: SDVariable) -> Exported:
     positions = positions_along(x, 0).cast_to(x.dtype)
     inverse = Scatter()(x, x, positions)
     return After()(inverse, Assert()(Gather()(x, inverse).eq(positions)))

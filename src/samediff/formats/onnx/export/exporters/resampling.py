@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from samediff.core.dtypes import INT64, is_float
-from samediff.formats.onnx.export.native import Form, Onnx, form, opset_of
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter, opset_of
 from samediff.graph.variable import SDVariable
 from samediff.ops.image.resizing import Resize
 from samediff.ops.primitives.shapes import move_axis, shape_of
@@ -15,14 +15,14 @@ from samediff.ops.tensors.pad_modes import Pad
 _PLAIN_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 
-@form(Resize)
+@exporter(Resize)
 def resize(
     op: Resize,
     x: SDVariable,
     sizes: SDVariable | None = None,
     scales: SDVariable | None = None,
     roi: SDVariable | None = None,
-) -> Form:
+) -> Exported:
     """Bilinear resizing of images. The nearest pixel can hinge on rounding, so that is gathered."""
     is_plain = op.method == "linear" and op.coordinates in _PLAIN_COORDINATES
     if not is_plain or op.antialias or op.exclude_outside or not is_float(x.dtype):
@@ -39,10 +39,10 @@ def resize(
     return Onnx("Resize", x, sizes=shape, mode="linear", **mapping)
 
 
-@form(Pad)
+@exporter(Pad)
 def pad(
     op: Pad, x: SDVariable, before: SDVariable, after: SDVariable, fill: SDVariable | None = None
-) -> Form:
+) -> Exported:
     if op.mode not in ("edge", "reflect"):
         return None
     amounts = np.concatenate([before.fixed_value, after.fixed_value]).tolist()

@@ -8,7 +8,7 @@ from samediff.core.checks import collecting_checks
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import LONGEST_AXIS, Size, is_nonnegative
 from samediff.core.types import TensorType
-from samediff.formats.onnx.export.native import Form, Onnx, form, native_producer, opset_of
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter, native_producer, opset_of
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims, choose
@@ -21,18 +21,18 @@ from samediff.ops.primitives.sources import Iota
 _BEFORE_THE_FIRST, _AFTER_THE_LAST = np.iinfo(INT64).min, LONGEST_AXIS
 
 
-@form(shapes.Identity, shapes.StopGradient)
-def identity(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(shapes.Identity, shapes.StopGradient)
+def identity(op: DynamicCustomOp, x: SDVariable) -> Exported:
     return x
 
 
-@form(shapes.ShapeOf)
-def shape_of(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(shapes.ShapeOf)
+def shape_of(op: DynamicCustomOp, x: SDVariable) -> Exported:
     return Onnx("Shape", x)
 
 
-@form(shapes.Reshape)
-def reshape(op: DynamicCustomOp, x: SDVariable, shape: SDVariable) -> Form:
+@exporter(shapes.Reshape)
+def reshape(op: DynamicCustomOp, x: SDVariable, shape: SDVariable) -> Exported:
     (kind,) = op.infer(x.type, shape.type)
     assert isinstance(kind, TensorType)
     if kind.shape is not None and kind.shape == x.shape:
@@ -52,43 +52,43 @@ def _vector(sizes: SDVariable) -> SDVariable:
     return (sizes.reshape(1) if sizes.shape == () else sizes).cast_to(INT64)
 
 
-@form(shapes.ExpandDims)
-def expand_dims(op: shapes.ExpandDims, x: SDVariable) -> Form:
+@exporter(shapes.ExpandDims)
+def expand_dims(op: shapes.ExpandDims, x: SDVariable) -> Exported:
     return Onnx("Unsqueeze", x, axes=op.axes) if op.axes else x
 
 
-@form(shapes.Squeeze)
-def squeeze(op: shapes.Squeeze, x: SDVariable) -> Form:
+@exporter(shapes.Squeeze)
+def squeeze(op: shapes.Squeeze, x: SDVariable) -> Exported:
     return x if op.axes == () else Onnx("Squeeze", x, axes=op.axes)
 
 
-@form(shapes.Permute)
-def permute(op: shapes.Permute, x: SDVariable) -> Form:
+@exporter(shapes.Permute)
+def permute(op: shapes.Permute, x: SDVariable) -> Exported:
     axes = [axis % len(op.axes) for axis in op.axes]
     if (earlier := native_producer(x, "Transpose")) and "perm" in earlier[0]:
         axes, x = [earlier[0]["perm"][axis] for axis in axes], earlier[1]
     return x if axes == sorted(axes) else Onnx("Transpose", x, perm=axes)
 
 
-@form(shapes.Transpose)
-def transpose(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(shapes.Transpose)
+def transpose(op: DynamicCustomOp, x: SDVariable) -> Exported:
     return Onnx("Transpose", x) if x.shape is None else None
 
 
-@form(shapes.BroadcastTo)
-def broadcast_to(op: DynamicCustomOp, x: SDVariable, shape: SDVariable) -> Form:
+@exporter(shapes.BroadcastTo)
+def broadcast_to(op: DynamicCustomOp, x: SDVariable, shape: SDVariable) -> Exported:
     if shape.tensor_type.is_small and shape.tensor_type.as_sizes() == x.shape:
         return x
     return Onnx("Expand", x, _vector(shape))
 
 
-@form(Concat)
-def concat(op: Concat, *inputs: SDVariable) -> Form:
+@exporter(Concat)
+def concat(op: Concat, *inputs: SDVariable) -> Exported:
     return Onnx("Concat", *inputs, axis=op.axis) if len(inputs) > 1 else inputs[0]
 
 
-@form(Slice)
-def take_slice(op: Slice, x: SDVariable, starts: SDVariable, counts: SDVariable) -> Form:
+@exporter(Slice)
+def take_slice(op: Slice, x: SDVariable, starts: SDVariable, counts: SDVariable) -> Exported:
     """ONNX clamps the bounds. Where one may be out of range, a reshape insists on the counts."""
     unproved: list[Size] = []
     with collecting_checks(unproved):
@@ -114,8 +114,8 @@ def take_slice(op: Slice, x: SDVariable, starts: SDVariable, counts: SDVariable)
     return taken
 
 
-@form(PadConstant)
-def pad(op: PadConstant, x: SDVariable, before: SDVariable, after: SDVariable) -> Form:
+@exporter(PadConstant)
+def pad(op: PadConstant, x: SDVariable, before: SDVariable, after: SDVariable) -> Exported:
     before, after = _vector(before), _vector(after)
     if all(map(is_nonnegative, before.tensor_type.as_sizes() + after.tensor_type.as_sizes())):
         return _padded(op, x, before, after)
@@ -134,6 +134,6 @@ def _padded(op: PadConstant, x: SDVariable, before: SDVariable, after: SDVariabl
     return Onnx("Pad", x, pads=pads, constant_value=fill).giving(x.graph, kinds)[0]
 
 
-@form(Iota)
-def iota(op: DynamicCustomOp, count: SDVariable) -> Form:
+@exporter(Iota)
+def iota(op: DynamicCustomOp, count: SDVariable) -> Exported:
     return Onnx("Range", np.int64(0), count.reshape(()).cast_to(INT64), np.int64(1))

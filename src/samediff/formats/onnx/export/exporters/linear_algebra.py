@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from samediff.core.dtypes import FLOAT32, working_type
-from samediff.formats.onnx.export.native import Form, Onnx, form, with_control_flow
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter, with_control_flow
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.assertions import After, Assert
@@ -25,29 +25,29 @@ from samediff.ops.primitives.reductions import positions_along
 from samediff.ops.primitives.transcendental import log, sqrt
 
 
-@form(LU)
-def lu(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(LU)
+def lu(op: DynamicCustomOp, x: SDVariable) -> Exported:
     packed, order, _ = _factored(x)
     return [packed.cast_to(x.dtype), order]
 
 
-@form(Determinant)
-def determinant(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(Determinant)
+def determinant(op: DynamicCustomOp, x: SDVariable) -> Exported:
     if x.dtype == FLOAT32:
         return Onnx("Det", x)
     packed, _, sign = _factored(x)
     return (sign * _diagonal(packed).prod(-1)).cast_to(x.dtype)
 
 
-@form(SignedLogDeterminant)
-def signed_log_determinant(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(SignedLogDeterminant)
+def signed_log_determinant(op: DynamicCustomOp, x: SDVariable) -> Exported:
     packed, _, sign = _factored(x)
     pivots = _diagonal(packed)
     return [y.cast_to(x.dtype) for y in (sign * Sign()(pivots).prod(-1), log(abs(pivots)).sum(-1))]
 
 
-@form(SolveMatrices)
-def solve(op: SolveMatrices, a: SDVariable, b: SDVariable) -> Form:
+@exporter(SolveMatrices)
+def solve(op: SolveMatrices, a: SDVariable, b: SDVariable) -> Exported:
     dtype = a.dtype
     a, b = _widened(a), _widened(b)
     b = b.broadcast_to((a.sum(-1, True) + b).sizes)
@@ -59,8 +59,8 @@ def solve(op: SolveMatrices, a: SDVariable, b: SDVariable) -> Form:
     return _substituted(packed, b, is_lower=False).cast_to(dtype)
 
 
-@form(Cholesky)
-def cholesky(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(Cholesky)
+def cholesky(op: DynamicCustomOp, x: SDVariable) -> Exported:
     def step(k: SDVariable, m: SDVariable) -> list[SDVariable]:
         rows, columns = positions_along(m, -2), positions_along(m, -1)
         pivot = _row(_column(m, k), k)

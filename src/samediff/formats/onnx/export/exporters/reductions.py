@@ -6,9 +6,9 @@ import numpy as np
 
 from samediff.core.dtypes import BOOL, INT32, INT64, UINT64, extremes, is_float
 from samediff.formats.onnx.export.native import (
-    Form,
+    Exported,
     Onnx,
-    form,
+    exporter,
     native_producer,
     opset_of,
     with_control_flow,
@@ -34,8 +34,8 @@ def in_signed_order(x: SDVariable) -> SDVariable:
     return (x + _HALF_RANGE).cast_to(INT64) if x.dtype == UINT64 else x
 
 
-@form(reductions.ReduceSum)
-def total(op: reductions.ReduceSum, x: SDVariable) -> Form:
+@exporter(reductions.ReduceSum)
+def total(op: reductions.ReduceSum, x: SDVariable) -> Exported:
     """ONNX Runtime adds integers in float64, which rounds large ones, and saturates."""
     if is_float(x.dtype) or x.tensor_type.known is not None:
         return reduce(op, x)
@@ -56,8 +56,8 @@ def total(op: reductions.ReduceSum, x: SDVariable) -> Form:
     return sums.expand_dims(axes) if op.keepdims else sums
 
 
-@form(reductions.ReduceProd)
-def product(op: reductions.ReduceProd, x: SDVariable) -> Form:
+@exporter(reductions.ReduceProd)
+def product(op: reductions.ReduceProd, x: SDVariable) -> Exported:
     """ONNX Runtime multiplies integers in float64 too, which is exact for sizes."""
     if is_float(x.dtype) or x.tensor_type.known is not None or native_producer(x, "Shape"):
         return reduce(op, x)
@@ -82,8 +82,8 @@ def _halved_to_one_row(x: SDVariable) -> list[SDVariable]:
     return build_while(x.graph.literal(True), [x], step)
 
 
-@form(reductions.ReduceMax, reductions.ReduceMin)
-def extremum(op: reductions.ReduceExtremum, x: SDVariable) -> Form:
+@exporter(reductions.ReduceMax, reductions.ReduceMin)
+def extremum(op: reductions.ReduceExtremum, x: SDVariable) -> Exported:
     plain = reduce(op, x)
     if not is_float(x.dtype) or not isinstance(plain, Onnx):
         return plain
@@ -96,7 +96,7 @@ def is_nan(x: SDVariable) -> SDVariable:
     return Onnx("IsNaN", x).like(x, BOOL)
 
 
-def reduce(op: reductions.AlongAxes, x: SDVariable) -> Form:
+def reduce(op: reductions.AlongAxes, x: SDVariable) -> Exported:
     if x.dtype == UINT64 and isinstance(op, reductions.ReduceExtremum):
         return op(in_signed_order(x)).cast_to(UINT64) + _HALF_RANGE
     if x.dtype.name in _NARROW and isinstance(op, reductions.ReduceExtremum):
@@ -108,13 +108,13 @@ def reduce(op: reductions.AlongAxes, x: SDVariable) -> Form:
     return x if axes == () else Onnx(type(op).__name__, x, axes=axes, keepdims=op.keepdims)
 
 
-@form(reductions.ReduceMean)
-def mean(op: reductions.ReduceMean, x: SDVariable) -> Form:
+@exporter(reductions.ReduceMean)
+def mean(op: reductions.ReduceMean, x: SDVariable) -> Exported:
     return reduce(op, x) if is_float(x.dtype) and 0 not in (x.shape or ()) else None
 
 
-@form(reductions.ArgMax, reductions.ArgMin)
-def arg_extremum(op: reductions.ArgExtremum, x: SDVariable) -> Form:
+@exporter(reductions.ArgMax, reductions.ArgMin)
+def arg_extremum(op: reductions.ArgExtremum, x: SDVariable) -> Exported:
     if op.axis is None:
         return None
     axis = op.axis if x.shape is None else op.axis % x.ndim
@@ -126,13 +126,13 @@ def arg_extremum(op: reductions.ArgExtremum, x: SDVariable) -> Form:
     return Onnx(type(op).__name__, x, axis=axis, keepdims=op.keepdims, select_last_index=last)
 
 
-@form(reductions.CumSum)
-def cumsum(op: reductions.CumSum, x: SDVariable) -> Form:
+@exporter(reductions.CumSum)
+def cumsum(op: reductions.CumSum, x: SDVariable) -> Exported:
     return Onnx("CumSum", x, np.int64(op.axis), exclusive=op.exclusive, reverse=op.reverse)
 
 
-@form(reductions.CumProd)
-def cumprod(op: reductions.CumProd, x: SDVariable) -> Form:
+@exporter(reductions.CumProd)
+def cumprod(op: reductions.CumProd, x: SDVariable) -> Exported:
     size = x.dims[op.axis]
     if opset_of(x.graph) >= 26 or not isinstance(size, int):
         return Onnx("CumProd", x, np.int64(op.axis), exclusive=op.exclusive, reverse=op.reverse)
@@ -147,8 +147,8 @@ def cumprod(op: reductions.CumProd, x: SDVariable) -> Form:
     return total
 
 
-@form(MatMul)
-def matmul(op: MatMul, a: SDVariable, b: SDVariable) -> Form:
+@exporter(MatMul)
+def matmul(op: MatMul, a: SDVariable, b: SDVariable) -> Exported:
     if op.transpose_result or 0 in (a.shape or ()) + (b.shape or ()):
         return None
     a = move_axis(a, -1, -2) if op.transpose_a and a.ndim > 1 else a
@@ -156,8 +156,8 @@ def matmul(op: MatMul, a: SDVariable, b: SDVariable) -> Form:
     return Onnx("MatMul", a, b)
 
 
-@form(Contract)
-def contract(op: Contract, a: SDVariable, b: SDVariable) -> Form:
+@exporter(Contract)
+def contract(op: Contract, a: SDVariable, b: SDVariable) -> Exported:
     split, end = op.batch_axes, a.ndim - op.summed_axes
     batch, rows, summed = a.sizes[:split], a.sizes[split:end], a.sizes[end:]
     columns = b.sizes[split + op.summed_axes :]

@@ -1,5 +1,5 @@
 """The layers that runtimes have fast kernels for. Where one would be refused or computed wrongly,
-its form declines, and the layer is spelled out."""
+its exporter declines, and the layer is spelled out."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from samediff.core.dtypes import is_float
-from samediff.formats.onnx.export.forms.reductions import is_nan
-from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.formats.onnx.export.exporters.reductions import is_nan
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims
 from samediff.ops.nn.convolution import Convolution, ConvolutionTranspose, Convolving
@@ -22,20 +22,20 @@ from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.primitives.windows import Padding, Windows, place_windows
 
 
-@form(Linear)
-def linear(op: Linear, x: SDVariable, w: SDVariable, bias: SDVariable | None = None) -> Form:
+@exporter(Linear)
+def linear(op: Linear, x: SDVariable, w: SDVariable, bias: SDVariable | None = None) -> Exported:
     if x.shape is not None or w.ndim != 2:
         return None
     return x @ w if bias is None else BiasAdd()(x @ w, bias)
 
 
-@form(BiasAdd)
-def bias_add(op: BiasAdd, x: SDVariable, bias: SDVariable) -> Form:
+@exporter(BiasAdd)
+def bias_add(op: BiasAdd, x: SDVariable, bias: SDVariable) -> Exported:
     return x + bias if x.shape is None and bias.ndim == 1 and not op.nchw else None
 
 
-@form(LocalResponseNormalization)
-def lrn(op: LocalResponseNormalization, x: SDVariable) -> Form:
+@exporter(LocalResponseNormalization)
+def lrn(op: LocalResponseNormalization, x: SDVariable) -> Exported:
     if op.even or x.ndim != 4 or min(op.alpha, op.beta, op.bias) <= 0:
         return None
     size, images = 2 * op.depth + 1, move_axis(x, op.axis, 1)
@@ -43,8 +43,8 @@ def lrn(op: LocalResponseNormalization, x: SDVariable) -> Form:
     return move_axis(result.like(images), 1, op.axis)
 
 
-@form(MaxPool, AveragePool)
-def pool(op: Pool, x: SDVariable) -> Form:
+@exporter(MaxPool, AveragePool)
+def pool(op: Pool, x: SDVariable) -> Exported:
     if op.channels_last:
         return move_axis(op.replace(channels_last=False)(move_axis(x, -1, 1)), 1, -1)
     windows = op.windows(x)
@@ -73,10 +73,10 @@ def pool(op: Pool, x: SDVariable) -> Form:
     return where(has_nan > 0, np.nan, largest)
 
 
-@form(Convolution)
+@exporter(Convolution)
 def convolution(
     op: Convolution, x: SDVariable, w: SDVariable, bias: SDVariable | None = None
-) -> Form:
+) -> Exported:
     if op.channels_last or op.kernel_first:
         return _in_onnx_layout(op, x, w, bias)
     windows = _windows(op, x, w)
@@ -87,14 +87,14 @@ def convolution(
     return Onnx("Conv", x, w, bias, group=op.groups, **geometry)
 
 
-@form(ConvolutionTranspose)
+@exporter(ConvolutionTranspose)
 def convolution_transpose(
     op: ConvolutionTranspose,
     x: SDVariable,
     w: SDVariable,
     bias: SDVariable | None = None,
     sizes: SDVariable | None = None,
-) -> Form:
+) -> Exported:
     if op.channels_last or op.kernel_first:
         return _in_onnx_layout(op, x, w, bias, sizes)
     rank = x.ndim - 2

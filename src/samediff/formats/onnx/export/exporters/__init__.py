@@ -1,4 +1,4 @@
-"""How each op is said in ONNX. A composite that has no form here is written as its parts."""
+"""How each op is said in ONNX. A composite that has no exporter is written as its parts."""
 
 import importlib
 import pkgutil

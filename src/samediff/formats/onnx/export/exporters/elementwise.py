@@ -20,10 +20,10 @@ from samediff.core.dtypes import (
 from samediff.core.sizes import bounds
 from samediff.formats.onnx.datatypes import dtype_to_onnx
 from samediff.formats.onnx.export.native import (
-    Form,
-    NoFormError,
+    Exported,
+    NotExportableError,
     Onnx,
-    form,
+    exporter,
     opset_of,
     with_control_flow,
 )
@@ -53,13 +53,13 @@ _SAME_MEANING: dict[type[DynamicCustomOp], str] = {
 }
 
 
-@form(*_SAME_MEANING)
-def same_meaning(op: DynamicCustomOp, *inputs: SDVariable) -> Form:
+@exporter(*_SAME_MEANING)
+def same_meaning(op: DynamicCustomOp, *inputs: SDVariable) -> Exported:
     return Onnx(_SAME_MEANING[type(op)], *inputs)
 
 
-@form(arithmetic.Power)
-def power(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(arithmetic.Power)
+def power(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     """ONNX Runtime raises integers in float64, where they round and do not wrap."""
     if is_float(a.dtype):
         return Onnx("Pow", a, b)
@@ -85,8 +85,8 @@ def _by_squaring(a: SDVariable, b: SDVariable) -> list[SDVariable]:
     return [where((b < 0) & abs(a).neq(1), 0, result)]
 
 
-@form(chain_rule.ChainMultiply, chain_rule.ChainDivide)
-def chain_step(op: DynamicCustomOp, grad: SDVariable, other: SDVariable) -> Form:
+@exporter(chain_rule.ChainMultiply, chain_rule.ChainDivide)
+def chain_step(op: DynamicCustomOp, grad: SDVariable, other: SDVariable) -> Exported:
     """Only a NaN is replaced, so that the file's own derivative is right at a zero cotangent."""
     plain = grad * other if isinstance(op, chain_rule.ChainMultiply) else grad / other
     known = other.tensor_type.constant if other.weight is None else None
@@ -95,20 +95,20 @@ def chain_step(op: DynamicCustomOp, grad: SDVariable, other: SDVariable) -> Form
     return where(grad.eq(0) & plain.neq(plain), 0, plain)
 
 
-@form(arithmetic.Floor, arithmetic.Ceil, arithmetic.Round)
-def rounding(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(arithmetic.Floor, arithmetic.Ceil, arithmetic.Round)
+def rounding(op: DynamicCustomOp, x: SDVariable) -> Exported:
     return Onnx(type(op).__name__, x) if is_float(x.dtype) else x
 
 
-@form(arithmetic.Maximum, arithmetic.Minimum)
-def extremum(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(arithmetic.Maximum, arithmetic.Minimum)
+def extremum(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     if opset_of(a.graph) < 8 and (a.shape is None or a.shape != b.shape):
-        raise NoFormError("Max and Min do not broadcast before opset 8", later=True)
+        raise NotExportableError("Max and Min do not broadcast before opset 8", later=True)
     return Onnx("Max" if isinstance(op, arithmetic.Maximum) else "Min", a, b)
 
 
-@form(arithmetic.FloorDivide)
-def floor_divide(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(arithmetic.FloorDivide)
+def floor_divide(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     if is_float(a.dtype):
         # Floor(a / b) would be one too high where the quotient rounds up to a whole number.
         rest, is_below = _float_remainder(a, b)
@@ -123,16 +123,16 @@ def floor_divide(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
     return quotient if divisor is b else where(b.eq(divisor), quotient, a * b)
 
 
-@form(arithmetic.FloorMod)
-def floor_mod(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(arithmetic.FloorMod)
+def floor_mod(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     if not is_float(a.dtype):
         return Onnx("Mod", a, _safe_divisor(b))
     rest, is_below = _float_remainder(a, b)
     return where(is_below, rest + b, rest)
 
 
-@form(arithmetic.TruncateMod)
-def truncate_mod(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(arithmetic.TruncateMod)
+def truncate_mod(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     return Onnx("Mod", a, b, fmod=1) if is_float(a.dtype) else None
 
 
@@ -156,8 +156,8 @@ def _is_at_least(x: SDVariable, least: int) -> bool:
     )
 
 
-@form(logic.Where)
-def select(op: DynamicCustomOp, condition: SDVariable, a: SDVariable, b: SDVariable) -> Form:
+@exporter(logic.Where)
+def select(op: DynamicCustomOp, condition: SDVariable, a: SDVariable, b: SDVariable) -> Exported:
     if (fixed := condition.tensor_type.constant) is not None and fixed.shape == ():
         chosen, other = (a, b) if fixed else (b, a)
         if other.shape == () or (other.shape is not None and other.shape == chosen.shape):
@@ -165,18 +165,18 @@ def select(op: DynamicCustomOp, condition: SDVariable, a: SDVariable, b: SDVaria
     return Onnx("Where", condition, a, b)
 
 
-@form(logic.And, logic.Or, logic.Xor)
-def bitwise(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(logic.And, logic.Or, logic.Xor)
+def bitwise(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     return Onnx(("" if a.dtype == BOOL else "Bitwise") + type(op).__name__, a, b)
 
 
-@form(logic.Not)
-def invert(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(logic.Not)
+def invert(op: DynamicCustomOp, x: SDVariable) -> Exported:
     return Onnx("Not", x) if x.dtype == BOOL else ~np.zeros((), x.dtype) - x
 
 
-@form(logic.ShiftLeft, logic.ShiftRight)
-def shift(op: DynamicCustomOp, a: SDVariable, count: SDVariable) -> Form:
+@exporter(logic.ShiftLeft, logic.ShiftRight)
+def shift(op: DynamicCustomOp, a: SDVariable, count: SDVariable) -> Exported:
     """BitShift takes only unsigned integers, and leaves large counts undefined."""
     is_left = isinstance(op, logic.ShiftLeft)
     if not is_left and a.dtype.kind != "u":
@@ -187,8 +187,8 @@ def shift(op: DynamicCustomOp, a: SDVariable, count: SDVariable) -> Form:
     return (moved.like(bits + count) * (count < 64).cast_to(UINT64)).cast_to(a.dtype)
 
 
-@form(logic.Cast)
-def cast(op: logic.Cast, x: SDVariable) -> Form:
+@exporter(logic.Cast)
+def cast(op: logic.Cast, x: SDVariable) -> Exported:
     if x.dtype == op.dtype:
         return x
     if is_float(x.dtype) and op.dtype.kind in "iu":
@@ -208,15 +208,15 @@ def _saturated(x: SDVariable, dtype: DataType) -> SDVariable:
     return y if is_exact else where(x > high, dtype.type(limits.max), y)
 
 
-@form(logic.Bitcast)
-def bitcast(op: logic.Bitcast, x: SDVariable) -> Form:
+@exporter(logic.Bitcast)
+def bitcast(op: logic.Bitcast, x: SDVariable) -> Exported:
     if x.dtype == op.dtype or {x.dtype.kind, op.dtype.kind} == {"i", "u"}:
         return x.cast_to(op.dtype)
     return Onnx("BitCast", x, to=dtype_to_onnx(op.dtype))
 
 
-@form(transcendental.Expm1)
-def expm1(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(transcendental.Expm1)
+def expm1(op: DynamicCustomOp, x: SDVariable) -> Exported:
     """Kahan's way: the rounding error of the exponential cancels in the quotient."""
     wide = x.cast_to(working_type(x.dtype))
     power = exp(wide)
@@ -224,8 +224,8 @@ def expm1(op: DynamicCustomOp, x: SDVariable) -> Form:
     return where(abs(wide) < 1, near_zero, power - 1).cast_to(x.dtype)
 
 
-@form(transcendental.Log1p)
-def log1p(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(transcendental.Log1p)
+def log1p(op: DynamicCustomOp, x: SDVariable) -> Exported:
     """As `expm1`. The sum is taken in float64, where a runtime's logarithm is exact near 1."""
     wide = x.cast_to(FLOAT64)
     total = 1 + wide
@@ -233,8 +233,8 @@ def log1p(op: DynamicCustomOp, x: SDVariable) -> Form:
     return where(abs(wide) < 1, near_zero, log(total)).cast_to(x.dtype)
 
 
-@form(transcendental.Erf)
-def erf(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(transcendental.Erf)
+def erf(op: DynamicCustomOp, x: SDVariable) -> Exported:
     if x.dtype != FLOAT64:
         return Onnx("Erf", x)
     terms = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
@@ -242,8 +242,8 @@ def erf(op: DynamicCustomOp, x: SDVariable) -> Form:
     return where(abs(x) < 0.5, series, 1 - transcendental.Erfc()(x))
 
 
-@form(transcendental.Erfc)
-def erfc(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(transcendental.Erfc)
+def erfc(op: DynamicCustomOp, x: SDVariable) -> Exported:
     """1 - Erf would lose the tail. exp(x * x) * erfc(x) / t is smooth in t = 2 / (2 + x)."""
     wide = x.cast_to(FLOAT64)
     t = 2 / (2 + abs(wide))
@@ -268,8 +268,8 @@ def _polynomial(terms: list[float], x: SDVariable) -> SDVariable:
     return total
 
 
-@form(transcendental.Atan2)
-def atan2(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(transcendental.Atan2)
+def atan2(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     dtype = a.dtype
     a, b = (x.cast_to(working_type(dtype)) for x in (a, b))
     low, high = arithmetic.minimum(abs(a), abs(b)), arithmetic.maximum(abs(a), abs(b))

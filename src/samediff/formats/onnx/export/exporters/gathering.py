@@ -6,7 +6,13 @@ import numpy as np
 
 from samediff.core.dtypes import BOOL, INT32, INT64
 from samediff.core.types import TensorType
-from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, opset_of
+from samediff.formats.onnx.export.native import (
+    Exported,
+    NotExportableError,
+    Onnx,
+    exporter,
+    opset_of,
+)
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims, dim_product, larger
@@ -26,8 +32,8 @@ _REDUCTIONS = {
 }
 
 
-@form(Gather)
-def gather(op: Gather, x: SDVariable, indices: SDVariable) -> Form:
+@exporter(Gather)
+def gather(op: Gather, x: SDVariable, indices: SDVariable) -> Exported:
     if not op.batch_axes:
         return Onnx("Gather", x, _index_type(indices), axis=op.axis)
     blocks, places = _blocks(op, x, indices)
@@ -36,12 +42,14 @@ def gather(op: Gather, x: SDVariable, indices: SDVariable) -> Form:
     return found.reshape([*x.sizes[:axis], *indices.sizes[op.batch_axes :], *x.sizes[axis + 1 :]])
 
 
-@form(Scatter)
-def scatter(op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable) -> Form:
+@exporter(Scatter)
+def scatter(op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable) -> Exported:
     """Not ScatterND, whose kernel in ONNX Runtime races where an index occurs twice."""
     reduction, least = _REDUCTIONS[op.mode]
     if opset_of(x.graph) < least:
-        raise NoFormError(f"ScatterElements has no such mode before opset {least}", later=True)
+        raise NotExportableError(
+            f"ScatterElements has no such mode before opset {least}", later=True
+        )
     if x.dtype == BOOL and reduction:
         return op(x.cast_to(INT32), indices, updates.cast_to(INT32)).cast_to(BOOL)
     blocks, places = _blocks(op, x, indices)
@@ -64,16 +72,16 @@ def _index_type(indices: SDVariable) -> SDVariable:
     return indices if indices.dtype == INT32 else indices.cast_to(INT64)
 
 
-@form(NonZero)
-def nonzero(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(NonZero)
+def nonzero(op: DynamicCustomOp, x: SDVariable) -> Exported:
     if x.shape == ():
         return op(x.reshape(1))[:, :0]
     kind = TensorType.with_dynamic_dims(INT64, [None if x.shape is None else x.ndim, None])
     return Onnx("NonZero", x.cast_to(BOOL)).giving(x.graph, [kind])[0].permute(1, 0)
 
 
-@form(Unfold)
-def unfold(op: Unfold, x: SDVariable, before: SDVariable, counts: SDVariable) -> Form:
+@exporter(Unfold)
+def unfold(op: Unfold, x: SDVariable, before: SDVariable, counts: SDVariable) -> Exported:
     lengths = as_dims(counts)
     low, high = _margins(op, x, as_dims(before), lengths, [x.dim(axis) for axis in op.axes])
     x = PadConstant(op.fill or 0)(x, low, high)
@@ -82,8 +90,8 @@ def unfold(op: Unfold, x: SDVariable, before: SDVariable, counts: SDVariable) ->
     return x
 
 
-@form(Fold)
-def fold(op: Fold, windows: SDVariable, before: SDVariable, sizes: SDVariable) -> Form:
+@exporter(Fold)
+def fold(op: Fold, windows: SDVariable, before: SDVariable, sizes: SDVariable) -> Exported:
     x, counts = windows, [windows.dim(axis) for axis in op.axes]
     for i, axis in reversed(list(enumerate(op.axes))):
         shape = list(x.sizes[:-1])

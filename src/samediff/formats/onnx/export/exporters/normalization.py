@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from samediff.formats.onnx.export.native import Form, Onnx, form
+from samediff.formats.onnx.export.native import Exported, Onnx, exporter
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.normalization import BatchNorm, InstanceNorm, LayerNorm
 from samediff.ops.primitives.shapes import move_axis
@@ -12,7 +12,7 @@ from samediff.ops.primitives.spread import Spread
 from samediff.ops.widening import widened
 
 
-@form(BatchNorm)
+@exporter(BatchNorm)
 def batch_norm(
     op: BatchNorm,
     x: SDVariable,
@@ -20,7 +20,7 @@ def batch_norm(
     variance: SDVariable,
     gain: SDVariable | None = None,
     bias: SDVariable | None = None,
-) -> Form:
+) -> Exported:
     if len(op.axes) > 1 or x.ndim < 2 or not _share_type(x, mean, variance, gain, bias):
         return None
     images = move_axis(x, op.axes[0], 1)
@@ -30,10 +30,10 @@ def batch_norm(
     return move_axis(y.like(images), 1, op.axes[0])
 
 
-@form(InstanceNorm)
+@exporter(InstanceNorm)
 def instance_norm(
     op: InstanceNorm, x: SDVariable, gain: SDVariable | None = None, bias: SDVariable | None = None
-) -> Form:
+) -> Exported:
     if x.ndim < 3 or not _share_type(x, gain, bias):
         return None
     axis = -1 if op.channels_last else 1
@@ -43,10 +43,10 @@ def instance_norm(
     return move_axis(y.like(images), 1, axis)
 
 
-@form(LayerNorm)
+@exporter(LayerNorm)
 def layer_norm(
     op: LayerNorm, x: SDVariable, gain: SDVariable | None = None, bias: SDVariable | None = None
-) -> Form:
+) -> Exported:
     axes = sorted(op.require_axes(op.axes, x.dims))
     spans_the_end = axes and axes == list(range(axes[0], x.ndim))
     # ONNX takes the statistics in float32, whatever the input is.
@@ -60,8 +60,8 @@ def layer_norm(
     return Onnx("LayerNormalization", x, gain, bias, axis=axes[0], epsilon=op.epsilon)
 
 
-@form(Spread)
-def spread(op: Spread, x: SDVariable) -> Form:
+@exporter(Spread)
+def spread(op: Spread, x: SDVariable) -> Exported:
     """Without float64, which many runtimes lack."""
     return [y.cast_to(x.dtype) for y in op.by_scaling(widened(x))]
 

@@ -14,7 +14,13 @@ import numpy as np
 from samediff.core.dtypes import STRING
 from samediff.core.types import ListType, ValueType
 from samediff.formats.onnx.datatypes import dtype_to_onnx
-from samediff.formats.onnx.export.native import Form, NoFormError, Onnx, form, with_control_flow
+from samediff.formats.onnx.export.native import (
+    Exported,
+    NotExportableError,
+    Onnx,
+    exporter,
+    with_control_flow,
+)
 from samediff.formats.onnx.translations.sequences import moved
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
@@ -34,15 +40,15 @@ from samediff.ops.primitives.shapes import SizeAt, zeros_like
 _NOT_NESTED = "ONNX has no sequences of sequences"
 
 
-@form(EmptyList)
-def empty_list(op: EmptyList) -> Form:
+@exporter(EmptyList)
+def empty_list(op: EmptyList) -> Exported:
     if op.depth > 2:
-        raise NoFormError(_NOT_NESTED)
+        raise NotExportableError(_NOT_NESTED)
     return Onnx("SequenceEmpty", dtype=dtype_to_onnx(op.dtype))
 
 
-@form(Push)
-def push(op: DynamicCustomOp, items: SDVariable, element: SDVariable) -> Form:
+@exporter(Push)
+def push(op: DynamicCustomOp, items: SDVariable, element: SDVariable) -> Exported:
     if not _is_nested(items):
         return Onnx("SequenceInsert", items, element)
 
@@ -53,19 +59,19 @@ def push(op: DynamicCustomOp, items: SDVariable, element: SDVariable) -> Form:
     return Onnx("Identity", *with_control_flow(appended, _flat(items), element))
 
 
-@form(ListLength)
-def list_length(op: DynamicCustomOp, items: SDVariable) -> Form:
+@exporter(ListLength)
+def list_length(op: DynamicCustomOp, items: SDVariable) -> Exported:
     if _is_nested(items):
-        raise NoFormError(_NOT_NESTED)
+        raise NotExportableError(_NOT_NESTED)
     return Onnx("SequenceLength", items)
 
 
-@form(Pop)
-def pop(op: Pop, items: SDVariable, like: SDVariable | None = None) -> Form:
+@exporter(Pop)
+def pop(op: Pop, items: SDVariable, like: SDVariable | None = None) -> Exported:
     kinds = op.infer(items.type, None if like is None else like.type)
     if _is_nested(items):
         if like is not None:
-            raise NoFormError(_NOT_NESTED)
+            raise NotExportableError(_NOT_NESTED)
         return list(map(_retyped, with_control_flow(_popped_list, _flat(items)), kinds))
     if like is not None:
         rest, last = with_control_flow(_popped_or_zeros, items, like)
@@ -74,8 +80,8 @@ def pop(op: Pop, items: SDVariable, like: SDVariable | None = None) -> Form:
     return [*erased.giving(items.graph, kinds[:1]), *at_end.giving(items.graph, kinds[1:])]
 
 
-@form(StackList)
-def stack_list(op: StackList, items: SDVariable, shape: SDVariable | None = None) -> Form:
+@exporter(StackList)
+def stack_list(op: StackList, items: SDVariable, shape: SDVariable | None = None) -> Exported:
     if shape is None:
         return Onnx("ConcatFromSequence", items, axis=0, new_axis=1)
     # An empty sequence cannot be joined, so one more element goes in and is cut off again.
@@ -83,8 +89,8 @@ def stack_list(op: StackList, items: SDVariable, shape: SDVariable | None = None
     return Onnx("Slice", joined, starts=[0], ends=[-1], axes=[0])
 
 
-@form(UnstackList)
-def unstack_list(op: DynamicCustomOp, x: SDVariable) -> Form:
+@exporter(UnstackList)
+def unstack_list(op: DynamicCustomOp, x: SDVariable) -> Exported:
     if x.dtype.name in ("bool", "float16", "float32", "float64", "int32", "int64", "object"):
         return Onnx("SplitToSequence", x, axis=0, keepdims=0)
 
@@ -97,14 +103,14 @@ def unstack_list(op: DynamicCustomOp, x: SDVariable) -> Form:
     return with_control_flow(pushed, x)[1]
 
 
-@form(AddLists)
-def add_lists(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Form:
+@exporter(AddLists)
+def add_lists(op: DynamicCustomOp, a: SDVariable, b: SDVariable) -> Exported:
     for one, other in ((a, b), (b, a)):
         if isinstance(one.type, ListType) and one.type.is_empty:
             return other
 
     if _is_nested(a):
-        raise NoFormError(_NOT_NESTED)
+        raise NotExportableError(_NOT_NESTED)
 
     def both_hold_any(a: SDVariable, b: SDVariable) -> SDVariable:
         return ListLength()(a) * ListLength()(b) > 0
