@@ -34,8 +34,8 @@ from samediff.graph.variable import SDVariable
 class Comparison:
     """The outputs decide whether the models agree. If they do, `divergence` is one that dies out.
 
-    `weights` are those that differ among the ones that the divergence's nodes read. `not_finite` holds
-    each model's first tensor with a NaN or an infinity, if an output differs by those.
+    `weights` are those that differ among the ones that the diverging nodes read. `not_finite`
+    holds each model's first tensor with a NaN or an infinity, if an output differs by those.
     """
 
     outputs: list[Pair]

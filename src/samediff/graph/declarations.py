@@ -16,7 +16,7 @@ ShapeLike: TypeAlias = Sequence[int | str | SizeExpr | None] | None
 
 
 def symbolic_shape(shape: ShapeLike, symbols: dict[str, SizeExpr]) -> Shape | None:
-    """A shape with a symbol for each dynamic dimension. Named ones come from `symbols`, or are added."""
+    """A shape with a symbol for each dynamic dimension. Named ones are kept in `symbols`."""
     if shape is None:
         return None
     if isinstance(shape, str) or not isinstance(shape, Iterable):

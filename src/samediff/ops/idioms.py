@@ -116,7 +116,7 @@ def _softplus(node: Node) -> Idiom | None:
 
 @idiom_ending_in(Atan)
 def _angle(node: Node) -> Idiom | None:
-    """An atan2, up to the half turns that are added afterwards. It has a derivative on the axes too."""
+    """An atan2, up to the half turns added afterwards. It has a gradient on the axes too."""
     match _maker(node.inputs[0], Divide):
         case Node(inputs=[a, b]):
             return Idiom(Atan2(), [a, b], mends_value=False)

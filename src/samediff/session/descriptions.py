@@ -19,7 +19,7 @@ _NO_VERSION = 2**63 - 1  # what ONNX Runtime gives for a model that has none
 
 @dataclass(frozen=True)
 class NodeArg:
-    """A dynamic dimension is its name, or None. A sequence, or a tensor of unknown rank, has shape []."""
+    """A dynamic dimension is its name, or None. A sequence or an unranked tensor has shape []."""
 
     name: str
     type: str

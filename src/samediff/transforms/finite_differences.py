@@ -56,7 +56,7 @@ def require_close_gradients(
             index = list(map(int, np.unravel_index(element, start.shape)))
             raise GradientError(
                 f"the gradient of {x.name!r} at {index} is {found:.9g}, but central differences "
-                f"give {derivative:.9g}. Look at `do_diff`, or for a kink within a step of that point."
+                f"give {derivative:.9g}. Look at `do_diff`, or for a kink within a step of there."
             )
     if x.weight is not None:
         x.value = start

@@ -27,7 +27,7 @@ STEPS = Symbol("loop_steps").size
 
 
 class Count(NamedTuple):
-    """Where some sizes are dynamic, or depend on data, `total` is only that of the other products."""
+    """Where some sizes are dynamic or depend on data, `total` counts only the other products."""
 
     total: Size = 0
     is_partial: bool = False

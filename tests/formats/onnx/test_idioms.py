@@ -1,4 +1,4 @@
-"""Functions that exporters spell out, at the points where their parts overflow or have no derivative."""
+"""Functions that exporters spell out, where their parts overflow or have no derivative."""
 
 import numpy as np
 import onnx.parser

@@ -1,6 +1,6 @@
 """The products of the chain rule, in which a zero cotangent stays zero.
 
-A value that a `where` or a maximum discards may be infinite or NaN, and so may its derivative. A plain
+A value that a `where` or a maximum discards may be infinite or NaN, as may its derivative. A plain
 product would turn the zero that comes back to it into NaN. These are primitives, and no `where` on
 the cotangent, because that would lose the second derivative wherever the cotangent passes zero.
 """

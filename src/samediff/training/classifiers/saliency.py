@@ -35,7 +35,7 @@ _COLOURS = np.array([(40, 10, 110), (150, 30, 120), (235, 80, 40), (255, 180, 20
 
 @dataclass(frozen=True)
 class Saliency:
-    """`gradients` has the chosen logit's largest gradient, up or down, among each pixel's channels."""
+    """`gradients` has the chosen logit's largest absolute gradient among each pixel's channels."""
 
     gradients: Array
     chosen: int
