@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from ops.harness import case, checks, integers, normal, positive
 
-from samediff.ops.quantization import (
+from samediff.ops.nn.quantization import (
     Dequantize,
     FakeQuantize,
     IntegerConvolution,

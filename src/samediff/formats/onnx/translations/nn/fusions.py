@@ -7,10 +7,16 @@ from typing import Any
 from samediff.core.dtypes import FLOAT32, INT32
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import MICROSOFT, equivalent, translation
-from samediff.formats.onnx.translations.layers import gemm, selu
-from samediff.formats.onnx.translations.normalization import layer_normalization, rms_normalization
-from samediff.formats.onnx.translations.quantization import dynamic_quantize, integer_matmul
-from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
+from samediff.formats.onnx.translations.nn.layers import gemm, selu
+from samediff.formats.onnx.translations.nn.normalization import (
+    layer_normalization,
+    rms_normalization,
+)
+from samediff.formats.onnx.translations.nn.windows import CONVOLUTION_ATTRIBUTES, convolution
+from samediff.formats.onnx.translations.quantized.quantization import (
+    dynamic_quantize,
+    integer_matmul,
+)
 from samediff.formats.operands import chosen
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable

@@ -10,8 +10,8 @@ import numpy as np
 from samediff.core.dtypes import BOOL, FLOAT64, INT64, STRING, Array, DataType
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import ML, equivalent
-from samediff.formats.onnx.translations.ml_features import one_of
-from samediff.formats.onnx.translations.ml_models import TRANSFORMS
+from samediff.formats.onnx.translations.ml.features import one_of
+from samediff.formats.onnx.translations.ml.models import TRANSFORMS
 from samediff.formats.onnx.translations.sources import literal_op
 from samediff.formats.operands import Floats, Ints, Strings, chosen, require_among
 from samediff.ops.ml.tree_building import Mode, Tests, Votes, ensemble_of

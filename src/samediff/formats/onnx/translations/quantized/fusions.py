@@ -7,9 +7,13 @@ from typing import Any
 
 from samediff.core.dtypes import FLOAT32
 from samediff.formats.onnx.table import MICROSOFT, translation
-from samediff.formats.onnx.translations.layers import flat_softmax
-from samediff.formats.onnx.translations.quantization import dequantize, integer_matmul, quantize
-from samediff.formats.onnx.translations.windows import average_pool
+from samediff.formats.onnx.translations.nn.layers import flat_softmax
+from samediff.formats.onnx.translations.nn.windows import average_pool
+from samediff.formats.onnx.translations.quantized.quantization import (
+    dequantize,
+    integer_matmul,
+    quantize,
+)
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.activations import LeakyRelu, Sigmoid, Softmax
 from samediff.ops.primitives.slicing import concat

@@ -10,7 +10,7 @@ from samediff.core.checks import may_be_equal, shape_text
 from samediff.core.dtypes import FLOAT32, INT64, STRING, Array
 from samediff.core.errors import ArgumentError, ShapeError
 from samediff.formats.onnx.table import MICROSOFT, ML, equivalent, translation
-from samediff.formats.onnx.translations.ml_features import one_of
+from samediff.formats.onnx.translations.ml.features import one_of
 from samediff.formats.operands import Floats, Ints, Strings, chosen, require_among, require_rank
 from samediff.graph.variable import SDVariable
 from samediff.ops.linalg.linear_systems import Inverse

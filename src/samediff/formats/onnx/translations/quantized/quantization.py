@@ -7,13 +7,10 @@ from typing import Any
 from samediff.core.dtypes import FLOAT32, UINT8, is_float
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
+from samediff.formats.onnx.translations.nn.windows import CONVOLUTION_ATTRIBUTES, convolution
 from samediff.formats.onnx.translations.operands import along
-from samediff.formats.onnx.translations.windows import CONVOLUTION_ATTRIBUTES, convolution
 from samediff.graph.variable import SDVariable
-from samediff.ops.primitives.arithmetic import maximum, minimum
-from samediff.ops.primitives.logic import where
-from samediff.ops.primitives.shapes import stop_gradient
-from samediff.ops.quantization import (
+from samediff.ops.nn.quantization import (
     Dequantize,
     IntegerConvolution,
     IntegerMatMul,
@@ -21,6 +18,9 @@ from samediff.ops.quantization import (
     centred,
     spread,
 )
+from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import stop_gradient
 
 
 @translation("QuantizeLinear")

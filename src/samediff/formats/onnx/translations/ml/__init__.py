@@ -1,0 +1,1 @@
+"""The domain ai.onnx.ml: classical models and their features."""
