@@ -7,8 +7,18 @@ integer operations, since LLVM's own conversions may call functions that the pro
 import numpy as np
 
 from samediff.compiler.ir.buffers import BYTE
+from samediff.compiler.llvm.small_types import SMALL_TYPES
 from samediff.compiler.llvm.values import Value
-from samediff.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DataType
+from samediff.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    DataType,
+    working_type,
+)
 
 _HALF_BITS = np.dtype(np.uint16)
 _REBIAS = 127 - 15  # between the exponents of float32 and float16
@@ -16,14 +26,22 @@ _REBIAS = 127 - 15  # between the exponents of float32 and float16
 
 def is_native(dtype: DataType) -> bool:
     """Whether generated code can hold this type."""
-    return dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64) or dtype.kind in "biu"
+    return dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, *SMALL_TYPES) or dtype.kind in "biu"
+
+
+def register_type(dtype: DataType) -> DataType:
+    return SMALL_TYPES[dtype].register if dtype in SMALL_TYPES else working_type(dtype)
 
 
 def memory_type(dtype: DataType) -> DataType:
+    if dtype in SMALL_TYPES:
+        return BYTE
     return BYTE if dtype == BOOL else _HALF_BITS if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
 def from_memory(stored: Value, dtype: DataType) -> Value:
+    if dtype in SMALL_TYPES:
+        return SMALL_TYPES[dtype].decoded(stored)
     if dtype not in (FLOAT16, BFLOAT16):
         return stored.convert(dtype)
     bits = stored.convert(INT32)
@@ -40,6 +58,8 @@ def from_memory(stored: Value, dtype: DataType) -> Value:
 
 def to_memory(value: Value, dtype: DataType) -> Value:
     """Rounds to the nearest, and halves to even."""
+    if dtype in SMALL_TYPES:
+        return SMALL_TYPES[dtype].encoded(value)
     if dtype not in (FLOAT16, BFLOAT16):
         return value.convert(memory_type(dtype))
     bits = value.bits_as(INT32)
@@ -55,5 +75,5 @@ def to_memory(value: Value, dtype: DataType) -> Value:
 
 
 def rounded(value: Value, dtype: DataType) -> Value:
-    """A result computed in float32, as the narrower `dtype` would hold it."""
-    return from_memory(to_memory(value, dtype), dtype) if dtype in (FLOAT16, BFLOAT16) else value
+    """A result computed in its `register_type`, as the narrower `dtype` would hold it."""
+    return value if register_type(dtype) == dtype else from_memory(to_memory(value, dtype), dtype)

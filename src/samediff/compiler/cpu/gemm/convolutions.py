@@ -9,9 +9,9 @@ import operator
 from samediff.compiler.cpu.gemm.lowering import as_gemm, as_reduction, is_vector_product
 from samediff.compiler.ir.buffers import estimate
 from samediff.compiler.ir.ops import RowMajor, Stored
-from samediff.compiler.llvm.storage import is_native
+from samediff.compiler.llvm.storage import is_native, register_type
 from samediff.compiler.llvm.target import Target
-from samediff.core.dtypes import FLOAT32, working_type
+from samediff.core.dtypes import FLOAT32
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims, smaller
 from samediff.ops.nn.convolution import Convolve, ConvolveWeightGradient, OnWindows
@@ -29,7 +29,7 @@ def lower_to_implicit_gemm(
     target: Target, op: OnWindows, x: SDVariable, b: SDVariable, *geometry: SDVariable
 ) -> SDVariable | None:
     contract, a = op.as_product(x, *geometry)
-    if not is_native(x.dtype) or working_type(x.dtype) != x.dtype:
+    if not is_native(x.dtype) or register_type(x.dtype) != x.dtype:
         return None
     x.graph.infer_node(contract, [a, b], None)  # leaves its checks for the run
     if is_vector_product(contract, b):

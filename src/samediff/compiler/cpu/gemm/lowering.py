@@ -14,9 +14,9 @@ from samediff.compiler.ir.expressions import Load
 from samediff.compiler.ir.indexing import loop_index, loop_symbols
 from samediff.compiler.ir.ops import Gemm, RowMajor
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands, by_size
-from samediff.compiler.llvm.storage import is_native
+from samediff.compiler.llvm.storage import is_native, register_type
 from samediff.compiler.llvm.target import Target
-from samediff.core.dtypes import INT32, working_type
+from samediff.core.dtypes import INT32
 from samediff.core.sizes import product
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import Dim, Node, SDVariable
@@ -64,7 +64,7 @@ def lower_contraction(
     a.graph.infer_node(op, [a, b], None)  # leaves its checks for the run
     if not is_native(a.dtype):
         return None
-    if (wide := working_type(a.dtype)) != a.dtype:
+    if (wide := register_type(a.dtype)) != a.dtype:
         return op(a.cast_to(wide), b.cast_to(wide)).cast_to(a.dtype)
     if is_vector_product(op, b):
         return as_reduction(op, a, b)

@@ -8,17 +8,24 @@ from collections.abc import Callable, Sequence
 from samediff.compiler.ir.expressions import VECTOR_FUNCTIONS
 from samediff.compiler.llvm import vector_math
 from samediff.compiler.llvm.sizes import floor_divide
-from samediff.compiler.llvm.storage import from_memory, memory_type, rounded, to_memory
+from samediff.compiler.llvm.small_types import SMALL_TYPES, SmallInteger
+from samediff.compiler.llvm.storage import (
+    from_memory,
+    memory_type,
+    register_type,
+    rounded,
+    to_memory,
+)
 from samediff.compiler.llvm.values import Value
 from samediff.core.dtypes import (
     BOOL,
     FLOAT16,
     FLOAT32,
     FLOAT64,
+    INT32,
     INT64,
     DataType,
     is_float,
-    working_type,
 )
 from samediff.ops.primitives import arithmetic, chain_rule, logic, spread, transcendental
 from samediff.ops.primitives.elementwise import Elementwise
@@ -76,6 +83,14 @@ def _rounded_to_odd(x: Value) -> Value:
     return ((bits | ((bits & dropped) + dropped)) & ~dropped).bits_as(FLOAT64)
 
 
+def _converted(x: Value, dtype: DataType) -> Value:
+    if x.dtype == FLOAT64 and dtype == FLOAT16:
+        x = _rounded_to_odd(x)
+    elif is_float(x.dtype) and isinstance(SMALL_TYPES.get(dtype), SmallInteger):
+        x = (x.intrinsic("fabs") < 2.0**31).select(x, 0).convert(INT32)  # it wraps, as in ml_dtypes
+    return x.convert(register_type(dtype))
+
+
 def _fits_shift(count: Value) -> Value:
     return (count >= 0) & (count < count.dtype.itemsize * 8)
 
@@ -128,8 +143,7 @@ def apply(op: Elementwise, operands: Sequence[Value], source: DataType, result: 
     if isinstance(op, logic.Bitcast):
         return from_memory(to_memory(x, source).bits_as(memory_type(result)), result)
     if isinstance(op, logic.Cast):
-        is_halved = (source, result) == (FLOAT64, FLOAT16)
-        value = (_rounded_to_odd(x) if is_halved else x).convert(working_type(result))
+        value = _converted(x, result)
     elif type(op) in _OPERATIONS:
         value = _OPERATIONS[type(op)](*operands)
     elif op.c_function in _VECTOR_MATH and x.dtype == FLOAT32:

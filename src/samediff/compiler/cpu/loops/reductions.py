@@ -17,9 +17,9 @@ from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.expressions import Apply, Expr, Load, Reduction, extent, walk
 from samediff.compiler.ir.strides import in_memory_order, index_expressions, main_load
 from samediff.compiler.llvm.builder import Variable
-from samediff.compiler.llvm.storage import rounded
+from samediff.compiler.llvm.storage import register_type, rounded
 from samediff.compiler.llvm.values import Value
-from samediff.core.dtypes import FLOAT32, FLOAT64, working_type
+from samediff.core.dtypes import FLOAT32, FLOAT64
 from samediff.core.sizes import product
 from samediff.ops.primitives.arithmetic import Multiply
 from samediff.ops.primitives.reductions import ReduceMax, ReduceMin, ReduceProd, ReduceSum
@@ -75,13 +75,13 @@ def _reduced(scope: Scope, expr: Reduction) -> Value:
     scope.hoist([expr.body], expr.axes)
     lanes = scope.lanes_of(expr.symbols)
     total = writer.in_each_lane(lanes) if lanes > 1 else writer.across_lanes()
-    return total.convert(working_type(expr.dtype))
+    return total.convert(register_type(expr.dtype))
 
 
 class _Writer:
     def __init__(self, scope: Scope, expr: Reduction) -> None:
         self.scope, self.k, self.expr = scope, scope.k, expr
-        self.count, dtype = product(map(extent, expr.axes)), working_type(expr.dtype)
+        self.count, dtype = product(map(extent, expr.axes)), register_type(expr.dtype)
         is_long = not isinstance(self.count, int) or self.count > _LONGEST_FLOAT32_SUM
         self.is_sum = isinstance(expr.op, ReduceSum)
         self.dtype = FLOAT64 if dtype == FLOAT32 and self.is_sum and is_long else dtype

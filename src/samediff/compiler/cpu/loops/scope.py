@@ -25,9 +25,9 @@ from samediff.compiler.ir.expressions import (
     extent,
     walk,
 )
-from samediff.compiler.llvm.storage import from_memory, to_memory
+from samediff.compiler.llvm.storage import from_memory, register_type, to_memory
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.core.dtypes import INT32, INT64, UINT64, working_type
+from samediff.core.dtypes import INT32, INT64, UINT64
 from samediff.core.sizes import (
     Size,
     Substitution,
@@ -110,7 +110,7 @@ class Scope:
     def _computed(self, expr: Expr) -> Value:
         match expr:
             case Constant(dtype, number):
-                return self.k.constant(number, working_type(dtype))
+                return self.k.constant(number, register_type(dtype))
             case SizeValue(dtype, size):
                 return self._size(size).convert(dtype)
             case Store(dtype, buffer, offset, values):
@@ -316,7 +316,7 @@ class Scope:
         inside = (index >= 0) & (index < size)
         with self.k.when((~inside & self.mask if self.mask else ~inside).any()):
             self.k.fail()
-        zero = self.k.constant(0, working_type(expr.dtype))
+        zero = self.k.constant(0, register_type(expr.dtype))
         return self.inside({expr.symbol: index})._where([inside], expr.body, zero)
 
 
