@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -39,6 +40,7 @@ class RewritingGraph(Graph):
         super().__init__()
         self.rules = tuple(rules)
         self._results: dict[tuple[DynamicCustomOp, tuple[SDVariable, ...]], Node] = {}
+        self._composites: dict[SDVariable, list[Node]] = defaultdict(list)
 
     def add_node(
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None = None, **_: Any
@@ -48,6 +50,8 @@ class RewritingGraph(Graph):
         if key not in self._results:
             outputs = tuple(map(self.settled, self._rewritten(*key)))
             self._results[key] = Node(op, key[1], outputs, op.op_name, self, self.mark())
+            if isinstance(op, CompositeOp) and len(outputs) == 1:
+                self._composites[outputs[0]].append(self._results[key])
         return self._results[key]
 
     def add_as_is(self, op: DynamicCustomOp, inputs: Sequence[SDVariable]) -> Sequence[SDVariable]:
@@ -77,3 +81,9 @@ class RewritingGraph(Graph):
         except NotKnownYetError:
             return self.add_as_is(op, inputs)
         return definition.inline(self, inputs)
+
+
+def composite_behind(x: SDVariable, kind: type[CompositeOp]) -> Node | None:
+    """The node of that kind whose result `x` is. A rule sees it although it was taken apart."""
+    nodes = x.graph._composites.get(x, ()) if isinstance(x.graph, RewritingGraph) else ()
+    return next((node for node in nodes if isinstance(node.op, kind)), None)
