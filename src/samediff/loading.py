@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,8 @@ from samediff.graph.seeds import global_generator_state, seeds_from
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from samediff.formats.onnx.reading import Supply
 
 
 def load(
@@ -48,18 +50,33 @@ def load(
     a SavedModel.
     """
     graph = SameDiff(backend=backend, threads=threads, precision=precision, device=device)
-    selection = {
-        "outputs": _checked_outputs(outputs),
-        "shapes": _checked_shapes(shapes),
-        "trust_shapes": trust_shapes,
-    }
-    with making_room_for(graph), unpacking(), seeds_from(global_generator_state):
+    fill(
+        graph,
+        source,
+        _checked_outputs(outputs),
+        signature,
+        shapes=_checked_shapes(shapes),
+        trust_shapes=trust_shapes,
+    )
+    return graph
+
+
+def fill(
+    graph: SameDiff,
+    source: str | os.PathLike[str] | ModelProto,
+    outputs: Sequence[str] | None = None,
+    signature: str | None = None,
+    supply: Supply | None = None,
+    seeds: Callable[[], bytes] = global_generator_state,
+    **shaping: Any,
+) -> None:
+    """Read a model into an empty graph. `seeds` decides those that its random ops lack."""
+    with making_room_for(graph), unpacking(), seeds_from(seeds):
         if _is_model_proto(source):
-            _importer(Format.ONNX, signature)(graph, source, **selection)
+            _importer(Format.ONNX, signature, supply)(graph, source, outputs, **shaping)
         else:
             with _opening(source) as path:
-                _importer(recognise(path), signature)(graph, path, **selection)
-    return graph
+                _importer(recognise(path), signature, supply)(graph, path, outputs, **shaping)
 
 
 def load_array(source: str | os.PathLike[str]) -> Array:
@@ -70,8 +87,10 @@ def load_array(source: str | os.PathLike[str]) -> Array:
         return read_array(path.read_bytes())
 
 
-def _importer(format: Format, signature: str | None) -> Any:
+def _importer(format: Format, signature: str | None, supply: Supply | None) -> Any:
     """The function that fills a graph. Each format's libraries load on its first use."""
+    if supply is not None and format is not Format.ONNX:
+        raise ArgumentError("only an ONNX model has initializers to replace. Convert it first.")
     if format is Format.TENSORFLOW:
         from samediff.formats.tensorflow.importing import import_tensorflow
 
@@ -81,7 +100,7 @@ def _importer(format: Format, signature: str | None) -> Any:
     if format is Format.ONNX:
         from samediff.formats.onnx.importing import import_onnx
 
-        return import_onnx
+        return functools.partial(import_onnx, supply=supply)
     return SameDiff._load_nd4j if format is Format.ND4J else SameDiff._load_archive
 
 

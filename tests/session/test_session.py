@@ -3,21 +3,15 @@
 import concurrent.futures
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
+from session.models import X, model
 from training.onnx_models import classifier
 from training.tensorflow_models import frozen_classifier
 
 import samediff
 
-X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 PICTURES = np.random.default_rng(0).standard_normal((4, 3, 8, 8), np.float32)
-
-
-def model(text, header=""):
-    opsets = 'opset_import: ["" : 18]'
-    return onnx.parser.parse_model(f"<ir_version: 8, {opsets}{header}> {text}").SerializeToString()
 
 
 TWO = model(

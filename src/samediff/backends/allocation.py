@@ -7,8 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array, DataType
@@ -99,3 +101,19 @@ def array_at(address: int, shape: tuple[int, ...], dtype: DataType) -> Array:
         return empty(shape, dtype)
     interface = {"data": (address, False), "shape": shape, "typestr": f"V{dtype.itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+
+
+def unshared(arrays: Sequence[Array | None], feeds: Sequence[Any]) -> list[Array | None]:
+    """`arrays`, with None for each that may share memory with a feed or with another of them."""
+    spans = sorted(
+        (*byte_bounds(array), i)
+        for i, array in enumerate((*arrays, *feeds))
+        if isinstance(array, np.ndarray) and array.size
+    )
+    shared, reach, furthest = set(), 0, -1
+    for start, end, i in spans:
+        if start < reach:
+            shared |= {i, furthest}
+        if end > reach:
+            reach, furthest = end, i
+    return [None if i in shared else array for i, array in enumerate(arrays)]

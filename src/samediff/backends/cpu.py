@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from samediff.backends.allocation import Recycler
+from samediff.backends.allocation import Recycler, unshared
 from samediff.backends.diagnosis import Diagnosis
 from samediff.backends.feeds import checked_values
 from samediff.backends.loaded import DENSE, EDITED, Loaded
@@ -49,6 +49,7 @@ class Call(NamedTuple):
     sizes: list[int]
     # Each makes an array for an output.
     makers: list[Callable[[], Array]]
+    shapes: list[tuple[int, ...]]
 
 
 class CompiledExecutable:
@@ -67,15 +68,21 @@ class CompiledExecutable:
         # They compute the values that a diagnosis has asked for.
         self._parts: dict[Hashable, CompiledExecutable] = {}
         self._recyclers: defaultdict[int, Recycler] = defaultdict(Recycler)
+        # The workspace of the last timed run.
+        self._tracing: dict[Loaded, Workspace] = {}
 
     def __call__(
-        self, values: Sequence[Any], run_number: int, workspace: Workspace | None = None
+        self,
+        values: Sequence[Any],
+        run_number: int,
+        workspace: Workspace | None = None,
+        call: Call | None = None,
     ) -> list[Any]:
-        call = self._calls.get(tuple(map(_signature, values)))
+        call = call or self._calls.get(tuple(map(_signature, values)))
         if call is None:
             values = checked_values(self.task.inputs, values)
             call = self._call_for(values, run_number)
-        loaded, sizes, makers = call
+        loaded, sizes, makers, _ = call
         outputs = [*map(operator.call, makers)]
         if self._changing:
             status = loaded.update(values, sizes, outputs, run_number, workspace)
@@ -88,18 +95,56 @@ class CompiledExecutable:
             self._raise_cause(values, run_number)
         return outputs
 
+    def run_into(
+        self,
+        values: Sequence[Any],
+        run_number: int,
+        destinations: Sequence[Array | None],
+        on_timed: Callable[[Plan], None] | None = None,
+    ) -> list[Any]:
+        """A call that changes no weight, and whose kernels write to the caller's own arrays.
+
+        An output is a new array if its destination is None, does not fit, or overlaps a feed or
+        another. `on_timed` is told how long each step took.
+        """
+        if (call := self._calls.get(tuple(map(_signature, values)))) is None:
+            values = checked_values(self.task.inputs, values)
+            call = self._call_for(values, run_number)
+        program, makers = call.loaded.program, list(call.makers)
+        given = dict(zip(program.outputs, unshared(destinations, values)))
+        for i, (y, shape) in enumerate(zip(program.allocated, call.shapes)):
+            if (array := given.get(y)) is not None and _signature(array) == (shape, y.dtype, DENSE):
+                makers[i] = functools.partial(np.asarray, array)
+        call = call._replace(makers=makers)
+        if on_timed is None:
+            return self(values, run_number, None, call)
+        workspace = self._tracing.pop(call.loaded, None) or self._traced(call, values, run_number)
+        workspace.trace, start = [], time.perf_counter()
+        outputs = self(values, run_number, workspace, call)
+        on_timed(self._plan(call, [(start, workspace.trace)]))
+        self._tracing = {call.loaded: workspace}
+        return outputs
+
     def explain(self, values: Sequence[Any], run_number: int) -> Plan:
         values = checked_values(self.task.inputs, values)
         call = self._call_for(values, run_number)
-        workspace = call.loaded.workspace()
-        self(values, run_number, workspace)
-        workspace.frame[cells.IS_TRACING] = 1
+        workspace = self._traced(call, values, run_number)
         traces: list[tuple[float, Trace]] = []
         end = time.perf_counter() + 0.5
         while len(traces) < 3 or (len(traces) < 25 and time.perf_counter() < end):
             workspace.trace, start = [], time.perf_counter()
             self(values, run_number, workspace)
             traces.append((start, workspace.trace))
+        return self._plan(call, traces)
+
+    def _traced(self, call: Call, values: Sequence[Any], run_number: int) -> Workspace:
+        """It has had one run, so that packing weights and finding memory count for no kernel."""
+        workspace = call.loaded.workspace()
+        self(values, run_number, workspace)
+        workspace.frame[cells.IS_TRACING] = 1
+        return workspace
+
+    def _plan(self, call: Call, traces: Sequence[tuple[float, Trace]]) -> Plan:
         sizes = Substitution(dict(zip(call.loaded.program.symbols, call.sizes)))
         return plan_from(call.loaded.program, traces, sizes, self._threads)
 
@@ -124,11 +169,10 @@ class CompiledExecutable:
                 return self._call_for(values, run_number)
         actual = Substitution(dict(zip(loaded.program.symbols, sizes.values())))
         # A size below zero comes of feeds that do not fit, which the run itself will refuse.
-        makers = [
-            self._recyclers[i].maker(tuple(max(cast(int, actual(n)), 0) for n in y.shape), y.dtype)
-            for i, y in enumerate(loaded.program.allocated)
-        ]
-        call = Call(loaded, list(sizes.values()), makers)
+        allocated = loaded.program.allocated
+        shapes = [tuple(max(cast(int, actual(n)), 0) for n in y.shape) for y in allocated]
+        makers = [self._recyclers[i].maker(shapes[i], y.dtype) for i, y in enumerate(allocated)]
+        call = Call(loaded, list(sizes.values()), makers, shapes)
         if not pinned and None not in (signature := tuple(map(_signature, values))):
             _remember(self._calls, signature, call, _MOST_SHAPES)
         return call

@@ -24,6 +24,7 @@ from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import Substitution, as_symbol, symbols_in
+from samediff.core.stopping import stop_if_asked
 from samediff.graph.evaluation import Run, evaluate_op, running
 
 
@@ -84,6 +85,8 @@ class Workspace:
         elif request == cells.GROW_HEAP:
             chunk = self._heap.next_chunk(self.frame[cells.AMOUNT])
             self.frame[cells.HEAP_NEXT], self.frame[cells.HEAP_END] = chunk
+        elif request == cells.CHECK:
+            stop_if_asked()
         elif request == cells.STRAY_ACCESS:
             raise self._driver.stray_access(detail, self.frame)
         elif request == cells.KERNEL_DONE:

@@ -14,6 +14,7 @@ from samediff.cli.converting import convert
 from samediff.cli.demo import demo
 from samediff.cli.diffing import diff
 from samediff.cli.evaluating import evaluate
+from samediff.cli.executing import execute
 from samediff.cli.exit_status import STATUSES, exiting
 from samediff.cli.finetuning import finetune
 from samediff.cli.inspecting import inspect
@@ -69,6 +70,11 @@ _COMMANDS: dict[Callable[..., int | None], list[str]] = {
 }
 for _command, _examples in _COMMANDS.items():
     app.command(epilog=examples(*_examples))(exiting(_command, 2 if _command is diff else 1))
+app.command(
+    "exec",
+    epilog=examples("exec app.py --port 8000", "exec -m piper --model voice.onnx"),
+    context_settings={"allow_interspersed_args": False},  # what follows the script is its own
+)(exiting(execute))
 
 
 def _show_version(is_asked: bool) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from samediff.graph.inference import located
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
 from samediff.ops.primitives.slicing import Concat
+
+if TYPE_CHECKING:
+    from samediff.backends.cpu import CompiledExecutable
 
 References = Reference | Iterable[Reference]
 
@@ -61,11 +64,7 @@ class Runner(Part):
         version = self._graph.version
 
         def run() -> dict[str, Array]:
-            # A new node can change the default outputs, although it is no edit.
-            key = (self._graph.latest_position if wanted is None else wanted, *feeds)
-            names, executable, keys = self.programs.shortcut(
-                key, partial(self._call, feeds, wanted)
-            )
+            names, executable, keys = self.call_for(feeds, wanted)
             results = executable([feeds[key] for key in keys], next(self.run_numbers))
             return dict(zip(names, results))
 
@@ -76,6 +75,26 @@ class Runner(Part):
                 raise
         with self.lock.held():
             return run()
+
+    def compute_into(
+        self,
+        feeds: Feeds,
+        names: Sequence[str],
+        destinations: Mapping[str, Array],
+        on_timed: Callable[[Plan], None] | None,
+    ) -> dict[str, Any]:
+        """`compute` by `CompiledExecutable.run_into`, and so on that back end only."""
+        _, executable, keys = self.call_for(feeds, tuple(names))
+        values, number = [feeds[key] for key in keys], next(self.run_numbers)
+        run = cast("CompiledExecutable", executable).run_into
+        return dict(zip(names, run(values, number, [*map(destinations.get, names)], on_timed)))
+
+    def call_for(
+        self, feeds: Feeds, wanted: tuple[Reference, ...] | None
+    ) -> tuple[list[str], Executable, list[Any]]:
+        # A new node can change the default outputs, although it is no edit.
+        key = (self._graph.latest_position if wanted is None else wanted, *feeds)
+        return self.programs.shortcut(key, partial(self._call, feeds, wanted))
 
     def _call(
         self, feeds: Feeds, wanted: Sequence[Reference] | None

@@ -14,6 +14,7 @@ import numpy as np
 from samediff.core.dtypes import STRING, DataType
 from samediff.core.errors import OutOfMemoryError, SameDiffError, ShapeError
 from samediff.core.limits import MOST_AXES, MOST_KNOWN_ELEMENTS
+from samediff.core.stopping import stop_if_asked
 from samediff.core.types import TensorType, ValueType, type_of
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def running(run: Run) -> Iterator[None]:
 
 def evaluate_op(op: DynamicCustomOp, inputs: Sequence[Any], name: str | None = None) -> list[Any]:
     """The outputs of one op, with the checks that inference makes when a node is added."""
+    stop_if_asked()
     try:
         expected = _expected(op, inputs)
         results = _reference(op, inputs)

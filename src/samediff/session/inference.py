@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from samediff.backends.feeds import require_mapping
-from samediff.core.errors import ArgumentError, FileError, quoted
-from samediff.core.types import OptionalType, TensorType, ValueType
+from samediff.core.dtypes import Array
+from samediff.core.errors import ArgumentError, SameDiffError, UnsupportedError, quoted
+from samediff.core.stopping import StoppedError, stopping_when
+from samediff.core.types import OptionalType
 from samediff.facade.samediff import SameDiff
-from samediff.loading import load
+from samediff.session import errors
+from samediff.session.binding import IOBinding
 from samediff.session.descriptions import (
     ModelMetadata,
     NodeArg,
@@ -22,12 +26,19 @@ from samediff.session.descriptions import (
     described_model,
     described_outputs,
     inputs_with_defaults,
-    size_as_declared,
 )
+from samediff.session.opening import open_model, own_options
 from samediff.session.options import CPU_PROVIDER, RunOptions, SessionOptions
+from samediff.session.profiling import Profile
+from samediff.session.values import OrtValue, held_by
 from samediff.transforms.copying import copy_into
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
+
+# Each has memory of its own, and only one of them has the pool of threads.
+_RUNS_AT_ONCE = 4
+# In ONNX Runtime's words, by which callers tell it from other failures.
+_TERMINATED = "Exiting due to terminate flag being set to true."
 
 
 class InferenceSession:
@@ -45,23 +56,25 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._options = options = SessionOptions() if sess_options is None else sess_options
-        # ONNX Runtime's own options serve too, for a script that changes only this class.
-        if not hasattr(options, "intra_op_num_threads"):
-            raise ArgumentError(
-                f"sess_options cannot be {options!r:.60}. Pass a SessionOptions, and providers=."
-            )
         _check_providers(providers)
+        options = own_options(sess_options)
+        # Other libraries read these three, under ONNX Runtime's names for them.
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = os.fsdecode(path_or_bytes) if is_path else None
+        self._sess_options = options if sess_options is None else sess_options
+        self._providers = [CPU_PROVIDER]
+
         self._threads = options.intra_op_num_threads or None
-        self._graph = graph = load(_source(path_or_bytes), threads=self._threads)
-        if options.optimized_model_filepath:
-            graph.save(options.optimized_model_filepath)
-        if sizes := getattr(options, "_sizes", None):
-            graph.retype({x: _with_sizes(x.type, sizes) for x in graph.inputs})
+        self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
+        with self._timing("model_loading_uri" if is_path else "model_loading_array"):
+            self._graph = graph = open_model(path_or_bytes, sess_options)
+        self._profile_start = self._profile.start_time_ns if self._profile else 0
+        if self._profile:
+            self._late_write = weakref.finalize(self, self._profile.write)
         self._names = [y.name for y in graph.outputs]
         self._absent = dict.fromkeys(x.name for x in graph.inputs if type(x.type) is OptionalType)
         self._with_defaults = inputs_with_defaults(graph)
-        self._needs_every_feed = not (self._absent or self._with_defaults)
+        self._is_plain = not (self._absent or self._with_defaults or self._profile)
         self._overridden: dict[frozenset[str], SameDiff] = {}
 
     def run(
@@ -72,16 +85,83 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs of these names, or all for None. Any inner tensor may be named too."""
         # Small models spend as long here as in their kernels, so the usual call takes few steps.
-        graph, names = self._graph, self._names
-        if not (self._needs_every_feed and type(input_feed) is dict):
-            graph, input_feed = self._completed(require_mapping(input_feed))
-        if not output_names or output_names == names:
-            results = graph.output(input_feed)
-        elif isinstance(output_names, str):
-            raise ArgumentError(f"output_names must be a list, as in [{output_names!r}].")
-        else:
-            results = graph.output(input_feed, names := list(output_names))
+        if not (run_options is None and self._is_plain and type(input_feed) is dict):
+            return self._run(output_names, input_feed, {}, run_options)
+        try:
+            if not output_names or output_names == self._names:
+                results = self._graph.output(input_feed)
+                names = self._names
+            else:
+                results = self._graph.output(input_feed, names := self._wanted(output_names))
+        except SameDiffError as error:
+            raise errors.of_running(error) from None
         return [*results.values()] if len(results) == len(names) else [results[n] for n in names]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """`run`, with each input and output in an `OrtValue`."""
+        return [*map(OrtValue, self._run(output_names, input_dict_ort_values, {}, run_options))]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """`run` on another thread, which then calls `callback(outputs, user_data, error)`.
+
+        `error` is empty, or else a message, and then there are no outputs. A missing feed or an
+        unknown name is raised at once.
+        """
+        try:
+            (graph, feeds), names = self._completed(input_feed), self._wanted(output_names)
+            graph._runner.call_for(feeds, tuple(names))
+        except SameDiffError as error:
+            raise errors.of_running(error) from None
+
+        def run() -> None:
+            try:
+                outputs, message = self._run(names, feeds, {}, run_options), ""
+            except Exception as error:  # whatever it is, the caller is waiting to be told
+                outputs, message = [], str(error) or repr(error)
+            callback(outputs, user_data, message)
+
+        # Asking for the result logs an exception of the callback's, which would else be lost.
+        _background(os.getpid()).submit(run).add_done_callback(Future.result)
+
+    def io_binding(self) -> IOBinding:
+        """A new binding for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Compute the bound outputs from the bound inputs."""
+        if iobinding._session is not self:
+            raise ArgumentError("the binding is another session's. Use this one's io_binding.")
+        try:
+            iobinding._run(functools.partial(self._run, options=run_options))
+        except SameDiffError as error:
+            raise errors.misuse(error) from None
+
+    def end_profiling(self) -> str:
+        """Write the profile, and return its path. That is empty if none is being taken."""
+        if (profile := self._profile) is None:
+            return ""
+        path = profile.write()
+        self._late_write.detach()
+        self._profile = None
+        return path
+
+    def get_profiling_start_time_ns(self) -> int:
+        """Since 1970, or 0 without profiling."""
+        return self._profile_start
 
     def get_inputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each input."""
@@ -101,11 +181,11 @@ class InferenceSession:
 
     def get_session_options(self) -> SessionOptions:
         """The options that it was made with."""
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         """Always the CPU's."""
-        return [CPU_PROVIDER]
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The CPU's provider has none."""
@@ -122,8 +202,61 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """Accepted, and without effect: there is no other provider to fall back on."""
 
-    def _completed(self, feeds: Mapping[str, Any]) -> tuple[SameDiff, dict[str, Any]]:
+    def enable_fallback(self) -> None:
+        """Accepted, and without effect."""
+
+    def _run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        destinations: Mapping[str, Array],
+        options: RunOptions | None,
+    ) -> list[Any]:
+        """A run in full. An output that fits its array among `destinations` may be that array."""
+        profile = self._profile
+        try:
+            (graph, feeds), names = self._completed(input_feed), self._wanted(output_names)
+            with self._timing("model_run"), self._obeying(options):
+                if profile or destinations:
+                    on_timed = profile.add_kernels if profile else None
+                    results = graph._runner.compute_into(feeds, names, destinations, on_timed)
+                else:
+                    results = graph.output(feeds, names)
+        except StoppedError:
+            raise errors.also(SameDiffError(_TERMINATED), errors.Fail) from None
+        except SameDiffError as error:
+            raise errors.of_running(error) from None
+        return [results[name] for name in names]
+
+    def _obeying(self, options: RunOptions | None) -> AbstractContextManager[None]:
+        if options is None:
+            return nullcontext()
+        if not hasattr(options, "terminate"):
+            raise ArgumentError(f"run_options cannot be {options!r:.60}. Pass a RunOptions.")
+        if not isinstance(options, RunOptions) and self._takes_adapters():
+            raise UnsupportedError(
+                "the model takes adapters, and ONNX Runtime's RunOptions do not show whether one "
+                "is active. Use samediff.RunOptions, and feed the adapter's weights by name."
+            )
+        return stopping_when(lambda: options.terminate)
+
+    def _takes_adapters(self) -> bool:
+        """An adapter's weights are inputs whose defaults are empty."""
+        return any(0 in (self._graph[name].shape or ()) for name in self._with_defaults)
+
+    def _timing(self, name: str) -> AbstractContextManager[None]:
+        profile = self._profile
+        return profile.timing(name) if profile else nullcontext()
+
+    def _wanted(self, output_names: Sequence[str] | None) -> list[str]:
+        if output_names and isinstance(output_names, str):
+            error = ArgumentError(f"output_names must be a list, as in [{output_names!r}].")
+            raise errors.also(error, TypeError)
+        return list(output_names or self._names)
+
+    def _completed(self, given: Mapping[str, Any]) -> tuple[SameDiff, dict[str, Any]]:
         """The graph that takes these feeds, and the feeds with None for each optional left out."""
+        feeds = {name: held_by(value) for name, value in require_mapping(given).items()}
         overrides = frozenset(self._with_defaults.keys() & feeds.keys())
         if overrides and overrides not in self._overridden:
             self._overridden[overrides] = self._with_inputs_for(overrides)
@@ -138,16 +271,10 @@ class InferenceSession:
         return copy
 
 
-def _source(model: Any) -> Any:
-    if not isinstance(model, bytes | bytearray | memoryview):
-        return model
-    try:
-        proto = onnx.ModelProto.FromString(bytes(model))
-    except DecodeError:
-        proto = onnx.ModelProto()
-    if not proto.HasField("graph"):
-        raise FileError("the bytes are no ONNX model, or are cut short. Other formats need a path.")
-    return proto
+@functools.cache
+def _background(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork keeps no threads."""
+    return ThreadPoolExecutor(_RUNS_AT_ONCE, "samediff-run")
 
 
 def _check_providers(providers: Providers) -> None:
@@ -155,9 +282,3 @@ def _check_providers(providers: Providers) -> None:
     names = (provider if isinstance(provider, str) else provider[0] for provider in listed)
     if others := [name for name in names if name != CPU_PROVIDER]:
         warnings.warn(f"samediff has no {quoted(others)}, so it runs on the CPU.", stacklevel=3)
-
-
-def _with_sizes(kind: ValueType, sizes: Mapping[Any, int]) -> ValueType:
-    if not isinstance(kind, TensorType) or kind.shape is None:
-        return kind
-    return TensorType(kind.dtype, tuple(sizes.get(size_as_declared(n), n) for n in kind.shape))

@@ -33,7 +33,7 @@ from samediff.formats.onnx.protos import (
     opsets_meant,
     subgraphs_of,
 )
-from samediff.formats.onnx.reading import dense_array, read_model
+from samediff.formats.onnx.reading import Supply, dense_array, read_model
 from samediff.formats.onnx.source import Key, NodeSource, all_tensors, own_tensors
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
@@ -49,9 +49,10 @@ def import_onnx(
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, ShapeLike] | None = None,
     trust_shapes: bool = False,
+    supply: Supply | None = None,
 ) -> None:
     """Fill an empty `graph`. `samediff.load` explains the other arguments."""
-    source, arrays = read_model(model)
+    source, arrays = read_model(model, supply)
     proto = source.model.graph
     names = [x.name for x in proto.input] + initializer_names(proto)
     names += [name for node in proto.node for name in node.output if name]

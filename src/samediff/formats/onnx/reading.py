@@ -7,8 +7,9 @@ import hashlib
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -27,8 +28,13 @@ from samediff.formats.onnx.vetting import require_distinct, require_text, requir
 from samediff.formats.recognition import is_onnx
 from samediff.graph.inference import located
 
+# Given a stored value's name and tensor, the array to use in its place, if there is one.
+Supply: TypeAlias = Callable[[str, TensorProto], Array | None]
 
-def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource, list[Array]]:
+
+def read_model(
+    source: str | os.PathLike[str] | ModelProto, supply: Supply | None = None
+) -> tuple[ModelSource, list[Array]]:
     """The skeleton, and the array of each stored value by number."""
     model, path, raw_data, version = ModelProto(), None, {}, None
     if isinstance(source, ModelProto):
@@ -51,7 +57,8 @@ def read_model(source: str | os.PathLike[str] | ModelProto) -> tuple[ModelSource
         if tensor.data_location == TensorProto.EXTERNAL:
             external.add(len(arrays))
         with located(f"tensor {name!r}"):
-            arrays.append(array_of(tensor, path, raw_data.pop(len(arrays), None)))
+            data, given = raw_data.pop(len(arrays), None), supply(name, tensor) if supply else None
+            arrays.append(array_of(tensor, path, data) if given is None else given)
         make_hollow(tensor, len(arrays) - 1)
         remember_elements(tensor, arrays[-1])
     if path is not None:
@@ -153,18 +160,23 @@ def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None 
 
 
 def _external_data(tensor: TensorProto, model: Path | None) -> bytes:
-    entries = _entries(tensor)
-    location = entries.get("location", "")
+    location, offset, size = place_of_data(tensor)
     if model is None:
         raise FileError(
             f"its data are in the file {location!r}, and a ModelProto has no folder to look in. "
             "Pass the model's path instead."
         )
+    return read_companion(model, location, offset, size)
+
+
+def place_of_data(tensor: TensorProto) -> tuple[str, int, int]:
+    """The name of an external tensor's file, and the offset and size of its data in there."""
+    entries = _entries(tensor)
     try:
         offset, size = int(entries.get("offset", 0)), int(entries.get("length", 0))
     except ValueError:
         raise FileError(f"the place of its data, {entries!r:.200}, is damaged.") from None
-    return read_companion(model, location, offset, size or raw_size(tensor))
+    return entries.get("location", ""), offset, size or raw_size(tensor)
 
 
 def raw_size(tensor: TensorProto) -> int:

@@ -73,17 +73,21 @@ def ask_python(target: Target) -> Function:
     frame = Pointer(k.parameters[0], INT64)
     frame[cells.REQUEST], frame[cells.DETAIL], frame[cells.AMOUNT] = k.parameters[1:]
     with _holding_gil(k, frame):
-        result = k.call("PyObject_CallNoArgs", [frame.of(POINTER)[cells.CALLBACK]], POINTER)
-        with k.when(result.eq(0)):
-            frame[cells.STATUS] = cells.RAISED
-        k.call("Py_DecRef", [result])
+        _call_back(k, frame)
     k.leave(frame[cells.STATUS])
     return k.finish()
 
 
+def _call_back(k: KernelBuilder, frame: Pointer) -> None:
+    result = k.call("PyObject_CallNoArgs", [frame.of(POINTER)[cells.CALLBACK]], POINTER)
+    with k.when(result.eq(0)):
+        frame[cells.STATUS] = cells.RAISED
+    k.call("Py_DecRef", [result])
+
+
 @functools.cache
 def account(target: Target) -> Function:
-    """(frame, work): notes work done, now and then lets Ctrl-C through, and returns the status."""
+    """(frame, work): counts it, now and then asks whether to stop, and returns the status."""
     k = KernelBuilder(target, POINTER, INT64, result=INT64)
     frame = Pointer(k.parameters[0], INT64)
     frame[cells.WORK_DONE] = done = frame[cells.WORK_DONE] + k.parameters[1] + _WORK_PER_LAUNCH
@@ -93,8 +97,12 @@ def account(target: Target) -> Function:
             frame[cells.CHECK_TIME] = now
         passed = now - frame[cells.CHECK_TIME]
         with k.when((passed > _MILLISECONDS_BETWEEN_CHECKS) | (passed < 0)):
-            with _holding_gil(k, frame), k.when(k.call("PyErr_CheckSignals", [], INT32) < 0):
-                frame[cells.STATUS] = cells.RAISED
+            with _holding_gil(k, frame):
+                with k.when(k.call("PyErr_CheckSignals", [], INT32) < 0):
+                    frame[cells.STATUS] = cells.RAISED
+                with k.when(frame[cells.STATUS].eq(0)):
+                    frame[cells.REQUEST] = cells.CHECK
+                    _call_back(k, frame)
             frame[cells.CHECK_TIME] = _milliseconds(k)
     k.leave(frame[cells.STATUS])
     return k.finish()

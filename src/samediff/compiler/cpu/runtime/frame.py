@@ -36,3 +36,4 @@ HOST_STEP = 1  # number DETAIL is due
 KERNEL_DONE = 2  # number DETAIL, when tracing
 GROW_HEAP = 3  # by AMOUNT bytes at least
 STRAY_ACCESS = 4  # kernel number DETAIL has left its buffers, in the checking mode
+CHECK = 5  # whether the run is to stop

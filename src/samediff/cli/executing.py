@@ -1,0 +1,31 @@
+"""`samediff exec`: another program, with samediff in the place of ONNX Runtime."""
+
+import os
+import subprocess
+import sys
+from typing import Annotated
+
+import typer
+
+from samediff.core.errors import FileError
+
+
+def execute(
+    script: Annotated[str, typer.Argument(help="A Python script, or with -m a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own.")] = None,
+    module: Annotated[bool, typer.Option("--module", "-m", help="As in python -m.")] = False,
+) -> int:
+    """Run a Python script in which `import onnxruntime` gives samediff.
+
+    So it does in the Python processes that the script starts. The exit status is the script's.
+    """
+    from samediff.session.replacing import STAND_IN
+
+    if not (module or os.path.exists(script)):
+        raise FileError("there is no such script. For an installed module, pass -m.", script)
+    command = [sys.executable, "-m" if module else "--", script, *(arguments or ())]
+    path = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
+    if os.name == "nt":  # where a process cannot become another
+        return subprocess.call(command, env=environment)
+    return os.execve(sys.executable, command, environment)
