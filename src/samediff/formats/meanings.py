@@ -6,7 +6,11 @@ defaults. An attribute that it does not name is an error.
 
 from __future__ import annotations
 
+import functools
 import inspect
+import operator
+import types
+import typing
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,8 +18,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from samediff.core.errors import ArgumentError, SameDiffError, UnsupportedError
+from samediff.core.errors import (
+    ArgumentError,
+    DataTypeError,
+    FileError,
+    SameDiffError,
+    UnsupportedError,
+)
 from samediff.graph.contract.composite import CompositeOp
+from samediff.graph.variable import SDVariable
+from samediff.ops.control.tensor_arrays import TensorArray
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,36 @@ class Meaning:
             return self.signature.bind(*inputs, **keywords)
         except TypeError as error:
             raise ArgumentError(f"its inputs and attributes do not fit: {error}.") from None
+
+    @cached_property
+    def _annotations(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.function)
+
+    def require_kinds(self, arguments: Mapping[str, Any]) -> None:
+        """Each input and attribute must fit its parameter's annotation; by default, a tensor."""
+        for name, value in arguments.items():
+            if (parameter := self.signature.parameters.get(name)) is None:
+                continue
+            annotation = self._annotations.get(name, SDVariable | None)
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                if not _fits([value], annotation):
+                    raise FileError(f"its attribute {name!r} cannot be {value!r:.60}.")
+            elif not _fits(value if isinstance(value, tuple) else [value], annotation):
+                wanted = "a tensor list" if annotation is TensorArray else "a tensor"
+                found = ", not a tensor array or list" if isinstance(value, TensorArray) else ""
+                raise DataTypeError(f"its input {name!r} must be {wanted}{found}.")
+
+
+def _fits(values: Sequence[Any], annotation: Any) -> bool:
+    """Whether all of `values` are of the annotated type. An int will do for a float."""
+    kind, members = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind in (types.UnionType, typing.Union):
+        return all(any(_fits([value], member) for member in members) for value in values)
+    if kind is tuple:
+        item = functools.reduce(operator.or_, (m for m in members if m is not ...))
+        return all(isinstance(value, tuple) and _fits(value, item) for value in values)
+    wanted = int | float if kind is float else kind
+    return all(issubclass(found, wanted) for found in {*map(type, values)})
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from samediff.core.dtypes import INT64, DataType, as_array
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.dynamic_dimensions.building import Adapt
-from samediff.formats.meanings import translating
+from samediff.formats.meanings import Meaning, translating
 from samediff.formats.nd4j.schema import FlatNode, OpType
 from samediff.graph.contract.arguments import LIST_NAMES, ListName
 from samediff.graph.contract.identity import name_hash
@@ -20,7 +19,6 @@ from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.contract.registry import REGISTRY
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
-from samediff.ops.control.tensor_arrays import TensorArray
 
 # Takes a `OpContext` and then the node's inputs, and gives its output or a sequence of them.
 Translation: TypeAlias = Callable[..., Any]
@@ -29,8 +27,6 @@ F = TypeVar("F", bound=Translation)
 CUSTOM: dict[str, Translation] = {}
 LEGACY: dict[tuple[OpType, int], Translation] = {}
 
-# The parameters of a translation that take tensor arrays. All others take tensors.
-_ARRAY_PARAMETERS = ("handle", "flow")
 _REQUIRED: Any = object()
 _ALL_AXES = 2**31 - 1
 
@@ -94,14 +90,12 @@ class OpContext:
         return None if axes in ((), (_ALL_AXES,)) else axes
 
     def run(self, translation: Translation, inputs: Sequence[Any]) -> list[Any]:
+        meaning = Meaning(translation)
         try:
-            bound = inspect.signature(translation).bind(self, *inputs)
+            _, *arguments = meaning.signature.bind(self, *inputs).arguments.items()
         except TypeError:
             raise UnsupportedError(f"its form with {len(inputs)} inputs is not known.") from None
-        for name, value in bound.arguments.items():
-            values = value if isinstance(value, tuple) else [value]
-            if any(isinstance(x, TensorArray) != (name in _ARRAY_PARAMETERS) for x in values):
-                raise UnsupportedError("it takes a tensor for a tensor array, or the reverse.")
+        meaning.require_kinds(dict(arguments))
         with translating():
             result = translation(self, *inputs)
         for name in ("i_args", "t_args", "b_args"):

@@ -11,26 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from samediff.core.errors import FileError
 from samediff.formats import meanings
-from samediff.graph.subgraph import Subgraph
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
-
-# What an attribute must be, by its annotation. Not every node has a schema to be checked against.
-_KINDS: dict[str, Any] = {"int": int, "float": int | float, "str": str, "Subgraph": Subgraph}
-_ELEMENTS = {"Ints": "int", "Floats": "float", "Strings": "str"}
-_ELEMENTS |= {f"tuple[{name}, ...]": name for name in _KINDS}
-
-
-def _fits(value: Any, annotation: str) -> bool:
-    if annotation in _ELEMENTS:
-        wanted = _KINDS[_ELEMENTS[annotation]]
-        return isinstance(value, tuple) and all(issubclass(k, wanted) for k in {*map(type, value)})
-    return isinstance(value, _KINDS.get(annotation, object))
 
 
 @dataclass(frozen=True)
@@ -54,10 +40,7 @@ class Meaning(meanings.Meaning):
 
     def keywords(self, attributes: Mapping[str, Any], **context: Any) -> dict[str, Any]:
         """The attributes, and as much of the context as the function asks for."""
-        for name in attributes.keys() & self.signature.parameters.keys():
-            annotation = str(self.signature.parameters[name].annotation).removesuffix(" | None")
-            if not _fits(attributes[name], annotation):
-                raise FileError(f"its attribute {name!r} cannot be {attributes[name]!r:.60}.")
+        self.require_kinds(attributes)  # not every node has a schema to be checked against
         asked = {key: value for key, value in context.items() if key in self.signature.parameters}
         return {**attributes, **asked}
 

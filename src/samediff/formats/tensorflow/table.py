@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import types
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 from samediff.core.dtypes import DataType, as_dtype
-from samediff.core.errors import DataTypeError, FileError
 from samediff.formats.meanings import Meaning, translating
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.tensor_arrays import TensorArray
@@ -37,10 +34,6 @@ class OpMeaning(Meaning):
     def output_names(self) -> list[str]:
         return [output.partition("*")[0].partition(":")[0] for output in self.outputs]
 
-    @cached_property
-    def _annotations(self) -> dict[str, Any]:
-        return typing.get_type_hints(self.function)
-
     def output_types(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[DataType]:
         bound = self.bound(inputs, attributes)
         bound.apply_defaults()
@@ -54,32 +47,12 @@ class OpMeaning(Meaning):
         return dtypes
 
     def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
-        for name, value in self.bound(inputs, attributes).arguments.items():
-            self._require_kind(name, value)
+        self.require_kinds(self.bound(inputs, attributes).arguments)
         with translating():
             result = self.function(*inputs, **attributes)
         results = [result] if isinstance(result, SDVariable | TensorArray) else list(result)
         # One function may serve versions of an op that differ in their last outputs.
         return results[: len(self.outputs)] if len(self.outputs) > 1 else results
-
-    def _require_kind(self, name: str, value: Any) -> None:
-        annotation = self._annotations.get(name)
-        if name not in self.attribute_names:
-            items = value if isinstance(value, tuple) else [value]
-            if not all(_is_instance(item, annotation) for item in items):
-                wanted = "a tensor list" if annotation is TensorArray else "a tensor"
-                raise DataTypeError(f"its input {name!r} must be {wanted}.")
-        elif not _is_instance(value, annotation):
-            raise FileError(f"its attribute {name!r} cannot be {value!r:.60}.")
-
-
-def _is_instance(value: object, annotation: Any) -> bool:
-    kind, members = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if kind in (types.UnionType, typing.Union):
-        return any(_is_instance(value, member) for member in members)
-    if kind is tuple and isinstance(value, tuple):
-        return all(_is_instance(item, members[0]) for item in value)
-    return isinstance(value, kind)
 
 
 MEANINGS: dict[str, OpMeaning] = {}
