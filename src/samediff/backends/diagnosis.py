@@ -22,7 +22,7 @@ from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.evaluation import evaluate_op, place_of
 from samediff.graph.graph import nodes_needed_for
 from samediff.graph.inference import infer_types
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.conditional import If
@@ -65,7 +65,7 @@ class Diagnosis:
         nodes = iter(self._nodes)
         lacking: dict[SDVariable, None] = {}
 
-        def apply(step: Step, inputs: list[Sketch]) -> list[Sketch]:
+        def apply(step: SubgraphStep, inputs: list[Sketch]) -> list[Sketch]:
             node = next(nodes)
             try:
                 outputs = _sketch(step, inputs)
@@ -83,7 +83,7 @@ class Diagnosis:
         return list(lacking)
 
 
-def _sketch(step: Step, inputs: Sequence[Sketch]) -> list[Sketch]:
+def _sketch(step: SubgraphStep, inputs: Sequence[Sketch]) -> list[Sketch]:
     try:
         match step.op:
             case If() as op:

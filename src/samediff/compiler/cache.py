@@ -30,7 +30,7 @@ from samediff.compiler.program import Program
 from samediff.core.types import ValueType
 from samediff.graph.contract import registry
 from samediff.graph.editing import weight_type
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.task import Task
 from samediff.graph.variable import Weight
 
@@ -86,8 +86,8 @@ class _Pickler(pickle.Pickler):
         return self._numbers.get(id(x))
 
     def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, Step):  # without its source, which only an exporter reads
-            return Step, (x.op, x.inputs, x.output_count, x.name)
+        if isinstance(x, SubgraphStep):  # without its source, which only an exporter reads
+            return SubgraphStep, (x.op, x.inputs, x.output_count, x.name)
         return NotImplemented
 
 
@@ -98,7 +98,7 @@ class _Outliner(_Pickler):
         if isinstance(x, type | FunctionType):
             if x.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
                 raise pickle.PicklingError(x.__qualname__)
-        elif dataclasses.is_dataclass(x) and not isinstance(x, Step):
+        elif dataclasses.is_dataclass(x) and not isinstance(x, SubgraphStep):
             return type(x), tuple(getattr(x, field.name) for field in dataclasses.fields(x))
         return super().reducer_override(x)
 

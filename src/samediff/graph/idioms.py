@@ -17,7 +17,7 @@ from samediff.core.errors import NotKnownYetError
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.registry import op_named
 from samediff.graph.graph import nodes_needed_for
-from samediff.graph.subgraph import Step
+from samediff.graph.subgraph import SubgraphStep
 from samediff.graph.variable import Node, SDVariable
 
 
@@ -79,7 +79,7 @@ def _unwrapped(node: Node) -> tuple[Node | None, bool]:
     except NotKnownYetError:
         return None, False
 
-    def apply(step: Step, inputs: list[Any]) -> list[Any]:
+    def apply(step: SubgraphStep, inputs: list[Any]) -> list[Any]:
         if _only_converts(step, inputs):
             return inputs[:1]
         given = tuple(itertools.takewhile(lambda x: isinstance(x, SDVariable), inputs))
@@ -92,7 +92,7 @@ def _unwrapped(node: Node) -> tuple[Node | None, bool]:
     return cast(tuple[Node | None, bool], result)
 
 
-def _only_converts(step: Step, inputs: Sequence[Any]) -> bool:
+def _only_converts(step: SubgraphStep, inputs: Sequence[Any]) -> bool:
     """Whether it is a cast to a float, or gives a known number another rank."""
     if step.op.op_name == "reshape" and isinstance(inputs[0], SDVariable):
         known = inputs[0].tensor_type.constant

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Step:
+class SubgraphStep:
     """One op of a subgraph. Values are numbered: first the inputs, then each step's outputs."""
 
     op: DynamicCustomOp
@@ -34,7 +34,7 @@ class Subgraph:
     """A function from values to values. It holds no types: those follow from where it is used."""
 
     input_count: int
-    steps: tuple[Step, ...]
+    steps: tuple[SubgraphStep, ...]
     outputs: tuple[int, ...]
 
     @classmethod
@@ -44,13 +44,15 @@ class Subgraph:
         steps, count = [], len(inputs)
         for node in nodes_needed_for(outputs, given=inputs):
             reads = tuple(numbers[x] for x in node.inputs)
-            steps.append(Step(node.op, reads, len(node.outputs), node.name, node.source))
+            steps.append(SubgraphStep(node.op, reads, len(node.outputs), node.name, node.source))
             for number, y in enumerate(node.outputs, count):
                 numbers.setdefault(y, number)
             count += len(node.outputs)
         return cls(len(inputs), tuple(steps), tuple(numbers[y] for y in outputs))
 
-    def replay(self, inputs: Sequence[Any], apply: Callable[[Step, list[Any]], Any]) -> list[Any]:
+    def replay(
+        self, inputs: Sequence[Any], apply: Callable[[SubgraphStep, list[Any]], Any]
+    ) -> list[Any]:
         """Walk the steps, letting `apply` turn each one's inputs into its outputs."""
         if len(inputs) != self.input_count:
             raise GraphError(f"its body takes {self.input_count} values, not {len(inputs)}.")
@@ -76,10 +78,10 @@ class Subgraph:
         """Joins subgraphs: `function(apply, *inputs)` gives the outputs, where `apply(subgraph,
         inputs)` gives those of a part. All work on the numbers of values.
         """
-        steps: list[Step] = []
+        steps: list[SubgraphStep] = []
         numbers = itertools.count(input_count)
 
-        def add(step: Step, inputs: list[int]) -> list[int]:
+        def add(step: SubgraphStep, inputs: list[int]) -> list[int]:
             steps.append(replace(step, inputs=tuple(inputs)))
             return [next(numbers) for _ in range(step.output_count)]
 

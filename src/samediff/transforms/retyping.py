@@ -15,7 +15,7 @@ from samediff.graph import editing
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.ops.primitives.sources import Literal
 
@@ -102,6 +102,6 @@ def _with_converted(value: Any, changes: Mapping[DataType, DataType], inside: bo
             return value.replace(**{k: _with_converted(v, changes, inside) for k, v in properties})
         case Subgraph():
             return replace(value, steps=_with_converted(value.steps, changes, inside=True))
-        case Step() if (op := _with_converted(value.op, changes, inside)) != value.op:
+        case SubgraphStep() if (op := _with_converted(value.op, changes, inside)) != value.op:
             return replace(value, op=op, source=None)
     return value

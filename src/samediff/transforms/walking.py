@@ -11,7 +11,7 @@ from samediff.core.types import ValueType
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.inference import infer_types
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import While
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 class TypedStep(NamedTuple):
     """A step of a body, with the types that it takes and gives there."""
 
-    step: Step
+    step: SubgraphStep
     inputs: tuple[ValueType, ...]
     outputs: Sequence[ValueType]
 
@@ -41,7 +41,9 @@ class Body(NamedTuple):
     ) -> list[T]:
         """From a fact about each input to one about each output, by `rule` for each step."""
 
-        def apply(step: Step, known: list[tuple[ValueType, T]]) -> list[tuple[ValueType, T]]:
+        def apply(
+            step: SubgraphStep, known: list[tuple[ValueType, T]]
+        ) -> list[tuple[ValueType, T]]:
             kinds = tuple(kind for kind, _ in known)
             typed = TypedStep(step, kinds, infer_types(step.op, kinds))
             return list(zip(typed.outputs, rule(typed, [fact for _, fact in known])))

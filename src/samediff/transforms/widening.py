@@ -26,7 +26,7 @@ from samediff.graph.evaluation import has_ops_inside
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.inference import infer_types
 from samediff.graph.reverse import Gradient
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import If
 from samediff.ops.control.lists import EmptyList
@@ -207,7 +207,7 @@ def _wide_steps(body: Subgraph, inputs: tuple[ValueType, ...]) -> Subgraph | Non
     graph = Graph.scratch()
     parameters, nodes = [graph.add_input(kind) for kind in inputs], []
 
-    def add(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+    def add(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
         try:
             nodes.append(graph.add_node(step.op, xs))
         except (ShapeError, IndexRangeError):  # in a branch that these sizes never take
@@ -241,7 +241,7 @@ def _joined(body: Subgraph, nodes: Sequence[Node]) -> Subgraph:
     def whole(apply: Callable[..., list[int]], *given: int) -> list[int]:
         remaining = iter(forms)
 
-        def add(step: Step, xs: list[int]) -> list[int]:
+        def add(step: SubgraphStep, xs: list[int]) -> list[int]:
             form = next(remaining)
             named = tuple(replace(each, name=step.name) for each in form.steps)
             return apply(replace(form, steps=named), xs)
@@ -252,7 +252,7 @@ def _joined(body: Subgraph, nodes: Sequence[Node]) -> Subgraph:
 
 
 def _single(op: DynamicCustomOp, input_count: int, output_count: int, name: str) -> Subgraph:
-    step = Step(op, tuple(range(input_count)), output_count, name)
+    step = SubgraphStep(op, tuple(range(input_count)), output_count, name)
     return Subgraph(input_count, (step,), tuple(range(input_count, input_count + output_count)))
 
 
@@ -266,13 +266,13 @@ def _narrowing(kinds: Kinds) -> Subgraph:
 
 def _casts(kinds: Kinds, dtypes: Sequence[DataType]) -> Subgraph:
     """Casts each value that is declared 16-bit to its one of `dtypes`, and passes on the others."""
-    steps: list[Step] = []
+    steps: list[SubgraphStep] = []
     outputs = list(range(len(kinds)))
     for number, (kind, dtype) in enumerate(zip(kinds, dtypes)):
         if is_half(kind.dtype):
             outputs[number] = len(kinds) + len(steps)
             op = Cast(dtype) if isinstance(kind, TensorType) else CastContents(dtype)
-            steps.append(Step(op, (number,), 1))
+            steps.append(SubgraphStep(op, (number,), 1))
     return Subgraph(len(kinds), tuple(steps), tuple(outputs))
 
 

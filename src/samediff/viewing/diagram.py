@@ -19,7 +19,7 @@ from samediff.core.text import printable
 from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.graph import Graph
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import ControlFlow
 from samediff.ops.control.loop import While
@@ -207,7 +207,7 @@ class Diagram:
         carried = [graph.add_input(kind, f"state {i}") for i, kind in enumerate(state)]
         shared = {graph.add_input(x.type): x for x in inputs[len(state) :]}
 
-        def add(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+        def add(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
             name = graph.unused_name(step.name) if step.name else None
             return graph.add_node(step.op, xs, name, source=step.source).outputs
 

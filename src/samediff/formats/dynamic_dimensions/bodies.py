@@ -21,7 +21,7 @@ from samediff.formats.dynamic_dimensions.roles import (
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.inference import infer_types, located
-from samediff.graph.subgraph import Step
+from samediff.graph.subgraph import SubgraphStep
 
 # None stands for a value that depends on a loop's state, or comes after a node that does not fit.
 Kinds: TypeAlias = Sequence[ValueType | None]
@@ -57,7 +57,7 @@ class SizesInBodies:
             captured = kinds[len(kinds) - min(count, body.input_count) :]
             body.replay([*[None] * (body.input_count - len(captured)), *captured], self._step)
 
-    def _step(self, step: Step, kinds: Kinds) -> Kinds:
+    def _step(self, step: SubgraphStep, kinds: Kinds) -> Kinds:
         self._enter(step.op, kinds)
         if sizes := self._old_constant(step.op, kinds):
             raise ShapeError(

@@ -46,7 +46,7 @@ from samediff.formats.onnx.vetting import require_assigned_once, require_distinc
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.seeds import seed_or_drawn
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import SDVariable
 from samediff.ops.primitives.sources import Absent
 
@@ -265,12 +265,14 @@ class _Body:
         numbers |= {name: number for number, name in enumerate(self.parameters)}
         steps = []
         if any("" in source.reads for source in self.sources):
-            steps.append(Step(Absent(), (), 1))
+            steps.append(SubgraphStep(Absent(), (), 1))
             numbers[""], count = count, count + 1
         for source in self.sources:
             node, outputs = source.proto, listed(source.proto.output) or [""]
             reads = tuple(numbers[self._key(key)] for key in source.reads)
-            steps.append(Step(source.op, reads, len(outputs), node.name or outputs[-1], source))
+            steps.append(
+                SubgraphStep(source.op, reads, len(outputs), node.name or outputs[-1], source)
+            )
             numbers |= {name: number for number, name in enumerate(outputs, count) if name}
             count += len(outputs)
         results = tuple(numbers[self._key(name)] for name in self.outputs)

@@ -14,7 +14,7 @@ from samediff.core.dtypes import as_dtype, dtype_name
 from samediff.core.errors import ArgumentError, SameDiffError, UnsupportedError
 from samediff.core.limits import require_output_count
 from samediff.graph.contract import registry
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 
 if TYPE_CHECKING:
     from samediff.graph.contract.op import DynamicCustomOp
@@ -81,7 +81,9 @@ def _decoded(data: Any) -> Any:
         case {"dtype": name}:
             return as_dtype(name)
         case {"input_count": input_count, "steps": rows, "outputs": outputs}:
-            steps = (Step(op_from_record(op), tuple(xs), n, name) for op, xs, n, name in rows)
+            steps = (
+                SubgraphStep(op_from_record(op), tuple(xs), n, name) for op, xs, n, name in rows
+            )
             return _well_formed(Subgraph(input_count, tuple(steps), tuple(outputs)))
         case dict():
             raise ValueError(f"the keys {list(data)} describe no property")

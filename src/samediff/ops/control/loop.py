@@ -22,7 +22,7 @@ from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.graph import Graph
 from samediff.graph.relaxation import Shadowed, flattened, inline_with_shadows, paired, shadow_type
 from samediff.graph.reverse import add_gradients, backpropagate, or_zeros, varying_with
-from samediff.graph.subgraph import Step, Subgraph, Trace, trace
+from samediff.graph.subgraph import Subgraph, SubgraphStep, Trace, trace
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import ControlFlow
 from samediff.ops.control.lists import Pop, Push, empty_list_for
@@ -178,7 +178,7 @@ class While(ControlFlow):
         """Add one step to the graph. Each matrix product in it passes through `on_product`."""
         are_products = iter(products_in(self.body))
 
-        def apply(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+        def apply(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
             ys = inputs[0].graph.add_node(step.op, xs, source=step.source).outputs
             return [on_product(ys[0])] if next(are_products) else ys
 

@@ -19,7 +19,7 @@ from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.graph import Graph
 from samediff.graph.inference import infer_types
 from samediff.graph.reverse import Gradient
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import If, build_if
 from samediff.ops.math.randomness import hashed, run_number
@@ -60,7 +60,7 @@ def draws(body: Subgraph, inputs: Sequence[ValueType]) -> bool:
     """Whether `body` may read the run's number. A loop inside it reads that before it starts."""
     found = []
 
-    def apply(step: Step, kinds: list[ValueType]) -> Sequence[ValueType]:
+    def apply(step: SubgraphStep, kinds: list[ValueType]) -> Sequence[ValueType]:
         found.append(_may_draw(step.op, kinds))
         return infer_types(step.op, kinds)
 
@@ -97,7 +97,7 @@ def inline_with_number(
 ) -> list[SDVariable]:
     """Add the steps of `body` to the graph, with `number` in the place of the run's."""
 
-    def apply(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+    def apply(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
         op = step.op
         if not _may_draw(op, [x.type for x in xs]):
             return number.graph.add_node(op, xs, source=step.source).outputs

@@ -15,7 +15,7 @@ from samediff.core.types import ListType, TensorType, ValueType
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import Gradients
 from samediff.graph.graph import Graph
-from samediff.graph.subgraph import Step, Subgraph, Trace
+from samediff.graph.subgraph import Subgraph, SubgraphStep, Trace
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import If
 from samediff.ops.control.lists import Pop, Push, StackList
@@ -79,7 +79,7 @@ def products_in(body: Subgraph) -> list[bool]:
     makers = [at for at, step in enumerate(body.steps) for _ in range(step.output_count)]
     readers = Counter([*body.outputs, *(number for step in body.steps for number in step.inputs)])
 
-    def made_by(kind: type, number: int) -> Step | None:
+    def made_by(kind: type, number: int) -> SubgraphStep | None:
         step = body.steps[makers[number - body.input_count]] if number >= body.input_count else None
         return step if step and isinstance(step.op, kind) else None
 

@@ -130,7 +130,7 @@ class SquaredDifference(CompositeOp):
 
 
 @op_dataclass
-class Step(CompositeOp):
+class Heaviside(CompositeOp):
     """1 where x is above `cutoff`, else 0, in the type of x."""
 
     op_name = "step"

@@ -12,7 +12,7 @@ from samediff.graph.contract.op import DynamicCustomOp, Gradients
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.reverse import Gradient
 from samediff.graph.seeds import reseeded
-from samediff.graph.subgraph import Step
+from samediff.graph.subgraph import SubgraphStep
 from samediff.graph.variable import Node, SDVariable
 
 
@@ -37,7 +37,7 @@ class Reseeded(CompositeOp):
         if not isinstance(self.op, CompositeOp):
             self.refuse(f"it needs a composite, not {self.op!r}.")
 
-        def apply(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+        def apply(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
             # A gradient repeats the op itself, whole, for a `do_diff` that reads its results.
             is_own = _forward(step.op) == _forward(self.op)
             op = self.replace(op=step.op) if is_own else reseeded(step.op, self.seed)

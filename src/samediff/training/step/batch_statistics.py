@@ -10,7 +10,7 @@ from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 from samediff.ops.nn.normalization import BatchNorm, TrackingBatchNorm
 from samediff.ops.primitives.shapes import Identity
@@ -23,7 +23,7 @@ class _Norm(NamedTuple):
     """A node that is a batch norm, or is a file format's op around one."""
 
     body: Subgraph
-    step: Step
+    step: SubgraphStep
     is_tracked: bool
 
     @property
@@ -97,7 +97,7 @@ class TrainingCopy:
             self.copies.update(zip(node.outputs, results))
 
     def _tracking(self, norm: _Norm, inputs: list[SDVariable], name: str) -> Sequence[SDVariable]:
-        def apply(step: Step, xs: list[SDVariable]) -> Sequence[SDVariable]:
+        def apply(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
             if step is not norm.step:
                 return self.graph.add_node(step.op, xs).outputs
             op, stored = step.op, xs[1:3]
@@ -114,7 +114,7 @@ class TrainingCopy:
 
 
 def _norms(outputs: Sequence[SDVariable], config: TrainingConfig) -> dict[Node, _Norm]:
-    def is_tracked(step: Step, source: object) -> bool:
+    def is_tracked(step: SubgraphStep, source: object) -> bool:
         is_asked = isinstance(step.op, TrackingBatchNorm) and source is None
         return isinstance(step.op, BatchNorm | TrackingBatchNorm) and (
             is_asked or config.batch_statistics
@@ -147,7 +147,7 @@ def _body(node: Node) -> Subgraph | None:
     """The node as a subgraph, if it may be or hold a batch norm."""
     if isinstance(node.op, BatchNorm | TrackingBatchNorm):
         count, outputs = len(node.inputs), len(node.outputs)
-        step = Step(node.op, tuple(range(count)), outputs)
+        step = SubgraphStep(node.op, tuple(range(count)), outputs)
         return Subgraph(count, (step,), tuple(range(count, count + outputs)))
     if node.source is None or len(node.inputs) != 5 or not isinstance(node.op, CompositeOp):
         return None

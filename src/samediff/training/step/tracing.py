@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from samediff.backends.feeds import Feeds, checked_values, keys_for
 from samediff.graph.evaluation import Run, running
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
-from samediff.graph.subgraph import Step, Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Node, SDVariable
 from samediff.transforms.widening import wide_form, wide_value
 
@@ -39,7 +39,7 @@ def trace(
     sources = sources_of(outputs)
     nodes: Iterator[Node] = iter(nodes_needed_for(outputs))
 
-    def apply(step: Step, inputs: list[Any]) -> list[Any]:
+    def apply(step: SubgraphStep, inputs: list[Any]) -> list[Any]:
         node = next(nodes)
         if before is not None:
             before(node, inputs)

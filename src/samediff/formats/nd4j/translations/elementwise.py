@@ -195,7 +195,7 @@ _SCALAR_PARAMETERS: dict[int, Translation] = {
     38: lambda context, x: transcendental.Log()(x) / float(np.log(_scalar(context))),
     39: lambda context, x: _floored(context, x, activations.Relu()),
     40: lambda context, x: _floored(context, x, activations.Relu6()),
-    41: lambda context, x: functions.Step(float(_scalar(context)))(x),
+    41: lambda context, x: functions.Heaviside(float(_scalar(context)))(x),
 }
 
 for function, names, scalar_number, pairwise_number in _ARITHMETIC:

@@ -139,7 +139,7 @@ class Functions(Namespace[T]):
 
     def step(self, x: Operand, cutoff: float = 0.0, *, name: str | None = None) -> T:
         """1 where x is above `cutoff`, else 0, in the type of x."""
-        return self._apply(functions.Step(cutoff), x, name=name)
+        return self._apply(functions.Heaviside(cutoff), x, name=name)
 
     def is_nan(self, x: Operand, *, name: str | None = None) -> T:
         """Whether each element is NaN."""
