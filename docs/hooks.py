@@ -10,11 +10,11 @@ from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
 import samediff
-from samediff.formats.onnx import claims, translations  # noqa: F401  (fills the tables)
+from samediff.formats.onnx import overrides, translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.table import equivalent, translation
 from samediff.formats.tensorflow.flattening import FLATTENED_OPS
 from samediff.formats.tensorflow.importing import STRUCTURAL_OPS
-from samediff.formats.tensorflow.table import MEANINGS
+from samediff.formats.tensorflow.table import IMPORTERS
 from samediff.graph.contract.registry import REGISTRY
 from samediff.ops.namespaces.namespace import Namespace
 
@@ -96,16 +96,16 @@ def onnx_coverage():
 
 def onnx_state(domain, name, schema):
     opset = schema.since_version if schema else 1
-    meaning = equivalent.find(domain, name, opset) or translation.find(domain, name, opset)
-    if schema is None or meaning or claims.claimant(domain, name):
+    importer = equivalent.find(domain, name, opset) or translation.find(domain, name, opset)
+    if schema is None or importer or overrides.overriding_class(domain, name):
         return "Yes"
     has_body = schema.has_function or schema.has_context_dependent_function
     return "Through its function body" if has_body else "No"
 
 
 def tensorflow_coverage():
-    claimed = {name for op in REGISTRY.values() for name in op.tensorflow_names}
-    known = {*STRUCTURAL_OPS, *FLATTENED_OPS, *claimed, *MEANINGS}
+    overridden = {name for op in REGISTRY.values() for name in op.tensorflow_names}
+    known = {*STRUCTURAL_OPS, *FLATTENED_OPS, *overridden, *IMPORTERS}
     # The importer's own nodes begin with @.
     names = sorted(name for name in known if name[0] != "@")
     yield "# TensorFlow coverage"

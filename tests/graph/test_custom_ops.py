@@ -49,7 +49,7 @@ def test_a_size_may_depend_on_data(backend):
     assert [result.tolist() for result in results] == [[1, 4, 6, 0.5], [1, 0.75], 4]
 
 
-def test_claimed_onnx_ops_load(backend):
+def test_overridden_onnx_ops_load(backend):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 17, "com.example": 1]>
         model (float[n, 3] x) => (float[n, 3] y) {

@@ -158,7 +158,7 @@ def test_weights_before_a_noisy_op_with_a_rule_are_trained():
     assert w.value == pytest.approx(0.5, abs=0.25)
 
 
-def test_nodes_of_a_claimed_op_differ():
+def test_nodes_of_a_overriding_op_differ():
     graph = samediff.load(parsed("a = test.Drop(x) b = test.Drop(x) y = Sub(a, b)"))
     assert graph.output(ONES)["y"].any()
 

@@ -65,7 +65,7 @@ def test_one_error_lists_every_missing_op():
         samediff.load(parsed(text))
 
 
-def test_a_class_claims_an_op_type():
+def test_a_class_overrides_an_op_type():
     @dataclass(frozen=True)
     class Ramp(samediff.CompositeOp):
         op_name = "test_onnx_ramp"

@@ -270,7 +270,7 @@ def test_refusals(tmp_path, nodes, message):
         load(tmp_path, [placeholder("x"), *nodes], outputs=["y"])
 
 
-def test_a_users_op_claims_a_type(tmp_path, backend):
+def test_a_users_op_overrides_a_type(tmp_path, backend):
     @dataclass(frozen=True)
     class Scale(samediff.CompositeOp):
         op_name = "scale_from_tensorflow"

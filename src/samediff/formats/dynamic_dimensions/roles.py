@@ -6,7 +6,7 @@ from typing import Any
 
 from samediff.core.dtypes import Array
 from samediff.core.types import TensorType
-from samediff.formats.meanings import ForeignOp
+from samediff.formats.importers import ForeignOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable

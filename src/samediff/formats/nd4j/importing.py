@@ -14,7 +14,7 @@ from samediff.formats.declared import Declared
 from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
 from samediff.formats.dynamic_dimensions.change import Types
 from samediff.formats.frames import Value, build_frames
-from samediff.formats.meanings import require_supported
+from samediff.formats.importers import require_supported
 from samediff.formats.nd4j.schema import FlatGraph, FlatNode, FlatVariable, OpType, read_graph
 from samediff.formats.nd4j.table import OpContext, translation_of
 from samediff.formats.nd4j.translations.layers import LOSS_NAMES

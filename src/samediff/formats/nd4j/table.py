@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from samediff.core.dtypes import INT64, DataType, as_array
 from samediff.core.errors import FileError, UnsupportedError
 from samediff.formats.dynamic_dimensions.building import Adapt
-from samediff.formats.meanings import Meaning, translating
+from samediff.formats.importers import Importer, translating
 from samediff.formats.nd4j.schema import FlatNode, OpType
 from samediff.graph.contract.arguments import LIST_NAMES, ListName
 from samediff.graph.contract.identity import name_hash
@@ -90,7 +90,7 @@ class OpContext:
         return None if axes in ((), (_ALL_AXES,)) else axes
 
     def run(self, translation: Translation, inputs: Sequence[Any]) -> list[Any]:
-        meaning = Meaning(translation)
+        meaning = Importer(translation)
         try:
             _, *arguments = meaning.signature.bind(self, *inputs).arguments.items()
         except TypeError:

@@ -15,7 +15,7 @@ from samediff.core.types import ListType
 from samediff.formats.onnx.datatypes import type_from_onnx
 from samediff.formats.onnx.reading import array_of, dense_array
 from samediff.formats.onnx.translations.sources import literal_op
-from samediff.formats.onnx.vetting import require_distinct
+from samediff.formats.onnx.validation import require_distinct
 
 
 def attribute_values(

@@ -17,12 +17,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, SameDiffError, UnsupportedError, quoted
 from samediff.core.types import TensorType
-from samediff.formats.meanings import require_read, require_supported
+from samediff.formats.importers import require_read, require_supported
 from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
 from samediff.formats.onnx.attributes import attribute_values
-from samediff.formats.onnx.claims import claimant, claimed_op
 from samediff.formats.onnx.datatypes import type_to_onnx
 from samediff.formats.onnx.op import OnnxOp
+from samediff.formats.onnx.overrides import overriding_class, overriding_op
 from samediff.formats.onnx.protos import (
     FunctionKey,
     describe,
@@ -41,8 +41,8 @@ from samediff.formats.onnx.source import (
     own_tensors,
     stored_number,
 )
-from samediff.formats.onnx.table import Meaning, equivalent, translation
-from samediff.formats.onnx.vetting import require_assigned_once, require_distinct
+from samediff.formats.onnx.table import OnnxImporter, equivalent, translation
+from samediff.formats.onnx.validation import require_assigned_once, require_distinct
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.seeds import seed_or_drawn
@@ -109,7 +109,7 @@ class Translator:
 
     opsets: Mapping[str, int]
     functions: Mapping[FunctionKey, FunctionProto] = field(default_factory=dict)
-    # The stored values in sight, from which a claimed op may read its properties.
+    # The stored values in sight, from which an override may read its properties.
     constants: ChainMap[Key, Array | None] = field(default_factory=ChainMap)
     # The attributes of the call, which a function's nodes may refer to.
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
@@ -154,8 +154,8 @@ class Translator:
         if (domain, node.op_type) == ("", "Split") and not all(node.output):
             raise FileError("one of its outputs has no name, but none of them is optional.")
         count = max(len(listed(node.output)), 1)
-        meaning = translation.find(domain, node.op_type, self.opsets[domain])
-        if meaning and "seed" in meaning.attribute_names:  # or two such nodes would draw alike
+        importer = translation.find(domain, node.op_type, self.opsets[domain])
+        if importer and "seed" in importer.attribute_names:  # or two such nodes would draw alike
             attributes.setdefault("seed", seed_or_drawn(None))
         generic = OnnxOp(
             node.op_type,
@@ -165,10 +165,10 @@ class Translator:
             count,
             len(captured),
         )
-        claim = claimant(domain, node.op_type)
-        op = None if claim and not is_built_in(claim) else _tabled(generic)
-        if op is None and claim:
-            op, reads = claimed_op(claim, generic, reads, self.constants)
+        override = overriding_class(domain, node.op_type)
+        op = None if override and not is_built_in(override) else _tabled(generic)
+        if op is None and override:
+            op, reads = overriding_op(override, generic, reads, self.constants)
         if op is None and (function := self.functions.get(function_key(node))):
             body = self.function_body(function, node)
             op = OnnxFunction(**generic.properties_for_function(), body=body)
@@ -300,11 +300,11 @@ def _tabled(node: OnnxOp) -> DynamicCustomOp | None:
         keywords = direct.keywords(attributes, output_count=node.output_count)
         _require_given(direct, keywords)
         op: DynamicCustomOp | None = direct.function(**keywords)
-        if op is not None and (node.output_count == 1 or node.meaning is None):
+        if op is not None and (node.output_count == 1 or node.importer is None):
             return op
-    if node.meaning is None:
+    if node.importer is None:
         return None
-    require_read(attributes, node.meaning.attribute_names)
+    require_read(attributes, node.importer.attribute_names)
     return node
 
 
@@ -319,7 +319,7 @@ def _standard_function(node: OnnxOp) -> OnnxFunction | None:
     return OnnxFunction(**node.properties_for_function())
 
 
-def _require_given(meaning: Meaning, keywords: Mapping[str, Any]) -> None:
-    parameters = [p for p in meaning.signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+def _require_given(importer: OnnxImporter, keywords: Mapping[str, Any]) -> None:
+    parameters = [p for p in importer.signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     if absent := [p.name for p in parameters if p.default is p.empty and p.name not in keywords]:
         raise FileError(f"it lacks the attributes {quoted(absent)}.")

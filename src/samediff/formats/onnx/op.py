@@ -13,10 +13,10 @@ from onnx import NodeProto, helper, numpy_helper
 from samediff.core.errors import ArgumentError, UnsupportedError
 from samediff.core.limits import require_output_count
 from samediff.core.types import ABSENT, ListType, MapType, OptionalType, TensorType, ValueType
-from samediff.formats.meanings import ForeignOp, require_read, translating
+from samediff.formats.importers import ForeignOp, require_read, translating
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
 from samediff.formats.onnx.settings import settings_of
-from samediff.formats.onnx.table import Meaning, translation
+from samediff.formats.onnx.table import OnnxImporter, translation
 from samediff.graph.contract.composite import require_present
 from samediff.graph.graph import Graph
 from samediff.graph.seeds import is_drawn
@@ -27,7 +27,7 @@ from samediff.ops.primitives.sources import Literal, StringLiteral
 
 @dataclass(frozen=True)
 class OnnxOp(ForeignOp):
-    """The ONNX op of this `name`, with the meaning that it has at `opset`.
+    """The ONNX op of this `name`, as it is defined at `opset`.
 
     An attribute's value is a number, a string, a tuple of those, a
     literal op (for a tensor) or a `Subgraph`, which also takes the last `captured_count` inputs.
@@ -50,7 +50,7 @@ class OnnxOp(ForeignOp):
         return self.name in ("BitCast", "CastLike", "RandomUniformLike")
 
     @property
-    def meaning(self) -> Meaning | None:
+    def importer(self) -> OnnxImporter | None:
         return translation.find(self.domain, self.name, self.opset)
 
     @property
@@ -62,32 +62,34 @@ class OnnxOp(ForeignOp):
 
     def expand(self, inputs: Sequence[SDVariable]) -> list[SDVariable]:
         """A node without inputs is given an absent one, so that there is a graph to be found."""
-        meaning, given = self.meaning, [None if x.type == ABSENT else x for x in inputs]
-        if meaning is None:
+        importer, given = self.importer, [None if x.type == ABSENT else x for x in inputs]
+        if importer is None:
             raise UnsupportedError(f"{self!r:.80} is not supported. Upgrade samediff.")
         if not inputs:
             raise ArgumentError("it needs an input, even if that is an absent one.")
         if all(x is None for x in given):
             given.clear()
         with translating():
-            result = meaning.function(*given, **self._keywords(meaning, inputs[0].graph, given))
+            result = importer.function(*given, **self._keywords(importer, inputs[0].graph, given))
         outputs = [result] if isinstance(result, SDVariable) else list(result)
         if len(outputs) < self.output_count:
             raise ArgumentError(f"it gives {len(outputs)} outputs, not {self.output_count}.")
         return outputs[: self.output_count]
 
-    def _keywords(self, meaning: Meaning, graph: Graph, inputs: Sequence[Any]) -> dict[str, Any]:
-        require_read(attributes := dict(self.attributes), meaning.attribute_names)
-        for name in attributes.keys() & meaning.input_names:
+    def _keywords(
+        self, importer: OnnxImporter, graph: Graph, inputs: Sequence[Any]
+    ) -> dict[str, Any]:
+        require_read(attributes := dict(self.attributes), importer.attribute_names)
+        for name in attributes.keys() & importer.input_names:
             value = attributes[name]
             attributes[name] = graph.literal(value, np.int64 if value == () else None)
-        keywords = meaning.keywords(
+        keywords = importer.keywords(
             attributes,
             graph=graph,
             output_count=self.output_count,
             captured_count=self.captured_count,
         )
-        require_present(meaning.bound(inputs, keywords))
+        require_present(importer.bound(inputs, keywords))
         return keywords
 
     def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:

@@ -24,7 +24,7 @@ from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.protos import initializer_names, subgraphs_of
 from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow, remember_elements
 from samediff.formats.onnx.splitting import split_model
-from samediff.formats.onnx.vetting import require_distinct, require_text, require_within_limits
+from samediff.formats.onnx.validation import require_distinct, require_text, require_within_limits
 from samediff.formats.recognition import is_onnx
 from samediff.graph.inference import located
 

@@ -1,7 +1,7 @@
-"""The table of what each ONNX op means, at each version.
+"""The table of each ONNX op's importer, at each version.
 
-An attribute that later became an input is a positional parameter of the meaning, and always arrives
-as a variable. A meaning may also ask for its node's `graph`, `output_count` and `captured_count`.
+An attribute that later became an input is a positional parameter of the importer, and arrives as a
+variable. An importer may also ask for its node's `graph`, `output_count` and `captured_count`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from samediff.formats import meanings
+from samediff.formats.importers import Importer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,7 +20,7 @@ ML = "ai.onnx.ml"
 
 
 @dataclass(frozen=True)
-class Meaning(meanings.Meaning):
+class OnnxImporter(Importer):
     """A function, and the opset from which it holds."""
 
     since: int
@@ -46,10 +46,10 @@ class Meaning(meanings.Meaning):
 
 
 class Table:
-    """Meanings by domain, op type and opset."""
+    """Importers by domain, op type and opset."""
 
     def __init__(self) -> None:
-        self._meanings: dict[tuple[str, str], list[Meaning]] = {}
+        self._importers: dict[tuple[str, str], list[OnnxImporter]] = {}
 
     def __call__(
         self, *op_types: str, since: int = 1, domain: str = "", attributes: Sequence[str] = ()
@@ -57,20 +57,20 @@ class Table:
         """A decorator that enters a function."""
 
         def enter(function: F) -> F:
-            meaning = Meaning(function, since, tuple(attributes))
+            importer = OnnxImporter(function, since, tuple(attributes))
             for op_type in op_types:
-                self._meanings.setdefault((domain, op_type), []).append(meaning)
+                self._importers.setdefault((domain, op_type), []).append(importer)
             return function
 
         return enter
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         """Each domain and op type."""
-        return iter(self._meanings)
+        return iter(self._importers)
 
-    def find(self, domain: str, op_type: str, opset: int) -> Meaning | None:
-        held = [m for m in self._meanings.get((domain, op_type), ()) if m.since <= opset]
-        return max(held, key=lambda meaning: meaning.since, default=None)
+    def find(self, domain: str, op_type: str, opset: int) -> OnnxImporter | None:
+        held = [m for m in self._importers.get((domain, op_type), ()) if m.since <= opset]
+        return max(held, key=lambda importer: importer.since, default=None)
 
 
 # Functions from attributes alone to the one op of ours that does the same with the same inputs.

@@ -23,7 +23,7 @@ from samediff.formats.declared import Declared
 from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
 from samediff.formats.dynamic_dimensions.change import Types
 from samediff.formats.frames import Value, build_frames
-from samediff.formats.meanings import require_supported
+from samediff.formats.importers import require_supported
 from samediff.formats.recognition import saved_model_file
 from samediff.formats.tensorflow import nodes, protos
 from samediff.formats.tensorflow.custom_gradients import CustomGradients

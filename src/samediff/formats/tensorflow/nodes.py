@@ -1,4 +1,4 @@
-"""From one computing node to ops: through a class that claims its type, or else the table."""
+"""From one computing node to ops: through a class that overrides its type, or else the table."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from samediff.core.errors import DataTypeError, NotKnownYetError, UnsupportedErr
 from samediff.core.limits import require_output_count
 from samediff.formats.dataflow import FlowNode
 from samediff.formats.frames import Value
-from samediff.formats.meanings import require_read
+from samediff.formats.importers import require_read
 from samediff.formats.tensorflow.op import TensorFlowOp
 from samediff.formats.tensorflow.protos import attribute_value
-from samediff.formats.tensorflow.table import MEANINGS
+from samediff.formats.tensorflow.table import IMPORTERS
 from samediff.graph.contract.calling import call
 from samediff.graph.contract.foreign import Attributes
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import is_built_in
-from samediff.graph.contract.registry import op_claiming
+from samediff.graph.contract.registry import override_for
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 
@@ -26,21 +26,21 @@ _HINTS = {"N", "T", "SrcT", "Index", "grad_a", "grad_b", "grad_x", "grad_y", "us
 
 
 def is_supported(op_type: str) -> bool:
-    return op_type in MEANINGS or op_claiming("tensorflow", op_type) is not None
+    return op_type in IMPORTERS or override_for("tensorflow", op_type) is not None
 
 
 def output_names(op_type: str) -> list[str] | None:
     """None for an op that the table does not describe."""
-    return MEANINGS[op_type].output_names if op_type in MEANINGS else None
+    return IMPORTERS[op_type].output_names if op_type in IMPORTERS else None
 
 
 def gives_list(op_type: str) -> bool:
-    return op_type in MEANINGS and any("*" in output for output in MEANINGS[op_type].outputs)
+    return op_type in IMPORTERS and any("*" in output for output in IMPORTERS[op_type].outputs)
 
 
 def output_count(node: FlowNode) -> int:
     """One for an op that the table does not describe."""
-    outputs = MEANINGS[node.op].outputs if node.op in MEANINGS else [""]
+    outputs = IMPORTERS[node.op].outputs if node.op in IMPORTERS else [""]
     counts = [output.partition("*")[2] for output in outputs]
     return require_output_count(
         sum(
@@ -50,17 +50,17 @@ def output_count(node: FlowNode) -> int:
 
 
 def translate(graph: Graph, node: FlowNode, inputs: list[Value]) -> Sequence[Value]:
-    claimant = op_claiming("tensorflow", node.op)
-    if claimant is not None and (node.op not in MEANINGS or not is_built_in(claimant)):
-        return _claimed(graph, claimant, node, inputs)
-    meaning = MEANINGS[node.op]
-    names = [n for n in node.payload if n in meaning.attribute_names or not _is_hint(node, n)]
-    require_read(names, meaning.attribute_names)
+    override = override_for("tensorflow", node.op)
+    if override is not None and (node.op not in IMPORTERS or not is_built_in(override)):
+        return _overridden(graph, override, node, inputs)
+    importer = IMPORTERS[node.op]
+    names = [n for n in node.payload if n in importer.attribute_names or not _is_hint(node, n)]
+    require_read(names, importer.attribute_names)
     attributes = _values(node, sorted(names))
     output_count(node)
     try:
         with graph.undoing_on_error():
-            return meaning.apply(inputs, attributes)
+            return importer.apply(inputs, attributes)
     except NotKnownYetError as error:
         if not all(isinstance(x, SDVariable) for x in inputs):
             raise UnsupportedError(
@@ -69,7 +69,7 @@ def translate(graph: Graph, node: FlowNode, inputs: list[Value]) -> Sequence[Val
         return call(TensorFlowOp(node.op, tuple(attributes.items())), inputs)
 
 
-def _claimed(
+def _overridden(
     graph: Graph, op_class: type[DynamicCustomOp], node: FlowNode, inputs: list[Value]
 ) -> list[SDVariable]:
     tensors = [x for x in inputs if isinstance(x, SDVariable)]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samediff.core.types import TensorType, ValueType
-from samediff.formats.meanings import ForeignOp
+from samediff.formats.importers import ForeignOp
 from samediff.formats.tensorflow import translations  # noqa: F401  (fills the table)
-from samediff.formats.tensorflow.table import MEANINGS
+from samediff.formats.tensorflow.table import IMPORTERS
 from samediff.graph.variable import SDVariable
 
 _SETTING_INPUTS = {
@@ -30,7 +30,7 @@ class TensorFlowOp(ForeignOp):
         return self.name == "Bitcast"
 
     def validate(self) -> None:
-        if self.name not in MEANINGS:
+        if self.name not in IMPORTERS:
             self.refuse(f"the TensorFlow op {self.name!r} is not supported.")
 
     @property
@@ -38,8 +38,8 @@ class TensorFlowOp(ForeignOp):
         return _SETTING_INPUTS.get(self.name, ())
 
     def decompose(self, *inputs: SDVariable) -> Sequence[SDVariable]:
-        return MEANINGS[self.name].apply(inputs, dict(self.attributes))
+        return IMPORTERS[self.name].apply(inputs, dict(self.attributes))
 
     def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
-        dtypes = MEANINGS[self.name].output_types(inputs, dict(self.attributes))
+        dtypes = IMPORTERS[self.name].output_types(inputs, dict(self.attributes))
         return [TensorType(dtype, None) for dtype in dtypes]

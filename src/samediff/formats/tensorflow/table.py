@@ -1,4 +1,4 @@
-"""The table of what each TensorFlow op means. `formats.meanings` describes the functions in it."""
+"""The table of each TensorFlow op's importer. `formats.importers` describes the functions in it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from samediff.core.dtypes import DataType, as_dtype
-from samediff.formats.meanings import Meaning, translating
+from samediff.formats.importers import Importer, translating
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.tensor_arrays import TensorArray
 
@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class OpMeaning(Meaning):
+class TensorFlowImporter(Importer):
     """A function, and the op's outputs, each written `name[:type][*count]`.
 
     Functions in a file refer to an output by its name. The type is that of the input or attribute
@@ -55,14 +55,16 @@ class OpMeaning(Meaning):
         return results[: len(self.outputs)] if len(self.outputs) > 1 else results
 
 
-MEANINGS: dict[str, OpMeaning] = {}
+IMPORTERS: dict[str, TensorFlowImporter] = {}
 
 
 def translation(*op_types: str, outputs: str = "output") -> Callable[[F], F]:
     """A decorator that enters a function in the table."""
 
     def enter(function: F) -> F:
-        MEANINGS.update(dict.fromkeys(op_types, OpMeaning(function, tuple(outputs.split()))))
+        IMPORTERS.update(
+            dict.fromkeys(op_types, TensorFlowImporter(function, tuple(outputs.split())))
+        )
         return function
 
     return enter
@@ -71,24 +73,24 @@ def translation(*op_types: str, outputs: str = "output") -> Callable[[F], F]:
 def enter_unary(functions: Mapping[str, Callable[[SDVariable], SDVariable]]) -> None:
     """Enter, by their types, ops that take one tensor and have no attributes."""
 
-    def meaning(function: Callable[..., SDVariable]) -> Callable[..., SDVariable]:
+    def importer(function: Callable[..., SDVariable]) -> Callable[..., SDVariable]:
         def unary(x: SDVariable) -> SDVariable:
             return function(x)
 
         return unary
 
     for op_type, function in functions.items():
-        translation(op_type)(meaning(function))
+        translation(op_type)(importer(function))
 
 
 def enter_binary(functions: Mapping[str, Callable[[SDVariable, SDVariable], SDVariable]]) -> None:
     """As `enter_unary`, for two tensors."""
 
-    def meaning(function: Callable[..., SDVariable]) -> Callable[..., SDVariable]:
+    def importer(function: Callable[..., SDVariable]) -> Callable[..., SDVariable]:
         def binary(x: SDVariable, y: SDVariable) -> SDVariable:
             return function(x, y)
 
         return binary
 
     for op_type, function in functions.items():
-        translation(op_type)(meaning(function))
+        translation(op_type)(importer(function))

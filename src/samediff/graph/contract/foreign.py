@@ -80,7 +80,7 @@ class Attributes(HidesPlumbing):
         if self._unread:
             raise UnsupportedError(
                 f"the attributes {quoted(self._unread)} are not understood, and ignoring them "
-                "could give wrong results. Remove them, or claim the op with a class that has them."
+                "could give wrong results. Remove them, or write an op class that has them."
             )
 
 

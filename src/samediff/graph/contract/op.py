@@ -104,7 +104,7 @@ class DynamicCustomOp(Immutable, Requirements, HidesPlumbing):
             setattr(cls, "calculate_output_shape", _taking_dynamic_dims(method))  # noqa: B010
         if "op_name" not in vars(cls):
             return
-        for singular in ("onnx_name", "tensorflow_name"):  # a claim is not inherited
+        for singular in ("onnx_name", "tensorflow_name"):  # an override is not inherited
             one, many = vars(cls).get(singular), vars(cls).get(singular + "s", ())
             names = tuple(dict.fromkeys([one, *many] if one else many))
             setattr(cls, singular, names[0] if names else None)

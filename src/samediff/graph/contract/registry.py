@@ -22,7 +22,7 @@ _classes: dict[str, type[DynamicCustomOp]] = {}
 REGISTRY: Mapping[str, type[DynamicCustomOp]] = MappingProxyType(_classes)
 
 Format: TypeAlias = Literal["onnx", "tensorflow"]
-_claims: dict[tuple[Format, str], type[DynamicCustomOp]] = {}
+_overrides: dict[tuple[Format, str], type[DynamicCustomOp]] = {}
 _builders: list[type[Graph]] = []
 
 B = TypeVar("B", bound="type[Graph]")
@@ -48,15 +48,15 @@ def register(op_class: type[DynamicCustomOp]) -> None:
             f"{earlier.__name__} has that name. Choose another op_name."
         )
     _classes[op_class.op_name] = op_class
-    for key in [key for key, claimant in _claims.items() if claimant is earlier]:
-        del _claims[key]
-    _claims.update({("onnx", name): op_class for name in op_class.onnx_names})
-    _claims.update({("tensorflow", name): op_class for name in op_class.tensorflow_names})
+    for key in [key for key, override in _overrides.items() if override is earlier]:
+        del _overrides[key]
+    _overrides.update({("onnx", name): op_class for name in op_class.onnx_names})
+    _overrides.update({("tensorflow", name): op_class for name in op_class.tensorflow_names})
 
 
-def op_claiming(format: Format, op_type: str) -> type[DynamicCustomOp] | None:
-    """The class that a foreign op type imports as. The latest claim wins, so a user's does."""
-    return _claims.get((format, op_type))
+def override_for(format: Format, op_type: str) -> type[DynamicCustomOp] | None:
+    """The class that a foreign op type imports as. The latest override wins, so a user's does."""
+    return _overrides.get((format, op_type))
 
 
 def op_class(name: str) -> type[DynamicCustomOp]:

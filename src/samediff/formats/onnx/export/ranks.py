@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from samediff.core.errors import SameDiffError
 from samediff.core.types import TensorType, ValueType
-from samediff.formats.meanings import ForeignOp
+from samediff.formats.importers import ForeignOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.inference import infer_types
 from samediff.graph.variable import Node, SDVariable

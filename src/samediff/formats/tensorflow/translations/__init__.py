@@ -1,4 +1,4 @@
-"""The meanings of TensorFlow's ops, a file per family. Importing this package enters them all."""
+"""The importers of TensorFlow's ops, a file per family. Importing this package enters them all."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""What a foreign op means, as a plain function.
+"""An importer: a plain function that builds a foreign op from ours.
 
 Its positional parameters are the op's inputs, and its keyword-only ones the attributes, with their
 defaults. An attribute that it does not name is an error.
@@ -31,7 +31,7 @@ from samediff.ops.control.tensor_arrays import TensorArray
 
 
 @dataclass(frozen=True)
-class Meaning:
+class Importer:
     function: Callable[..., Any]
 
     @cached_property
@@ -77,7 +77,7 @@ def _fits(values: Sequence[Any], annotation: Any) -> bool:
 
 @dataclass(frozen=True)
 class ForeignOp(CompositeOp):
-    """A file's op, kept whole so that its meaning can wait for a rank or a fed value.
+    """A file's op, kept whole so that its importer can wait for a rank or a fed value.
 
     `attributes` holds (name, value) pairs.
     """
@@ -104,7 +104,7 @@ def _frozen(value: Any) -> Any:
 
 @contextmanager
 def translating() -> Iterator[None]:
-    """The last line behind a meaning's own checks, for a node too malformed to be foreseen.
+    """The last line behind an importer's own checks, for a node too malformed to be foreseen.
 
     The error keeps its cause, and the fuzzer counts each one as a check that is missing.
     """
@@ -127,11 +127,12 @@ def require_read(attributes: Iterable[str], known: Collection[str]) -> None:
         )
 
 
-def require_supported(format: str, missing: Counter[str], claim: str) -> None:
-    """One error for all the `missing` op types. An op class claims one by its attribute `claim`."""
+def require_supported(format: str, missing: Counter[str], attribute: str) -> None:
+    """One error for all the `missing` op types. An op class takes one over by its `attribute`."""
     if missing:
         found = ", ".join(f"{op_type} ({count})" for op_type, count in missing.most_common())
         raise UnsupportedError(
             f"these {format} ops are not supported: {found}. To add one, subclass "
-            f"samediff.CompositeOp and set its `{claim}`. To leave them out, pass outputs= to load."
+            f"samediff.CompositeOp and set its `{attribute}`. To leave them out, pass "
+            "outputs= to load."
         )

@@ -1,4 +1,4 @@
-"""Op classes that claim an ONNX op type through `onnx_name`."""
+"""Op classes that override an ONNX op type through `onnx_name`."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.foreign import Attributes
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import is_built_in
-from samediff.graph.contract.registry import op_claiming
+from samediff.graph.contract.registry import override_for
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.ops.primitives.sources import Literal, StringLiteral
 
 
-def claimant(domain: str, op_type: str) -> type[DynamicCustomOp] | None:
-    """A name may carry its domain. Without one, a user's claim holds in every domain."""
-    found = op_claiming("onnx", f"{domain}.{op_type}") or op_claiming("onnx", op_type)
+def overriding_class(domain: str, op_type: str) -> type[DynamicCustomOp] | None:
+    """A name may carry its domain. Without one, a user's override holds in every domain."""
+    found = override_for("onnx", f"{domain}.{op_type}") or override_for("onnx", op_type)
     return None if found and domain and is_built_in(found) else found
 
 
-def claimed_op(
+def overriding_op(
     op_class: type[DynamicCustomOp],
     node: OnnxOp,
     reads: Sequence[Key],
