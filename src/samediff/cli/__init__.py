@@ -9,19 +9,19 @@ from typing import Annotated
 import typer
 
 from samediff import __version__
-from samediff.cli.benchmarking import bench
-from samediff.cli.converting import convert
-from samediff.cli.demo import demo
-from samediff.cli.diffing import diff
-from samediff.cli.evaluating import evaluate
-from samediff.cli.executing import execute
+from samediff.cli.commands.bench import bench
+from samediff.cli.commands.convert import convert
+from samediff.cli.commands.demo import demo
+from samediff.cli.commands.diff import diff
+from samediff.cli.commands.evaluate import evaluate
+from samediff.cli.commands.exec import execute
+from samediff.cli.commands.finetune import finetune
+from samediff.cli.commands.inspect import inspect
+from samediff.cli.commands.run import run
+from samediff.cli.commands.saliency import saliency
+from samediff.cli.commands.view import view
 from samediff.cli.exit_status import STATUSES, exiting
-from samediff.cli.finetuning import finetune
-from samediff.cli.inspecting import inspect
-from samediff.cli.running import run
-from samediff.cli.saliency import saliency
 from samediff.cli.terminal import examples, note
-from samediff.cli.viewing import view
 
 app = typer.Typer(
     no_args_is_help=True,

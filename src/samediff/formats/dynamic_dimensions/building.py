@@ -13,7 +13,7 @@ from samediff.formats.dynamic_dimensions.batches import require_examples_apart
 from samediff.formats.dynamic_dimensions.bodies import SizesInBodies
 from samediff.formats.dynamic_dimensions.change import ShapeChange, Types
 from samediff.formats.dynamic_dimensions.constants import require_no_derived_constants
-from samediff.formats.dynamic_dimensions.following import SizeFollower
+from samediff.formats.dynamic_dimensions.reshapes import SizeFollower
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable

@@ -18,7 +18,7 @@ from samediff.core.errors import SameDiffError, ShapeError
 from samediff.core.sizes import Size, Substitution, Symbol, symbols_in
 from samediff.core.types import TensorType
 from samediff.formats.dynamic_dimensions.change import ShapeChange
-from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
+from samediff.formats.dynamic_dimensions.reshapes import WithDynamicSizes
 from samediff.formats.dynamic_dimensions.roles import (
     bodies,
     constant_of,

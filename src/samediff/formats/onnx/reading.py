@@ -21,9 +21,9 @@ from samediff.core.errors import FileError
 from samediff.core.limits import count_file, count_unpacked, require_possible
 from samediff.formats.companions import companion_sha1, read_companion
 from samediff.formats.onnx.datatypes import dtype_from_onnx
+from samediff.formats.onnx.large_weights import split_model
 from samediff.formats.onnx.protos import initializer_names, subgraphs_of
 from samediff.formats.onnx.source import ModelSource, all_tensors, make_hollow, remember_elements
-from samediff.formats.onnx.splitting import split_model
 from samediff.formats.onnx.validation import require_distinct, require_text, require_within_limits
 from samediff.formats.recognition import is_onnx
 from samediff.graph.inference import located

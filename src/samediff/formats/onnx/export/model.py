@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, GraphError, UnsupportedError
-from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
+from samediff.formats.dynamic_dimensions.reshapes import WithDynamicSizes
 from samediff.formats.onnx.export.edits import outdated_values
 from samediff.formats.onnx.export.lowering import ExportGraph, is_literal
 from samediff.formats.onnx.export.native import NEWEST_OPSET, NotExportableError, with_control_flow

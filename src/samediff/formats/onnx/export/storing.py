@@ -18,9 +18,9 @@ from samediff.core.errors import ArgumentError
 from samediff.formats.files import replacing_together, sole_writer_of
 from samediff.formats.onnx.export.data_files import DataFiles
 from samediff.formats.onnx.export.model import to_model
+from samediff.formats.onnx.large_weights import spliced
 from samediff.formats.onnx.reading import raw_size
 from samediff.formats.onnx.source import ModelSource, all_tensors, stored_number
-from samediff.formats.onnx.splitting import spliced
 from samediff.graph.graph import Graph
 
 LARGEST_MESSAGE = onnx.checker.MAXIMUM_PROTOBUF

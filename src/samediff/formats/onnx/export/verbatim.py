@@ -11,7 +11,7 @@ from onnx import NodeProto, helper
 
 from samediff.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, STRING
 from samediff.core.types import ABSENT, TensorType, ValueType
-from samediff.formats.dynamic_dimensions.following import WithDynamicSizes
+from samediff.formats.dynamic_dimensions.reshapes import WithDynamicSizes
 from samediff.formats.onnx.export.kernels import has_kernel, is_allowed
 from samediff.formats.onnx.export.native import Exported, Written, exporter, opset_of
 from samediff.formats.onnx.op import OnnxOp

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import samediff
-from samediff.formats.onnx.splitting import split_model
+from samediff.formats.onnx.large_weights import split_model
 
 VALUES = np.arange(3 * 4096).reshape(3, -1) % 7
 TYPES = ["float32", "bfloat16", "bool", "int4", "float8_e5m2", "int64"]

@@ -22,8 +22,8 @@ from samediff.cli.arguments import (
     parsed_preprocessing,
     parsed_shapes,
 )
+from samediff.cli.commands.run import likeliest
 from samediff.cli.feeds import feeds_from, files_in
-from samediff.cli.running import likeliest
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, print_table, working
 from samediff.core.errors import FeedError, quoted

@@ -26,7 +26,7 @@ from samediff.cli.arguments import (
     parsed_preprocessing,
     parsed_shapes,
 )
-from samediff.cli.evaluating import examples_for, with_preprocessing
+from samediff.cli.commands.evaluate import examples_for, with_preprocessing
 from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
 from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.dtypes import working_type
