@@ -51,7 +51,7 @@ _COMMANDS: dict[Callable[..., int | None], list[str]] = {
     ],
     convert: [
         "convert frozen.pb model.onnx --output logits --shape input=batch,224,224,3",
-        "convert model.onnx slopes.onnx --gradients",
+        "convert model.onnx gradients.onnx --gradients",
     ],
     diff: [
         "diff model.onnx optimised.onnx --input x=batch.npy",

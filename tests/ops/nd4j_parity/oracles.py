@@ -1,4 +1,4 @@
-"""The founding ops as plain loops over their defining formulas. Nothing here imports samediff."""
+"""im2col, pooling, LRN and upsampling3d as plain loops. Nothing here imports samediff."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The ways in which a user can run a founding op, and its gradient."""
+"""The ways in which a user can run one of these ops, and its gradient."""
 
 import numpy as np
 

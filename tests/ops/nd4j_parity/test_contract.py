@@ -1,4 +1,4 @@
-"""The founding ops' names, numbers and argument lists, and what they say of bad input."""
+"""These ops' names, numbers and argument lists, and what they say of bad input."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Each founding op against the loops of its formula: values, gradients and second derivatives."""
+"""Each op against the loops of its formula: values, gradients and second derivatives."""
 
 from collections.abc import Callable
 from typing import NamedTuple
