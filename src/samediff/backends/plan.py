@@ -129,7 +129,7 @@ def plan_from(
 
     def is_taken(step: Launch) -> bool:
         """Of a kernel's variants, those that these sizes do not choose have no items."""
-        return not step.continues or sizes(step.kernel.items) != 0
+        return sizes(step.kernel.items) != 0
 
     def kernel(step: Launch) -> PlanStep:
         counts = count(step, step.kernel.multiply_adds), count(step, step.kernel.bytes)

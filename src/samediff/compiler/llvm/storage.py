@@ -1,14 +1,15 @@
 """How each data type lies in memory, and in registers.
 
 Booleans are bytes in memory. 16-bit floats are float32 in registers, and are converted with
-integer operations, since LLVM's own conversions may call functions that the process lacks.
+F16C or else with integer operations, since LLVM would call functions that the process lacks.
 """
 
 import numpy as np
 
 from samediff.compiler.ir.buffers import BYTE
+from samediff.compiler.llvm.builder import builder_of
 from samediff.compiler.llvm.small_types import SMALL_TYPES
-from samediff.compiler.llvm.values import Value
+from samediff.compiler.llvm.values import Value, type_text
 from samediff.core.dtypes import (
     BFLOAT16,
     BOOL,
@@ -39,11 +40,24 @@ def memory_type(dtype: DataType) -> DataType:
     return BYTE if dtype == BOOL else _HALF_BITS if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
+def _has_f16c(x: Value, dtype: DataType) -> bool:
+    return dtype == FLOAT16 and "f16c" in builder_of(x).target.extensions
+
+
+def _half_type(lanes: int) -> str:
+    return "half" if lanes == 1 else f"<{lanes} x half>"
+
+
 def from_memory(stored: Value, dtype: DataType) -> Value:
     if dtype in SMALL_TYPES:
         return SMALL_TYPES[dtype].decoded(stored)
     if dtype not in (FLOAT16, BFLOAT16):
         return stored.convert(dtype)
+    if _has_f16c(stored, dtype):
+        kind = _half_type(stored.lanes)
+        half = stored.k.pure(f"bitcast {stored} to {kind}", _HALF_BITS, stored.lanes, stored)
+        text = f"fpext {kind} {half.name} to {type_text(FLOAT32, stored.lanes)}"
+        return stored.k.pure(text, FLOAT32, stored.lanes, half)
     bits = stored.convert(INT32)
     if dtype == BFLOAT16:
         return (bits << 16).bits_as(FLOAT32)
@@ -62,6 +76,12 @@ def to_memory(value: Value, dtype: DataType) -> Value:
         return SMALL_TYPES[dtype].encoded(value)
     if dtype not in (FLOAT16, BFLOAT16):
         return value.convert(memory_type(dtype))
+    if _has_f16c(value, dtype):
+        kind = _half_type(value.lanes)
+        half = value.k.pure(f"fptrunc {value} to {kind}", _HALF_BITS, value.lanes, value)
+        return value.k.pure(
+            f"bitcast {kind} {half.name} to {half.type}", _HALF_BITS, half.lanes, half
+        )
     bits = value.bits_as(INT32)
     if dtype == BFLOAT16:
         rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16

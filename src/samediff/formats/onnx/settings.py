@@ -15,6 +15,7 @@ _POSITIONS = {
     **{(domain, "QuantizeLinear"): (1, 2) for domain in ("", MICROSOFT)},
     **{(domain, "DequantizeLinear"): (1, 2) for domain in ("", MICROSOFT)},
     (MICROSOFT, "DynamicQuantizeMatMul"): (2, 3),
+    (MICROSOFT, "GatherBlockQuantized"): (2, 3),
     (MICROSOFT, "GroupQueryAttention"): (7, 8),
     (MICROSOFT, "MatMulIntegerToFloat"): (2, 3),
     (MICROSOFT, "MatMulNBits"): (2, 3),

@@ -113,6 +113,12 @@ class MatMul(CompositeOp):
         return _transposed(Contract(a.ndim - 2)(a, b), self.transpose_result)
 
 
+class RoundingMatMul(MatMul):
+    """A `MatMul` in which a back end may round short runs of each row of `a` to 8 bits."""
+
+    op_name = "rounding_matmul"
+
+
 @op_dataclass
 class PairwiseMatMul(CompositeOp):
     """Takes some matrices, then as many others, and gives the product of each pair."""

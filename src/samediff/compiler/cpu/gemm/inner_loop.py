@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, NamedTuple, TypeAlias
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
@@ -64,10 +64,14 @@ def fetch_shares(micro: MicroTile) -> int:
     return max(UNROLL * micro.nr * micro.dtype.itemsize // CACHE_LINE, 1)
 
 
+def micro_rows(micro: MicroTile, rows: Value) -> AbstractContextManager[Rows]:
+    return even_rows(micro.mr, rows)
+
+
 @contextmanager
-def micro_rows(micro: MicroTile, rows: Value) -> Iterator[Rows]:
+def even_rows(most: int, rows: Value) -> Iterator[Rows]:
     """Loops over tiles of nearly equal height, since a very low one cannot fill the pipeline."""
-    count = (rows + (micro.mr - 1)) // micro.mr
+    count = (rows + (most - 1)) // most
     height, taller = rows // count, rows % count
     with builder_of(rows).loop(count) as number:
         top = number * height + number.min(taller)

@@ -99,7 +99,7 @@ class Tiling(NamedTuple):
         elif coefficient_of(statement.offset, self.read.symbol) == rows < lanes:
             (memory + k.size(statement.offset, corner)).store(interleaved(vectors))
         else:
-            for lane, column in enumerate(_transposed(vectors)):
+            for lane, column in enumerate(transposed(vectors)):
                 place = corner | self.read.at(corner[self.read.symbol] + lane)
                 (memory + k.size(statement.offset, place)).store(column)
 
@@ -174,7 +174,7 @@ class Staging(NamedTuple):
         corner = {**scope.bindings, **self.read.at(row)}
         places = (corner | coordinates(column + i, self.parts, extents) for i in range(self.lanes))
         memory, offset = k.pointer(self.operand.buffer), self.operand.offset
-        return _transposed([(memory + k.size(offset, place)).load(self.lanes) for place in places])
+        return transposed([(memory + k.size(offset, place)).load(self.lanes) for place in places])
 
 
 @contextmanager
@@ -191,7 +191,7 @@ def _block(
         yield scope, down.range_of(k, row), across.range_of(k, column)
 
 
-def _transposed(vectors: Sequence[Value]) -> list[Value]:
+def transposed(vectors: Sequence[Value]) -> list[Value]:
     """Each round swaps the corners of ever larger squares, which any CPU has shuffles for."""
     lanes = vectors[0].lanes
     square = [*vectors, *[vectors[-1]] * (lanes - len(vectors))]

@@ -6,23 +6,29 @@ import math
 
 import numpy as np
 
-from samediff.core.dtypes import FLOAT16, FLOAT32, INT32, is_float
+from samediff.core.dtypes import FLOAT16, FLOAT32, INT32, UINT8, is_float
 from samediff.core.errors import UnsupportedError, quoted
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.operands import require_unused
-from samediff.graph.variable import SDVariable
-from samediff.ops.primitives.contraction import MatMul
+from samediff.graph.variable import Dim, SDVariable
+from samediff.ops.nn.quantization import Dequantize, UnpackBits
+from samediff.ops.primitives.contraction import MatMul, RoundingMatMul
 from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import Bitcast
 from samediff.ops.primitives.slicing import concat, narrow
-from samediff.ops.tensors.creation import iota
+
+# The `accuracy_level` that lets activations be rounded to int8.
+_INT8_ACCURACY = 4
 
 
-def _unpacked(rows: SDVariable, bits: int) -> SDVariable:
-    """The fields of each row of bytes, lowest bits first."""
-    fields = (rows.cast_to(INT32).expand_dims(-1) >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
-    return fields.reshape(rows.dim(0), rows.dim(1) * (8 // bits))
+def _fields(packed: SDVariable, bits: int, count: Dim) -> SDVariable:
+    """The first `count` along the last axis."""
+    return narrow(UnpackBits(bits)(packed), -1, 0, count)
+
+
+def _middle_code(bits: int, like: SDVariable) -> SDVariable:
+    return like.graph.literal(2 ** (bits - 1), UINT8)
 
 
 @translation("MatMulNBits", domain=MICROSOFT)
@@ -38,21 +44,44 @@ def matmul_n_bits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # only permits a coarser product
+    accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> SDVariable:
     require_unused(weight_prepacked=weight_prepacked, bits=bits not in (2, 4, 8))
-    blocks = iota(K, x) // block_size if groups is None else narrow(groups, 0, 0, K)
-    steps = narrow(_unpacked(w.reshape(N, -1), bits), 1, 0, K).cast_to(FLOAT32)
+    codes, scales = _fields(w.reshape(N, -1), bits, K), scales.reshape(N, -1)
     if zeros is None:
-        steps -= 2 ** (bits - 1)
-    else:
-        zeros = zeros.reshape(N, -1)
-        zeros = zeros if is_float(zeros.dtype) else _unpacked(zeros, bits)
-        steps -= Gather(1)(zeros.cast_to(FLOAT32), blocks)
-    weights = steps * Gather(1)(scales.reshape(N, -1).cast_to(FLOAT32), blocks)
-    y = MatMul(transpose_b=True)(x, weights.cast_to(x.dtype))
+        zeros = _middle_code(bits, x)
+    elif not is_float((zeros := zeros.reshape(N, -1)).dtype):
+        zeros = _fields(zeros, bits, scales.dim(1))
+    if groups is not None:  # each weight names its block
+        groups, block_size = narrow(groups, 0, 0, K), 1
+        scales, zeros = (Gather(1)(p, groups) if p.ndim else p for p in (scales, zeros))
+    weights = Dequantize(1, block_size)(codes, scales, zeros)
+    product = RoundingMatMul if accuracy_level == _INT8_ACCURACY else MatMul
+    y = product(transpose_b=True)(
+        x, weights if weights.dtype == x.dtype else weights.cast_to(x.dtype)
+    )
     return y if bias is None else y + bias
+
+
+@translation("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    table: SDVariable,
+    indices: SDVariable,
+    scales: SDVariable,
+    zeros: SDVariable | None = None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+) -> SDVariable:
+    """A table of bytes is packed as the weights of `MatMulNBits` are, with which it may be tied."""
+    if table.dtype == UINT8:
+        require_unused(bits=bits not in (2, 4, 8))
+        table = UnpackBits(bits)(table)
+        zeros = _middle_code(bits, table) if zeros is None else _fields(zeros, bits, scales.dim(-1))
+    return Gather(gather_axis)(Dequantize(quantize_axis, block_size)(table, scales, zeros), indices)
 
 
 # GGML's formats whose blocks hold 32 numbers, with the bytes in each block.
@@ -96,7 +125,7 @@ def _decoded(blocks: SDVariable, name: str) -> SDVariable:
         return scale * Gather()(2 * np.array(FLOAT4_LEVELS, FLOAT32), codes)
     bits = int(name[1])
     if bits == 5:
-        codes |= _unpacked(blocks[:, -20:-16], 1) << 4
+        codes |= UnpackBits(1)(blocks[:, -20:-16]).cast_to(INT32) << 4
     if name.endswith("_1"):
         return half(0) * codes.cast_to(FLOAT32) + half(2)
     return half(0) * (codes - (1 << (bits - 1))).cast_to(FLOAT32)

@@ -1,0 +1,1 @@
+"""Products with weights that stay as narrow as in the file, and are widened in registers."""
