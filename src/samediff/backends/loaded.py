@@ -160,6 +160,9 @@ class Loaded:
             status = self._run_with_python(workspace, values, outputs, stored)
         if not lent:
             self._idle.append(workspace)
+        if not status:
+            for position, op in self.program.labellings:
+                outputs[position] = op.handed_over(outputs[position])
         return status
 
     def _programs_of_graph(self) -> list[Loaded]:

@@ -18,6 +18,7 @@ from samediff.compiler.llvm.target import Target
 from samediff.compiler.schedule.order import Scheduler
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
+from samediff.ops.ml.labels import Labelling
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Program:
     weights: Mapping[Buffer, Weight]
     boxed_weights: Mapping[Boxed, Weight]
     preparation: Preparation | None
+    labellings: Sequence[tuple[int, Labelling]]
 
     @property
     def needs_python(self) -> bool:
@@ -84,6 +86,7 @@ def build_program(
         weights,
         {place: weight for place, weight in scheduler.weights.items() if isinstance(place, Boxed)},
         build_preparation(target, preparation, sources, prepared, stored) if prepared else None,
+        region.labellings,
     )
 
 

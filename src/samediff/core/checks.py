@@ -49,6 +49,15 @@ def may_be_equal(a: Size, b: Size) -> bool:
     return a == b or (may_be_nonnegative(a - b) and may_be_nonnegative(b - a))
 
 
+def assumed_equal(a: Size, b: Size) -> bool:
+    """False if the sizes certainly differ. Where that is open, go on as if they were equal."""
+    if bounds(a - b)[1] < 0 or bounds(b - a)[1] < 0:
+        return False
+    assume_nonnegative(a - b)
+    assume_nonnegative(b - a)
+    return True
+
+
 def may_stretch(size: Size, target: Size) -> bool:
     """False if `size` is certainly neither 1 nor `target`."""
     if size == 1 or size == target:

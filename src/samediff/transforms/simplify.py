@@ -100,6 +100,13 @@ def drop_whole_slice(
 
 
 @rewrite(Concat)
+def drop_empty_operands(op: Concat, *inputs: SDVariable) -> Replacement:
+    axis = op.require_axis(op.axis, inputs[0].dims)
+    filled = [x for x in inputs if x.ndim != inputs[0].ndim or x.dims[axis] != 0] or inputs[:1]
+    return op(*filled) if len(filled) < len(inputs) else None
+
+
+@rewrite(Concat)
 def drop_lone_concat(op: Concat, x: SDVariable, *others: SDVariable) -> Replacement:
     return None if others else x
 
@@ -211,6 +218,7 @@ SIMPLIFICATIONS = (
     merge_reshapes,
     merge_permutes,
     drop_whole_slice,
+    drop_empty_operands,
     drop_lone_concat,
     split_long_concat,
     drop_trivial_reduction,

@@ -16,6 +16,7 @@ from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
+from samediff.ops.ml.labels import Labelling
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class Region:
     graph: Graph
     parameters: Sequence[SDVariable]
     results: Sequence[SDVariable]
+    # What is still to be done to some of a program's results, by their positions.
+    labellings: Sequence[tuple[int, Labelling]] = ()
 
 
 @dataclass(frozen=True)

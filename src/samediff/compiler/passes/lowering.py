@@ -22,6 +22,7 @@ from samediff.graph.task import Task
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import TapedWhile, While, settled_types
+from samediff.ops.ml.labels import Labelling
 from samediff.ops.primitives.padding import PadConstant
 from samediff.ops.primitives.shapes import Reshape
 from samediff.ops.primitives.sources import IsTraining, RunNumber
@@ -158,6 +159,12 @@ def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: LoweredGr
     sources.update(zip(task.inputs, map(graph.settled, parameters)))
     copies = copy_widened(graph, task.results, sources)
     wanted = [copies[y] for y in task.outputs]
+    labellings = []
+    for position, y in enumerate(wanted):
+        match y.producer:
+            case Node(op=Labelling() as op, inputs=[x]) if x.shape is not None:
+                wanted[position] = x
+                labellings.append((position, op))
     if task.updates:
         condition = graph.literal(True) if task.commit_if is None else copies[task.commit_if]
         wanted.append(condition.min())
@@ -166,4 +173,4 @@ def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: LoweredGr
         stored = [copies[x] for x in group]
         new = [copies[y].cast_to(x.dtype).reshape(x.sizes) for x, y in zip(stored, group.values())]
         graph.add_as_is(Commit(), stored + new)
-    return Region(graph, parameters, results)
+    return Region(graph, parameters, results, labellings)

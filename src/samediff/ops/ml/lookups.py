@@ -12,9 +12,11 @@ from samediff.graph.contract.arguments import i_arg
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
+from samediff.ops.ml.labels import TakeLabels
 from samediff.ops.nn.activations import clamp
 from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.sources import StringLiteral
 
 # Integer keys get a table with a place for every number between them, if it is no longer than this.
 _MOST_PLACES_PER_KEY = 16
@@ -43,6 +45,8 @@ class FindStrings(DynamicCustomOp):
 
 
 def taken(table: Array, positions: SDVariable) -> SDVariable:
+    if table.dtype == STRING:
+        return TakeLabels(StringLiteral.of(table))(positions)
     return Gather()(positions.graph.literal(table), positions)
 
 

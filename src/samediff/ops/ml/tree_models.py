@@ -12,11 +12,11 @@ from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
+from samediff.ops.ml.labels import require_labels
 from samediff.ops.ml.lookups import taken
 from samediff.ops.ml.scores import Transform, as_rows, for_both_classes, transformed
 from samediff.ops.ml.trees import NEUTRAL, TreeEnsemble
 from samediff.ops.primitives.logic import where
-from samediff.ops.primitives.sources import Literal, StringLiteral
 
 
 @op_dataclass
@@ -71,9 +71,7 @@ class TreeClassifier(TreeModel):
 
     def validate(self) -> None:
         super().validate()
-        if not isinstance(self.labels, Literal | StringLiteral) or len(self.labels.shape) != 1:
-            self.refuse(f"labels must be a literal vector, not {self.labels!r:.60}.")
-        classes, targets = self.labels.shape[0], self.trees.target_count
+        classes, targets = len(require_labels(self, self.labels)), self.trees.target_count
         fits = classes == targets or (classes, targets) == (2, 1)
         if not (fits and self.scored and all(0 <= target < targets for target in self.scored)):
             self.refuse(f"the trees' {targets} targets do not fit {classes} labels.")

@@ -41,6 +41,7 @@ class Pool(CompositeOp):
     padding: Padding = i_arg(4, default="explicit")
     ceil_mode: bool = b_arg(0, default=False)
     channels_last: bool = b_arg(1, default=False)
+    may_exceed: bool = b_arg(4, default=False)
 
     def validate(self) -> None:
         self.require_at_least(1, "kernel", "strides", "dilations")
@@ -49,7 +50,8 @@ class Pool(CompositeOp):
     def windows(self, x: SDVariable) -> Windows:
         axes = spatial_axes(x, self.channels_last)
         steps = self.strides, self.dilations
-        return place_windows(x, axes, self.kernel, *steps, self.pads, self.padding, self.ceil_mode)
+        edges = self.pads, self.padding, self.ceil_mode, self.may_exceed
+        return place_windows(x, axes, self.kernel, *steps, *edges)
 
 
 def _ones(x: SDVariable, windows: Windows, sizes: list[Dim]) -> SDVariable:
@@ -138,9 +140,11 @@ class AveragePool(Pool, FloatLayer):
     def decompose(self, x: SDVariable) -> SDVariable:
         windows = self.windows(x)
         total = windows.unfold(x).sum(windows.tap_axes)
-        if not windows.overhangs or (self.count_padding and not self.ceil_mode):
+        if not windows.overhangs or (
+            self.count_padding and not (self.ceil_mode or windows.exceeds)
+        ):
             return total / math.prod(self.kernel)
-        if self.count_padding:  # the overhang that ceil_mode adds still does not count
+        if self.count_padding:  # what lies beyond the padding still does not count
             sizes = [a + n + b for a, n, b in zip(windows.before, windows.sizes, windows.after)]
             windows = windows._replace(before=[0] * len(sizes), sizes=sizes)
         taps = windows.unfold(_ones(x, windows, windows.sizes)).sum(windows.tap_axes)

@@ -6,10 +6,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from samediff.core.checks import may_be_equal, may_be_nonnegative, shape_text, simplest
+from samediff.core.checks import (
+    assumed_equal,
+    may_be_equal,
+    may_be_nonnegative,
+    shape_text,
+    simplest,
+)
 from samediff.core.dtypes import Array, DataType
 from samediff.core.errors import ArgumentError, ShapeError
-from samediff.core.sizes import LONGEST_AXIS, Shape, minimum
+from samediff.core.sizes import LONGEST_AXIS, Shape, is_nonnegative, minimum
 from samediff.core.types import TensorType
 from samediff.graph.contract.arguments import i_arg
 from samediff.graph.contract.composite import CompositeOp
@@ -124,7 +130,10 @@ class Reverse(CompositeOp):
 
 @op_dataclass
 class Concat(DynamicCustomOp):
-    """Joins tensors along an axis that they have."""
+    """Joins tensors along an axis that they have.
+
+    As in ONNX Runtime, one that is empty along it may have any other sizes.
+    """
 
     op_name = "concat"
 
@@ -134,26 +143,35 @@ class Concat(DynamicCustomOp):
         return [self.require_same_type(*inputs)]
 
     def calculate_output_shape(self, *inputs: Shape) -> list[Shape]:
-        axis, first = self.require_axis(self.axis, inputs[0]), inputs[0]
-        for shape in inputs[1:]:
-            if len(shape) != len(first) or not all(
-                may_be_equal(a, b) for i, (a, b) in enumerate(zip(first, shape)) if i != axis
+        axis, rank = self.require_axis(self.axis, inputs[0]), len(inputs[0])
+        if any(len(shape) != rank for shape in inputs):
+            shapes = list(inputs)
+        else:
+            shapes = [shape for shape in inputs if shape[axis] != 0] or [inputs[0]]
+        # Feeds in which one turns out to be empty, and unlike the others, get another look.
+        are_filled = all(len(s) == rank and is_nonnegative(s[axis] - 1) for s in shapes)
+        first, agree = shapes[0], may_be_equal if are_filled else assumed_equal
+        for shape in shapes[1:]:
+            if len(shape) != rank or not all(
+                agree(a, b) for i, (a, b) in enumerate(zip(first, shape)) if i != axis
             ):
                 raise ShapeError(
                     f"{shape_text(first)} and {shape_text(shape)} may differ only on axis {axis}."
                 )
-        return [tuple(sum(s) if i == axis else simplest(*s) for i, s in enumerate(zip(*inputs)))]
+        return [tuple(sum(s) if i == axis else simplest(*s) for i, s in enumerate(zip(*shapes)))]
 
     def known_elements(self, *inputs: TensorType) -> Array | None:
         if any(kind.static_shape is None for kind in inputs):
             return None
-        return np.concatenate([kind.elements for kind in inputs], self.axis)
+        return self.reference(*(kind.elements for kind in inputs))[0]
 
     def reference(self, first: Array, *others: Array) -> list[Array]:
-        return [np.concatenate([first, *others], self.axis)]
+        filled = [x for x in (first, *others) if x.shape[self.axis]]
+        return [np.concatenate(filled or [first], self.axis)]
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
-        return split_sizes(grad, self.axis, [x.dim(self.axis) for x in node.inputs])
+        pieces = split_sizes(grad, self.axis, [x.dim(self.axis) for x in node.inputs])
+        return [None if x.dims[self.axis] == 0 else y for x, y in zip(node.inputs, pieces)]
 
 
 def concat(inputs: Sequence[SDVariable], axis: int = 0) -> SDVariable:

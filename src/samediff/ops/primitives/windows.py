@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samediff.core.checks import may_be_nonnegative, shape_text
+from samediff.core.checks import assume_nonnegative, may_be_nonnegative, shape_text
 from samediff.core.dtypes import Array, DataType, working_type
 from samediff.core.errors import ShapeError
 from samediff.core.sizes import LONGEST_AXIS, Shape, minimum
@@ -159,6 +159,7 @@ class Windows(NamedTuple):
     counts: list[Dim]
     sizes: list[Dim]
     overhangs: bool  # whether a tap may lie outside the input
+    exceeds: bool = False  # whether a window is wider than the padded input
 
     def unfolding(self, fill: float = 0) -> Unfold:
         geometry = self.axes, self.kernel, self.strides, self.dilations
@@ -186,12 +187,16 @@ def place_windows(
     pads: Sequence[int] = (),
     padding: Padding = "explicit",
     ceil_mode: bool = False,
+    may_exceed: bool = False,
 ) -> Windows:
     """The geometry that all windowed ops share. Empty `strides`, `dilations` or `pads` are neutral.
 
     `pads` holds every axis's padding before, then every axis's padding after. "same" ignores it
     and pads so that there are ceil(size / stride) windows, with the odd element after the input
     ("same_lower": before). `ceil_mode` keeps a last window that starts inside but ends outside.
+
+    `may_exceed` takes a window that is wider than the padded input as ONNX Runtime's poolings do:
+    by less than a stride it is kept, and by less than two there is none.
     """
     rank = len(axes)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
@@ -206,7 +211,7 @@ def place_windows(
         raise ShapeError(f"a stride or dilation is {longest:,}, and the limit is {LONGEST_AXIS:,}.")
     before: list[Dim] = list(pads[:rank])
     after: list[Dim] = list(pads[rank:])
-    sizes, counts = [x.dim(axis) for axis in axes], []
+    sizes, counts, exceeds = [x.dim(axis) for axis in axes], list[Dim](), False
     for i, (size, stride) in enumerate(zip(sizes, strides)):
         reach = (kernel[i] - 1) * dilations[i] + 1
         if padding != "explicit":
@@ -216,18 +221,27 @@ def place_windows(
             after[i] = total - before[i]
         else:
             slack = pads[i] + pads[rank + i] - reach + (stride - 1) * ceil_mode
-            if not may_be_nonnegative(x.dims[axes[i]] + slack):
+            if may_exceed and isinstance(size, int) and size + slack < 0:
+                exceeds, fits = True, size + slack > (ceil_mode - 2) * stride - ceil_mode
+                count = int(size + slack > -stride and not ceil_mode)
+            else:
+                if may_exceed:  # smaller feeds get a program in which the size is fixed
+                    assume_nonnegative(x.dims[axes[i]] + slack)
+                fits = may_exceed or may_be_nonnegative(x.dims[axes[i]] + slack)
+                count = (size + slack) // stride + 1
+            if not fits:
                 raise ShapeError(
                     f"a window of {reach} does not fit axis {axes[i]} of {shape_text(x.dims)}. "
                     "Use a larger input, a smaller kernel or dilation, or padding."
                 )
-            count = (size + slack) // stride + 1
             if ceil_mode:
                 count = choose((count - 1) * stride >= size + pads[i], count - 1, count)
         counts.append(count)
-    overhangs = ceil_mode or not all(isinstance(p, int) and p <= 0 for p in before + after)
+    overhangs = (
+        ceil_mode or exceeds or not all(isinstance(p, int) and p <= 0 for p in before + after)
+    )
     geometry = tuple(axes), tuple(kernel), tuple(strides), tuple(dilations)
-    return Windows(*geometry, before, after, counts, sizes, overhangs)
+    return Windows(*geometry, before, after, counts, sizes, overhangs, exceeds)
 
 
 def spatial_axes(x: SDVariable, channels_last: bool) -> range:

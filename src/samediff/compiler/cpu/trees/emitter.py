@@ -25,8 +25,9 @@ from samediff.core.dtypes import INT64
 from samediff.core.sizes import Size, ceildiv
 from samediff.ops.ml.trees import NEUTRAL, Combine
 
-# A block's keys fill no more of the second-level cache than this.
-_KEY_BYTES = 2**17
+# A block's keys stay in the first-level cache. A forest that the second cannot hold is fetched
+# again for each block, so its blocks are larger.
+_KEY_BYTES, _LARGE_FOREST_KEY_BYTES, _LARGE_FOREST_BYTES = 2**14, 2**17, 2**18
 _MOST_BLOCK_ROWS = 512
 # Deep trees have few deep leaves, so after some steps it pays to look whether all walks have ended.
 _FIRST_STEPS, _LATER_STEPS = 12, 3
@@ -56,7 +57,9 @@ def emit_trees(target: Target, c: TreesSpec) -> Kernel:
     k = KernelWriter(target)
     forest, key = _Forest(k, c), c.tables.nodes.dtype
     stride = max(forest.column_count, 1)  # a leaf reads column 0, and ignores it
-    block = max(min(_KEY_BYTES // (stride * key.itemsize), _MOST_BLOCK_ROWS) // WALKS, 1) * WALKS
+    is_large = cast(int, c.tables.nodes.bytes) > _LARGE_FOREST_BYTES
+    room = _LARGE_FOREST_KEY_BYTES if is_large else _KEY_BYTES
+    block = max(min(room // (stride * key.itemsize), _MOST_BLOCK_ROWS) // WALKS, 1) * WALKS
     keys, last = k.scratch(key, block * stride), (k.end * WALKS).min(k.size(c.rows.shape[0]))
     with k.loop(k.begin * WALKS, last, block) as first:
         count = (last - first).min(block)

@@ -49,7 +49,7 @@ def pool(op: Pool, x: SDVariable) -> Exported:
         return move_axis(op.replace(channels_last=False)(move_axis(x, -1, 1)), 1, -1)
     windows = op.windows(x)
     geometry, rank = _geometry(windows, op.padding), len(op.kernel)
-    if geometry is None or rank > 3:
+    if geometry is None or rank > 3 or windows.exceeds:
         return None
     pads = geometry.get("pads", [0] * 2 * rank)
     if any(amount >= taps for amount, taps in zip(pads, op.kernel * 2)):

@@ -12,6 +12,8 @@ from samediff.ops.control.optionals import GetElement, HasElement, MakeOptional
 from samediff.ops.dims import as_number
 from samediff.ops.image.suppression import BatchedNonMaxSuppression
 from samediff.ops.math.fourier import Fourier
+from samediff.ops.ml.labels import TakeLabels
+from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.text import strings
@@ -87,3 +89,8 @@ def split_strings(op: strings.SplitStrings, x: SDVariable) -> Exported:
 @exporter(strings.MatchStrings)
 def match_strings(op: strings.MatchStrings, x: SDVariable) -> Exported:
     return Onnx("RegexFullMatch", x, pattern=op.pattern)
+
+
+@form(TakeLabels)
+def take_labels(op: TakeLabels, positions: SDVariable) -> Form:
+    return Gather()(positions.graph.literal(op.array), positions)

@@ -13,12 +13,13 @@ from samediff.core.dtypes import FLOAT32, FLOAT64, INT64, STRING, Array, DataTyp
 from samediff.core.errors import ArgumentError, ShapeError
 from samediff.formats.onnx.table import ML, translation
 from samediff.formats.onnx.translations.casts import converted
+from samediff.formats.onnx.translations.sources import literal_op
 from samediff.formats.operands import Floats, Ints, Strings, chosen, require_among
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.assertions import After, Assert
 from samediff.ops.dims import dim_product
+from samediff.ops.ml.labels import UnzipMap, ZipMap
 from samediff.ops.ml.lookups import looked_up, positions_in
-from samediff.ops.ml.maps import UnzipMap, ZipMap
 from samediff.ops.ml.scores import as_rows
 from samediff.ops.primitives.gather_scatter import Gather, Scatter
 from samediff.ops.primitives.logic import where
@@ -199,7 +200,7 @@ def zip_map(
     if not may_be_equal(rows.dims[1], len(labels)):
         raise ShapeError(f"{shape_text(x.dims)} needs a column for each of {len(labels)} labels.")
     is_sorted = (order == np.arange(len(order))).all()
-    return ZipMap()(x.graph.literal(labels[order]), rows if is_sorted else Gather(1)(rows, order))
+    return ZipMap(literal_op(labels[order]))(rows if is_sorted else Gather(1)(rows, order))
 
 
 @translation("DictVectorizer", domain=ML)

@@ -141,7 +141,7 @@ def max_pool(
     output_count: int,
 ) -> DynamicCustomOp:
     placement = geometry(auto_pad, pads, strides, dilations)
-    placement |= {"kernel": kernel_shape, "ceil_mode": ceil_mode}
+    placement |= {"kernel": kernel_shape, "ceil_mode": ceil_mode, "may_exceed": True}
     if output_count == 1:
         return MaxPool(**placement)
     return MaxPoolWithIndices(**placement, column_major=bool(storage_order))
@@ -158,7 +158,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> DynamicCustomOp:
-    placement = geometry(auto_pad, pads, strides, dilations)
+    placement = geometry(auto_pad, pads, strides, dilations) | {"may_exceed": True}
     return AveragePool(
         kernel_shape, ceil_mode=bool(ceil_mode), count_padding=bool(count_include_pad), **placement
     )
@@ -176,7 +176,7 @@ def norm_pool(
     strides: Ints = (),
 ) -> DynamicCustomOp:
     placement = geometry(auto_pad, pads, strides, dilations)
-    return NormPool(kernel_shape, ceil_mode=bool(ceil_mode), p=p, **placement)
+    return NormPool(kernel_shape, ceil_mode=bool(ceil_mode), p=p, may_exceed=True, **placement)
 
 
 @translation("GlobalAveragePool")
