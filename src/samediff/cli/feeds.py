@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from samediff.cli.terminal import note
 from samediff.core.dtypes import STRING, Array, is_float
 from samediff.core.errors import ArgumentError, FeedError, quoted
 from samediff.core.text import printable
-from samediff.core.types import TensorType
+from samediff.core.types import MapType, TensorType
 from samediff.graph.graph import Graph
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
@@ -63,9 +64,20 @@ def _contents(graph: Graph, option: str) -> Mapping[str, Array | Path]:
     if path.suffix.lower() == ".npz" and not name:
         return read_arrays(path)
     name = name or _only_input(graph, option)
+    if name in graph and isinstance(kind := graph[name].type, MapType):
+        return {name: _map_in(path, kind)}
     if path.suffix.lower() == ".bin":
         return {name: load_array(path)}
     return {name: path if is_picture_file(path) else _one_array(path, name)}
+
+
+def _map_in(path: Path, kind: MapType) -> Array:
+    """A JSON object, whose keys are text even where they stand for integers."""
+    key = str if kind.key_dtype == STRING else int
+    try:
+        return np.array({key(k): v for k, v in dict(json.loads(path.read_bytes())).items()})
+    except (OSError, RecursionError, TypeError, ValueError) as error:
+        raise FeedError(f"{path} must hold a JSON object, for a {kind}: {error}") from None
 
 
 def _needs_preprocessing(array: Array, graph: Graph, name: str, given: Given) -> bool:

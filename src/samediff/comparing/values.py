@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from samediff.core.dtypes import STRING, Array, is_float
+from samediff.core.dtypes import STRING, Array, as_array, is_float
+from samediff.core.text import printable
 from samediff.core.types import type_of
 
 # Attention masks add -10,000 or less to scores, and would pass for the tensor's scale.
@@ -54,10 +55,12 @@ class Gap:
 
 
 def gap_between(a: Any, b: Any, tolerance: Tolerance) -> Gap:
-    """Of arrays, lists of them or None. Numbers of different types are compared by value."""
+    """Of arrays, maps, lists of those or None. Numbers of different types are compared by value."""
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         gaps = [gap_between(x, y, tolerance) for x, y in zip(a, b)]
         return max(gaps, key=lambda gap: gap.badness, default=Gap())
+    if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+        return gap_between(*(as_array([x[key] for key in a]) for x in (a, b)), tolerance)
     if a is None and b is None:
         return Gap()
     are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
@@ -70,13 +73,17 @@ def gap_between(a: Any, b: Any, tolerance: Tolerance) -> Gap:
         return _numeric_gap(a, b, tolerance)
 
 
-def is_finite(value: Array | list[Array] | None) -> bool:
+def is_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return is_finite(as_array([*value.values()]))
     if isinstance(value, list):
         return all(map(is_finite, value))
     return value is None or not is_float(value.dtype) or bool(np.isfinite(value).all())
 
 
 def kind_of(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"a map from {printable([*value]):.60}"
     return f"a list of {len(value)}" if isinstance(value, list) else str(type_of(value, 0))
 
 

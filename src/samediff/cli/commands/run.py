@@ -32,13 +32,13 @@ from samediff.cli.terminal import note, print_table, show, working
 from samediff.core.dtypes import STRING, Array, is_float
 from samediff.core.errors import ArgumentError
 from samediff.core.text import printable
-from samediff.core.types import TensorType, type_of
+from samediff.core.types import MapType, TensorType, type_of
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
 from samediff.loading import load
 from samediff.training.classifiers.head import probabilities, recorded_classes
 
-_MOST_EXAMPLES_SHOWN, _MOST_CLASSES_SHOWN = 20, 5
+_MOST_EXAMPLES_SHOWN, _MOST_CLASSES_SHOWN, _MOST_MAPS_SHOWN = 20, 5, 6
 
 
 def run(
@@ -70,14 +70,18 @@ def run(
             threads=threads,
         )
     if save is not None:
-        _require_room(save, sum(isinstance(y.type, TensorType) for y in set(graph.outputs)) or 1)
+        _require_room(save, sum(isinstance(y.type, TensorType | MapType) for y in set(graph.outputs)) or 1)
     feeds = feeds_from(graph, inputs or [], parsed_preprocessing(mean, std, size, is_bgr))
     with working("Running"):
         results = graph.output(feeds)
+    kinds = {y.name: y.type for y in graph.outputs if isinstance(y.type, MapType)}
     if save is not None:  # first, since whoever reads the rest may close the pipe
-        _save(save, results)
+        _save(save, results | {name: _as_table(results[name], kinds[name]) for name in kinds})
         note(f"Wrote {save}")
     for name, value in results.items():
+        if name in kinds:
+            show(f"{printable(name)}: {kinds[name]}\n{_some_maps(value)}")
+            continue
         kind = "list" if isinstance(value, list) else type_of(value, 0)
         with np.printoptions(precision=5, threshold=60, linewidth=100):
             show(f"{printable(name)}: {kind}\n{value}")
@@ -97,6 +101,20 @@ def _print_classes(graph: SameDiff, results: Mapping[str, Any], classes: Sequenc
 
 def likeliest(classes: Sequence[str], shares: Array) -> list[str]:
     return [f"{classes[c]} {shares[c]:.1%}" for c in np.argsort(-shares)[:_MOST_CLASSES_SHOWN]]
+
+
+def _some_maps(value: Any) -> str:
+    maps = value if isinstance(value, list) else [value]
+    lines = [printable(one) for one in maps[:_MOST_MAPS_SHOWN]]
+    return "\n".join(lines + [f"and {len(maps) - len(lines)} more"] * (len(maps) > len(lines)))
+
+
+def _as_table(value: Any, kind: MapType) -> Array:
+    """A structured array, with a field for each key."""
+    maps = value if isinstance(value, list) else [value]
+    rows = _portable(np.array([[*one.values()] for one in maps], kind.dtype))
+    fields = [(str(key), rows.dtype) for key in (maps[0] if maps else ())]
+    return np.array([*map(tuple, rows)], fields)
 
 
 def _save(path: Path, results: Mapping[str, Any]) -> None:
@@ -125,6 +143,6 @@ def _require_room(path: Path, count: int) -> None:
 
 def _portable(array: Array) -> Array:
     """In a type that NumPy reads back by itself, without pickle."""
-    if array.dtype.kind == "V":
+    if array.dtype.kind == "V" and array.dtype.names is None:
         return array.astype(np.float32 if is_float(array.dtype) else np.int8)
     return array.astype(str) if array.dtype == STRING else array

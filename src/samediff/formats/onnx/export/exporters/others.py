@@ -91,6 +91,6 @@ def match_strings(op: strings.MatchStrings, x: SDVariable) -> Exported:
     return Onnx("RegexFullMatch", x, pattern=op.pattern)
 
 
-@form(TakeLabels)
-def take_labels(op: TakeLabels, positions: SDVariable) -> Form:
+@exporter(TakeLabels)
+def take_labels(op: TakeLabels, positions: SDVariable) -> Exported:
     return Gather()(positions.graph.literal(op.array), positions)
