@@ -27,6 +27,7 @@ nav:
       - custom-ops.md
       - cli.md
       - onnxruntime.md
+      - tabular.md
       - from-nd4j.md
   - Reference:
       - training.md

@@ -13,8 +13,12 @@ import sysconfig
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from formats.nd4j.test_files import java, regression
+from formats.onnx.models import ml_node
+from formats.onnx.test_trees import CASES as TREES
+from formats.onnx.test_trees import rows
 from formats.tensorflow.graphs import const, graph_def, node, placeholder, write_saved_model
 
 ROOT = Path(__file__).parents[2]
@@ -51,7 +55,7 @@ def run_page(page, folder):
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    """The reader's samples, and stand-ins for files that only TensorFlow and ND4J write."""
+    """The reader's samples, and stand-ins for files that only other tools write."""
     folder = tmp_path_factory.mktemp("manual") / "samples"
     written = run([ROOT / "examples" / "write_samples.py"], folder.parent)
     assert written.returncode == 0, written.stderr
@@ -62,6 +66,8 @@ def samples(tmp_path_factory):
     (folder / "frozen.pb").write_bytes(graph_def([*layers, const("w", weight)]).SerializeToString())
     signatures = {"serving_default": ({"x": "x:0"}, {"logits": "logits:0"})}
     write_saved_model(folder / "saved_model", layers, {"w": weight}, ["w"], signatures)
+    op_type, attributes, _ = TREES["votes"]
+    onnx.save(ml_node(op_type, [rows(1)], attributes)[0], folder / "forest.onnx")
     regression(java("Sgd", learningRate=0.1)).save(folder / "model.fb")
     return folder
 

@@ -60,7 +60,7 @@ def gap_between(a: Any, b: Any, tolerance: Tolerance) -> Gap:
         gaps = [gap_between(x, y, tolerance) for x, y in zip(a, b)]
         return max(gaps, key=lambda gap: gap.badness, default=Gap())
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
-        return gap_between(*(as_array([x[key] for key in a]) for x in (a, b)), tolerance)
+        return gap_between(as_array([*a.values()]), as_array([b[key] for key in a]), tolerance)
     if a is None and b is None:
         return Gap()
     are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)

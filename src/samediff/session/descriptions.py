@@ -93,7 +93,7 @@ def _type_text(kind: ValueType) -> str:
 
 
 def _onnx_name(dtype: DataType) -> str:
-    return TensorProto.DataType.Name(dtype_to_onnx(dtype)).lower()
+    return str(TensorProto.DataType.Name(dtype_to_onnx(dtype))).lower()
 
 
 def _sizes(kind: ValueType) -> list[int | str | None]:

@@ -70,7 +70,9 @@ def run(
             threads=threads,
         )
     if save is not None:
-        _require_room(save, sum(isinstance(y.type, TensorType | MapType) for y in set(graph.outputs)) or 1)
+        _require_room(
+            save, sum(isinstance(y.type, TensorType | MapType) for y in set(graph.outputs)) or 1
+        )
     feeds = feeds_from(graph, inputs or [], parsed_preprocessing(mean, std, size, is_bgr))
     with working("Running"):
         results = graph.output(feeds)

@@ -16,7 +16,7 @@ from samediff.core.dtypes import INT64, Array, DataType
 from samediff.core.errors import DataTypeError, IndexRangeError, ShapeError
 from samediff.core.lists import TensorList
 from samediff.core.sizes import fresh_size
-from samediff.core.types import ListType, OptionalType, TensorType, ValueType, either
+from samediff.core.types import ListType, TensorType, ValueType, either
 from samediff.graph.contract.arguments import d_arg, i_arg
 from samediff.graph.contract.op import DynamicCustomOp, Gradients
 from samediff.graph.contract.op_values import op_dataclass
@@ -33,7 +33,7 @@ def require_list(kind: ValueType) -> ListType:
 
 
 def require_element(kind: ValueType) -> TensorType | ListType:
-    if isinstance(kind, OptionalType):
+    if not isinstance(kind, TensorType | ListType):
         raise DataTypeError(f"a list cannot hold {kind}.")
     return kind
 

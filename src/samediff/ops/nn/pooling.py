@@ -49,9 +49,8 @@ class Pool(CompositeOp):
 
     def windows(self, x: SDVariable) -> Windows:
         axes = spatial_axes(x, self.channels_last)
-        steps = self.strides, self.dilations
-        edges = self.pads, self.padding, self.ceil_mode, self.may_exceed
-        return place_windows(x, axes, self.kernel, *steps, *edges)
+        geometry = self.kernel, self.strides, self.dilations, self.pads, self.padding
+        return place_windows(x, axes, *geometry, self.ceil_mode, self.may_exceed)
 
 
 def _ones(x: SDVariable, windows: Windows, sizes: list[Dim]) -> SDVariable:

@@ -82,11 +82,11 @@ def linear_classifier(
 def _kernel(x: SDVariable, vectors: Array, kind: str, parameters: Floats) -> SDVariable:
     """[row, vector]."""
     require_among("kernel_type", kind, ("LINEAR", "POLY", "RBF", "SIGMOID"))
-    gamma, offset, degree = _matrix("kernel_params", parameters or (0, 0, 0), 1, 3)[0].tolist()
+    gamma, offset, degree = map(float, _matrix("kernel_params", parameters or (0, 0, 0), 1, 3)[0])
     rows = _rows_for(x, vectors)
     if kind == "RBF":
         return Exp()(-gamma * svm.squared_distances(rows, x.graph.literal(vectors)))
-    products = rows @ vectors.T
+    products: SDVariable = rows @ vectors.T
     if kind == "LINEAR":
         return products
     shifted = gamma * products + offset

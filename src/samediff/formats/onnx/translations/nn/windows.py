@@ -158,7 +158,8 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> DynamicCustomOp:
-    placement = geometry(auto_pad, pads, strides, dilations) | {"may_exceed": True}
+    placement = geometry(auto_pad, pads, strides, dilations)
+    placement["may_exceed"] = True
     return AveragePool(
         kernel_shape, ceil_mode=bool(ceil_mode), count_padding=bool(count_include_pad), **placement
     )
