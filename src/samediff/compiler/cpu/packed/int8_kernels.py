@@ -48,9 +48,9 @@ def group_words(length: int) -> int:
 
 
 def tallest(target: Target, layout: Layout) -> int:
-    """The most rows whose sums fit the registers, beside weights, an activation and a product."""
+    """The most rows whose sums fit the registers, beside two steps of weights and two others."""
     vectors = layout.nr // _LANES
-    return min((target.registers - vectors - 2) // vectors, 6)
+    return max((target.registers - 2 * vectors - 2) // vectors, 1)
 
 
 @dataclass(frozen=True)
@@ -182,24 +182,39 @@ def _add_group(
     rows: Sequence[Pointer],
     sums: Pointer,
 ) -> None:
-    layout, totals = columns[0].layout, dict[tuple[int, int], Value]()
-    bits, words_in_group = layout.format.bits, length // layout.format.per_word
-    for step in range(length // 4):
-        k.forget_loads()
-        word, plane = divmod(step, 8 // bits)
-        weights = [_plane(x.word(group * words_in_group + word), bits, plane) for x in columns]
-        for r, row in enumerate(rows):
-            codes = row[step].splat(_LANES).bits_as(BYTE)
-            for j, w in enumerate(weights):
-                pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", [w.bits_as(BYTE), codes], INT16, 16)
-                totals[r, j] = totals[r, j] + pairs if step else pairs
+    layout = columns[0].layout
+    bits, words = layout.format.bits, length // layout.format.per_word
+    zeros = k.constant(0, INT16).splat(2 * _LANES)
+    totals = [[k.variable(zeros) for _ in columns] for _ in rows]
+
+    def add(first: Value, offset: int) -> None:
+        loaded = [
+            x._replace(first=first * layout.nr + x.first).word(group * words + offset)
+            for x in columns
+        ]
+        for plane in range(8 // bits):
+            weights = [_plane(word, bits, plane).bits_as(BYTE) for word in loaded]
+            for row, pair_sums in zip(rows, totals):
+                codes = (row + first * (8 // bits))[offset * (8 // bits) + plane]
+                for w, total in zip(weights, pair_sums):
+                    operands = w, codes.splat(_LANES).bits_as(BYTE)
+                    total.value += k.call("llvm.x86.avx2.pmadd.ub.sw", operands, INT16, 2 * _LANES)
+
+    # Written out for many rows, LLVM would take one row after another and spill the weights.
+    unroll = words if len(rows) <= 2 else 2 if bits == 8 else 1
+    for offset in range(unroll):  # these have nothing to add to
+        add(k.index(0), offset)
+    if unroll < words:
+        with k.loop(unroll, words, unroll) as first:
+            for offset in range(unroll):
+                add(first, offset)
     ones = k.constant(1, INT16).splat(2 * _LANES)
     for r, row in enumerate(rows):
         k.forget_loads()
         tail = (row + length // 4).of(FLOAT32)
         scale, offset = tail[0], tail[1]
         for j, x in enumerate(columns):
-            exact = k.call("llvm.x86.avx2.pmadd.wd", [totals[r, j], ones], INT32, _LANES)
+            exact = k.call("llvm.x86.avx2.pmadd.wd", [totals[r][j].value, ones], INT32, _LANES)
             term = x.zeros() * offset if layout.has_zeros else offset
             centred, total = (
                 exact.convert(FLOAT32).multiply_add(scale, term),
