@@ -202,6 +202,16 @@ def stump(**changes):
     }
 
 
+@pytest.mark.parametrize("trees", [6, 20, 100])
+def test_a_tie_goes_to_the_first_class(trees, backend):
+    """As in scikit-learn. Ten votes of 0.05 come to more than a half in float32."""
+    attributes = forest("class", first, trees, depth=0) | {"classlabels_int64s": [10, 20]}
+    attributes["class_weights"] = [0.0, 1 / trees] * (trees // 2)
+    model, feeds = ml_node("TreeEnsembleClassifier", [rows(1)], attributes)
+
+    assert samediff.load(model, backend=backend).output(feeds)["y0"].tolist() == [10]
+
+
 def test_of_two_scored_classes_the_higher_wins():
     model, feeds = ml_node("TreeEnsembleClassifier", [np.float32([[0], [1]])], stump())
 

@@ -31,7 +31,8 @@ class TreeEnsemble(DynamicCustomOp):
 
     A split sends a row to its first child if the feature is at most the threshold, and else to its
     second. A root or a child is the number of a split, or `~leaf`, and splits may share children.
-    A leaf has a row of weights, for consecutive targets. Trees are combined in their order.
+    A leaf has a row of weights, for consecutive targets. Trees are combined in their order and
+    in float64, so that a forest's tied votes come to exactly one half.
     """
 
     op_name = "tree_ensemble"
@@ -103,13 +104,13 @@ class TreeEnsemble(DynamicCustomOp):
         return [(x[0], self.target_count)]
 
     def reference(self, x: Array) -> list[Array]:
-        totals = np.full((len(x), self.target_count), NEUTRAL[self.combine], x.dtype)
+        totals = np.full((len(x), self.target_count), NEUTRAL[self.combine])
         weights, rows = self.weights.array.astype(x.dtype), np.arange(len(x))[:, None]
         for root in self.roots.array:
             leaves = self._leaves_under(root, x)
             places = rows, self.first_targets.array[leaves, None] + np.arange(weights.shape[1])
             totals[places] = getattr(np, self.combine)(totals[places], weights[leaves])
-        return [totals]
+        return [totals.astype(x.dtype)]
 
     def _leaves_under(self, root: int, x: Array) -> Array:
         at = np.full(len(x), root)

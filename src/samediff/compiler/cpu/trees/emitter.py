@@ -144,12 +144,13 @@ class _Forest:
         totals, weights = self._totals(row), tables.weights + leaf * width
         if width < self._target_count:
             totals += tables.first_targets[leaf].convert(INT64)
-        start, lanes = 0, k.target.lanes(weights.dtype)
+        start, lanes = 0, k.target.lanes(totals.dtype)
         while start < width:  # whole vectors, and then ever shorter ones
             end = start + (width - start) // lanes * lanes
             if end > start:
                 with k.loop(start, end, lanes) as at:
-                    (totals + at).store(combine(*((x + at).load(lanes) for x in (totals, weights))))
+                    more = (weights + at).load(lanes).convert(totals.dtype)
+                    (totals + at).store(combine((totals + at).load(lanes), more))
             start, lanes = end, lanes // 2
 
     def _totals(self, row: Value) -> Pointer:

@@ -10,6 +10,7 @@ from samediff.compiler.cpu.trees.tables import Tables, tables_of
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.ops import RowMajor, Standalone
 from samediff.compiler.ir.specs import KernelSpec, Operands
+from samediff.core.dtypes import FLOAT64
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import SDVariable
 from samediff.ops.ml.trees import Combine, TreeEnsemble
@@ -18,14 +19,14 @@ from samediff.transforms.rewriting import rewrite
 
 @dataclass(frozen=True)
 class WalkTrees(Standalone):
-    """A `TreeEnsemble` that takes its `Tables` after the rows. A row takes `steps` at the most."""
+    """A `TreeEnsemble`'s totals, from the rows and then its `Tables`. A row takes up to `steps`."""
 
     target_count: int
     combine: Combine
     steps: int
 
     def infer(self, x: TensorType, *tables: TensorType) -> Sequence[ValueType]:
-        return [TensorType(Tables(*tables).weights.dtype, (x.dims[0], self.target_count))]
+        return [TensorType(FLOAT64, (x.dims[0], self.target_count))]
 
     def spec(
         self, operands: Operands, result: Buffer, x: SDVariable, *tables: SDVariable
@@ -39,4 +40,4 @@ def lower_trees(op: TreeEnsemble, x: SDVariable) -> SDVariable:
     x.graph.infer_node(op, [x], None)  # so that a run checks that the rows have every feature
     tables, compared = tables_of(op, x.dtype)
     walk = WalkTrees(op.target_count, op.combine, int(op.depths.sum()))
-    return walk(RowMajor()(x.cast_to(compared)), *map(x.graph.literal, tables))
+    return walk(RowMajor()(x.cast_to(compared)), *map(x.graph.literal, tables)).cast_to(x.dtype)
