@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import samediff
-from samediff.backends import paging, workspace
+from samediff.backends import workspace
+from samediff.core import paging
 from samediff.graph import handle
 
 W = np.random.default_rng(0).standard_normal((64, 64), np.float32)

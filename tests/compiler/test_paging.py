@@ -6,10 +6,11 @@ import tempfile
 import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 
 import samediff
-from samediff.backends import paging
+from samediff.core import paging
 
 RNG = np.random.default_rng(0)
 A, B = RNG.standard_normal((2, 300, 300), np.float32) / 16
@@ -43,6 +44,37 @@ def test_the_originals_leave_memory(path):
     finally:
         tracemalloc.stop()
     assert sum(A.nbytes <= size < 1.1 * A.nbytes for size in sizes) == 2  # the packed forms
+
+
+@pytest.fixture(params=["inside", "beside"])
+def either_path(path, request):
+    if request.param == "beside":
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data")
+    return path
+
+
+def test_loading_reads_no_weight_into_memory(either_path):
+    samediff.load(either_path)  # for the imports
+    tracemalloc.start()
+    try:
+        graph = samediff.load(either_path)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < A.nbytes
+    check(graph)
+
+
+def test_the_files_may_be_cut_short_before_the_first_run(either_path):
+    graph = samediff.load(either_path)
+    for file in either_path.parent.glob("model.*"):
+        file.write_bytes(b"")
+    check(graph)
+
+
+def test_weights_that_were_never_in_a_file_leave_memory_too(path):
+    check(graph := samediff.load(onnx.load(path)))
+    assert paging.paged_file_of(graph["a"].weight.array) is not None
 
 
 def test_the_file_may_be_overwritten_or_deleted(path):

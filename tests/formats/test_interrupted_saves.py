@@ -103,10 +103,10 @@ def test_a_load_beside_a_save_does_not_mix_their_weights(tmp_path, monkeypatch):
         monkeypatch.undo()
         graph["w"].value = -W
         graph.save(path, external_data=True)
-        return reading.read_companion(*arguments)
+        return reading.companion_part(*arguments)
 
     (graph := dense_layer()).save(path := tmp_path / "m.onnx", external_data=True)
-    monkeypatch.setattr(reading, "read_companion", read_after_a_save)
+    monkeypatch.setattr(reading, "companion_part", read_after_a_save)
     with pytest.raises(samediff.SameDiffError, match=r"saved anew.*Load it again"):
         samediff.load(path)
     check(samediff.load(path), batch(3), -W)

@@ -1,14 +1,12 @@
 """Keeps weights out of memory while runs read only their packed forms.
 
-They move to a temporary file that has no name, which nothing else can change and which goes with
-them. The system reads them back whenever they are looked at, saved or packed again.
+The system reads them back whenever they are looked at, saved or packed again.
 """
 
 from __future__ import annotations
 
 import contextlib
 import mmap
-import tempfile
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,9 +15,8 @@ from samediff.backends.workspace import Workspace
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.program import Program
 from samediff.core.dtypes import Array
+from samediff.core.paging import Pager, is_worth_paging, paged_file_of
 from samediff.graph.variable import Weight
-
-_LEAST_BYTES = 2**26
 
 
 class Preparing(Workspace):
@@ -31,39 +28,29 @@ class Preparing(Workspace):
         super().__init__(program.preparation.driver, program.target, threads, training)
         read = set(program.weights.values())
         _page_out(w for w in dict.fromkeys(sources) if w not in read)
-        bases: Iterable[object] = (weight.array.base for weight in sources)
-        self._files = {base for base in bases if isinstance(base, _Paged)}
+        files = (paged_file_of(weight.array) for weight in sources)
+        self._files = {file for file in files if file is not None}
         self.frame[cells.IS_TRACING] = bool(self._files)  # for a request after each kernel
 
     def _serve(self) -> None:
         super()._serve()
         for file in self._files:
-            file.madvise(mmap.MADV_DONTNEED)
-
-
-class _Paged(mmap.mmap):
-    """A file of weights."""
+            file.evict()
 
 
 def _page_out(weights: Iterable[Weight]) -> None:
     """Without room for the file they stay where they are, which costs memory and nothing else."""
     arrays = {weight: array for weight in weights if _can_move(array := weight.array)}
-    if sum(x.nbytes for x in arrays.values()) < _LEAST_BYTES or not hasattr(mmap, "MADV_DONTNEED"):
+    if not is_worth_paging(total := sum(x.nbytes for x in arrays.values())):
         return
-    with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
-        starts = []
-        for array in arrays.values():
-            starts.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
-            file.write(array.reshape(-1).view(np.uint8).data)
-        file.flush()
-        paged = _Paged(file.fileno(), 0, access=mmap.ACCESS_READ)
-        for (weight, array), start in zip(arrays.items(), starts):
-            moved = np.ndarray(array.shape, array.dtype, paged, start)
+    with contextlib.suppress(OSError), Pager() as pager:
+        for weight, array in arrays.items():
+            data = pager.written([array.reshape(-1).view(np.uint8).data], array.nbytes, total)
             if weight.array is array:
-                weight.array = moved
+                weight.array = np.frombuffer(data, array.dtype).reshape(array.shape)
 
 
 def _can_move(array: Array) -> bool:
     """Training overwrites arrays where they are, but never a read-only one."""
     is_large = array.nbytes >= mmap.PAGESIZE
-    return is_large and not array.flags.writeable and not isinstance(array.base, _Paged)
+    return is_large and not array.flags.writeable and paged_file_of(array) is None

@@ -3,7 +3,10 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from samediff.core.errors import FileError
 from samediff.core.limits import count_file, count_unpacked
@@ -12,6 +15,15 @@ from samediff.formats.recognition import STAND_INS
 
 def read_companion(model: Path, name: str, offset: int = 0, size: int | None = None) -> bytes:
     """`size` bytes, or else all, from `offset` of the file `name` in the folder of `model`."""
+    with companion_part(model, name, offset, size) as (file, size):
+        return file.read(size)
+
+
+@contextmanager
+def companion_part(
+    model: Path, name: str, offset: int, size: int | None
+) -> Iterator[tuple[BinaryIO, int]]:
+    """The file, at the start of those bytes, and their number."""
     path = _located(model, name)
     length = path.stat().st_size
     size = length - offset if size is None else size
@@ -29,7 +41,7 @@ def read_companion(model: Path, name: str, offset: int = 0, size: int | None = N
         count_file(path)
         count_unpacked(size, "its data")  # any number of tensors may point to the same bytes
         file.seek(offset)
-        return file.read(size)
+        yield file, size
 
 
 def companion_sha1(model: Path, name: str) -> str:

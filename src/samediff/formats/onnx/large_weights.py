@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, Protocol, TypeVar
 from onnx import GraphProto, ModelProto, TensorProto, checker
 
 from samediff.core.errors import FileError
+from samediff.core.paging import Pager, Raw
 from samediff.formats.varints import read_varint, varint
 
 _LEAST_BYTES = 4096
@@ -21,9 +22,9 @@ _WAY_TO_DATA = (
 )
 
 
-def split_model(file: BinaryIO, with_data: bool = True) -> tuple[bytes, dict[int, bytes]]:
+def split_model(file: BinaryIO, with_data: bool = True) -> tuple[bytes, dict[int, Raw]]:
     """The serialised model, and the `raw_data` that it now lacks, by the initializer's position."""
-    data: list[bytes] = []
+    data: list[Raw] = []
 
     def message(end: int, wanted: int, *onward: int) -> bytes:
         kept = bytearray()
@@ -39,14 +40,15 @@ def split_model(file: BinaryIO, with_data: bool = True) -> tuple[bytes, dict[int
             elif onward:
                 kept += _delimited(number, message(file.tell() + size, *onward))
             elif with_data:
-                data[-1] = file.read(size)
+                data[-1] = pager.read(file, size)
                 if size < _LEAST_BYTES:
-                    kept += _delimited(number, data[-1])
+                    kept += _delimited(number, bytes(data[-1]))
             else:
                 file.seek(size, os.SEEK_CUR)
         return bytes(kept)
 
-    rest = message(os.fstat(file.fileno()).st_size, *_WAY_TO_DATA)
+    with Pager() as pager:
+        rest = message(os.fstat(file.fileno()).st_size, *_WAY_TO_DATA)
     return rest, {position: raw for position, raw in enumerate(data) if len(raw) >= _LEAST_BYTES}
 
 

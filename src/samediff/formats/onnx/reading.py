@@ -19,7 +19,8 @@ from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_he
 from samediff.core.dtypes import STRING, Array, as_array, is_float, with_plain_booleans
 from samediff.core.errors import FileError
 from samediff.core.limits import count_file, count_unpacked, require_possible
-from samediff.formats.companions import companion_sha1, read_companion
+from samediff.core.paging import Pager, Raw
+from samediff.formats.companions import companion_part, companion_sha1
 from samediff.formats.onnx.datatypes import dtype_from_onnx
 from samediff.formats.onnx.large_weights import split_model
 from samediff.formats.onnx.protos import initializer_names, subgraphs_of
@@ -53,14 +54,18 @@ def read_model(
         _require_checksums(model, path)
     arrays: list[Array] = []
     external = set()
-    for name, tensor in all_tensors(model.graph):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            external.add(len(arrays))
-        with located(f"tensor {name!r}"):
-            data, given = raw_data.pop(len(arrays), None), supply(name, tensor) if supply else None
-            arrays.append(array_of(tensor, path, data) if given is None else given)
-        make_hollow(tensor, len(arrays) - 1)
-        remember_elements(tensor, arrays[-1])
+    with Pager() as pager:
+        for name, tensor in all_tensors(model.graph):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                external.add(len(arrays))
+            with located(f"tensor {name!r}"):
+                data, given = (
+                    raw_data.pop(len(arrays), None),
+                    supply(name, tensor) if supply else None,
+                )
+                arrays.append(array_of(tensor, path, data, pager) if given is None else given)
+            make_hollow(tensor, len(arrays) - 1)
+            remember_elements(tensor, arrays[-1])
     if path is not None:
         for tensor in _external_tensors(model):  # those that are no stored values
             tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, path), tensor.name))
@@ -77,7 +82,7 @@ def _version_of(path: Path) -> tuple[int, int]:
     return status.st_ino, status.st_mtime_ns
 
 
-def _parse(model: ModelProto, path: Path) -> dict[int, bytes]:
+def _parse(model: ModelProto, path: Path) -> dict[int, Raw]:
     """Fill `model`, but for the `raw_data` of large initializers, which are returned."""
     try:
         with path.open("rb") as file:
@@ -137,10 +142,15 @@ def _require_checksums(model: ModelProto, path: Path) -> None:
                 )
 
 
-def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None = None) -> Array:
+def array_of(
+    tensor: TensorProto,
+    model: Path | None = None,
+    data: Raw | None = None,
+    pager: Pager | None = None,
+) -> Array:
     """A tensor's elements. External data lie beside the file `model`; `data` are its raw ones."""
     if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_data(tensor, model)
+        data = _external_data(tensor, model, pager)
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
@@ -150,7 +160,7 @@ def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None 
         is_plain = sys.byteorder == "little" and (dtype.kind != "V" or dtype.itemsize > 1)
         if is_plain:  # no message would hold 2 GB
             return with_plain_booleans(np.frombuffer(data, dtype).reshape(tensor.dims))
-        packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
         return numpy_helper.to_array(packed)
     except (ValueError, TypeError, KeyError) as error:
         raise FileError(
@@ -159,14 +169,15 @@ def array_of(tensor: TensorProto, model: Path | None = None, data: bytes | None 
         ) from None
 
 
-def _external_data(tensor: TensorProto, model: Path | None) -> bytes:
+def _external_data(tensor: TensorProto, model: Path | None, pager: Pager | None = None) -> Raw:
     location, offset, size = place_of_data(tensor)
     if model is None:
         raise FileError(
             f"its data are in the file {location!r}, and a ModelProto has no folder to look in. "
             "Pass the model's path instead."
         )
-    return read_companion(model, location, offset, size)
+    with companion_part(model, location, offset, size) as (file, size):
+        return file.read(size) if pager is None else pager.read(file, size)
 
 
 def place_of_data(tensor: TensorProto) -> tuple[str, int, int]:
