@@ -226,3 +226,12 @@ def test_a_size_that_no_memory_holds_is_an_error(build, shape, backend):
 def test_a_feed_too_large_to_make_dense_is_an_error(backend):
     with pytest.raises(samediff.SameDiffError, match="feed 'x': there is no memory"):
         dense_layer(backend).output({"x": np.broadcast_to(batch(1), (2**50, 40))})
+
+
+@pytest.mark.parametrize("count", [2, 2**17])
+def test_a_bad_index_from_16_bit_floats_is_named_as_it_was_computed(count):
+    graph = samediff.SameDiff()
+    x = graph.placeholder("x", (None,), "float16")
+    found = graph.constant("table", np.ones(5, "f"))[(x * x / x).cast_to("int64")]
+    with pytest.raises(samediff.SameDiffError, match="index 300 is outside"):
+        found.eval({x: np.full(count, 300)})

@@ -125,3 +125,12 @@ def test_the_parts_of_a_data_set_are_not_taken_for_classes(samediff, photos):
         shutil.copytree(photos, f"set/{part}")
     printed = samediff("finetune", classifier("m.onnx"), "set", "-o", "t.onnx", status=1)
     assert re.search("not classes.*such as set.train", printed.err)
+
+
+def test_finetune_can_stay_out_of_a_job(samediff, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    np.savez("d.npz", x=X, y=[0, 1, 0, 1])
+    options = ["--epochs", 1, "--backend", "reference", "--no-data-parallel"]
+    samediff("finetune", classifier("m.onnx"), "d.npz", "-o", "t.onnx", *options)
+    assert run_onnxruntime("t.onnx", X).shape == (4, 2)

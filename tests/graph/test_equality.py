@@ -34,3 +34,10 @@ def test_identity_is_no_operand(ids, use):
 def test_python_still_finds_variables_and_branches_on_sizes(ids):
     assert [None, "ids", -ids, ids].index(ids) == 3
     assert 1 not in ids.sizes
+
+
+def test_python_cannot_branch_on_an_integer_that_is_data(ids):
+    with pytest.raises(SameDiffError, match="if_cond"):
+        bool(ids[0] == 0)
+    with pytest.raises(SameDiffError, match="if_cond"):
+        ids.graph.while_loop([0], lambda i: i < 3, lambda i: i + (1 if i != 0 else 2))

@@ -1,5 +1,8 @@
 """One graph inside another."""
 
+import re
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -125,3 +128,36 @@ def test_a_function_finds_its_weight_again_under_another_name(carried, tmp_path)
     graph = graph.dup() if carried == "copied" else with_dense(load(path), "dense")
     (y,) = graph.invoke_function_on("dense", graph, ["x"]).values()
     assert y.producer.inputs[1] is graph["kernel"]
+
+
+def reloaded_without_a_record(graph, suffix, folder):
+    """ONNX has no place to say which weights are a function's, and older archives do not say it."""
+    graph.function_weights.clear()
+    graph.save(path := folder / f"m{suffix}")
+    if suffix == ".samediff":
+        with zipfile.ZipFile(path) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in members.items():
+                archive.writestr(name, re.sub(rb'"function_weights": ?\{\},', b"", data))
+    return with_dense(load(path), "dense")
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".samediff"])
+def test_a_function_knows_its_weight_in_a_file_by_the_nodes_that_read_it(suffix, tmp_path):
+    graph = with_dense(SameDiff(), "dense")
+    graph.invoke_function_on("dense", graph, ["x"])
+    graph["dense/w"].value = 2 * np.eye(3)
+    graph = reloaded_without_a_record(graph, suffix, tmp_path)
+    (y,) = graph.invoke_function_on("dense", graph, ["x"]).values()
+    np.testing.assert_array_equal(y.eval({"x": [[1, 2, 3]]}), [[2, 4, 6]])
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".samediff"])
+def test_a_function_leaves_a_files_other_weight_of_its_name(suffix, tmp_path):
+    graph = with_dense(SameDiff(), "dense")
+    with graph.name_scope("dense"):
+        graph.outputs = [graph["x"] + graph.var("w", np.eye(3, dtype="f4"))]
+    graph = reloaded_without_a_record(graph, suffix, tmp_path)
+    with pytest.raises(SameDiffError, match="from elsewhere"):
+        graph.invoke_function_on("dense", graph, ["x"])

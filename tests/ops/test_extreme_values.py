@@ -8,6 +8,7 @@ from ops.harness import case, checks, normal, positive
 
 import samediff
 from samediff.ops.nn import normalization
+from samediff.ops.nn.lrn import LocalResponseNormalization
 from samediff.ops.primitives.chain_rule import ChainDivide, ChainMultiply
 from samediff.ops.primitives.gather_scatter import Scatter
 from samediff.ops.primitives.spread import Spread
@@ -237,3 +238,13 @@ def test_clip_by_norm_where_the_norm_is_out_of_range():
     found = samediff.math.clip_by_norm(x, 1e-6, axis=1)
 
     np.testing.assert_allclose(found, [[5e-7] * 4, x[1], x[2]], 1e-6)
+
+
+@pytest.mark.parametrize("beta", [0.5, 0.75])
+def test_local_response_normalization_takes_huge_inputs(beta, backend):
+    point = np.random.default_rng(0).uniform(1, 2, 7) * np.logspace(0, 38, 39)[:, None]
+    energy = np.array([np.convolve(row**2, np.ones(5), "same") for row in point])
+    graph = samediff.SameDiff(backend=backend)
+    x = graph.placeholder("x", point.shape)
+    y = LocalResponseNormalization(depth=2, alpha=0.1, beta=beta)(x)
+    np.testing.assert_allclose(y.eval({x: point}), point / (1 + 0.1 * energy) ** beta, rtol=1e-5)

@@ -55,9 +55,9 @@ NONLINEAR = {
 }
 
 
-def model(loss, rate=0.0, backend="reference", batch=None, **config):
+def model(loss, rate=0.0, backend="reference", batch=None, has_shapes=True, **config):
     graph = SameDiff(backend=backend)
-    x, y, m = (graph.placeholder(name, (batch, 3)) for name in DATA)
+    x, y, m = (graph.placeholder(name, (batch, 3) if has_shapes else None) for name in DATA)
     p = x * graph.var("w", np.full(3, 0.5, np.float32))
     graph.training_config = TrainingConfig(loss(p, y, m), Sgd(rate), **config)
     return graph
@@ -68,6 +68,18 @@ def test_an_epochs_loss_is_that_of_all_its_examples(name):
     loss, expected = (LOSSES | NONLINEAR)[name]
     history = model(loss).fit(DATA, batch_size=5, shuffle=False, validation=DATA)
     assert history["loss"] + history["validation_loss"] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["sum", "by-count", "by-weight", "weighted-sum"])
+def test_so_it_is_when_placeholders_have_no_shape(name):
+    loss, expected = LOSSES[name]
+    history = model(loss, has_shapes=False).fit(DATA, batch_size=5, validation=DATA)
+    assert history["loss"] + history["validation_loss"] == pytest.approx([expected] * 2, rel=1e-5)
+
+    whole, parts = model(loss, 0.1), model(loss, 0.1, has_shapes=False, accumulation=3)
+    whole.fit_batch(DATA)
+    parts.fit(DATA, batch_size=5)
+    np.testing.assert_allclose(parts["w"].value, whole["w"].value, rtol=1e-5)
 
 
 @pytest.mark.parametrize("batch", [None, "n", 4])

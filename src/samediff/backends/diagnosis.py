@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from samediff.core.dtypes import DataType, is_float
+from samediff.core.dtypes import FLOAT32, DataType, is_float, is_half
 from samediff.core.errors import NotKnownYetError, SameDiffError, ShapeError
 from samediff.core.lists import TensorList
 from samediff.core.types import TensorType, ValueType, type_of
@@ -29,6 +29,7 @@ from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import While
 from samediff.ops.primitives.gather_scatter import AtIndices
 from samediff.ops.primitives.logic import WrapIndex, wrapped_indices
+from samediff.transforms.widening import wide_form, wide_value
 
 # NumPy takes some tens of microseconds over so many elements, about as long as inference does.
 _MOST_ELEMENTS = 2**16
@@ -44,7 +45,7 @@ class _UndecidedError(Exception):
 class Diagnosis:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._nodes = nodes_needed_for(task.results)
+        self._nodes = [(node, wide_form(node)) for node in nodes_needed_for(task.results)]
         self._subgraph = Subgraph.between(task.sources, task.results)
 
     def raise_cause(
@@ -52,35 +53,44 @@ class Diagnosis:
     ) -> None:
         """Raise the reference's error, if there is one. `compute` gives values, or raises it."""
         fed = iter(feeds)
-        sources = [next(fed) if x.weight is None else x.weight.array for x in self._task.sources]
-        known: dict[SDVariable, Any] = {}
-        while lacking := self._walk(sources, known):
+        known = {
+            x: _widened(next(fed) if x.weight is None else x.weight.array)
+            for x in self._task.sources
+        }
+        while lacking := self._walk(known):
             # If they lie beyond the fault, `compute` diagnoses them in turn. Halving bounds that.
             wanted = tuple(lacking[: (len(lacking) + 1) // 2])
             for x, value in zip(wanted, compute(wanted)):
-                known[x] = _taken_back(value, x.dtype, getattr(x.type, "depth", 1))
+                known[x] = wide_value(_taken_back(value, x.dtype, getattr(x.type, "depth", 1)))
 
-    def _walk(self, sources: Sequence[Any], known: Mapping[SDVariable, Any]) -> list[SDVariable]:
+    def _walk(self, known: Mapping[SDVariable, Sketch]) -> list[SDVariable]:
         """Check each node that can be checked, and return the values that the others lack."""
         nodes = iter(self._nodes)
         lacking: dict[SDVariable, None] = {}
 
-        def apply(step: SubgraphStep, inputs: list[Sketch]) -> list[Sketch]:
-            node = next(nodes)
+        def apply(_: SubgraphStep, inputs: list[Sketch]) -> list[Sketch]:
+            node, form = next(nodes)
             try:
-                outputs = _sketch(step, inputs)
+                outputs = form.replay(inputs, _sketch)
             except _UndecidedError:
                 unknown = [x for x, value in zip(node.inputs, inputs) if _is_unknown(value)]
                 if unknown:
                     indices = [x for x in unknown if not is_float(x.dtype)]
                     lacking.update(dict.fromkeys(indices or unknown))
-                    outputs = _inferred(step.op, inputs)
+                    outputs = form.replay(inputs, lambda step, xs: _inferred(step.op, xs))
                 else:
-                    outputs = evaluate_op(step.op, inputs, step.name)
+                    outputs = form.evaluate(inputs)
             return [known.get(y, value) for y, value in zip(node.outputs, outputs)]
 
-        self._subgraph.replay(sources, apply)
+        self._subgraph.replay([known[x] for x in self._task.sources], apply)
         return list(lacking)
+
+
+def _widened(value: Any) -> Sketch:
+    """A source as the nodes get it. A large 16-bit one is not worth a copy until it is needed."""
+    if _is_large(value) and is_half(value.dtype):
+        return TensorType(FLOAT32, value.shape)
+    return wide_value(value)
 
 
 def _sketch(step: SubgraphStep, inputs: Sequence[Sketch]) -> list[Sketch]:

@@ -11,7 +11,14 @@ import numpy as np
 from samediff.backends.allocation import empty, no_memory
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT64, Array, as_array, is_float
-from samediff.core.errors import DataTypeError, FeedError, ShapeError, UnknownNameError, quoted
+from samediff.core.errors import (
+    DataTypeError,
+    FeedError,
+    SameDiffError,
+    ShapeError,
+    UnknownNameError,
+    quoted,
+)
 from samediff.core.lists import TensorList
 from samediff.core.maps import Maps
 from samediff.core.sizes import Symbol, as_symbol
@@ -50,6 +57,15 @@ def keys_for(graph: Graph, inputs: Sequence[SDVariable], keys: Sequence[Any]) ->
             f"no value is fed for {needed}. The feeds are {quoted(by_name) or 'empty'}."
         )
     return [by_name[x.name] for x in inputs]
+
+
+def ranks_fed(graph: Graph, inputs: Sequence[SDVariable], feeds: Feeds) -> dict[SDVariable, int]:
+    """The rank of each of `inputs` in `feeds`. Nothing, if those are bad: a run will say why."""
+    try:
+        keys = keys_for(graph, inputs, list(require_mapping(feeds)))
+        return {x: as_array(feeds[key]).ndim for x, key in zip(inputs, keys)}
+    except SameDiffError:
+        return {}
 
 
 def require_mapping(feeds: object) -> Feeds:

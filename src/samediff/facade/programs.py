@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from samediff.core.locks import GraphLock
 from samediff.facade.expressions import Expressions
-from samediff.graph.variable import SDVariable
 
 if TYPE_CHECKING:
     from samediff.training.step.stepper import Stepper
@@ -27,7 +26,7 @@ class Programs:
         # From the arguments of a call straight to what it needs. Any may be forgotten.
         self.shortcuts: dict[Hashable, Any] = {}
         # By what they watch. They hold the programs of training, for as long as this lasts.
-        self.steppers: dict[tuple[SDVariable | None, ...], Stepper] = {}
+        self.steppers: dict[Hashable, Stepper] = {}
         self.expressions = Expressions()
         # The one that was asked for last comes last.
         self._recent: dict[Hashable, Any] = {}

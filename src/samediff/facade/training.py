@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from samediff.backends.feeds import Feeds
+from samediff.backends.feeds import Feeds, ranks_fed
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, GradientError, some_quoted
 from samediff.facade.part import Part
@@ -87,7 +87,7 @@ class Trainer(Part):
 
     def fit_batch(self, feeds: Feeds) -> float:
         with self._runner.lock.held_after_others():
-            return float(self._stepper(()).take(feeds)[0])
+            return float(self._stepper((), feeds).take(feeds)[0])
 
     def fit(
         self,
@@ -225,18 +225,28 @@ class Trainer(Part):
     def _ranks(self) -> Ranks | None:
         return launched_ranks() if self._required_config().data_parallel else None
 
-    def _stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
-        # Marking a loss is no edit, so it does not clear the steppers.
-        is_named = self.config is not None and self.config.losses
-        key = watched if is_named else (*watched, None, *self._graph.loss_variables)
-        if (stepper := self._runner.programs.steppers.get(key)) is None:
-            stepper = self._new_stepper(watched)
-            self._runner.programs.steppers[key] = (
-                stepper  # only now, since making it may edit the graph
-            )
+    def _stepper(self, watched: tuple[SDVariable, ...], feeds: Feeds) -> Stepper:
+        stepper = self._stepper_for(watched, {})
+        if stepper.shapeless and (ranks := ranks_fed(self._graph, stepper.shapeless, feeds)):
+            return self._stepper_for(watched, ranks)
         return stepper
 
-    def _new_stepper(self, watched: tuple[SDVariable, ...]) -> Stepper:
+    def _stepper_for(
+        self, watched: tuple[SDVariable, ...], fed_ranks: Mapping[SDVariable, int]
+    ) -> Stepper:
+        key: tuple[Any, ...] = (*watched, *fed_ranks.items()) if fed_ranks else watched
+        if self.config is None or not self.config.losses:
+            # Marking a loss is no edit, so it does not clear the steppers.
+            key = (*key, None, *self._graph.loss_variables)
+        if (stepper := self._runner.programs.steppers.get(key)) is None:
+            # Making it may edit the graph, which then has other programs.
+            stepper = self._new_stepper(watched, fed_ranks)
+            self._runner.programs.steppers[key] = stepper
+        return stepper
+
+    def _new_stepper(
+        self, watched: tuple[SDVariable, ...], fed_ranks: Mapping[SDVariable, int]
+    ) -> Stepper:
         from samediff.training.step.accumulation import SummingStepper
         from samediff.training.step.batch_statistics import store_statistics
         from samediff.training.step.stepper import Stepper
@@ -246,7 +256,9 @@ class Trainer(Part):
         require_labels_first(losses)
         store_statistics([*losses, *watched], config)
         kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
-        stepper = kind(self._graph, config, self.state, losses, watched, self._runner.prepare)
+        stepper = kind(
+            self._graph, config, self.state, losses, watched, self._runner.prepare, fed_ranks
+        )
         if isinstance(stepper, SummingStepper) and ranks:
             stepper.join(ranks)
         return stepper

@@ -56,6 +56,8 @@ class Contents(HidesPlumbing):
         # The copies here of sub-functions' stored values, by each function's lineage and the name.
         # Files hold no functions, so after loading, the name alone counts and the lineage is None.
         self.function_weights: dict[tuple[bytes | None, str], Weight] = {}
+        # The stored values from a file that does not say which of them were sub-functions'.
+        self.unclaimed_weights: set[Weight] = set()
 
     # Looking things up
 

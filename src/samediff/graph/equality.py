@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NoReturn
 
 from samediff.core.errors import GraphError
@@ -36,3 +37,21 @@ class Sameness:
             f"here == and != only tell whether {self._name!r} is the same object as the other "
             f"side. To compare their values, write x.{self._method}(y)."
         )
+
+
+class SamenessOfData(Sameness):
+    """Of a number and a single integer that is no size, such as a label or a loop's counter.
+
+    The built-in ops take such an integer for a `Dim`, and branch on it only to skip work. Anywhere
+    else, `if i == 0` means its value, and would be false for all of them.
+    """
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("samediff."):
+            raise GraphError(
+                f"{self._name!r} has no value until the graph runs, so Python cannot branch on "
+                f"it. Write graph.if_cond(x.{self._method}(y), ...)."
+            )
+        return self._holds

@@ -47,7 +47,7 @@ class Graph(Contents):
         *("infer_node", "mark", "nodes_since", "open_traces", "pruned_inputs", "remove", "reorder"),
         *("reserve_names", "resolve", "retype", "scratch", "source", "undoing_on_error"),
         *("has_fixed_outputs", "unused_name", "variable_count", "variables_after", "version"),
-        *("function_weights", "lineage", "seed_scope"),
+        *("function_weights", "lineage", "seed_scope", "unclaimed_weights"),
         *("drop_programs", "handle", "latest_position", "set_aside"),
     )
 

@@ -23,7 +23,7 @@ from samediff.core.errors import DataTypeError, GraphError, NotKnownYetError
 from samediff.core.sizes import Shape
 from samediff.core.types import MapType, OptionalType, TensorType, ValueType
 from samediff.graph.contract.registry import op_named
-from samediff.graph.equality import Sameness
+from samediff.graph.equality import Sameness, SamenessOfData
 from samediff.graph.handle import ItsGraph
 from samediff.graph.plumbing import HidesPlumbing
 
@@ -347,6 +347,8 @@ class SDVariable(HidesPlumbing):
         if isinstance(other, int | float | np.generic | np.ndarray):
             if not (is_integer(self.dtype) and self.shape in ((), None)):
                 return getattr(self, method)(other)
+            if not self.type.symbols or self.shape is None:
+                return SamenessOfData(as_objects, self.name, method)
         elif not isinstance(other, SDVariable | list | tuple) and self.dtype != STRING:
             return NotImplemented
         return Sameness(as_objects, self.name, method)

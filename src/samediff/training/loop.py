@@ -50,7 +50,7 @@ class Fitting:
 
     graph: Graph
     state: TrainingState
-    stepper: Callable[[tuple[SDVariable, ...]], Stepper]
+    stepper: Callable[[tuple[SDVariable, ...], Feeds], Stepper]
     losses: Sequence[SDVariable]
     batches: Batches
     validation: Batches | None
@@ -93,7 +93,7 @@ class Fitting:
                 f"the run to resume had {state.order}, but this has {self.batches.description}."
             )
         with self.lock.held():
-            self.stepper(self._watched)
+            self.stepper(self._watched, self._feeds)
         if not resume:
             state.begin_run()
         state.order = self.batches.description
@@ -134,7 +134,7 @@ class Fitting:
             raise FeedError("the data gave no batches.")
         if state.pending:
             with self.lock.held_after_others():
-                self.stepper(self._watched).flush(self._preview)
+                self.stepper(self._watched, self._feeds).flush(self._preview)
             self._tell("iteration_done")
         record = {
             "epoch": state.epoch,
@@ -155,7 +155,7 @@ class Fitting:
         totals, count = self.state.totals, self.state.position
         scores = {name: x / count for name, x in totals.items() if not name.startswith(_TALLY)}
         with self.lock.held():
-            stepper = self.stepper(self._watched)
+            stepper = self.stepper(self._watched, self._feeds)
         names = _tally_names(stepper.formulas.tally_size)
         if names[0] in totals:  # unless the loss was changed after the last batch
             losses = stepper.formulas.values(np.array([totals[name] for name in names]))
@@ -168,9 +168,9 @@ class Fitting:
         if not state.pending:
             self._tell("iteration_start")
         with self.lock.held_after_others():
-            stepper = self.stepper(self._watched)
-            rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
             self._feeds = judge.feeds_in(batch)
+            stepper = self.stepper(self._watched, self._feeds)
+            rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
             if watchers := [each for each in self.listeners if each.watches_ops(at)]:
                 hooks = (relay(hook, watchers, at) for hook in ("pre_op_execution", "op_execution"))
                 stepper.trace(self._feeds, *hooks)
@@ -199,7 +199,9 @@ class Fitting:
 
         def tallying(feeds: Feeds, wanted: Sequence[Reference]) -> dict[str, Array]:
             with self.lock.held():
-                run = self.stepper(self._watched).validation(tuple(self.graph.resolve(wanted)))
+                run = self.stepper(self._watched, feeds).validation(
+                    tuple(self.graph.resolve(wanted))
+                )
             terms, values = run(feeds, self.take_run_number())
             tally = run.formulas.tally(terms, leading_size(feeds))
             tallies[run.formulas] = np.add(tallies.get(run.formulas, 0), tally)
@@ -215,7 +217,7 @@ class Fitting:
         return {f"validation_{name}": value for name, value in measures.items()}
 
     def _explain(self) -> Plan:
-        return self.stepper(self._watched).explain(self._feeds)
+        return self.stepper(self._watched, self._feeds).explain(self._feeds)
 
     def _tell(self, *hooks: str) -> None:
         answers = [getattr(each, hook)(self._at) for hook in hooks for each in self.listeners]

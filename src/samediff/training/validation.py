@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samediff.backends.executable import Executable
@@ -12,7 +12,7 @@ from samediff.graph.graph import Graph
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
 from samediff.training.step.loss_formula import LossFormulas
-from samediff.transforms.copying import copy_into
+from samediff.transforms.copying import copy_into, inputs_with_ranks
 
 
 class ValidationPass:
@@ -23,10 +23,12 @@ class ValidationPass:
         losses: Sequence[SDVariable],
         wanted: Sequence[SDVariable],
         is_sum: bool | None,
+        fed_ranks: Mapping[SDVariable, int],
         prepare: Callable[[Task], Executable],
     ) -> None:
         self._graph, self._names = losses[0].graph, [x.name for x in wanted]
-        copies = copy_into(Graph.scratch(), [*losses, *wanted])
+        private = Graph.scratch()
+        copies = copy_into(private, [*losses, *wanted], inputs_with_ranks(private, fed_ranks))
         self.formulas = LossFormulas([copies[x] for x in losses], is_sum)
         self._run = prepare(Task((self.formulas.terms, *(copies[x] for x in wanted))))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from samediff.core.types import TensorType
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import SDVariable
 
@@ -35,3 +36,13 @@ def copy_into(
         for y, y_copy in zip(node.outputs, copy.outputs):
             copies.setdefault(y, y_copy)
     return copies
+
+
+def inputs_with_ranks(
+    target: Graph, ranks: Mapping[SDVariable, int]
+) -> dict[SDVariable, SDVariable]:
+    """Replacements for placeholders without a shape, which have these ranks."""
+    return {
+        x: target.add_input(TensorType.with_dynamic_dims(x.dtype, [None] * rank), x.name)
+        for x, rank in ranks.items()
+    }

@@ -1,5 +1,6 @@
 """Uses one graph inside another."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from samediff.core.checks import may_be_equal
@@ -8,8 +9,9 @@ from samediff.core.sizes import SizeExpr, Substitution
 from samediff.core.types import TensorType, ValueType
 from samediff.graph import editing
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
+from samediff.graph.reverse import varying_with
 from samediff.graph.seeds import holds_drawn_seed, reseeded, seed_or_drawn
-from samediff.graph.variable import SDVariable, Weight
+from samediff.graph.variable import Node, SDVariable, Weight
 
 
 def invoke(
@@ -38,7 +40,7 @@ def invoke(
             for x in sources:
                 name = f"{scope if share_weights and x.weight else prefix}/{x.name}"
                 is_shared = share_weights and x.weight is not None
-                copy = _earlier_copy(target, x, name) if is_shared else None
+                copy = _earlier_copy(target, x, name, nodes) if is_shared else None
                 if copy is None:
                     added.append(copy := _copy_source(target, x, name, is_shared))
                 copies[x] = copy
@@ -67,19 +69,36 @@ def _copy_source(target: Graph, x: SDVariable, name: str, is_shared: bool) -> SD
     return copy.rename(name)  # it belongs to no name scope of one use
 
 
-def _earlier_copy(target: Graph, x: SDVariable, name: str) -> SDVariable | None:
+def _earlier_copy(
+    target: Graph, x: SDVariable, name: str, nodes: Sequence[Node]
+) -> SDVariable | None:
     """What an earlier use of a function made of its stored value `x`, whatever it is now named."""
     known = target.function_weights
     if (weight := known.get((x.graph.lineage, name)) or known.get((None, name))) is not None:
         for copy in target.variables:
             if copy.weight is weight:
                 return copy
-    if name in target:
+    if name not in target:
+        return None
+    copy = target[name]
+    if copy.weight not in target.unclaimed_weights or not _shows_a_use(copy, x, nodes):
         raise GraphError(
             f"the function's {x.name!r} would be named {name!r}, but the target has that from "
             f"elsewhere. Rename one, or pass inputs={{{x.name!r}: {name!r}, ...}} to use it."
         )
-    return None
+    known[x.graph.lineage, name] = editing.stored_weight(copy)
+    return copy
+
+
+def _shows_a_use(copy: SDVariable, x: SDVariable, nodes: Sequence[Node]) -> bool:
+    """Whether `copy` is read under the names that a use of the function's `nodes` leaves behind."""
+    scope = re.escape(copy.name.removesuffix(f"/{x.name}"))
+    own = "|".join(re.escape(y.name) for y in varying_with([x], nodes) if y is not x)
+    pattern = re.compile(rf"(.*/)?{scope}(_\d+)?/({own})")
+    is_alike = (copy.dtype, copy.shape) == (x.dtype, x.shape)
+    return is_alike and any(
+        pattern.fullmatch(y.name) for y in varying_with([copy], copy.graph.nodes)
+    )
 
 
 def _with_sizes_of(target: Graph, kind: ValueType) -> ValueType:

@@ -105,11 +105,15 @@ def finetune(
         Path | None, typer.Option(metavar="FILE.png", help="Draw the training curves here.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For the split, the order and the head.")] = 0,
+    data_parallel: Annotated[
+        bool, typer.Option(help="Under mpiexec or srun, the processes tune one model together.")
+    ] = True,
     backend: BackendOption = Backend.compiled,
     threads: Threads = None,
 ) -> None:
     """Tune a classifier to the classes in a data set."""
-    ranks = launched_ranks()  # first, so that the others notice if this one fails
+    # First, so that the others notice if this one fails.
+    ranks = launched_ranks("pass --no-data-parallel") if data_parallel else None
     require_target(out, MODEL_SUFFIXES, [model, data])
     checkpoint = out.with_suffix(".checkpoint.samediff")
     require_target(checkpoint, (), [model, data])
@@ -150,6 +154,7 @@ def finetune(
         samediff.AdamW(samediff.RampSchedule(rate, math.ceil(_WARM_UP_SHARE * updates))),
         accumulation=accumulation,
         batch_statistics=batch_statistics,
+        data_parallel=data_parallel,
     )
 
     judged_on = held_out if held_out else training

@@ -90,6 +90,8 @@ def _add_nodes(
     graph: Graph, record: Record, outputs: Sequence[str] | None, needed: set[str], adapt: Adapt
 ) -> None:
     """The nodes, and all that refers to them."""
+    if "function_weights" not in record:
+        graph.unclaimed_weights = {x.weight for x in graph.variables if x.weight}
     for name, held_by in dict(record.get("function_weights", {})).items():
         if held_by in graph and (weight := graph[held_by].weight) is not None:
             graph.function_weights[None, name] = weight

@@ -76,6 +76,7 @@ def import_onnx(
     source.stored = [values.get(key) for key, _ in _stored_keys(proto)]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
     graph.metadata.update((entry.key, entry.value) for entry in source.model.metadata_props)
+    graph.unclaimed_weights = {x.weight for x in graph.variables if x.weight}
     graph.source = source
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from samediff.graph.contract.arguments import b_arg, i_arg, t_arg
 from samediff.graph.contract.foreign import Onnx, TensorFlow
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import full_like
 from samediff.ops.primitives.windows import place_windows
 from samediff.ops.widening import FloatLayer
 
@@ -51,5 +55,13 @@ class LocalResponseNormalization(FloatLayer):
         if isinstance(channels := x.dims[axis], int):  # a wider window would add only padding
             below, above = min(below, channels), min(above, channels)
         taps = place_windows(x, [axis], [below + 1 + above], pads=[below, above]).unfold(x)
-        energy = (taps * taps).sum(-1)
-        return x * (self.bias + self.alpha * energy) ** -self.beta
+        if self.alpha <= 0 or not 0 < self.beta <= 1:
+            return x * (self.bias + self.alpha * (taps * taps).sum(-1)) ** -self.beta
+        # A huge element's window is scaled down by a power of two, so that its squares fit. Those
+        # of any other overflow only beside one that is millions of times larger.
+        bits = np.finfo(x.dtype).maxexp
+        is_huge, small = abs(x) > 2.0 ** (bits // 2 - 24), 2.0 ** -(bits // 2 + 8)
+        scale, back = (where(is_huge, full_like(x, small**n), 1) for n in (1, self.beta))
+        scaled = taps * scale.expand_dims(-1)
+        base = self.bias * scale * scale + self.alpha * (scaled * scaled).sum(-1)
+        return x * back * base**-self.beta * back

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from samediff.core.errors import ArgumentError, NotKnownYetError, UnsupportedError
@@ -15,7 +15,7 @@ from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 from samediff.ops.nn.normalization import BatchNorm, TrackingBatchNorm
 from samediff.ops.primitives.shapes import Identity
 from samediff.training.config import TrainingConfig
-from samediff.transforms.copying import copy_into
+from samediff.transforms.copying import copy_into, inputs_with_ranks
 from samediff.transforms.walking import bodies_of, steps_within
 
 
@@ -75,9 +75,16 @@ def _store_apart(node: Node, position: int, x: SDVariable, origin: VariableType)
 class TrainingCopy:
     """A private copy of what `outputs` need, in which tracked batch norms give new statistics."""
 
-    def __init__(self, outputs: Sequence[SDVariable], config: TrainingConfig) -> None:
+    def __init__(
+        self,
+        outputs: Sequence[SDVariable],
+        config: TrainingConfig,
+        fed_ranks: Mapping[SDVariable, int],
+    ) -> None:
         self.graph, self._momentum = Graph.scratch(), 1 - config.statistics_momentum
-        self.copies = copy_into(self.graph, sources_of(outputs))
+        self.copies = copy_into(
+            self.graph, sources_of(outputs), inputs_with_ranks(self.graph, fed_ranks)
+        )
         self.graph.reserve_names(x.name for x in outputs[0].graph.variables)
         # Every stored mean and variance, and the next value of those that are tracked.
         self.statistics: set[SDVariable] = set()

@@ -120,18 +120,25 @@ def _messages(flat: Array) -> list[Array]:
     return np.split(flat, range(LONGEST_MESSAGE, flat.size, LONGEST_MESSAGE))
 
 
-@functools.cache
-def launched_ranks() -> Ranks | None:
+def launched_ranks(opting_out: str = "set data_parallel=False in TrainingConfig") -> Ranks | None:
     """The ranks that a launcher started, or None if this process is alone."""
+    try:
+        return _joined()
+    except UnsupportedError as error:
+        advice = f"To train a model in each process, {opting_out}."
+        raise UnsupportedError(f"{error} {advice}") from None
+
+
+@functools.cache
+def _joined() -> Ranks | None:
     if (launcher := current_launcher()) is None:
         return None
-    otherwise = "To train a model in each process, set data_parallel=False in the TrainingConfig."
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UnsupportedError(
             f"this process was started by {launcher.name}, but mpi4py cannot be loaded ({error}). "
-            f"Install samediff[mpi], and start the job with mpiexec. {otherwise}"
+            "Install samediff[mpi], and start the job with mpiexec."
         ) from None
     if not MPI.Is_initialized():
         MPI.Init_thread()
@@ -140,7 +147,7 @@ def launched_ranks() -> Ranks | None:
         raise UnsupportedError(
             f"{launcher.name} started {launcher.size or 'several'} processes, but "
             f"{MPI.get_vendor()[0]}, which mpi4py loaded, sees {size}. Use the mpiexec that came "
-            f"with that library, or srun with the --mpi option that suits it. {otherwise}"
+            "with that library, or srun with the --mpi option that suits it."
         )
     return Ranks(MPI) if size > 1 else None
 
@@ -158,7 +165,7 @@ def _leave(process: int) -> None:
         return
     if hasattr(sys, "last_value"):  # an exception has ended the script. SystemExit leaves no trace
         _abort_at_exit()
-    elif launched_ranks.cache_info().currsize and (ranks := launched_ranks()):
+    elif _joined.cache_info().currsize and (ranks := _joined()):
         ranks.leave()
     elif mpi.COMM_WORLD.size > 1:
         with contextlib.suppress(mpi.Exception):  # another rank was first

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -50,11 +50,12 @@ class Programs:
         state: TrainingState,
         losses: Sequence[SDVariable],
         watched: Sequence[SDVariable],
+        fed_ranks: Mapping[SDVariable, int],
     ) -> None:
         for loss in losses:
             if not loss.is_differentiable:
                 raise GradientError(f"the loss {loss.name!r} is {loss.type}, but must be a float.")
-        copy = TrainingCopy([*losses, *watched], config)
+        copy = TrainingCopy([*losses, *watched], config, fed_ranks)
         self._config, self._graph, copies = config, copy.graph, copy.copies
         self.statistics, self.new_statistics = copy.statistics, copy.new_statistics
         self.losses = [copies[loss] for loss in losses]

@@ -6,7 +6,7 @@ import math
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn, TypeAlias
 
@@ -15,7 +15,8 @@ from samediff.backends.feeds import Feeds, keys_for, require_mapping
 from samediff.backends.plan import Plan
 from samediff.core.dtypes import Array
 from samediff.core.errors import UnsupportedError
-from samediff.graph.graph import Graph
+from samediff.core.types import TensorType
+from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.training.config import TrainingConfig
@@ -45,12 +46,17 @@ class Stepper:
         losses: Sequence[SDVariable],
         watched: Sequence[SDVariable],
         prepare: Callable[[Task], Executable],
+        fed_ranks: Mapping[SDVariable, int],
     ) -> None:
         self.config, self.state = config, state
         self._handle, self._prepare = graph.handle, prepare
-        self._programs = Programs(config, state, losses, watched)
+        self._programs = Programs(config, state, losses, watched, fed_ranks)
         self.score_names, self.formulas = self._programs.score_names, self._programs.formulas
-        self._losses = losses
+        self._losses, self._fed_ranks = losses, fed_ranks
+        # Without their ranks, the loss cannot be taken apart to find its formula.
+        self.shapeless = [
+            x for x in sources_of(losses) if isinstance(x.type, TensorType) and x.shape is None
+        ]
         self._validations: dict[tuple[SDVariable, ...], ValidationPass] = {}
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._warn_of_unreached_weights(losses)
@@ -73,7 +79,9 @@ class Stepper:
     def validation(self, wanted: tuple[SDVariable, ...]) -> ValidationPass:
         if wanted not in self._validations:
             is_sum = self.config.loss_is_sum
-            self._validations[wanted] = ValidationPass(self._losses, wanted, is_sum, self._prepare)
+            self._validations[wanted] = ValidationPass(
+                self._losses, wanted, is_sum, self._fed_ranks, self._prepare
+            )
         return self._validations[wanted]
 
     def trace(self, feeds: Feeds, before: Observer, after: Observer) -> None:

@@ -95,10 +95,7 @@ LAYERS = [
     ("LSTM", recurrent.Lstm(reverse=True), [SEQUENCE, normal(3, 8), normal(2, 8), normal(8)]),
 ]
 # The nodes that let NaN win.
-FOR_NAN = {
-    "MaxPool": ["IsNaN", "Cast", "MaxPool", "Less", "Where"],
-    "TopK": ["IsNaN", "Cast", "Min", "Where", "GatherElements"],
-}
+FOR_NAN = {"TopK": ["IsNaN", "Cast", "Min", "Where", "GatherElements"]}
 
 
 @pytest.mark.parametrize(("op_type", "layer", "arrays"), LAYERS, ids=[row[0] for row in LAYERS])

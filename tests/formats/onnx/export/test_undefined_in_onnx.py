@@ -11,7 +11,6 @@ from samediff import SameDiff, make_op
 from samediff.ops.control.assertions import After, Assert
 from samediff.ops.control.lists import StackList, UnstackList
 from samediff.ops.math.sorting import ArgSort, TopK
-from samediff.ops.nn.pooling import MaxPool
 from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import from_front
 
@@ -63,12 +62,11 @@ def test_an_integer_to_a_negative_power_is_truncated(tmp_path):
 
 def test_nan_wins(tmp_path):
     def everything(x):
-        pooled = MaxPool((3,))(x.expand_dims(0)).reshape(-1)
-        return [x.max(1), x.min(1), x.argmax(1), x.argmin(1), pooled, ArgSort()(x), *TopK()(x, 1)]
+        return [x.max(1), x.min(1), x.argmax(1), x.argmin(1), ArgSort()(x), *TopK()(x, 1)]
 
     x = np.float32([[NAN, 1, INF], [INF, NAN, -INF], [3, 1, NAN], [-INF, INF, 0]])
     _, file = exported(tmp_path, everything, x)
-    extremes = [x.max(1), x.min(1), x.argmax(1), x.argmin(1), x.max(1)]
+    extremes = [x.max(1), x.min(1), x.argmax(1), x.argmin(1)]
     assert_same(file(x), [*extremes, x.argsort(), x.max(1)[:, None], x.argmax(1)[:, None]])
 
 

@@ -5,10 +5,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from samediff.core.dtypes import is_float
-from samediff.formats.onnx.export.exporters.reductions import is_nan
 from samediff.formats.onnx.export.native import Exported, Onnx, exporter
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims
@@ -16,7 +12,6 @@ from samediff.ops.nn.convolution import Convolution, ConvolutionTranspose, Convo
 from samediff.ops.nn.dense import BiasAdd, Linear
 from samediff.ops.nn.lrn import LocalResponseNormalization
 from samediff.ops.nn.pooling import AveragePool, MaxPool, Pool
-from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.padding import PadConstant
 from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.primitives.windows import Padding, Windows, place_windows
@@ -63,14 +58,7 @@ def pool(op: Pool, x: SDVariable) -> Exported:
         geometry["ceil_mode"] = 1
     if "dilations" in geometry and any(pads):
         return None  # a window may then hold only padding, for which ONNX names no result
-    if isinstance(op, AveragePool) or not is_float(x.dtype):
-        return Onnx(type(op).__name__, x, count_include_pad=counts_padding or None, **geometry)
-    # ONNX does not say that NaN wins.
-    largest, has_nan = (
-        Onnx("MaxPool", values, **geometry).giving(x.graph, op.infer(x.type))[0]
-        for values in (x, is_nan(x).cast_to(x.dtype))
-    )
-    return where(has_nan > 0, np.nan, largest)
+    return Onnx(type(op).__name__, x, count_include_pad=counts_padding or None, **geometry)
 
 
 @exporter(Convolution)
