@@ -69,6 +69,13 @@ def test_exec_names_a_missing_script(samediff):
     assert "nothing.py: there is no such script" in samediff("exec", "nothing.py", status=1).err
 
 
+def test_a_package_beside_the_script_is_not_used(samediff, python, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("raise SystemExit(9)")
+    script = "import samediff; samediff.replace_onnxruntime(); import program"
+    assert python("-c", f"{script}; print(program.answer())") == "6.0"
+    assert "another onnxruntime" in samediff("exec", "program.py", status=1).err
+
+
 def test_the_real_package_need_not_be_installed(python):
     script = """
 import importlib.util, samediff
@@ -96,6 +103,13 @@ text += 'g () => (float[4] y) {y = RandomNormal<shape=[4]>()}'
 def draw(seed):
     ort.set_seed(seed)
     return ort.InferenceSession(onnx.parser.parse_model(text)).run(None, {})[0].tolist()
+memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.INVALID, 0, ort.OrtMemType.DEFAULT)
+ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": 0}))
+for refused in (ort.LoraAdapter, ort.AdapterFormat.read_adapter, ort.SparseTensor):
+    try:
+        print(refused())
+    except samediff.SameDiffError:
+        pass
 print(draw(1) == draw(1) != draw(2))
 """
     assert python("-c", script) == "True"

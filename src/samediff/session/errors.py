@@ -92,7 +92,8 @@ def _made(kinds: tuple[Kind, ...], reason: str, where: str) -> SameDiffError:
     # A script that changes only its session's class catches those of the real package.
     native = sys.modules.get(NATIVE_MODULE)
     theirs = (getattr(native, kind.__name__, kind) for kind in kinds)
-    error = _joined(tuple(dict.fromkeys((*kinds, *theirs))))(reason, where)
+    distinct: tuple[Any, ...] = tuple(dict.fromkeys((*kinds, *theirs)))
+    error = _joined(distinct)(reason, where)
     error._kinds = kinds  # type: ignore[attr-defined]
     return error
 

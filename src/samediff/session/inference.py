@@ -156,7 +156,7 @@ class InferenceSession:
             return ""
         path = profile.write()
         self._late_write.detach()
-        self._profile = None
+        self._profile, self._is_plain = None, not (self._absent or self._with_defaults)
         return path
 
     def get_profiling_start_time_ns(self) -> int:
@@ -165,11 +165,11 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each input."""
-        return [described_input(x.name, x.type) for x in self._graph.inputs]
+        return list(self._inputs_meta)
 
     def get_outputs(self) -> list[NodeArg]:
         """The `name`, `type` and `shape` of each output."""
-        return described_outputs(self._graph)
+        return list(self._outputs_meta)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a value in the file, and so need not be fed."""
@@ -204,6 +204,16 @@ class InferenceSession:
 
     def enable_fallback(self) -> None:
         """Accepted, and without effect."""
+
+    # Libraries ask for these before every run.
+
+    @functools.cached_property
+    def _inputs_meta(self) -> list[NodeArg]:
+        return [described_input(x.name, x.type) for x in self._graph.inputs]
+
+    @functools.cached_property
+    def _outputs_meta(self) -> list[NodeArg]:
+        return described_outputs(self._graph)
 
     def _run(
         self,

@@ -15,6 +15,7 @@ from samediff.session import errors
 from samediff.session.values import OrtValue, tensor_in
 
 CPU_PROVIDER = "CPUExecutionProvider"
+NO_ADAPTERS = "adapter files are not read. Feed the adapter's weights to `run`, by name."
 
 # The entry that says where the data files are, for a model that is given as bytes.
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -86,8 +87,7 @@ class RunOptions:
 
     def add_active_adapter(self, adapter: object) -> None:
         """Refused."""
-        reason = "adapter files are not read. Feed the adapter's weights to `run`, by name."
-        raise errors.also(UnsupportedError(reason), errors.NotImplemented)
+        raise errors.also(UnsupportedError(NO_ADAPTERS), errors.NotImplemented)
 
 
 @dataclass(kw_only=True)

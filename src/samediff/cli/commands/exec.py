@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from samediff.core.errors import FileError
+from samediff.core.errors import FileError, UnsupportedError
 
 
 def execute(
@@ -19,10 +19,17 @@ def execute(
 
     So it does in the Python processes that the script starts. The exit status is the script's.
     """
-    from samediff.session.replacing import STAND_IN
+    from samediff.session.replacing import STAND_IN, holds_onnxruntime
 
     if not (module or os.path.exists(script)):
         raise FileError("there is no such script. For an installed module, pass -m.", script)
+    folder = script if os.path.isdir(script) else os.path.dirname(os.path.realpath(script))
+    if holds_onnxruntime(folder := os.getcwd() if module else folder):
+        raise UnsupportedError(
+            "Python looks here first, and would find another onnxruntime. Move that away, or call "
+            "samediff.replace_onnxruntime() in the script.",
+            folder,
+        )
     command = [sys.executable, "-m" if module else "--", script, *(arguments or ())]
     path = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path}

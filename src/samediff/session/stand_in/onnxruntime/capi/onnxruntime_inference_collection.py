@@ -1,4 +1,5 @@
+from samediff.session import InferenceSession
+
 from .onnxruntime_pybind11_state import *  # noqa: F403
-from .onnxruntime_pybind11_state import InferenceSession
 
 Session = InferenceSession

@@ -34,12 +34,11 @@ from samediff.session.process import set_seed
 from samediff.session.replacing import STAND_IN as _STAND_IN
 from samediff.session.values import copy_tensors
 
+from ._hardware import *  # noqa: F403
+from ._refused import *  # noqa: F403
+
 DeviceReset = EngineError = EPFail = ModelLoaded = NeverRaised
 ModelRequiresCompilation = NoModel = NotFound = NeverRaised
-
-
-class SparseTensor:
-    """For annotations and `isinstance`. No session takes or gives one."""
 
 
 def get_all_providers() -> list[str]:
@@ -57,14 +56,19 @@ def get_build_info() -> str:
     return f"samediff {_samediff.__version__}"
 
 
+def print_debug_info() -> None:
+    print(f"{get_build_info()}, standing in for ONNX Runtime {get_version_string()}")
+
+
 def has_collective_ops() -> bool:
     return False
 
 
 def _without_effect(*arguments: object, **options: object) -> None:
-    """samediff has no telemetry, log or GPU libraries, and one pool of threads."""
+    """samediff has no telemetry, log or GPU libraries, and its own threads and allocator."""
 
 
+create_and_register_allocator = create_and_register_allocator_v2 = _without_effect
 disable_telemetry_events = enable_telemetry_events = _without_effect
 set_default_logger_callback = set_default_logger_verbosity = _without_effect
 preload_dlls = set_global_thread_pool_sizes = _without_effect
