@@ -66,6 +66,22 @@ def test_external_data_come_from_the_options(way, tmp_path):
     np.testing.assert_array_equal(on_both(script)[0], X * W)
 
 
+def test_without_optimisation_a_computed_size_keeps_its_name():
+    """Optimum's exporter looks for such names, and its later steps fail on one that it missed."""
+    data = model(
+        "g (float[2, 3] x) => (float[a, b] y, float[c, d] z)"
+        "{s = Shape(x) t = Max(s, s) y = Reshape(x, t) z = Reshape(x, s)}"
+    )
+
+    def script(ort):
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return [y.shape for y in ort.InferenceSession(data, options).get_outputs()]
+
+    assert on_both(script) == [["a", "b"], [2, 3]]
+    assert samediff.InferenceSession(data).get_outputs()[0].shape == [2, 3]
+
+
 def test_a_size_is_fixed_by_its_denotation():
     proto = onnx.load_from_string(SCALED)
     proto.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"

@@ -54,6 +54,7 @@ def frozen_classifier(path, batch=-1, style="keras", classes=6):
         rows = node("Reshape", "rows", h, constant("shape", [-1, classes]))
         size = node("Shape", "size", h) if batch < 0 else constant("size", [batch, classes])
         node("Reshape", "y", node("Softmax", "softmax", rows), size)
+    graph.versions.producer = 1000  # as TensorFlow writes it, last in the file
     with open(path, "wb") as file:
         file.write(graph.SerializeToString())
     return path

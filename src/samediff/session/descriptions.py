@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, shape_inference
+from onnx.checker import ValidationError
 
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import Size, as_symbol
@@ -54,15 +56,26 @@ def described_input(name: str, kind: ValueType) -> NodeArg:
     return NodeArg(name, _type_text(kind), _sizes(kind))
 
 
-def described_outputs(graph: Graph) -> list[NodeArg]:
-    """A size that inference cannot fix keeps the file's word for it."""
-    declared = {y.name: y.type for y in _file_of(graph).graph.output if y.type.WhichOneof("value")}
+def described_outputs(graph: Graph, is_optimised: bool) -> list[NodeArg]:
+    """A size that inference cannot fix keeps the file's word for it.
+
+    Without optimisation only ONNX's own inference counts against a name in the file, as in ONNX
+    Runtime. Exporters ask that way for the names that they have yet to replace.
+    """
+    model = _file_of(graph)
+    if not is_optimised:
+        with contextlib.suppress(shape_inference.InferenceError, ValidationError):
+            model = shape_inference.infer_shapes(model, data_prop=True)
+    declared = {y.name: y.type for y in model.graph.output if y.type.WhichOneof("value")}
     described = []
     for y in graph.outputs:
         kind = type_from_onnx(declared[y.name]) if y.name in declared else y.type
         theirs, ours = _sizes(kind), _sizes(y.type)
         if len(theirs) == len(ours):
-            ours = [a if isinstance(a, int) or b is None else b for a, b in zip(ours, theirs)]
+            ours = [
+                a if b is None or (is_optimised and isinstance(a, int)) else b
+                for a, b in zip(ours, theirs)
+            ]
         described.append(NodeArg(y.name, _type_text(kind), ours or theirs))
     return described
 

@@ -64,6 +64,7 @@ class InferenceSession:
         self._sess_options = options if sess_options is None else sess_options
         self._providers = [CPU_PROVIDER]
 
+        self._is_optimised = bool(int(options.graph_optimization_level))
         self._threads = options.intra_op_num_threads or None
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
         with self._timing("model_loading_uri" if is_path else "model_loading_array"):
@@ -213,7 +214,7 @@ class InferenceSession:
 
     @functools.cached_property
     def _outputs_meta(self) -> list[NodeArg]:
-        return described_outputs(self._graph)
+        return described_outputs(self._graph, self._is_optimised)
 
     def _run(
         self,
