@@ -16,7 +16,10 @@ def use_level(level, monkeypatch):
     monkeypatch.setenv("SAMEDIFF_CPU", "" if level in _SHAPES else level)
     if level in _SHAPES:
         vector_bytes, registers = _SHAPES[level]
+        host = target.current_target()
+        # These have intrinsics of one width only.
+        extensions = tuple(name for name in host.extensions if name not in target.DOT_PRODUCTS)
         shaped = dataclasses.replace(
-            target.current_target(), vector_bytes=vector_bytes, registers=registers
+            host, vector_bytes=vector_bytes, registers=registers, extensions=extensions
         )
         monkeypatch.setattr(target, "_target", lambda *_: shaped)

@@ -3,7 +3,14 @@
 import itertools
 
 import numpy as np
-from compiler.random_moves import MOVES, SIZES, attend, convolve, convolve_for_winograd
+from compiler.random_moves import (
+    MOVES,
+    SIZES,
+    attend,
+    convolve,
+    convolve_for_winograd,
+    multiply_codes,
+)
 
 import samediff
 from samediff.core.dtypes import BFLOAT16, is_float
@@ -40,7 +47,9 @@ class RandomGraph:
         self.is_open = self.chance(0.5)
         self.move_count = self.pick([1, 2, 2, 2, 3, 3, 3, 4, 4, self.MOST_MOVES])
         # Chance alone would seldom bring these moves the shapes that their own generators want.
-        layer = self.pick([convolve] * 3 + [convolve_for_winograd, attend] + [None] * 16)
+        layer = self.pick(
+            [convolve] * 3 + [convolve_for_winograd, multiply_codes, attend] + [None] * 16
+        )
         dtype = np.dtype("float32" if layer and self.chance(0.7) else self.pick(TYPES))
         self.values = [self.source(self.first_shape(layer), dtype, is_fed=True)]
         turn = self.pick([0, 0, 1]) % self.move_count

@@ -226,9 +226,6 @@ def normalise(g, x, shape):
 @move(8, least_rank=1)
 def multiply_matrices(g, x, shape):
     columns, terms = g.size([*SIZES, 32, 70, 131]), shape[-1]
-    if g.chance(0.15):  # as a quantised layer does
-        w = g.source([terms, columns], g.pick(["int8", "uint8"]))
-        return (x.cast_to("uint8").cast_to("int32") - 3) @ w.cast_to("int32")
     if g.chance(0.3):
         return x @ _weights(g, x, [columns, terms], terms).T
     batch = [g.pick([1, n]) for n in shape[:-2]] * g.chance(0.5)
@@ -351,6 +348,44 @@ def convolve_for_winograd(g, x, shape):
     )
     shape = [filters * groups, channels // groups, *kernel]
     return op(x, _weights(g, x, shape, math.prod(shape[1:])))
+
+
+def _codes(g, shape, dtype):
+    """Often only the ends of the range, where a sum that saturates would show."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    choices = g.pick([range(low, high + 1)] * 2 + [[low, low + 1, high], [high]])
+    return g.source(shape, dtype, lambda rng, shape: rng.choice(choices, shape))
+
+
+@move(5, least_rank=2)
+def multiply_codes(g, x, shape):
+    """A quantised layer. Its scales are powers of two, so that the reference's floats are exact."""
+    dtype, w_dtype = g.pick(["uint8", "uint8", "int8"]), g.pick(["int8", "int8", "uint8"])
+    scale, zero = np.float32(g.pick([2**-5, 2**-5, 2**-20])), _codes(g, [], dtype)
+    codes = op_named("quantize", dtype=dtype)(x.cast_to("float32"), scale, zero)
+    filters, properties = g.pick([2, 8, 16, 17, 24, 35, 70]), None
+    if 3 <= len(shape) <= 5 and g.chance(0.8):
+        kernel, properties = _windows(g, shape)
+        channels = int(shape[-1 if properties["channels_last"] else 1])
+        groups = channels if channels and g.chance(0.25) else 1
+        filters, properties["groups"] = filters if groups == 1 else groups, groups
+        if math.prod(shape) * filters * math.prod(kernel) > 2e7:
+            return None
+        w = _codes(g, [filters, channels // groups, *kernel], w_dtype)
+    else:
+        w = _codes(g, [shape[-1], filters], w_dtype)
+    w_zero = _codes(g, g.pick([[], [filters]]), w_dtype)
+    if g.chance(0.5):
+        op = (
+            op_named("integer_convolution", **properties)
+            if properties
+            else op_named("integer_matmul")
+        )
+        return op(codes, w, zero, w_zero)
+    scales = np.full(g.shape(w_zero), 2**-7, np.float32)
+    w = op_named("dequantize", axis=0 if properties else 1)(w, scales, w_zero)
+    x = op_named("dequantize")(codes, scale, zero)
+    return op_named("convolution", **properties)(x, w) if properties else x @ w
 
 
 @move(6, least_rank=3)

@@ -2,20 +2,21 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import samediff
 from samediff.compiler.cpu.backend import CpuBackend
-from samediff.compiler.cpu.gemm.micro_kernels import INT16, micro_kernel_for
+from samediff.compiler.cpu.gemm.micro_kernels import INT8, micro_kernels_for
 from samediff.compiler.ir.buffers import RUN_NUMBER
 from samediff.compiler.ir.printing import steps_text
 from samediff.compiler.ir.steps import Compute, all_steps
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.passes.lowering import lower
 from samediff.compiler.schedule.order import Scheduler
-from samediff.core.dtypes import INT32
+from samediff.core.dtypes import INT32, UINT8
 from samediff.graph.task import Task
 from samediff.ops.nn.convolution import Convolution
 
@@ -83,7 +84,9 @@ def test_attention_is_one_kernel_that_stores_no_scores():
 
 
 def test_a_micro_kernel_is_chosen_by_the_targets_extensions():
-    assert [micro_kernel_for(t, INT32, INT16).k_step for t in (AVX2, NEON)] == [2, 1]
+    targets = AVX2, replace(AVX2, extensions=("avx2", "avxvnni")), NEON
+    best = ["vpmaddubsw", "vpdpbusd", "byte quads"]
+    assert [micro_kernels_for(t, INT32, UINT8, INT8)[0].name for t in targets] == best
 
 
 def test_specs_are_made_without_llvm():

@@ -125,3 +125,10 @@ def test_tiny_float16_survive_a_cpu_that_flushes_subnormals():
         set_mode(0x1F80)
 
     np.testing.assert_array_equal(wide, steps * 2.0**-24)
+
+
+def test_one_value_narrowed_with_and_without_a_sign_in_one_kernel():
+    graph, values = samediff.SameDiff(), np.int32([200, -3, 77] * 7)
+    x = graph.placeholder("x", values.shape, "int32")
+    y = x.cast_to("int8").cast_to("int32") - x.cast_to("uint8").cast_to("int32")
+    assert y.eval({"x": values}).tolist() == [-256, -256, 0] * 7

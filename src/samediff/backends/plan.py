@@ -86,18 +86,23 @@ class Plan:
             file.write(json.dumps({"traceEvents": events}).encode())
 
     def __repr__(self) -> str:
-        limits = self.limits
-        lines = [f"{'ms':>9} {'mul-add':>7} {'memory':>7}  {'kind':<12} {'node':<40} ops"]
+        from samediff.backends.limits import measured_integer_limit
+
+        limits, on_codes = self.limits, {x for x in self.steps if x.kind.startswith("integer")}
+        integer = measured_integer_limit(self._target, self._threads) if on_codes else 0
+        lines = [f"{'ms':>9} {'mul-add':>7} {'memory':>7}  {'kind':<16} {'node':<40} ops"]
         for step in self.steps:
-            arithmetic = _share(step.multiply_adds, limits.multiply_adds * step.seconds)
+            most = integer if step in on_codes else limits.multiply_adds
+            arithmetic = _share(step.multiply_adds, most * step.seconds)
             memory = _share(step.bytes, limits.bytes * step.seconds)
             node = printable(step.node)[-40:]
             lines.append(
-                f"{step.seconds * 1e3:9.3f} {arithmetic:>7} {memory:>7}  {step.kind:<12} "
+                f"{step.seconds * 1e3:9.3f} {arithmetic:>7} {memory:>7}  {step.kind:<16} "
                 f"{node:<40} {' '.join(step.ops)}"
             )
         counts = f"{len(self.kernels)} kernels, {len(self.host_steps)} host steps"
         rates = f"{limits.multiply_adds / 1e9:.0f} G multiply-adds/s, {limits.bytes / 1e9:.1f} GB/s"
+        rates += f", {integer / 1e9:.0f} G on 8-bit codes" if on_codes else ""
         return "\n".join([*lines, f"{self.seconds * 1e3:9.3f}  in {counts}; 100% is {rates}"])
 
 

@@ -20,6 +20,9 @@ from samediff.compiler.cpu.gemm.convolutions import lower_narrow_convolution, lo
 from samediff.compiler.cpu.gemm.lowering import lower_contraction
 from samediff.compiler.cpu.gemm.small_k import emit_small_k_gemm
 from samediff.compiler.cpu.gemm.spec import BlockedGemmSpec, SmallKGemmSpec
+from samediff.compiler.cpu.integer.gemm import IntegerGemmSpec, emit_integer_gemm
+from samediff.compiler.cpu.integer.lowering import lower_integer_convolution, lower_integer_matmul
+from samediff.compiler.cpu.integer.winograd import IntegerWinogradSpec, emit_integer_winograd
 from samediff.compiler.cpu.kernel import Kernel, Launch
 from samediff.compiler.cpu.loops.emitter import emit_loops
 from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
@@ -48,6 +51,7 @@ from samediff.compiler.llvm.storage import is_native
 from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import DataType
 from samediff.ops.nn.convolution import Convolve, ConvolveWeightGradient
+from samediff.ops.nn.quantization import IntegerConvolution, IntegerMatMul
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.transforms.rewriting import Rule
@@ -62,6 +66,8 @@ EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
     PackedGemmSpec: emit_packed_gemm,
     WinogradSpec: emit_winograd,
     WinogradGradientSpec: emit_winograd_gradient,
+    IntegerGemmSpec: emit_integer_gemm,
+    IntegerWinogradSpec: emit_integer_winograd,
     DepthwiseSpec: emit_depthwise,
     DepthwiseGradientSpec: emit_depthwise_gradient,
     TreesSpec: emit_trees,
@@ -79,6 +85,8 @@ class CpuBackend:
             share_out_reduction,
             reduce_in_blocks,
             lower_trees,
+            Rule((IntegerMatMul,), functools.partial(lower_integer_matmul, target)),
+            Rule((IntegerConvolution,), functools.partial(lower_integer_convolution, target)),
             Rule(convolutions, functools.partial(lower_to_winograd, target, training)),
             Rule(convolutions, functools.partial(lower_depthwise, target)),
             Rule((Convolve,), functools.partial(lower_narrow_convolution, target)),

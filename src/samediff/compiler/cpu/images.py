@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import flat_index
-from samediff.compiler.ir.expressions import Load
+from samediff.compiler.ir.expressions import Expr, Load
 from samediff.compiler.ir.indexing import loop_index, loop_symbols
 from samediff.compiler.ir.specs import Operands
 from samediff.compiler.llvm.values import Pointer, Value
@@ -22,14 +23,16 @@ class Images(NamedTuple):
     element: Load
     place: Shape
     shape: Shape
+    # For 8-bit codes, the one that stands for 0.
+    zero: Expr | None = None
 
     @classmethod
-    def of(cls, operands: Operands, x: SDVariable) -> Images:
+    def of(cls, operands: Operands, x: SDVariable, zero: SDVariable | None = None) -> Images:
         index = loop_index(x.dims)
         element, (channel,) = operands.element(x, index), loop_symbols(index[-1:])
         if not isinstance(element, Load) or coefficient_of(element.offset, channel) != 1:
             element = Load(x.dtype, operands.row_major(x), flat_index(index, x.dims))
-        return cls(element, index, x.dims)
+        return cls(element, index, x.dims, None if zero is None else operands.element(zero, ()))
 
     @property
     def channels(self) -> int:
@@ -38,8 +41,9 @@ class Images(NamedTuple):
     def zeros(self, k: KernelWriter) -> Pointer:
         """A pixel to stand for those outside the images."""
         pixel = k.scratch(self.element.dtype, self.channels)
+        zero = 0 if self.zero is None else Scope(k).value(self.zero)
         with k.loop(self.channels) as channel:
-            pixel[channel] = 0
+            pixel[channel] = zero
         return pixel
 
     def pixel(self, k: KernelWriter, place: Sequence[Value]) -> Pointer:

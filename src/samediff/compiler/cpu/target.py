@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 
+from samediff.compiler.cpu.gemm.micro_kernels import MICRO_KERNELS, MicroKernel, mismatches
+from samediff.compiler.llvm.linking import address_of
 from samediff.compiler.llvm.target import Target
 from samediff.core.errors import ArgumentError, quoted
 
@@ -18,6 +22,11 @@ _LEVELS = {
     "sse2": ("x86-64", ("sse2",)),
     "neon": ("generic", ("neon",)),
 }
+
+
+# These have run on no real CPU in the tests. So each is used only where it gives what its portable
+# definition does, and at the level that has its width.
+DOT_PRODUCTS = {"avx512vnni": "avx512", "avxvnni": "avx2", "dotprod": "neon"}
 
 
 def available_levels() -> list[str]:
@@ -41,12 +50,23 @@ def _target(level: str, checks: bool) -> Target:
     flags = {name: on for name, on in _host_features().items() if not (level and on)}
     features = ",".join(f"{'+' if on else '-'}{name}" for name, on in flags.items())
     cpu = _LEVELS[level][0] if level else llvm.get_host_cpu_name()
-    level = level or next(iter(levels), "")
+    is_native, level = not level, level or next(iter(levels), "")
     vector_bytes = {"avx512": 64, "avx2": 32}.get(level, 16)
     registers = 32 if level in ("avx512", "neon") else 16
     extensions = tuple(filter(_host_features().get, _LEVELS[level][1] if level else ()))
     shape = vector_bytes, registers, extensions
-    return Target(llvm.get_process_triple(), cpu, features, *shape, checks=checks)
+    target = Target(llvm.get_process_triple(), cpu, features, *shape, checks=checks)
+    for kernel in MICRO_KERNELS if is_native else ():
+        needs = kernel.needs or ""
+        is_offered = DOT_PRODUCTS.get(needs) == level and _host_features().get(needs)
+        if is_offered and is_as_defined(target.unchecked, kernel):
+            target = replace(target, extensions=(*target.extensions, needs))
+    return target
+
+
+def is_as_defined(target: Target, kernel: MicroKernel) -> bool:
+    check = mismatches(target, kernel)
+    return not ctypes.CFUNCTYPE(ctypes.c_int64)(address_of(check))()
 
 
 @functools.cache

@@ -10,13 +10,14 @@ import numpy as np
 
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands
-from samediff.core.dtypes import DataType
+from samediff.core.dtypes import INT32, DataType
 from samediff.core.sizes import Size, Symbol
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.ops.ml.labels import Labelling
+from samediff.ops.primitives.elementwise import Elementwise
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,19 @@ class Commit(Lowered):
 
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
         return []
+
+
+@dataclass(frozen=True)
+class MultiplyAdd(Lowered, Elementwise):
+    """a * b + c, which may be rounded only once."""
+
+
+@dataclass(frozen=True)
+class WholeToInt(Lowered, Elementwise):
+    """A float32 that is known to be a whole number, as an int32."""
+
+    def calculate_output_data_types(self, x: DataType) -> list[DataType]:
+        return [INT32]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ ENTRY = "entry_point"
 @dataclass
 class _Block:
     lines: list[str] = field(default_factory=list)
-    known: dict[str, Value] = field(default_factory=dict)
+    known: dict[tuple[str, DataType], Value] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -115,11 +115,12 @@ class KernelBuilder:
     def pure(self, text: str, dtype: DataType, lanes: int, *operands: Value) -> Value:
         """An instruction that may run earlier than asked, and whether or not it is needed."""
         depth = max((operand.depth for operand in operands), default=0)
-        block = self._blocks[depth]
-        if text not in block.known:
-            block.known[text] = value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, depth)
+        # LLVM's integers have no sign, so one text may stand for two types.
+        block, key = self._blocks[depth], (text, dtype)
+        if key not in block.known:
+            block.known[key] = value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, depth)
             block.lines.append(f"{value.name} = {text}")
-        return block.known[text]
+        return block.known[key]
 
     def effect(self, text: str, dtype: DataType, lanes: int = 1) -> Value:
         value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, len(self._blocks) - 1)

@@ -289,6 +289,17 @@ class Value:
         return self.k.pure(text, dtype, self.lanes, self)
 
 
+def in_pieces(function: Callable[..., Value], most_lanes: int, *operands: Value) -> Value:
+    """For an intrinsic of one width: `function` on pieces of wider vectors, joined again."""
+    if (lanes := operands[0].lanes) <= most_lanes:
+        return function(*operands)
+    low, high = (
+        in_pieces(function, most_lanes, *(x.shuffle(half) for x in operands))
+        for half in (range(lanes // 2), range(lanes // 2, lanes))
+    )
+    return low.shuffle(range(2 * low.lanes), high)
+
+
 class Pointer:
     """An address, and the type of the elements there. Adding to it counts elements."""
 
@@ -311,6 +322,10 @@ class Pointer:
 
     def of(self, dtype: DataType) -> Pointer:
         return Pointer(self.address, dtype)
+
+    def pinned(self) -> Pointer:
+        """The same address, which LLVM will keep in a register and not work out at each use."""
+        return Pointer(self.k.effect(f"freeze {self.address}", POINTER), self.dtype)
 
     def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
         """Consecutive elements, or one from each lane's address. Lanes off the mask read zero."""

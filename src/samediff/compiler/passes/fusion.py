@@ -15,6 +15,7 @@ from samediff.compiler.passes.primitives import Pattern, pattern_of, primitive_o
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.primitives.arithmetic import Multiply, Subtract
+from samediff.ops.primitives.logic import Cast
 from samediff.ops.primitives.reductions import Reduce
 from samediff.ops.primitives.shapes import BroadcastTo
 
@@ -107,6 +108,8 @@ def _can_join(
     group = groups[use.root]
     if group.size >= _MOST_OPS or level(node) < level(use.root):
         return False
+    if _makes_codes(node) and (group.anchor or group.has_reductions or group.row_reductions):
+        return False  # better the codes in memory than the sums of another anchor
     if pattern in (Pattern.ELEMENTWISE, Pattern.GATHER):
         return use.frequency == "once" or pattern is Pattern.ELEMENTWISE
     if group.anchor is not None or pattern_of(use.root) is Pattern.COMMIT:
@@ -131,6 +134,11 @@ def _can_join(
         and is_one_to_one
         and not (group.has_reductions or group.row_reductions)
     )
+
+
+def _makes_codes(node: Node) -> bool:
+    dtype = node.outputs[0].dtype
+    return isinstance(node.op, Cast) and dtype.kind in "iu" and dtype.itemsize == 1
 
 
 def _is_standardising(node: Node | None, steps: int = 2) -> bool:

@@ -10,6 +10,7 @@ from samediff.compiler.ir.buffers import RUN_NUMBER
 from samediff.compiler.ir.ops import Branch, Commit, Loop, ReadSizes, Region, Result, Sizes
 from samediff.compiler.passes.group_norms import GROUP_NORM_RULES
 from samediff.compiler.passes.long_products import multiply_within_range
+from samediff.compiler.passes.quantization import QUANTIZATION_RULES
 from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import INT64
 from samediff.core.errors import IndexRangeError, ShapeError
@@ -50,6 +51,7 @@ class LoweredGraph(RewritingGraph):
                     (RunNumber,),
                     lambda op: self.add_node(Sizes(INT64, (), (RUN_NUMBER.size,)), []).outputs,
                 ),
+                *QUANTIZATION_RULES,
                 *backend.rules(training),
                 Rule((If,), self._branch),
                 Rule((TapedWhile,), lambda op, *inputs: taped.update({op.loop: op})),

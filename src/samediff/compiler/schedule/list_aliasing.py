@@ -25,15 +25,15 @@ from samediff.core.sizes import Symbol, symbols_in
 from samediff.ops.control.lists import Pop, StackList, UnstackList
 
 # What may point into a list's elements: the handle of a list, or a tensor that was popped.
-Pointer: TypeAlias = Symbol | Buffer
+Alias: TypeAlias = Symbol | Buffer
 
 
 def with_aliased_lists(steps: Sequence[Step], results: Iterable[Place]) -> list[Step]:
     """Only the outermost steps borrow, since nothing overwrites the values that those read."""
-    flows: dict[Pointer, list[Pointer]] = defaultdict(list)
+    flows: dict[Alias, list[Alias]] = defaultdict(list)
     # Python remembers the cells that it has seen, and may hand them back at any time.
     seen_by_python = set(_handles(results))
-    last_read: dict[Pointer, int] = {}
+    last_read: dict[Alias, int] = {}
     for time, outer in enumerate(steps):
         for step in all_steps([outer]):
             if isinstance(step, HostStep):
@@ -65,8 +65,8 @@ def _handles(places: Iterable[Place]) -> list[Symbol]:
     return [place.handle for place in places if isinstance(place, Linked)]
 
 
-def _reached(starts: Iterable[Pointer], flows: Mapping[Pointer, Sequence[Pointer]]) -> set[Pointer]:
-    found, pending = set[Pointer](), list(starts)
+def _reached(starts: Iterable[Alias], flows: Mapping[Alias, Sequence[Alias]]) -> set[Alias]:
+    found, pending = set[Alias](), list(starts)
     while pending:
         if (pointer := pending.pop()) not in found:
             found.add(pointer)

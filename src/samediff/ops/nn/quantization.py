@@ -26,7 +26,7 @@ from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.relaxation import MakesShadows, Shadowed
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.convolution import Convolution, Convolving
-from samediff.ops.primitives.arithmetic import Round, maximum, minimum
+from samediff.ops.primitives.arithmetic import Round, minimum
 from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import where
 from samediff.ops.tensors.creation import iota
@@ -103,7 +103,7 @@ class Quantize(Quantizing, MakesShadows):
         steps, (low, high) = self._steps(x, scale), self.ends
         codes = self._shifted(steps if is_float(self.dtype) else Round()(steps), zero)
         if not is_float(self.dtype):
-            codes = minimum(maximum(codes, low), high)
+            codes = where(codes > low, minimum(codes, high), low)  # a NaN too, as runtimes do
         elif self.saturate:
             codes = where(codes > high, high, where(codes < low, low, codes))
         return codes.cast_to(self.dtype)

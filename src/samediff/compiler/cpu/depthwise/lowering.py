@@ -27,17 +27,29 @@ _MOST_STRIPS_PER_PART = 512
 
 @dataclass(frozen=True)
 class Depthwise(Anchor):
-    """Convolves [1, batch, *sizes, channel] images with [*kernel, member, channel] weights."""
+    """Convolves [1, batch, *sizes, channel] images with [*kernel, member, channel] weights.
+
+    Images of 8-bit codes come with the one to pad them with, and are multiplied as floats.
+    """
 
     strips: Strips
 
-    def infer(self, images: TensorType, weights: TensorType) -> Sequence[ValueType]:
-        return [TensorType(images.dtype, (images.dims[1], *self.strips.counts, images.dims[-1]))]
+    def infer(
+        self, images: TensorType, weights: TensorType, *zero: TensorType
+    ) -> Sequence[ValueType]:
+        return [TensorType(weights.dtype, (images.dims[1], *self.strips.counts, images.dims[-1]))]
 
     def spec(
-        self, operands: Operands, epilogue: Epilogue, x: SDVariable, w: SDVariable
+        self,
+        operands: Operands,
+        epilogue: Epilogue,
+        x: SDVariable,
+        w: SDVariable,
+        *zero: SDVariable,
     ) -> KernelSpec:
-        return DepthwiseSpec(self.strips, Images.of(operands, x), operands.row_major(w), epilogue)
+        return DepthwiseSpec(
+            self.strips, Images.of(operands, x, *zero), operands.row_major(w), epilogue
+        )
 
 
 @dataclass(frozen=True)
@@ -58,13 +70,18 @@ class DepthwiseGradient(Standalone):
 
 
 def lower_depthwise(
-    target: Target, op: OnWindows, x: SDVariable, b: SDVariable, *geometry: SDVariable
+    target: Target,
+    op: OnWindows,
+    x: SDVariable,
+    b: SDVariable,
+    *geometry: SDVariable,
+    zero: SDVariable | None = None,
 ) -> SDVariable | None:
-    if x.dtype not in (FLOAT32, FLOAT64):
+    if b.dtype not in (FLOAT32, FLOAT64):
         return None
-    windows, (before, counts) = op.windows, op.checked_geometry(x, b, *geometry)
+    windows, (before, counts) = op.windows, op.checked_geometry(x.cast_to(b.dtype), b, *geometry)
     groups, members, columns = x.fixed_dim(0), x.fixed_dim(-1), b.fixed_dim(-1)
-    lanes = target.lanes(x.dtype)
+    lanes = target.lanes(b.dtype)
     if not (
         0 < columns < lanes <= groups * members
         and (members == 1 or (members == columns and lanes % members == 0))
@@ -81,7 +98,7 @@ def lower_depthwise(
     strips = Strips(windows, x.dims[1], before, counts, members)
     images = by_channel(x).expand_dims(0)
     if isinstance(op, Convolve):
-        y = Depthwise(strips)(images, RowMajor()(by_channel(b)))
+        y = Depthwise(strips)(images, RowMajor()(by_channel(b)), *[zero] * (zero is not None))
     else:
         parts = minimum(ceildiv(strips.count, _STRIPS_PER_PART), _MOST_PARTS)
         parts = maximum(parts, ceildiv(strips.count, _MOST_STRIPS_PER_PART))

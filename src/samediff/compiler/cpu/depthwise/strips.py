@@ -14,6 +14,7 @@ from samediff.compiler.cpu.kernel import KernelWriter
 from samediff.compiler.cpu.loops.axes import Axis, coordinates
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
+from samediff.core.dtypes import FLOAT32
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv, product
 from samediff.ops.primitives.windows import Sliding
 
@@ -146,6 +147,7 @@ class StripWriter:
             pairs = [(o, tap) for o, tap in self._readers[pixel] if o in outputs and tap in taps]
             if pairs:
                 x = (Pointer(addresses[column], dtype) + channel).load(lanes)
+                x = x if dtype.kind == "f" else x.convert(FLOAT32)
                 x = x.shuffle(sources) if members > 1 else x
                 yield from ((x, output, tap) for output, tap in pairs)
 

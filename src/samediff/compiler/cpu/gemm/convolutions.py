@@ -18,7 +18,6 @@ from samediff.ops.nn.convolution import Convolve, ConvolveWeightGradient, OnWind
 from samediff.ops.primitives.padding import PadConstant
 from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.primitives.slicing import narrow
-from samediff.ops.primitives.windows import Unfold
 
 # With a smaller K, adding up the taps afterwards costs as much as is saved.
 _LEAST_K = 32
@@ -35,23 +34,35 @@ def lower_to_implicit_gemm(
     if is_vector_product(contract, b):
         # A depthwise convolution: its vectors run along the channels, which are the batch here.
         return as_reduction(contract, a, move_axis(RowMajor()(move_axis(b, 0, -1)), -1, 0))
-    if op.windows.fill is not None:
-        image, (_, counts) = _padded(op.windows, x, *geometry), geometry
-        inside = op.replace(windows=op.windows.replace(fill=None))
-        _, a = inside.as_product(image, [0] * len(op.windows.axes), counts)
+    a = padded_windows(op, x, *geometry)
     return as_gemm(target, contract, a, b, splits_k=isinstance(op, ConvolveWeightGradient))
 
 
-def _padded(op: Unfold, x: SDVariable, before: SDVariable, counts: SDVariable) -> SDVariable:
-    """A micro-kernel reads without asking where it is, so windows that overhang need this."""
+def padded_windows(
+    op: OnWindows,
+    x: SDVariable,
+    before: SDVariable,
+    counts: SDVariable,
+    fill: SDVariable | None = None,
+) -> SDVariable:
+    """A, on an image that is padded with zeros or `fill`: a micro-kernel never asks where it is."""
+    if (windows := op.windows).fill is None:
+        return op.as_product(x, before, counts)[1]
     low: list[Dim] = [0] * x.ndim
     high = list(low)
-    for i, (axis, offset, count) in enumerate(zip(op.axes, as_dims(before), as_dims(counts))):
-        span = (count - 1) * op.strides[i] + (op.kernel[i] - 1) * op.dilations[i] + 1
+    for i, (axis, offset, count) in enumerate(zip(windows.axes, as_dims(before), as_dims(counts))):
+        span = (count - 1) * windows.strides[i] + (windows.kernel[i] - 1) * windows.dilations[i] + 1
         low[axis], high[axis] = offset, span * smaller(count, 1) - offset - x.dim(axis)
+    pad = PadConstant(0)
+    image = pad(x, low, high) if fill is None else pad(x ^ fill, low, high) ^ fill
     # Channels-last makes long runs along K, unless there are hardly any channels to run along.
-    stored = Stored() if estimate(x.dims[-1]) <= 4 else RowMajor()
-    return stored(PadConstant(0)(x, low, high))
+    # Codes are copied run by run, so even those few are interleaved, once they are padded.
+    if estimate(x.dims[-1]) <= 4:
+        image = Stored()(image)
+    if estimate(x.dims[-1]) > 4 or fill is not None:
+        image = RowMajor()(image)
+    inside = op.replace(windows=windows.replace(fill=None))
+    return inside.as_product(image, [0] * len(windows.axes), counts)[1]
 
 
 def lower_narrow_convolution(

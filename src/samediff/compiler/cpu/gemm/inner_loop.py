@@ -175,7 +175,7 @@ class Accumulators:
             for place, row in zip(a, sums):
                 element = place.load().splat(micro.lanes)
                 row[:] = (
-                    micro.kernel.multiply_add(x, element, total) for x, total in zip(b_row, row)
+                    micro.kernel.multiply_add(element, x, total) for x, total in zip(b_row, row)
                 )
         for total, value in zip(itertools.chain(*self.totals), itertools.chain(*sums)):
             total.value = value

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from samediff.compiler.cpu.gemm.micro_kernels import INT16, MicroTile, micro_kernel_for
+from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernels_for
 from samediff.compiler.cpu.gemm.small_k import MOST_K, suits_small_k
 from samediff.compiler.cpu.gemm.spec import BlockedGemmSpec, SmallKGemmSpec, can_read_in_place
 from samediff.compiler.ir.buffers import estimate, estimate_count
@@ -16,16 +16,13 @@ from samediff.compiler.ir.ops import Gemm, RowMajor
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands, by_size
 from samediff.compiler.llvm.storage import is_native, register_type
 from samediff.compiler.llvm.target import Target
-from samediff.core.dtypes import INT32
-from samediff.core.sizes import product
+from samediff.core.sizes import Symbol, product
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.dims import dim_product
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.padding import pad_axis
 from samediff.ops.primitives.shapes import Permute, Reshape, move_axis
-from samediff.ops.primitives.slicing import narrow
-from samediff.transforms.ranges import value_range
 
 # A batch of this many products is work enough for the threads.
 _LEAST_ENTRIES = 4
@@ -44,18 +41,28 @@ class PackedGemm(Gemm):
     def spec(
         self, operands: Operands, epilogue: Epilogue, a: SDVariable, b: SDVariable
     ) -> KernelSpec:
-        index, batch_axes = epilogue.result.index, self.batch_axes
-        summed = loop_index(a.dims[a.ndim - self.summed_axes :])
-        left = operands.element(a, index[:-1] + summed)
-        if not can_read_in_place(left, loop_symbols(summed)):
-            copy = operands.copied(a)
-            left = Load(a.dtype, copy, copy.offset(index[:-1] + summed))
-        right = operands.element(b, index[:batch_axes] + (0,) * (b.ndim - batch_axes))
-        batch, rows = loop_symbols(index[:batch_axes]), loop_symbols(index[batch_axes:-1])
-        (column,), loads = loop_symbols(index[-1:]), (cast(Load, left), cast(Load, right))
-        fields = self.micro, batch, rows, loop_symbols(summed), column, *loads, epilogue
+        fields = self.micro, *gemm_operands(self, operands, epilogue, a, b), epilogue
         small, blocked = SmallKGemmSpec(*fields), BlockedGemmSpec(*fields)
         return by_size(small.k_size, MOST_K, small, blocked) if suits_small_k(small) else blocked
+
+
+def gemm_operands(
+    op: Gemm,
+    operands: Operands,
+    epilogue: Epilogue,
+    a: SDVariable,
+    b: SDVariable,
+    adjacent: bool = False,
+) -> tuple[list[Symbol], list[Symbol], list[Symbol], Symbol, Load, Load]:
+    """The loops and loads of a `GemmSpec`. A is copied if it must be, also to make K `adjacent`."""
+    index, summed = epilogue.result.index, loop_index(a.dims[a.ndim - op.summed_axes :])
+    left, along_k = operands.element(a, index[:-1] + summed), loop_symbols(summed)
+    if not can_read_in_place(left, along_k, adjacent):
+        copy = operands.copied(a)
+        left = Load(a.dtype, copy, copy.offset(index[:-1] + summed))
+    right = operands.element(b, index[: op.batch_axes] + (0,) * (b.ndim - op.batch_axes))
+    batch, rows = loop_symbols(index[: op.batch_axes]), loop_symbols(index[op.batch_axes : -1])
+    return batch, rows, along_k, loop_symbols(index[-1:])[0], cast(Load, left), cast(Load, right)
 
 
 def lower_contraction(
@@ -70,7 +77,7 @@ def lower_contraction(
         return as_reduction(op, a, b)
     # With a transposed A, as in the gradient of weights, K runs over the samples.
     is_transposed = a.producer is not None and isinstance(a.producer.op, Permute)
-    return as_gemm(target, op, _with_even_terms(a), b, splits_k=is_transposed)
+    return as_gemm(target, op, with_even_k(a), b, splits_k=is_transposed)
 
 
 def as_gemm(
@@ -81,11 +88,8 @@ def as_gemm(
         return as_gemm(target, each, *parts, splits_k=False).sum(op.batch_axes)
     shared, summed = op.batch_axes + op.summed_axes, a.ndim - op.summed_axes
     shape, columns = [*a.sizes[:summed], *b.sizes[shared:]], product(b.dims[shared:])
-    is_narrow = op.summed_axes == 1 and all(map(_fits_int16, (a, b)))
-    kernel = micro_kernel_for(target, a.dtype, *[INT16] * is_narrow)
+    kernel = micro_kernels_for(target, a.dtype)[0]
     micro = MicroTile.for_columns(target, kernel, columns, product(a.dims[op.batch_axes : summed]))
-    if kernel.k_step == 2:
-        a, b = _paired(a, a.ndim - 1), _paired(b, shared - 1)
     packed = RowMajor()(move_axis(in_panels(b, shared, micro.nr), -2, op.batch_axes))
     return PackedGemm(op.batch_axes, op.summed_axes, columns, micro)(a, packed).reshape(shape)
 
@@ -123,17 +127,6 @@ def in_panels(b: SDVariable, leading_axes: int, width: int) -> SDVariable:
     return b.reshape([*leading, panels, width])
 
 
-def _fits_int16(x: SDVariable) -> bool:
-    return x.dtype == INT32 and all(abs(bound) < 2**15 for bound in value_range(x))
-
-
-def _paired(x: SDVariable, axis: int) -> SDVariable:
-    """Each element of the first half of `axis` in one int32 with its twin from the second."""
-    half = (x.dim(axis) + 1) // 2
-    x = pad_axis(x, axis, 0, 2 * half - x.dim(axis))
-    return (narrow(x, axis, 0, half) & 0xFFFF) | (narrow(x, axis, half, half) << 16)
-
-
 def is_vector_product(op: Contract, b: SDVariable) -> bool:
     """With one column, or a K of 1, no micro-kernel pays, and a loop nest does better."""
     shared = op.batch_axes + op.summed_axes
@@ -148,11 +141,11 @@ def as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
     return (left * right).sum(range(batch + rows, a.ndim))
 
 
-def _with_even_terms(a: SDVariable) -> SDVariable:
+def with_even_k(a: SDVariable) -> SDVariable:
     """Axes that were merged out of order need a copy. Asked for here, it joins their producer."""
     match a.producer:
         case Node(op=Permute() as permute, inputs=[x]):
-            return permute(_with_even_terms(x))
+            return permute(with_even_k(x))
         case Node(op=Reshape(), inputs=[SDVariable(producer=Node(op=Permute())) as x, _]):
             merges = a.ndim - a.dims.count(1) < x.ndim - x.dims.count(1)
             return RowMajor()(a) if merges else a

@@ -107,9 +107,11 @@ class SmallKGemmSpec(GemmSpec):
     """It has a micro-kernel of its own, whose epilogue reads the registers."""
 
 
-def can_read_in_place(a: Expr, summed: Sequence[Symbol]) -> bool:
+def can_read_in_place(a: Expr, summed: Sequence[Symbol], adjacent: bool) -> bool:
     """Whether `a` is memory in which every row has its terms at the same, evenly spaced offsets."""
     if not isinstance(a, Load):
         return False
     strides = [coefficient_of(a.offset, symbol) for symbol in summed]
+    if adjacent and strides[-1:] not in ([], [1]):
+        return False
     return None not in strides and all(s.extent is None for s in symbols_in(*strides))

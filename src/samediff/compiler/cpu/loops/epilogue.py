@@ -16,10 +16,10 @@ from samediff.core.sizes import symbols_in
 _LONGEST_UNROLLED = 12
 
 
-def is_short(epilogue: Epilogue) -> bool:
+def is_short(epilogue: Epilogue, times: int = 1) -> bool:
     parts = walk([epilogue.statement])
     costs = (cost_of(x.op) if isinstance(x, Apply) else len(x.sizes) for x in parts)
-    return sum(costs) <= _LONGEST_UNROLLED
+    return sum(costs) <= times * _LONGEST_UNROLLED
 
 
 def run_epilogue(epilogue: Epilogue, scope: Scope, value: Value) -> None:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from samediff.compiler.ir.expressions import VECTOR_FUNCTIONS
+from samediff.compiler.ir.ops import MultiplyAdd, WholeToInt
 from samediff.compiler.llvm import vector_math
 from samediff.compiler.llvm.sizes import floor_divide
 from samediff.compiler.llvm.small_types import SMALL_TYPES, SmallInteger
@@ -17,16 +18,7 @@ from samediff.compiler.llvm.storage import (
     to_memory,
 )
 from samediff.compiler.llvm.values import Value
-from samediff.core.dtypes import (
-    BOOL,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    INT32,
-    INT64,
-    DataType,
-    is_float,
-)
+from samediff.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DataType, is_float
 from samediff.ops.primitives import arithmetic, chain_rule, logic, spread, transcendental
 from samediff.ops.primitives.elementwise import Elementwise
 
@@ -125,6 +117,8 @@ _OPERATIONS: dict[type[Elementwise], Callable[..., Value]] = {
     logic.Where: Value.select,
     logic.Xor: operator.xor,
     spread.WideSquare: lambda x: x.convert(FLOAT64) * x.convert(FLOAT64),
+    WholeToInt: lambda x: x.cast("fptosi", INT32),
+    MultiplyAdd: Value.multiply_add,
     transcendental.Sqrt: lambda x: x.intrinsic("sqrt"),
 }
 

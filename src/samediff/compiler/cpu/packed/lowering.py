@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernel_for
+from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernels_for
 from samediff.compiler.cpu.packed.int8_kernels import RoundRows, group_length
 from samediff.compiler.cpu.packed.matrices import (
     Packed,
@@ -32,7 +32,7 @@ class PackedProducts:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._micro = MicroTile(target, micro_kernel_for(target, FLOAT32), 2)
+        self._micro = MicroTile(target, micro_kernels_for(target, FLOAT32)[0], 2)
         self._packed: dict[SDVariable, tuple[Packed, int] | None] = {}
 
     @property

@@ -10,10 +10,8 @@ import math
 from dataclasses import dataclass
 
 from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
-from samediff.compiler.cpu.images import bindings_of
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.loops.epilogue import finish_row
-from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.cpu.winograd.guard import Guard, window_product
 from samediff.compiler.cpu.winograd.patches import OverPatches, PatchWriter, spaced_out
 from samediff.compiler.ir.buffers import Buffer, evenly_shared, spare_threads
@@ -119,21 +117,12 @@ class _Writer:
     ) -> None:
         c, k = self.c, self.k
         guard = self.patches.transform_back("outputs", products, self.product_stride)
-        entry, *corner = self.patches.corner(patch)
-        axes = zip(c.patches.counts, corner, c.patches.filterings, c.patches.dilations)
-        extents = [
-            ((k.size(count + step - 1) - at).max(0) // step).min(filtering.outputs)
-            for count, at, filtering, step in axes
-        ]
-        with self.patches.positions(extents) as (steps, point):
+        with self.patches.outputs(group, patch, c.epilogue.result.index) as (scope, point):
             result = self.patches.staged(point)
             found = result.load(c.micro.nr)
             with k.when(guard.is_dwarfed(found) | guard.may_be_noise(found).any()):
                 pixels = self.patches.pixels(row) + point
                 self._convolve_directly(result, pixels, group * self.panels + panel, guard)
-            strides = map(Value.__mul__, steps, c.patches.dilations)
-            place = [group, entry, *map(Value.__add__, corner, strides)]
-            scope = Scope(k, bindings_of(c.epilogue.result.index[:-1], place))
             finish_row(c.epilogue, scope, result, panel, c.micro.nr)
 
     def _convolve_directly(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samediff.compiler.cpu.gemm.lowering import PackedGemm, in_panels
-from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernel_for
+from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernels_for
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.winograd.convolution import WinogradSpec
 from samediff.compiler.cpu.winograd.patches import Patches
@@ -21,7 +21,7 @@ from samediff.compiler.ir.ops import Anchor, RowMajor, Standalone
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands
 from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import FLOAT32
-from samediff.core.sizes import Size, ceildiv
+from samediff.core.sizes import Shape, Size, ceildiv
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.convolution import Convolve, OnWindows
@@ -104,15 +104,19 @@ def lower_to_winograd(
             return math.hypot(patches, _MEMORY_COST) + _WEIGHT_COST * training + transforms
         return patches + _TRANSFORM_COST + transforms
 
-    # Open sizes are taken to be a few images of moderate size.
-    batch = x.dims[1] if isinstance(x.dims[1], int) else 4
-    guessed = [size if isinstance(size, int) else max(estimate(size), 28) for size in sizes]
+    batch, guessed = guessed_extent(x.dims[1], sizes)
     filterings = _cheapest(unfold, batch, guessed, cost_per_point)
     if filterings is None:
         return None
-    micro = MicroTile.for_columns(target, micro_kernel_for(target, FLOAT32), columns)
+    micro = MicroTile.for_columns(target, micro_kernels_for(target, FLOAT32)[0], columns)
     patches = Patches(filterings, x.dims[1], sizes, offsets, unfold.dilations)
     return (_convolved if is_forward else _weight_gradient)(micro, patches, x, b)
+
+
+def guessed_extent(batch: Size, counts: Shape) -> tuple[int, tuple[int, ...]]:
+    """Dynamic dimensions are taken to be a few images of moderate size."""
+    sizes = (size if isinstance(size, int) else max(estimate(size), 28) for size in counts)
+    return batch if isinstance(batch, int) else 4, tuple(sizes)
 
 
 def _cheapest(

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
-from samediff.compiler.cpu.images import Images
+from samediff.compiler.cpu.images import Images, bindings_of
 from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.cpu.winograd.guard import Guard
 from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
+from samediff.compiler.ir.indexing import Index
 from samediff.compiler.ir.specs import KernelSpec
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
@@ -75,26 +77,13 @@ class OverPatches(KernelSpec):
         return self.images.shape[0] * self.patches.count * self.patches.points
 
 
-class PatchWriter:
-    """Points are numbered row-major. Callers get a number in two parts, the second fixed."""
+class PatchWalker:
+    """Goes over patches and their points, which are numbered row-major."""
 
-    def __init__(
-        self, k: KernelWriter, micro: MicroTile, patches: Patches, images: Images, block: int
-    ) -> None:
-        """It remembers where the pixels of the last `block` patches lie."""
-        self.k, self._micro, self._patches, self._images = k, micro, patches, images
+    def __init__(self, k: KernelWriter, patches: Patches, images: Images) -> None:
+        self.k, self._patches, self._images = k, patches, images
         self._sides = [filtering.products for filtering in patches.filterings]
-        self._stage = k.scratch(micro.dtype, patches.points * micro.nr)
-        self._addresses = k.scratch(INT64, block * patches.points).of(POINTER)
         self.zeros = images.zeros(k)
-
-    def pixels(self, row: Value) -> Pointer:
-        """For each point of a patch of the block, the address of its pixel, or of `zeros`."""
-        return self._addresses + row * self._patches.points
-
-    def staged(self, start: Value, step: int = 0) -> Pointer:
-        """Room for a tile's width at each point, where a transform may leave its results."""
-        return self._stage + start * self._micro.nr + step * self._micro.nr
 
     def corner(self, patch: Value) -> list[Value]:
         """The batch entry of a patch, and its first output's position."""
@@ -111,6 +100,78 @@ class PatchWriter:
             coordinates = [loops.enter_context(self.k.loop(extent)) for extent in extents]
             strides = (math.prod(self._sides[axis + 1 :]) for axis in range(len(extents)))
             yield coordinates, sum(map(Value.__mul__, coordinates, strides), self.k.index(0))
+
+    def locate(self, stage: Stage, group: Value, patch: Value, pixels: Pointer) -> None:
+        """For each point of a patch, note the address of its pixel, or of `zeros`."""
+        entry, *corner = self.corner(patch)
+        before = self._patches.before if stage == "inputs" else [0] * len(corner)
+        extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
+        with self.positions(extents) as (steps, point):
+            axes = zip(corner, before, steps, self._patches.dilations)
+            place = [entry, *(at - self.k.size(b) + step * apart for at, b, step, apart in axes)]
+            pixels[point] = self._images.address([group, *place], self.zeros)
+
+    @contextmanager
+    def outputs(self, group: Value, patch: Value, index: Index) -> Iterator[tuple[Scope, Value]]:
+        """Loops over a patch's outputs: the scope of each one's `index`, and its point."""
+        p, (entry, *corner) = self._patches, self.corner(patch)
+        extents = [
+            ((self.k.size(count + step - 1) - at).max(0) // step).min(filtering.outputs)
+            for count, at, filtering, step in zip(p.counts, corner, p.filterings, p.dilations)
+        ]
+        with self.positions(extents) as (steps, point):
+            strides = map(Value.__mul__, steps, p.dilations)
+            place = [group, entry, *map(Value.__add__, corner, strides)]
+            yield Scope(self.k, bindings_of(index[:-1], place)), point
+
+    def along_each_axis(
+        self,
+        extents: Sequence[int],
+        apply: Callable[[Filtering, Sequence[Value]], Sequence[Value]],
+        read: Callable[[Value, int], Value],
+        write: Callable[[Value, int], Pointer],
+        stage: Pointer,
+        lanes: int,
+    ) -> None:
+        """Transforms lines of these `extents` along one axis after another, through `stage`.
+
+        `read` and `write` get a point's number in two parts, the second fixed.
+        """
+
+        def staged(start: Value, step: int) -> Pointer:
+            return stage + start * lanes + step * lanes
+
+        filterings, extents = self._patches.filterings, list(extents)
+        for axis, filtering in enumerate(filterings):
+            stride, is_last = math.prod(self._sides[axis + 1 :]), axis == len(filterings) - 1
+            steps, extents[axis] = range(0, extents[axis] * stride, stride), 1
+            with self.positions(extents) as (_, start):
+                line = [staged(start, i).load(lanes) if axis else read(start, i) for i in steps]
+                results = apply(filtering, line)
+                for i, result in enumerate(results):
+                    (write if is_last else staged)(start, i * stride).store(result)
+            extents[axis] = len(results)
+
+
+class PatchWriter(PatchWalker):
+    """The transforms of float32 patches."""
+
+    def __init__(
+        self, k: KernelWriter, micro: MicroTile, patches: Patches, images: Images, block: int
+    ) -> None:
+        """It remembers where the pixels of the last `block` patches lie."""
+        super().__init__(k, patches, images)
+        self._micro = micro
+        self._stage = k.scratch(micro.dtype, patches.points * micro.nr)
+        self._addresses = k.scratch(INT64, block * patches.points).of(POINTER)
+
+    def pixels(self, row: Value) -> Pointer:
+        """For each point of a patch of the block, the address of its pixel, or of `zeros`."""
+        return self._addresses + row * self._patches.points
+
+    def staged(self, start: Value, step: int = 0) -> Pointer:
+        """Room for a tile's width at each point, where a transform may leave its results."""
+        return self._stage + start * self._micro.nr + step * self._micro.nr
 
     def transform_back(self, stage: Stage, products: Pointer, stride: int) -> Guard:
         """From a tile's width at each point to `staged`. The guard says which results hold."""
@@ -132,22 +193,10 @@ class PatchWriter:
         read: Callable[[Value, int], Value],
         write: Callable[[Value, int], Pointer],
     ) -> None:
-        """Along one axis after another."""
-        filterings = self._patches.filterings
-
-        def staged(start: Value, step: int) -> Pointer:
-            return self._stage + start * lanes + step * lanes
-
-        extents = [filtering.inputs_of(stage) for filtering in filterings]
-        for axis, filtering in enumerate(filterings):
-            stride, is_last = math.prod(self._sides[axis + 1 :]), axis == len(filterings) - 1
-            steps, extents[axis] = range(0, extents[axis] * stride, stride), 1
-            with self.positions(extents) as (_, start):
-                line = [staged(start, i).load(lanes) if axis else read(start, i) for i in steps]
-                results = filtering.apply(stage, line)
-                for i, result in enumerate(results):
-                    (write if is_last else staged)(start, i * stride).store(result)
-            extents[axis] = len(results)
+        extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
+        self.along_each_axis(
+            extents, lambda f, line: f.apply(stage, line), read, write, self._stage, lanes
+        )
 
     def transform_images(
         self,
@@ -166,13 +215,7 @@ class PatchWriter:
         For each channel, `occupied` gets an int32 that is 0 only if the patch is all zeros.
         """
         k, micro, pixels = self.k, self._micro, self.pixels(row)
-        entry, *corner = self.corner(patch)
-        before = self._patches.before if stage == "inputs" else [0] * len(corner)
-        extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
-        with self.positions(extents) as (steps, point):
-            axes = zip(corner, before, steps, self._patches.dilations)
-            place = [entry, *(at - k.size(b) + step * apart for at, b, step, apart in axes)]
-            pixels[point] = self._images.address([group, *place], self.zeros)
+        self.locate(stage, group, patch, pixels)
 
         def transform(channel: Value, lanes: int) -> None:
             bits = k.variable(k.constant(0, INT32).splat(lanes))
