@@ -40,6 +40,7 @@ from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.ops.builder import Builder
 from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
 from samediff.transforms.finite_differences import Tolerance
+from samediff.transforms.float_copies import make_float_copies
 from samediff.transforms.retyping import convert_data_types, float_sources
 from samediff.transforms.weights import find_weights
 
@@ -227,8 +228,12 @@ class SameDiff(Nd4jNames, Builder):
         self._trainer.state = state
 
     def make_trainable(self, match: str | Iterable[str] | None = None) -> list[SDVariable]:
-        """Turn the model's weights, or those whose names fit a glob, into variables."""
-        weights = find_weights(self, match)
+        """Turn the model's weights, or those whose names fit a glob, into variables.
+
+        A quantised weight becomes a float of the same name, which is saved as integers again.
+        """
+        weights = find_weights(self, match, with_codes=True)
+        make_float_copies(self, weights)
         self.convert_to_variables(weights)
         return weights
 

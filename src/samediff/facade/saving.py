@@ -16,6 +16,7 @@ from samediff.formats.files import replacing
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
 from samediff.training.adapters import adapters_in, merge_adapters
+from samediff.transforms.float_copies import float_copies_in, store_codes
 
 
 class Files(Part):
@@ -92,11 +93,12 @@ class Files(Part):
             state.set_updater_state(self._graph[name], config.updater, arrays)
 
     def _for_export(self) -> Graph:
-        """The graph as other formats hold it: with adapters merged into their weights."""
-        if not adapters_in(self._graph):
+        """The graph as other formats hold it: with adapters merged, and weights quantised."""
+        if not (adapters_in(self._graph) or float_copies_in(self._graph)):
             return self._graph
-        # Merging replaces arrays and writes into none, so the copy can share them.
+        # Both replace arrays and write into none, so the copy can share them.
         arrays = (x.weight.array for x in self._graph.variables if x.weight is not None)
         merged = copy.deepcopy(self._graph, {id(array): array for array in arrays})
         merge_adapters(merged)
+        store_codes(merged)
         return merged

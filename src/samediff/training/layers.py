@@ -12,8 +12,10 @@ from samediff.core.errors import NotKnownYetError
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import sources_of
+from samediff.graph.relaxation import may_hold_codes
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.nn.convolution import Convolving
+from samediff.ops.nn.requantization import Requantize
 from samediff.ops.primitives.contraction import Contract, MatMul
 from samediff.ops.primitives.shapes import Reshape
 from samediff.transforms.walking import steps_within
@@ -32,14 +34,25 @@ def contraction_in(node: Node) -> DynamicCustomOp | None:
     return op_within(node, Convolving | MatMul | Contract)
 
 
+def operands_of(node: Node) -> list[SDVariable]:
+    """The floats and codes that a node computes with, as against its sizes and settings."""
+    settings = node.op.setting_inputs
+    return [
+        x
+        for i, x in enumerate(node.inputs)
+        if x.is_differentiable or (may_hold_codes(x.type) and x.dtype.itemsize <= 2)
+        if i not in settings
+    ]
+
+
 def layers_reading(weight: SDVariable) -> list[Node]:
     """The matmuls and convolutions that read a weight, as it is or transposed, cast or the like."""
     layers = []
     for node in weight.consumers:
         if contraction_in(node):
             layers.append(node)
-        elif not any(x.is_differentiable for x in node.inputs if x is not weight):
-            for y in node.outputs:
+        elif all(x is weight for x in operands_of(node)):
+            for y in node.outputs[: 1 if isinstance(node.op, Requantize) else None]:
                 if y.shape is not None and y.tensor_type.static_shape and _size(y) == _size(weight):
                     layers += layers_reading(y)
     return layers

@@ -15,11 +15,13 @@ from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.editing import redirect
 from samediff.graph.graph import Graph
+from samediff.graph.relaxation import may_hold_codes
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import While
 from samediff.ops.nn.activations import PRelu
 from samediff.ops.nn.losses import WeightedLoss
+from samediff.ops.nn.quantization import Quantize
 from samediff.ops.primitives.arithmetic import Add, Divide, Multiply, Subtract
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.elementwise import Elementwise
@@ -32,6 +34,7 @@ from samediff.ops.primitives.transcendental import Cos, Sin, Sqrt
 from samediff.ops.primitives.windows import Sliding
 from samediff.transforms.globs import matching
 from samediff.transforms.group_norms import group_norm_input
+from samediff.transforms.quantized_weights import quantized_weights
 from samediff.transforms.tables import computed_tables, is_ladder
 from samediff.transforms.walking import Body, bodies_of
 
@@ -39,19 +42,33 @@ from samediff.transforms.walking import Body, bodies_of
 _MASKING = -1e4
 
 
-def find_weights(graph: Graph, match: str | Iterable[str] | None = None) -> list[SDVariable]:
+def find_weights(
+    graph: Graph, match: str | Iterable[str] | None = None, *, with_codes: bool = False
+) -> list[SDVariable]:
     """The stored values that are weights, or those among them whose names fit a glob in `match`.
+
+    They are floats or, `with_codes`, also the integers of quantised weights.
 
     Where an exporter merged equal weights into one and its `Identity`s, the graph is edited so
     that each is stored by itself. So it is where a weight was merged with an op's setting.
     """
     copies = _merged_copies(graph)
     stored = {x: x.weight.array for x in graph.variables if x.weight and is_float(x.dtype)}
+    quantized = quantized_weights(graph)
+    for reading in (reading for weight in quantized.values() for reading in weight.readings):
+        stored.pop(reading.scale.value, None)
+    if with_codes:
+        biases = (
+            each.bias[0].value for w in quantized.values() for each in w.readings if each.bias
+        )
+        stored |= {x: x.weight.array for x in (*quantized, *biases) if x.weight}
     if (declared := getattr(graph.source, "trainable", None)) is not None:
         found = {x for x in stored if x.weight in declared}
     else:
-        found = _Uses(stored | {y: stored[x] for y, x in copies.items()}).weights_of(graph)
-    found.update(x for x in stored if x.variable_type is VariableType.VARIABLE)
+        found = _Uses(stored | {y: stored[x] for y, x in copies.items() if x in stored}).weights_of(
+            graph
+        )
+    found.update(x for x in graph.variables if x.variable_type is VariableType.VARIABLE)
     weights = matching({x: [x.name] for x in graph.variables if x in found}, match, "weight")
     shared = {copies.get(x, x) for x in weights}
     apart = {y: _stored_apart(y, stored[x]) for y, x in copies.items() if x in shared}
@@ -155,7 +172,7 @@ class _Uses:
             x for x in angles if _is_vector(self.arrays[x]) and is_ladder(self.arrays[x])
         }
         found = (self.weights | (self.subtracted - self.means)) - self.class_weights - frequencies
-        return found - computed_tables({x: self.arrays[x] for x in found})
+        return found - computed_tables({x: self.arrays[x] for x in found if is_float(x.dtype)})
 
     def _normalizes_groups(self, node: Node, inputs: Sequence[_Value]) -> bool:
         """Whether the node is an exported group norm, whose ones and zeros only fill a place."""
@@ -182,6 +199,8 @@ class _Uses:
         is_centred = any(x.centred_by for x in inputs)
         is_data = any(x.is_data for x in inputs) and not isinstance(op, ShapeOf)
         made_from = frozenset().union(*(x.made_from for x in inputs))
+        if isinstance(op, Quantize):
+            return [inputs[0]._replace(type=kinds[0])]
         if isinstance(op, PRelu):
             self.weights |= inputs[1].made_from
         scaled_by = frozenset().union(*(x.scaled_by for x in inputs))
@@ -211,11 +230,14 @@ class _Uses:
             own = frozenset(x for x in made_from if _is_vector(self.arrays[x]))
             is_rescaled = not own and not all(x.is_data for x in inputs)
             scaled_by = own.union(*(x.scaled_by for x in inputs if is_rescaled))
+        has_codes = not isinstance(op, ShapeOf) and any(
+            x.made_from and may_hold_codes(x.type) for x in inputs
+        )
         return [
             _Value(
                 kind,
                 is_data and getattr(kind, "known", None) is None,
-                made_from if is_float(kind.dtype) and not is_data else frozenset(),
+                made_from if (is_float(kind.dtype) or has_codes) and not is_data else frozenset(),
                 awaits_bias,
                 is_hidden and is_data,
                 centred_by,
@@ -290,7 +312,7 @@ def _is_learned(array: Array, op: DynamicCustomOp, position: int, inputs: list[_
     if isinstance(op, Contract | Gather):
         return True
     values = array if array.dtype.kind == "f" else array.astype(FLOAT32)
-    if values.min() <= _MASKING or not np.isfinite(values).all():
+    if is_float(array.dtype) and (values.min() <= _MASKING or not np.isfinite(values).all()):
         return False
     if isinstance(op, Multiply):
         return not (_varies(values) and ((values == 0) | (values == 1)).all())

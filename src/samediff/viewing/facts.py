@@ -26,7 +26,7 @@ def trainable_weights(graph: Graph) -> list[SDVariable]:
     copy.gradient_nodes = {
         twin for node in graph.gradient_nodes if (twin := copies[node.outputs[0]].producer)
     }
-    names = {w.name for w in find_weights(copy)}
+    names = {w.name for w in find_weights(copy, with_codes=True)}
     return [x for x in graph.variables if x.name in names]
 
 

@@ -2,7 +2,14 @@
 
 import numpy as np
 import pytest
-from formats.onnx.models import assert_matches, assert_same, normal, parsed, single_node
+from formats.onnx.models import (
+    assert_matches,
+    assert_same,
+    normal,
+    parsed,
+    run_onnxruntime,
+    single_node,
+)
 
 import samediff
 
@@ -160,6 +167,7 @@ NBITS = {"K": 32, "N": 3, "block_size": 16}
 STEPS = [octets(2, 3, 4, 4), np.float32(0.0313), np.uint8(120)]
 RESULT = [np.float32(0.0471), np.uint8(99)]
 COLUMNS = [octets(5, 4), abs(normal(5)) / 99, octets(5), np.int32([900, 0, -900, 1, 2])]
+ZEROS = [np.uint8(120), np.uint8(131)]
 
 FUSED = [
     *(
@@ -179,6 +187,34 @@ FUSED = [
     case("QLinearAveragePool", "QLinearAveragePool", STEPS + RESULT, {"kernel_shape": [2, 3]}),
     case("QLinearConcat", "QLinearConcat", [*RESULT, *STEPS, STEPS[0], *RESULT], {"axis": 1}),
     case("QGemm", "QGemm", [octets(3, 4), *STEPS[1:], *COLUMNS, *RESULT], {"transB": 1}),
+    case("QLinearWhere", "QLinearWhere", [normal(4) > 0, *STEPS, octets(4), *RESULT, *STEPS[1:]]),
+    case(
+        "QLinearConv-channels-last",
+        "QLinearConv",
+        [*STEPS, octets(5, 4, 2, 2), COLUMNS[1], np.uint8(128), *RESULT, COLUMNS[3]],
+        {"channels_last": 1},
+    ),
+    case(
+        "QAttention",
+        "QAttention",
+        [octets(2, 5, 8), octets(8, 24), normal(24), STEPS[1], abs(normal(24)) / 999, MASK, *ZEROS],
+        {"num_heads": 2, "unidirectional": 1},
+    ),
+    case(
+        "QEmbedLayerNormalization",
+        "QEmbedLayerNormalization",
+        [
+            *(MASK * 3, MASK, octets(4, 8), octets(6, 8), octets(2, 8), octets(8), octets(8) // 2),
+            *(MASK, *abs(normal(5)) / 99, *octets(5)),
+        ],
+        {"epsilon": 1e-5},
+        outputs=2,
+    ),
+    case(
+        "MatMulInteger16",
+        "MatMulInteger16",
+        [octets(3, 4, dtype="i2") * -99, octets(4, 2, dtype="i2")],
+    ),
     case("gelu", "Gelu", [H]),
     case("quick-gelu", "QuickGelu", [H], {"alpha": 1.5}),
     case("bias-gelu", "BiasGelu", [H, BIAS]),
@@ -369,6 +405,22 @@ def test_bernoulli_follows_its_probabilities(backend):
     model, feeds = single_node("Bernoulli", [np.tile(floats(0, 0.2, 1), (4000, 1))], {"seed": 1.0})
     y = samediff.load(model, backend=backend).output(feeds)["y0"]
     np.testing.assert_allclose(y.mean(0), [0, 0.2, 1], atol=0.03)
+
+
+@pytest.mark.parametrize("scales", [(2,), (2, 12)], ids=["per-direction", "per-column"])
+def test_quantized_lstm_is_near_onnxruntimes(scales, backend):
+    """That rounds the inputs and the state to 8 bits as well."""
+    grid = [abs(normal(*scales)) / 200, np.full(scales, 128, np.uint8)]
+    inputs = [SEQUENCE, octets(2, 4, 12), octets(2, 3, 12), normal(2, 24), LENGTHS, *[None] * 3]
+    attributes = {"hidden_size": 3, "direction": "bidirectional"}
+    model, feeds = single_node(
+        "com.microsoft.DynamicQuantizeLSTM", inputs + grid + grid, attributes, outputs=3
+    )
+
+    found = samediff.load(model, backend=backend).output(feeds).values()
+
+    for ours, theirs in zip(found, run_onnxruntime(model, feeds), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=0.015)
 
 
 @pytest.mark.parametrize("zero", [", zero", ""])

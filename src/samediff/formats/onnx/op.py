@@ -15,6 +15,7 @@ from samediff.core.limits import require_output_count
 from samediff.core.types import ABSENT, ListType, MapType, OptionalType, TensorType, ValueType
 from samediff.formats.importers import ForeignOp, require_read, translating
 from samediff.formats.onnx.datatypes import type_from_onnx, type_to_onnx
+from samediff.formats.onnx.quantized_inputs import quantized_inputs_of
 from samediff.formats.onnx.settings import settings_of
 from samediff.formats.onnx.table import OnnxImporter, translation
 from samediff.graph.contract.composite import require_present
@@ -22,11 +23,12 @@ from samediff.graph.graph import Graph
 from samediff.graph.seeds import is_drawn
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import SDVariable
+from samediff.ops.nn.quantization import QuantizedInput, ReadsCodes
 from samediff.ops.primitives.sources import Literal, StringLiteral
 
 
 @dataclass(frozen=True)
-class OnnxOp(ForeignOp):
+class OnnxOp(ForeignOp, ReadsCodes):
     """The ONNX op of this `name`, as it is defined at `opset`.
 
     An attribute's value is a number, a string, a tuple of those, a
@@ -55,7 +57,12 @@ class OnnxOp(ForeignOp):
 
     @property
     def setting_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
-        return settings_of(self.domain, self.name)
+        grids = (i for each in self.quantized_inputs for i in (each.scale, each.zero) if i)
+        return (*settings_of(self.domain, self.name), *grids)
+
+    @property
+    def quantized_inputs(self) -> tuple[QuantizedInput, ...]:
+        return quantized_inputs_of(self.name, dict(self.attributes)) if self.importer else ()
 
     def decompose(self, *inputs: SDVariable) -> list[SDVariable]:
         return self.expand(inputs)

@@ -1,4 +1,7 @@
-"""The `setting_inputs` of the ONNX ops that stay whole, whether translated or expanded."""
+"""The `setting_inputs` of the ONNX ops that stay whole, whether translated or expanded.
+
+The scales of their quantised inputs are in `quantized_inputs.py`.
+"""
 
 from samediff.formats.onnx.table import MICROSOFT
 
@@ -12,17 +15,13 @@ _POSITIONS = {
     ("", "RotaryEmbedding"): (1, 2),
     ("", "SoftmaxCrossEntropyLoss"): (2,),
     ("", "STFT"): (2,),
-    **{(domain, "QuantizeLinear"): (1, 2) for domain in ("", MICROSOFT)},
-    **{(domain, "DequantizeLinear"): (1, 2) for domain in ("", MICROSOFT)},
-    (MICROSOFT, "DynamicQuantizeMatMul"): (2, 3),
-    (MICROSOFT, "GatherBlockQuantized"): (2, 3),
     (MICROSOFT, "GroupQueryAttention"): (7, 8),
-    (MICROSOFT, "MatMulIntegerToFloat"): (2, 3),
-    (MICROSOFT, "MatMulNBits"): (2, 3),
-    (MICROSOFT, "QGemm"): (1, 4, 7),
+    (MICROSOFT, "QGemm"): (7, 8),
+    (MICROSOFT, "QLinearSigmoid"): (3, 4),
+    (MICROSOFT, "QLinearSoftmax"): (3, 4),
     (MICROSOFT, "RotaryEmbedding"): (2, 3),
-    ("", "QLinearConv"): (1, 4, 6),
-    ("", "QLinearMatMul"): (1, 4, 6),
+    ("", "QLinearConv"): (6, 7),
+    ("", "QLinearMatMul"): (6, 7),
 }
 
 

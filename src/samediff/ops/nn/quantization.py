@@ -6,6 +6,8 @@ the codes' rank with one number for each block along `axis`.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from samediff.core.dtypes import (
@@ -31,6 +33,29 @@ from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import where
 from samediff.ops.tensors.creation import iota
 from samediff.ops.widening import float_limits
+
+
+class QuantizedInput(NamedTuple):
+    """The positions, among an op's inputs, of some codes and of what gives them their meaning."""
+
+    codes: int
+    # None if later nodes apply it to the op's result.
+    scale: int | None
+    zero: int
+    axis: int = 1
+    block_size: int = 0
+    # Those of an int32 bias and of the other scale that its steps are counted in.
+    bias: tuple[int, ...] = ()
+    # The bits of a code, the rows and the columns of a matrix that is packed into bytes.
+    packed: tuple[int, ...] = ()
+
+
+class ReadsCodes:
+    """An op that says which of its inputs are codes. A quantiser names the floats that it takes."""
+
+    @property
+    def quantized_inputs(self) -> tuple[QuantizedInput, ...]:
+        raise NotImplementedError
 
 
 def spread(parameter: SDVariable, x: SDVariable, axis: int, block_size: int = 0) -> SDVariable:
@@ -79,7 +104,7 @@ class Quantizing(CompositeOp):
             self.refuse(f"limits must be a lowest and a highest code, not {self.limits}.")
 
 
-class Quantize(Quantizing, MakesShadows):
+class Quantize(Quantizing, MakesShadows, ReadsCodes):
     """x / scale + zero, as the nearest code. Ties go to an even number of steps.
 
     The gradient overlooks the rounding, and is 0 wherever a value was cut off at an end.
@@ -93,6 +118,10 @@ class Quantize(Quantizing, MakesShadows):
         if is_float(self.dtype) and not self.limits:
             return -(largest := float(float_limits(self.dtype).max)), largest
         return self.limits or extremes(self.dtype)
+
+    @property
+    def quantized_inputs(self) -> tuple[QuantizedInput, ...]:
+        return (QuantizedInput(0, 1, 2, self.axis, self.block_size),)
 
     def calculate_output_data_types(self, *inputs: DataType) -> list[DataType]:
         return [self.dtype]
@@ -130,7 +159,7 @@ class Quantize(Quantizing, MakesShadows):
 
 
 @op_dataclass
-class Dequantize(CompositeOp):
+class Dequantize(CompositeOp, ReadsCodes):
     """(codes - zero) * scale, in the type of the scale."""
 
     op_name = "dequantize"
@@ -142,6 +171,10 @@ class Dequantize(CompositeOp):
 
     def validate(self) -> None:
         self.require_at_least(0, "block_size")
+
+    @property
+    def quantized_inputs(self) -> tuple[QuantizedInput, ...]:
+        return (QuantizedInput(0, 1, 2, self.axis, self.block_size),)
 
     def calculate_output_data_types(
         self, codes: DataType, scale: DataType, *zero: DataType

@@ -17,7 +17,10 @@ from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.nn.activations import LogSoftmax, Sigmoid, Softmax
 from samediff.ops.primitives.arithmetic import Add, Multiply
-from samediff.training.layers import contraction_in, op_within, store_target_shapes
+from samediff.training.classifiers.quantized_head import real_input, resized_grid, widen_ranges
+from samediff.training.layers import contraction_in, op_within, operands_of, store_target_shapes
+from samediff.transforms.float_copies import make_float_copies
+from samediff.transforms.quantized_weights import quantized_inputs
 from samediff.transforms.weights import find_weights
 
 METADATA_KEY = "samediff.classes"
@@ -62,14 +65,13 @@ def logits_behind(scores: SDVariable, final: Any = Softmax | LogSoftmax) -> SDVa
     """The input of a final softmax (or other `final` op), or `scores` itself if there is none."""
     x = scores
     while (node := x.producer) is not None and not contraction_in(node):
-        floats = [y for y in node.inputs if y.is_differentiable]
-        if len(floats) != 1:
+        if len(operands := operands_of(node)) != 1:
             break
         if op_within(node, final):
-            return floats[0]
-        if op_within(node, Add | Multiply):
+            return real_input(node, operands[0])
+        if op_within(node, Add | Multiply) and not quantized_inputs(node.op):
             break
-        x = floats[0]
+        x = operands[0]
     return scores
 
 
@@ -90,7 +92,8 @@ class Head:
 
     def __init__(self, logits: SDVariable, weight_name: str | None = None) -> None:
         self._graph, self._logits, self._count = logits.graph, logits, class_count(logits)
-        weights = set(find_weights(self._graph))
+        weights = set(find_weights(self._graph, with_codes=True))
+        make_float_copies(self._graph, weights)
         named = self._graph[weight_name] if weight_name else None
         layers = (
             (node, w)
@@ -128,6 +131,10 @@ class Head:
             weights = rng.normal(0, _NEW_WEIGHT_SPREAD, shape).astype(self.weight.dtype)
             if self._adopt(others | {self.weight: weights}, count):
                 self._count = count
+                needed = nodes_needed_for([self._logits])
+                # The readers of the logits' codes are among those that need their scale.
+                readers = {node for n in needed[-1:] for x in n.inputs[:1] for node in x.consumers}
+                widen_ranges([node for node in self._nodes if node in readers or node in needed])
                 return
         raise GraphError(
             f"resizing {quoted(x.name for x in self.weights)} does not give {self._logits.name!r} "
@@ -137,6 +144,8 @@ class Head:
     def _resized(self, x: SDVariable, count: int) -> Array | None:
         """A bias or a scale made neutral, or a shape with the new count in it."""
         array = x.value
+        if (grid := resized_grid(x, self._count, count)) is not None:
+            return grid
         if is_integer(x.dtype) and array.ndim == 1 and self._count in array[1:]:
             if set(x.consumers) <= set(self._nodes):
                 array[1:][array[1:] == self._count] = count

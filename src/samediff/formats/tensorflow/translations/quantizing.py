@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from samediff.core.errors import ArgumentError
 from samediff.formats.operands import axis_of, require_among
 from samediff.formats.tensorflow.table import translation
 from samediff.formats.tensorflow.translations.operands import with_gradient_of
+from samediff.graph.relaxation import StraightThrough
 from samediff.graph.variable import SDVariable
 from samediff.ops.math.functions import ClipByValue
 from samediff.ops.nn.dense import along_axes
+from samediff.ops.nn.quantization import Dequantize, Quantize
 from samediff.ops.primitives.arithmetic import Floor, Round, maximum, minimum
 from samediff.ops.primitives.logic import where
-from samediff.ops.primitives.shapes import stop_gradient, zeros_like
+from samediff.ops.primitives.shapes import stop_gradient
+
+
+def _dequantized(codes: SDVariable, first: float, last: float, *grid: SDVariable) -> SDVariable:
+    """From floats that are whole numbers between `first` and `last`, their scale and zero point."""
+    dtype = np.min_scalar_type(int(first if first < 0 else last))
+    zero = (x.cast_to(dtype) for x in grid[1:])
+    return Dequantize(-1)(Quantize(dtype)(codes, codes.graph.literal(1.0)), grid[0], *zero)
 
 
 @translation("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
@@ -33,8 +44,9 @@ def fake_quantize(
     lowest, highest = (first - zero) * step, (last - zero) * step
     ends = with_gradient_of(lowest, low), with_gradient_of(highest, high)
     clipped = where(x < lowest, ends[0], where(x > highest, ends[1], x))
-    rounded = Floor()((clipped - lowest) * steps_per_unit - (zero - first) + 0.5) * step
-    return where(is_void, with_gradient_of(zeros_like(x), x), with_gradient_of(rounded, clipped))
+    steps = Floor()((clipped - lowest) * steps_per_unit - (zero - first) + 0.5)
+    rounded = _dequantized(where(is_void, 0, steps) + zero, first, last, step, zero)
+    return StraightThrough()(rounded, where(is_void, x, clipped))
 
 
 @translation("FakeQuantWithMinMaxArgs")
@@ -85,8 +97,11 @@ def _enter_symmetric(op_type: str, clips_gradient: bool) -> None:
         step = maximum(maximum(low / first, 0) if first else 0, maximum(high / last, 0))
         clipped = ClipByValue()(x, first * step, last * step) if range_given else x
         steps = clipped / where(step > 0, step, 1)
-        rounded = (Round()(steps) if round_mode == "HALF_TO_EVEN" else Floor()(steps + 0.5)) * step
-        return with_gradient_of(rounded, passing)
+        steps = Round()(steps) if round_mode == "HALF_TO_EVEN" else Floor()(steps + 0.5)
+        # A range that is found for unsigned inputs leaves the negative ones outside it.
+        has_codes = num_bits <= 16 and (signed_input or range_given)
+        rounded = _dequantized(steps, first, last, step) if has_codes else steps * step
+        return StraightThrough()(rounded, passing)
 
 
 _enter_symmetric("QuantizeAndDequantizeV2", clips_gradient=False)

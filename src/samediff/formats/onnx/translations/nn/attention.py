@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from samediff.core.dtypes import INT64, working_type
 from samediff.core.errors import ArgumentError, ShapeError, UnsupportedError
@@ -126,15 +127,27 @@ def projected_attention(
 ) -> list[SDVariable]:
     require_unused(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = x @ w if bias is None else x @ w + bias
-    q, k, v = split_sizes(projected, 2, qkv_hidden_sizes or [w.dim(1) // 3] * 3)
-    past_k, past_v = (None, None) if past is None else (past[0], past[1])
-    y, k, v = multi_head_attention(
-        *(q, k, v, None, mask, score_bias, past_k, past_v),
+    return attend_to_projections(
+        *(projected, qkv_hidden_sizes, mask, past, score_bias),
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
         unidirectional=unidirectional,
     )
+
+
+def attend_to_projections(
+    projected: SDVariable,
+    sizes: tuple[int, ...],
+    mask: SDVariable | None,
+    past: SDVariable | None,
+    score_bias: SDVariable | None,
+    **settings: Any,
+) -> list[SDVariable]:
+    """The queries, keys and values lie side by side, with these `sizes` or else equal ones."""
+    q, k, v = split_sizes(projected, 2, sizes or [projected.dim(2) // 3] * 3)
+    past_k, past_v = (None, None) if past is None else (past[0], past[1])
+    y, k, v = multi_head_attention(q, k, v, None, mask, score_bias, past_k, past_v, **settings)
     return [y, Stack()(k, v)] if k.dims[-1] == v.dims[-1] else [y]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from samediff.core.dtypes import FLOAT32, INT32
+from samediff.core.dtypes import INT32
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import MICROSOFT, equivalent, translation
 from samediff.formats.onnx.translations.nn.layers import gemm, selu
@@ -13,10 +13,6 @@ from samediff.formats.onnx.translations.nn.normalization import (
     rms_normalization,
 )
 from samediff.formats.onnx.translations.nn.windows import CONVOLUTION_ATTRIBUTES, convolution
-from samediff.formats.onnx.translations.quantized.quantization import (
-    dynamic_quantize,
-    integer_matmul,
-)
 from samediff.formats.operands import chosen
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import SDVariable
@@ -181,30 +177,3 @@ def fused_gemm(
     if parameters and activation_alpha is None:
         raise ArgumentError("its activation needs an activation_alpha too.")
     return _activated(gemm(a, b, c, **attributes), activation, *parameters)
-
-
-@translation("MatMulIntegerToFloat", domain=MICROSOFT)
-def integer_matmul_to_float(
-    a: SDVariable,
-    b: SDVariable,
-    a_scale: SDVariable,
-    b_scale: SDVariable,
-    a_zero: SDVariable | None = None,
-    b_zero: SDVariable | None = None,
-    bias: SDVariable | None = None,
-) -> SDVariable:
-    product = integer_matmul(a, b, a_zero, b_zero).cast_to(FLOAT32)
-    scale = a_scale.cast_to(FLOAT32) * b_scale.cast_to(FLOAT32)
-    return _plus((product * scale).cast_to(a_scale.dtype), bias)
-
-
-@translation("DynamicQuantizeMatMul", domain=MICROSOFT)
-def dynamic_quantize_matmul(
-    a: SDVariable,
-    b: SDVariable,
-    b_scale: SDVariable,
-    b_zero: SDVariable | None = None,
-    bias: SDVariable | None = None,
-) -> SDVariable:
-    steps, scale, zero = dynamic_quantize(a)
-    return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samediff.core.errors import ArgumentError
 from samediff.formats.onnx.table import translation
@@ -28,7 +28,9 @@ ACTIVATIONS = {
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _enter(op_type: str, layer: RecurrentLayer, switch: str | None, setting: str | None) -> None:
+def _enter(
+    op_type: str, layer: RecurrentLayer, switch: str | None, setting: str | None
+) -> Callable[..., list[SDVariable]]:
     """The attribute `switch`, which only this op has, gives the layer's property `setting`."""
 
     @translation(op_type, attributes=[switch] if switch else [])
@@ -62,6 +64,8 @@ def _enter(op_type: str, layer: RecurrentLayer, switch: str | None, setting: str
         ys, *states = zip(*results)
         y, last = Stack(1)(*ys), [Stack(layout)(*state) for state in states]
         return [y.permute(2, 0, 1, 3) if layout else y, *last]
+
+    return recur
 
 
 def _directed(
@@ -112,4 +116,4 @@ def _run(
 
 _enter("RNN", SimpleRnn(), None, None)
 _enter("GRU", Gru(gates="zrh"), "linear_before_reset", "reset_after")
-_enter("LSTM", Lstm(gates="iofc"), "input_forget", "couple_gates")
+lstm = _enter("LSTM", Lstm(gates="iofc"), "input_forget", "couple_gates")

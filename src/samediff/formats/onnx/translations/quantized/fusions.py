@@ -16,6 +16,7 @@ from samediff.formats.onnx.translations.quantized.quantization import (
 )
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.activations import LeakyRelu, Sigmoid, Softmax
+from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.slicing import concat
 from samediff.ops.primitives.windows import spatial_axes
 
@@ -81,6 +82,22 @@ _enter_binary("QLinearMul", SDVariable.mul)
 def join(scale: SDVariable, zero: SDVariable, *triples: SDVariable, axis: int) -> SDVariable:
     pieces = [dequantize(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
     return quantize(concat(pieces, axis), scale, zero)
+
+
+@translation("QLinearWhere", domain=MICROSOFT)
+def choose(
+    condition: SDVariable,
+    a: SDVariable,
+    a_scale: SDVariable,
+    a_zero: SDVariable,
+    b: SDVariable,
+    b_scale: SDVariable,
+    b_zero: SDVariable,
+    scale: SDVariable,
+    zero: SDVariable,
+) -> SDVariable:
+    y = where(condition, dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+    return quantize(y, scale, zero)
 
 
 @translation("QGemm", domain=MICROSOFT)

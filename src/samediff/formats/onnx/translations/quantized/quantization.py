@@ -77,6 +77,34 @@ def integer_matmul(
     return IntegerMatMul()(a, b, a_zero, b_zero)
 
 
+@translation("MatMulIntegerToFloat", domain=MICROSOFT)
+def integer_matmul_to_float(
+    a: SDVariable,
+    b: SDVariable,
+    a_scale: SDVariable,
+    b_scale: SDVariable,
+    a_zero: SDVariable | None = None,
+    b_zero: SDVariable | None = None,
+    bias: SDVariable | None = None,
+) -> SDVariable:
+    product = integer_matmul(a, b, a_zero, b_zero).cast_to(FLOAT32)
+    scale = a_scale.cast_to(FLOAT32) * b_scale.cast_to(FLOAT32)
+    y = (product * scale).cast_to(a_scale.dtype)
+    return y if bias is None else y + bias
+
+
+@translation("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    a: SDVariable,
+    b: SDVariable,
+    b_scale: SDVariable,
+    b_zero: SDVariable | None = None,
+    bias: SDVariable | None = None,
+) -> SDVariable:
+    steps, scale, zero = dynamic_quantize(a)
+    return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+
+
 @translation("QLinearMatMul")
 def quantized_matmul(
     a: SDVariable,
@@ -102,11 +130,13 @@ def integer_convolution(
     w_zero: SDVariable | None = None,
     **placement: Any,
 ) -> SDVariable:
-    properties = convolution(**placement).properties_for_function()
-    return IntegerConvolution(**properties)(x, w, x_zero, w_zero)
+    channels_last = bool(placement.pop("channels_last", 0))
+    op = convolution(**placement).replace(channels_last=channels_last)
+    return IntegerConvolution(**op.properties_for_function())(x, w, x_zero, w_zero)
 
 
 @translation("QLinearConv", attributes=CONVOLUTION_ATTRIBUTES)
+@translation("QLinearConv", domain=MICROSOFT, attributes=[*CONVOLUTION_ATTRIBUTES, "channels_last"])
 def quantized_convolution(
     x: SDVariable,
     x_scale: SDVariable,
@@ -119,7 +149,8 @@ def quantized_convolution(
     bias: SDVariable | None = None,
     **placement: Any,
 ) -> SDVariable:
+    channels = -1 if placement.get("channels_last") else 1
     y = integer_convolution(x, w, x_zero, w_zero, **placement)
-    y = y if bias is None else y + along(bias, 1, y)
-    steps = y.cast_to(FLOAT32) * spread(x_scale * w_scale / scale, y, 1)
+    y = y if bias is None else y + along(bias, channels, y)
+    steps = y.cast_to(FLOAT32) * spread(x_scale * w_scale / scale, y, channels)
     return quantize(steps, steps.graph.literal(1.0), zero)
