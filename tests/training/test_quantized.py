@@ -176,7 +176,8 @@ def test_a_packed_matrix_is_tuned(zeros, tmp_path):
 
 
 def test_weights_are_found_behind_a_lookup_and_inside_a_branch(tmp_path):
-    codes = np.random.default_rng(0).integers(-127, 128, (2, 4, 4), np.int8)
+    codes = np.random.default_rng(0).integers(-64, 65, (2, 4, 4), np.int8)
+    codes[1, 0, 0] = 64  # at 8 bits, ONNX Runtime's sums may saturate
     original = parsed(
         """(int64[4] ids, bool flag) => (float[4, 4] y) {
             found = Gather(table, ids)
@@ -195,14 +196,15 @@ def test_weights_are_found_behind_a_lookup_and_inside_a_branch(tmp_path):
         table_scale=np.array(0.001, np.float32),
         w_scale=np.full(4, 0.002, np.float32),
     )
-    graph, wanted = samediff.load(original, backend="reference"), normal(4, 4)
+    graph = samediff.load(original, backend="reference")
     feeds = {"ids": np.arange(4), "flag": np.array(True)}
+    wanted = 100 * run_onnxruntime(original, feeds)[0]  # far beyond the ranges in the file
 
     assert {w.name for w in graph.make_trainable()} == {"table", "w"}
-    tune(graph, feeds, wanted, 0.05, 150)
+    tune(graph, feeds, wanted, 0.02, 60)
 
     assert_same_structure(written := saved(graph, tmp_path), original)
-    assert np.mean((run_onnxruntime(written, feeds)[0] - wanted) ** 2) < 0.05
+    assert np.mean((run_onnxruntime(written, feeds)[0] - wanted) ** 2) < 0.02 * wanted.var()
 
 
 @pytest.mark.parametrize(
