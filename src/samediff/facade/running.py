@@ -137,10 +137,14 @@ def joined_batches(batches: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
     """Results along their first axis. Scalars, such as losses, make up a vector."""
     if not batches:
         raise FeedError("there are no batches. Give a dictionary of feeds, or at least one batch.")
-    joined = {}
+    joined: dict[str, Any] = {}
     for name in batches[0]:
         with located(f"joining the batches of {name!r}"):
-            joined[name] = Concat(0)(*(np.atleast_1d(batch[name]) for batch in batches))
+            parts = [batch[name] for batch in batches]
+            if any(isinstance(part, list) and dict in map(type, part) for part in parts):
+                joined[name] = [one for maps in parts for one in maps]
+            else:
+                joined[name] = Concat(0)(*map(np.atleast_1d, parts))
     return joined
 
 

@@ -242,6 +242,13 @@ def test_a_file_is_written_back_as_it_came_through_an_archive(model, feeds, tmp_
     assert_same(run_onnxruntime(written, feeds), expected)
 
 
+def test_the_maps_of_several_batches_are_joined():
+    model, feeds = ZIPPED
+    found = samediff.load(model).output([{"x0": X[:5]}, {"x0": X[:0]}, {"x0": X[5:]}])
+
+    assert_same([found["y0"]], run_onnxruntime(model, feeds))
+
+
 def test_a_session_describes_maps_as_onnxruntime_does():
     (x,) = samediff.InferenceSession(VECTORIZER.SerializeToString()).get_inputs()
     (y,) = samediff.InferenceSession(ZIPPED[0].SerializeToString()).get_outputs()
