@@ -22,6 +22,7 @@ nav:
       - getting-started.md
       - viewing.md
       - fine-tuning.md
+      - quantized.md
       - editing.md
       - graphs.md
       - custom-ops.md

@@ -12,6 +12,8 @@ from samediff.ops.nn.quantization import (
     Quantize,
     UnpackBits,
 )
+from samediff.ops.nn.requantization import PackedLayer, Requantize, Rescale
+from samediff.ops.primitives.contraction import MatMul
 
 INT8 = np.dtype("int8")
 
@@ -29,6 +31,12 @@ def convolved(x, w, x_zero, w_zero):
     images = np.pad(x.astype("int32") - x_zero, [(0, 0), (0, 0), (1, 1)])
     filters = w.astype("int32") - w_zero[:, None, None]
     return np.einsum("ncpk,ock->nop", sliding_window_view(images, 3, 2), filters)
+
+
+def requantized(w, scale):
+    """A weight may lie a quarter of a step beyond the last code."""
+    scale = np.maximum(scale, np.abs(w).max(1) / 127.25)
+    return np.rint(w / scale[:, None]).astype("int8"), scale, np.zeros(3, "int8")
 
 
 CASES = [
@@ -75,6 +83,19 @@ CASES = [
         UnpackBits(4),
         [codes("uint8", 3, 5)],
         lambda packed: np.stack([packed & 15, packed >> 4], -1).reshape(3, 10),
+    ),
+    case(
+        Requantize(INT8, 0, limits=(-127, 127)),
+        [normal(3, 7), np.array([0.5, 1e-3, 0])],
+        requantized,
+        derivatives=0,
+    ),
+    case(Rescale(), [positive(), positive(3)], np.multiply),
+    case(
+        PackedLayer(MatMul()),
+        [normal(2, 3), normal(3, 4), normal(4, 3)],
+        lambda x, rounded, w: x @ rounded,
+        derivatives=0,
     ),
 ]
 TestCases = checks(CASES)

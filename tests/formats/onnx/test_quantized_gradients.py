@@ -6,6 +6,8 @@ import pytest
 from formats.onnx.models import normal, parsed
 
 import samediff
+from samediff.formats.onnx import translations  # noqa: F401  (fills the tables)
+from samediff.formats.onnx.op import OnnxOp
 
 X = np.array([[-9, -0.52, 0.26], [0.73, 1.9, 9]], np.float32)
 INSIDE = np.array([[0, 1, 1], [1, 1, 0]], np.float32)  # of the range -1 to 4.1
@@ -135,3 +137,13 @@ def test_second_derivative_crosses_codes():
     found = graph.calculate_gradients({"x": X}, ["x"], loss=first)["x"]
 
     np.testing.assert_allclose(found, 2 * INSIDE, 1e-5)
+
+
+def test_a_dequantizer_as_archives_of_version_1_hold_it():
+    """It also read what had been quantised, and that must not count twice."""
+    graph = samediff.SameDiff(backend="reference")
+    x, grid = graph.placeholder("x", (2, 3)), (STORED["s"], STORED["z"])
+    codes = OnnxOp("QuantizeLinear", (), "", 17, 1)(x, *grid)
+    y = OnnxOp("DequantizeLinear", (), "", 17, 1, captured_count=1)(codes, *grid, x)
+
+    np.testing.assert_allclose(graph.calculate_gradients({"x": X}, [x], loss=y)["x"], INSIDE, 1e-6)

@@ -20,6 +20,7 @@ from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.padding import PadConstant
 from samediff.ops.primitives.shapes import full_like, stop_gradient
 from samediff.ops.primitives.slicing import narrow
+from samediff.ops.widening import widened
 
 # In steps. A weight may lie this far beyond an end, so rounding errors alone move no range.
 _MARGIN = 0.25
@@ -149,7 +150,7 @@ class Rescale(CompositeOp):
         self, scale: SDVariable, present: SDVariable, old: SDVariable | None = None
     ) -> SDVariable:
         if old is None:
-            return scale.cast_to(FLOAT32).reshape(()) * present.cast_to(FLOAT32)
+            return widened(scale).reshape(()) * widened(present)
         growth = where(present.eq(old), full_like(old, 1), present / old)
         return scale * growth.cast_to(scale.dtype).reshape(scale.sizes)
 
