@@ -4,12 +4,14 @@ import json
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from cli.models import COLOURS, X
 from PIL import Image
+from tensorboard.compat.proto import graph_pb2
 from training.onnx_models import classifier, run_onnxruntime
 from training.tensorflow_models import frozen_classifier
 
@@ -134,3 +136,16 @@ def test_finetune_can_stay_out_of_a_job(samediff, monkeypatch, tmp_path):
     options = ["--epochs", 1, "--backend", "reference", "--no-data-parallel"]
     samediff("finetune", classifier("m.onnx"), "d.npz", "-o", "t.onnx", *options)
     assert run_onnxruntime("t.onnx", X).shape == (4, 2)
+
+
+def test_scores_vouch_for_the_end_of_a_graph_def_without_a_version(samediff, photos):
+    model = frozen_classifier("m.pb", -1, "slim", classes=3)
+    graph = graph_pb2.GraphDef.FromString(Path(model).read_bytes())
+    graph.node.add(op="Neg", name="other", input=["logits"])
+    Path(model).write_bytes(graph.SerializeToString())
+    options = ["--backend", "reference", "--mean", 0.5, "--std", 0.25]
+
+    assert "--scores" in samediff("evaluate", model, photos, *options, status=1).err
+    assert "accuracy" in samediff("evaluate", model, photos, *options, "--scores", "logits").out
+    samediff("finetune", model, photos, "-o", "t.onnx", "--epochs", 1, *options, "--scores", "y")
+    assert [y.name for y in onnx.load("t.onnx").graph.output] == ["y"]

@@ -153,3 +153,8 @@ def test_what_would_be_misread_is_refused(kind, labels, predictions, words):
 @pytest.mark.parametrize("labels", [[1, 0, 0], [1, -1, -1], [255, 0, 0]])
 def test_logits_are_cut_where_asked(labels):
     assert sd.EvaluationBinary(0).eval(labels, [0.3, -0.3, 2]).accuracy() == pytest.approx(2 / 3)
+
+
+def test_a_probability_that_rounding_moved_past_its_range_is_no_logit():
+    predictions = np.float32([1 + 1.2e-7, -6e-8, 0.7])
+    assert sd.EvaluationBinary().eval([1, 0, 0], predictions).accuracy() == pytest.approx(2 / 3)

@@ -1,4 +1,4 @@
-"""Eager calls that NumPy is slow at go through the compiler, if their inputs are large."""
+"""Eager calls. Those that NumPy is slow at go through the compiler, if their inputs are large."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from samediff.core.errors import SameDiffError
 from samediff.core.sizes import fresh_size
 from samediff.core.types import TensorType
 from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.registry import register_evaluator
+from samediff.graph.evaluation import evaluate_op
 from samediff.graph.graph import Graph
 from samediff.graph.task import Task
 from samediff.graph.variable import Node, SDVariable
@@ -22,6 +24,7 @@ from samediff.ops.nn.upsampling import Upsampling2d, Upsampling3d
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.windows import Sliding
 from samediff.transforms.rewriting import RewritingGraph
+from samediff.transforms.widening import widened_call
 
 # With fewer elements, NumPy is done in the time that a few calls would need to repay compiling.
 _LEAST_ELEMENTS = 2**17
@@ -29,6 +32,11 @@ _LEAST_ELEMENTS = 2**17
 _MOST_PROGRAMS = 8
 
 _Outline = tuple[DataType, tuple[int | None, ...]]
+
+
+@register_evaluator
+def evaluate(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any]:
+    return compiled_call(op, inputs) or widened_call(op, inputs) or evaluate_op(op, inputs)
 
 
 def compiled_call(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any] | None:

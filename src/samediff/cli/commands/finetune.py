@@ -123,6 +123,7 @@ def finetune(
     with working(f"Loading {model}"):
         graph = samediff.load(
             model,
+            outputs=[scores] if scores else None,
             shapes=parsed_shapes(shapes),
             trust_shapes=trust_shapes,
             backend=backend.value,
@@ -130,7 +131,6 @@ def finetune(
         )
     graph.training_state = TrainingState()  # the schedule starts at 0, whatever the model has seen
     name = class_scores(graph, scores).name
-    graph.outputs = [name] if scores else graph.outputs
     examples = examples_for(graph[name], data, parsed_preprocessing(mean, std, size, is_bgr))
     if len(examples.classes) < 2:
         raise FeedError(f"{data} has only the class {quoted(examples.classes)}. Give two or more.")

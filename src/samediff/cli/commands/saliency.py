@@ -72,6 +72,7 @@ def saliency(
     with working(f"Loading {model}"):
         graph = load(
             model,
+            outputs=[scores] if scores else None,
             shapes=parsed_shapes(shapes),
             trust_shapes=trust_shapes,
             backend=backend.value,

@@ -170,10 +170,10 @@ class _Importer:
         ends = [node for node in own if node.name not in read]
         ignored = _SOURCES | _WITHOUT_RESULTS | CONTROL_OPS - {"Merge"}
         names = [node.name for node in ends if node.op not in ignored]
-        if _doubt_of_the_end(self.graph_def):
+        if _doubt_of_the_end(self.graph_def) and not _ends_as_a_classifier(own, ends):
             raise FileError(
-                "its results may be missing. If it is whole, name them with outputs=, or --output "
-                f"on the command line. Nothing reads {quoted(names[-5:] or [own[-1].name])}."
+                "its results may be missing. If it is whole, name them with outputs= (--output or "
+                f"--scores in a command). Nothing reads {quoted(names[-5:] or [own[-1].name])}."
             )
         ports = [port for name in names for port in flat.ports_of(name)]
         flow = Dataflow(flat.nodes, (port.node for port in ports))
@@ -261,6 +261,15 @@ def _doubt_of_the_end(graph_def: Any) -> str:
         return ""
     last = graph_def.node[-1].name
     return f"The GraphDef ends at {last!r} without its version, so it may be cut short."
+
+
+def _ends_as_a_classifier(graph_nodes: Sequence[Any], ends: Sequence[Any]) -> bool:
+    """Whether all its nodes lead to one softmax or choice of class, as a part's would not."""
+    by_name = {node.name: node for node in graph_nodes}
+    last = ends[0] if len(ends) == 1 else None
+    while last is not None and last.op in ("Identity", "Reshape", "Squeeze") and last.input:
+        last = by_name.pop(last.input[0].partition(":")[0], None)
+    return last is not None and last.op in ("Softmax", "LogSoftmax", "ArgMax")
 
 
 def _attribute(node: FlowNode, name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
@@ -23,8 +23,7 @@ from samediff.core.dtypes import (
 from samediff.core.errors import ArgumentError, DataTypeError, SameDiffError, ShapeError
 from samediff.core.lists import TensorList
 from samediff.core.types import type_of
-from samediff.graph.contract.registry import op_named
-from samediff.graph.evaluation import evaluate_op
+from samediff.graph.contract.registry import evaluate_eagerly, op_named
 from samediff.graph.inference import located
 from samediff.graph.variable import Node, SDVariable
 
@@ -34,9 +33,6 @@ if TYPE_CHECKING:
 
 # A sequence of integers and scalar variables stands for the vector that they make up.
 Operand: TypeAlias = SDVariable | npt.ArrayLike | Sequence["int | SDVariable"] | None
-
-# Quicker ways to make an eager call, added by the layers that have them. None declines a call.
-SHORTCUTS: list[Callable[[DynamicCustomOp, Sequence[Any]], list[Any] | None]] = []
 
 # Below the first, a float16 is off by more than 1%.
 _LEAST_HALF, _MOST_HALF = 3e-6, 65504
@@ -95,17 +91,10 @@ def _computed(
     op: DynamicCustomOp, inputs: list[Any], out: Array | Sequence[Array] | None
 ) -> list[Any]:
     if out is None:
-        return [_owned(result, inputs) for result in _evaluated(op, inputs)]
+        return [_owned(result, inputs) for result in evaluate_eagerly(op, inputs)]
     if inputs and out is inputs[0] and not op.runs_in_place and op.is_exec_special:
         op.refuse("it cannot overwrite its input. Give out= another array, or leave it out.")
-    return _written(op, _evaluated(op, inputs), out)
-
-
-def _evaluated(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any]:
-    for shortcut in SHORTCUTS:
-        if (results := shortcut(op, inputs)) is not None:
-            return results
-    return evaluate_op(op, inputs)
+    return _written(op, evaluate_eagerly(op, inputs), out)
 
 
 def graph_of(operands: Sequence[Any]) -> Graph | None:

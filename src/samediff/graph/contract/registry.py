@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
@@ -25,6 +25,9 @@ Format: TypeAlias = Literal["onnx", "tensorflow"]
 _overrides: dict[tuple[Format, str], type[DynamicCustomOp]] = {}
 _builders: list[type[Graph]] = []
 
+Evaluator: TypeAlias = "Callable[[DynamicCustomOp, Sequence[Any]], list[Any]]"
+_evaluators: list[Evaluator] = []
+
 B = TypeVar("B", bound="type[Graph]")
 
 
@@ -37,6 +40,17 @@ def register_builder(graph_class: B) -> B:
 def new_builder() -> Graph:
     (graph_class,) = _builders
     return graph_class()
+
+
+def register_evaluator(evaluator: Evaluator) -> Evaluator:
+    """The function that computes an op which is called on arrays."""
+    _evaluators.append(evaluator)
+    return evaluator
+
+
+def evaluate_eagerly(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any]:
+    (evaluator,) = _evaluators
+    return evaluator(op, inputs)
 
 
 def register(op_class: type[DynamicCustomOp]) -> None:

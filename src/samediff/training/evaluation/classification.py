@@ -168,7 +168,8 @@ class EvaluationBinary(Decisions):
     def _tally(self, labels: Array, predictions: Array) -> Tally:
         self._require_same_columns(labels, predictions)
         if self.threshold == 0.5:
-            self._require_probabilities(predictions, "For logits, pass threshold=0.")
+            # A runtime's sigmoid may end a rounding error beyond 0 or 1.
+            self._require_probabilities(predictions.round(6), "For logits, pass threshold=0.")
         actual, said = self._truths(labels), predictions > self.threshold
         cases = [actual & said, ~actual & said, actual & ~said, ~actual & ~said]
         return {"counts": np.sum(cases, axis=1)}
