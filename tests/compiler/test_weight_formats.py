@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 from compiler.levels import LEVELS, use_level
 from formats.onnx.models import parsed, run_onnxruntime
+from onnx import numpy_helper
 
 import samediff
+from samediff.backends import packed_weights
+from samediff.backends.allocation import aligned_bytes
 from samediff.compiler.cpu.target import current_target
 
 # None, each height of the GEMV, the least of the GEMM, and more than one block of rows.
@@ -16,6 +19,13 @@ ROWS = [0, 1, 2, 3, 4, 5, 13, 150]
 def assert_close(actual, expected, tolerance=1e-5):
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, 0, tolerance * np.abs(expected).max(initial=0))
+
+
+def use(level, monkeypatch):
+    if level == "checked":
+        monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+    else:
+        use_level(level, monkeypatch)
 
 
 def in_bytes(codes, bits):
@@ -152,10 +162,7 @@ ROUNDED = {
     [*((form, "checked") for form in ROUNDED), *(("4-bit", level) for level in LEVELS)],
 )
 def test_activations_are_rounded_where_the_file_allows_it(form, level, monkeypatch):
-    if level == "checked":
-        monkeypatch.setenv("SAMEDIFF_CHECK", "1")
-    else:
-        use_level(level, monkeypatch)
+    use(level, monkeypatch)
     model, weights = n_bits(*ROUNDED[form], level=4)
     graph, rng = samediff.load(model, threads=2), np.random.default_rng(1)
     for count in ROWS[1:]:
@@ -165,6 +172,52 @@ def test_activations_are_rounded_where_the_file_allows_it(form, level, monkeypat
         x[0, :32] = 0
         expected = rounded(x, min(ROUNDED[form][3], 32)) @ weights
         assert_close(graph.output({"x": x})["y"], expected)
+
+
+TRAINED = {
+    "4-bit": (lambda: n_bits(96, 1030, 4, 32, level=4), 0.03),
+    "4-bit-ragged-zeros": (lambda: n_bits(150, 35, 4, 64, "packed", level=4), 0.03),
+    "4-bit-exact": (lambda: n_bits(96, 100, 4, 32), 1e-5),
+    "float32": (lambda: floats(301, 250, np.float32), 1e-5),
+    "float32-turned": (lambda: floats(250, 264, np.float32, turned=True), 1e-5),
+}
+
+
+def input_gradient_of_a_step(model, shape, g):
+    """The input becomes weights of zero, and takes a plain step."""
+    del model.graph.input[:]
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros(shape, np.float32), "x"))
+    graph = samediff.load(model, threads=2)
+    graph.make_trainable("x")
+    y = graph["y"]
+    graph.training_config = samediff.TrainingConfig((y * g + y * y).sum(), samediff.Sgd(1.0))
+    graph.fit_batch({})
+    return -graph["x"].value
+
+
+@pytest.mark.parametrize(
+    ("form", "level"),
+    [*((form, "checked") for form in TRAINED), *(("4-bit", level) for level in LEVELS)],
+)
+def test_a_training_step_reads_the_same_copy(form, level, monkeypatch):
+    use(level, monkeypatch)
+    (make, tolerance), rng = TRAINED[form], np.random.default_rng(1)
+    model, weights = make()
+    g = rng.standard_normal((23, weights.shape[1]), np.float32)
+    sizes = []
+    monkeypatch.setattr(
+        packed_weights, "aligned_bytes", lambda n: sizes.append(n) or aligned_bytes(n)
+    )
+    assert_close(input_gradient_of_a_step(model, (23, len(weights)), g), g @ weights.T, tolerance)
+    assert sum(size > weights.size // 4 for size in sizes) == 1
+
+
+@pytest.mark.parametrize("fill", [0, 15])
+def test_the_largest_gradients_do_not_overflow(fill):
+    model, weights = n_bits(32, 64, 4, 32, "packed", level=4, fill=fill)
+    g = np.sign(weights[:3]).astype(np.float32) * np.float32([[1], [-1], [1e20]])
+    found = input_gradient_of_a_step(model, (3, 32), g)
+    np.testing.assert_allclose(found, g @ weights.T, 0.01)
 
 
 @pytest.mark.parametrize("rows", [1, 7])

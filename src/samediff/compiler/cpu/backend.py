@@ -27,7 +27,6 @@ from samediff.compiler.cpu.kernel import Kernel, Launch
 from samediff.compiler.cpu.loops.emitter import emit_loops
 from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
 from samediff.compiler.cpu.loops.operations import has_machine_code
-from samediff.compiler.cpu.packed.int8_kernels import RoundRowsSpec, emit_round_rows
 from samediff.compiler.cpu.packed.lowering import PackedProducts
 from samediff.compiler.cpu.packed.packing import PackSpec, emit_pack
 from samediff.compiler.cpu.packed.products import (
@@ -36,6 +35,7 @@ from samediff.compiler.cpu.packed.products import (
     emit_packed_gemm,
     emit_packed_gemv,
 )
+from samediff.compiler.cpu.packed.rounding import RoundRowsSpec, emit_round_rows
 from samediff.compiler.cpu.trees.emitter import TreesSpec, emit_trees
 from samediff.compiler.cpu.trees.lowering import lower_trees
 from samediff.compiler.cpu.winograd.convolution import WinogradSpec, emit_winograd
@@ -91,7 +91,7 @@ class CpuBackend:
             Rule(convolutions, functools.partial(lower_depthwise, target)),
             Rule((Convolve,), functools.partial(lower_narrow_convolution, target)),
             Rule(convolutions, functools.partial(lower_to_implicit_gemm, target)),
-            *PackedProducts(target).rules,
+            *PackedProducts(target, training).rules,
             Rule((Contract,), functools.partial(lower_contraction, target)),
         ]
 

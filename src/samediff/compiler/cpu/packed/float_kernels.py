@@ -20,6 +20,8 @@ FEW_ROWS = 4
 _PREFETCH_BYTES = 2048
 # Unscaled weights have no blocks, so this many steps of the sum stand in for one.
 _UNROLL = 4
+# How many codes of a word are masked between two shifts. More would spill their accumulators.
+_PLACES = 2
 
 
 def prefetch_ahead(place: Pointer, count: int) -> None:
@@ -51,7 +53,10 @@ def gemv(target: Target, layout: Layout) -> Function:
         with k.when(row_count.eq(height)):
             totals = _zeroed(k, height, layout)
             rows = [a + blocks * (layout.block * r) for r in range(height)]
-            add(k, layout, rows, panel, blocks, totals)
+            if height == 1 and layout.format.bits < 8:
+                _add_fields(k, layout, a, panel, blocks, totals[0])
+            else:
+                add(k, layout, rows, panel, blocks, totals)
             for r, row in enumerate(totals):
                 for j, total in enumerate(row):
                     (sums + (r * layout.nr + j * lanes)).store(total.value)
@@ -125,6 +130,47 @@ def _add_scaled(
             for partial in sets:
                 for row, part in zip(totals, partial):
                     row[j].value = part[j].value.multiply_add(scales, row[j].value)
+
+
+def _add_fields(
+    k: KernelBuilder,
+    layout: Layout,
+    a: Pointer,
+    panel: Pointer,
+    count: Value,
+    totals: Sequence[Variable],
+) -> None:
+    """One row would take longer to decode narrow codes than to read them, so this does less.
+
+    A code is only masked where it lies, and has accumulators of its own for that power of two. The
+    zero point is taken off once for each block.
+    """
+    bits, per_word, word_bytes = layout.format.bits, layout.format.per_word, 4 * layout.nr
+    with k.loop(count) as number:
+        block = panel + number * layout.block_bytes
+        columns, words_end = _vectors(k, layout, block), layout.words * word_bytes
+        prefetch_ahead(block + words_end, layout.block_bytes - words_end)
+        sets, a_sums = (
+            _zeroed(k, _PLACES, layout),
+            k.variable(k.constant(0, FLOAT32).splat(per_word)),
+        )
+        with k.loop(layout.words) as word:
+            prefetch_ahead(block + word * word_bytes, word_bytes)
+            words, first = (
+                [x.word(word) for x in columns],
+                a + (number * layout.block + word * per_word),
+            )
+            a_sums.value += first.load(per_word)
+            for i in range(per_word):
+                place, mask = i % _PLACES, 2**bits - 1
+                codes = [(w >> (i - place) * bits) & mask << place * bits for w in words]
+                _add_step([first + i], [x.convert(FLOAT32) for x in codes], [sets[place]])
+        a_sum = a_sums.value.reduced(Value.__add__)
+        for j, (x, total) in enumerate(zip(columns, totals)):
+            part = a_sum.multiply_add(-x.zeros(), sets[0][j].value)
+            for place in range(1, _PLACES):
+                part = sets[place][j].value.multiply_add(2.0 ** (-place * bits), part)
+            total.value = part.multiply_add(x.scales(), total.value)
 
 
 @functools.cache

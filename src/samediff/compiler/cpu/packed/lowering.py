@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import NamedTuple, cast
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernels_for
-from samediff.compiler.cpu.packed.int8_kernels import RoundRows, group_length
+from samediff.compiler.cpu.packed import int8_gradient
+from samediff.compiler.cpu.packed.int8_kernels import rounding_for
 from samediff.compiler.cpu.packed.matrices import (
     Packed,
     Quantized,
@@ -14,9 +15,11 @@ from samediff.compiler.cpu.packed.matrices import (
     unturned,
 )
 from samediff.compiler.cpu.packed.products import PackedProduct
+from samediff.compiler.cpu.packed.rounding import Rounding, RoundRows
 from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import FLOAT32, is_half
-from samediff.graph.variable import SDVariable
+from samediff.core.sizes import product
+from samediff.graph.variable import SDVariable, VariableType
 from samediff.ops.nn.quantization import Dequantize, UnpackBits
 from samediff.ops.primitives.contraction import Contract, RoundingMatMul
 from samediff.ops.primitives.gather_scatter import Gather
@@ -27,13 +30,20 @@ from samediff.transforms.rewriting import Replacement, Rule, composite_behind, r
 _LEAST_FLOATS = 2**16
 
 
+class _FirstUse(NamedTuple):
+    packed: Packed
+    # The matrix's axis along which the steps run.
+    axis: int
+    micro: MicroTile
+    may_round: bool
+
+
 class PackedProducts:
     """The rules for one graph. A matrix is packed once, in the direction of its first product."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._micro = MicroTile(target, micro_kernels_for(target, FLOAT32)[0], 2)
-        self._packed: dict[SDVariable, tuple[Packed, int] | None] = {}
+    def __init__(self, target: Target, training: bool) -> None:
+        self._target, self._training = target, training
+        self._uses: dict[SDVariable, _FirstUse | None] = {}
 
     @property
     def rules(self) -> list[Rule]:
@@ -57,30 +67,47 @@ class PackedProducts:
         if b.dtype != FLOAT32 or sizes is None or len(sizes) != 2 or min(sizes) < 2:
             return None
         (matrix, is_turned), (k_size, columns) = unturned(b), sizes
-        if matrix not in self._packed:
-            self._packed[matrix] = self._pack(matrix, int(is_turned))
-        if (found := self._packed[matrix]) is None:
+        if matrix not in self._uses:
+            self._uses[matrix] = self._first_use(a, matrix, int(is_turned), may_round)
+        if (use := self._uses[matrix]) is None:
             return None
+        layout, rows, is_transposed = use.packed.layout, a.dims[:-1], use.axis != is_turned
+        if layout.format.word == FLOAT32 and not is_transposed:
+            return None  # the ordinary GEMM asks for these very panels
         a.graph.infer_node(Contract(), [a, b], None)  # leaves its checks for the run
-        (packed, axis), rows, group = found, a.dims[:-1], None
-        layout, a = packed.layout, a.reshape([*a.sizes[:-1], k_size])
-        if not (is_transposed := axis != is_turned):
-            a, k_size = pad_axis(a, -1, 0, packed.steps - k_size), packed.steps
-            if may_round and (group := group_length(self._target, layout)):
-                factor = -layout.zero if isinstance(layout.zero, int) else -1
-                a = RoundRows(group, layout.format.bits, factor)(a)
-        op = PackedProduct(layout, self._micro, rows, k_size, columns, is_transposed, group)
-        return op(a, packed.panels)
+        rounding = self._rounding_for(use, is_transposed, may_round)
+        unit = layout.block if not is_transposed else rounding.length if rounding else 1
+        a = pad_axis(a.reshape([*a.sizes[:-1], k_size]), -1, 0, -k_size % unit)
+        k_size += -k_size % unit
+        op = PackedProduct(layout, use.micro, rows, k_size, columns, is_transposed, rounding)
+        return op(RoundRows(rounding)(a) if rounding else a, use.packed.panels)
 
-    def _pack(self, matrix: SDVariable, summed: int) -> tuple[Packed, int] | None:
-        """The matrix, and the axis along which its steps run."""
+    def _rounding_for(
+        self, use: _FirstUse, is_transposed: bool, may_round: bool
+    ) -> Rounding | None:
+        """A training step rounds the gradient of what it rounded. Any other is exact."""
+        if not is_transposed:
+            return rounding_for(self._target, use.packed.layout) if may_round else None
+        rounds = self._training and use.may_round
+        suits = int8_gradient.suits(self._target, use.packed.layout)
+        return int8_gradient.ROUNDING if rounds and suits else None
+
+    def _first_use(
+        self, a: SDVariable, matrix: SDVariable, summed: int, may_round: bool
+    ) -> _FirstUse | None:
+        micro = MicroTile(self._target, micro_kernels_for(self._target, FLOAT32)[0], 2)
         if (quantized := Quantized.of(matrix)) is not None:
             axis = summed if quantized.axis is None else quantized.axis
-            return quantized.packed(axis, self._micro.nr), axis
-        stored, (height, width) = stored_form(matrix), cast(tuple[int, int], matrix.dims)
-        if is_half(stored.dtype) and height * width >= _LEAST_FLOATS:
-            return packed_floats(stored, summed, self._micro.nr), summed
-        return None
+            return _FirstUse(quantized.packed(axis, micro.nr), axis, micro, may_round)
+        if cast(int, product(matrix.dims)) < _LEAST_FLOATS:
+            return None
+        if not is_half((stored := stored_form(matrix)).dtype):
+            # Beside frozen weights, a second copy would be most of a training step's memory.
+            if not self._training or matrix.variable_type is not VariableType.CONSTANT:
+                return None
+            columns, rows = matrix.dims[1 - summed], product(a.dims[:-1])
+            micro = MicroTile.for_columns(self._target, micro.kernel, columns, rows)
+        return _FirstUse(packed_floats(stored, summed, micro.nr), summed, micro, False)
 
 
 @rewrite(Gather)

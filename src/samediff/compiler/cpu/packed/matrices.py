@@ -32,10 +32,6 @@ class Packed(NamedTuple):
     layout: Layout
     panels: SDVariable
 
-    @property
-    def steps(self) -> int:
-        return cast(int, self.panels.dims[1]) * self.layout.block
-
 
 def unturned(x: SDVariable) -> tuple[SDVariable, bool]:
     """The matrix that `x` is or is the transpose of, and whether it is that."""
