@@ -77,7 +77,7 @@ class FunctionAtom(Atom):
         self.function, self.arguments = function, arguments
         self.symbols = symbols_in(*arguments)
         self.bounds = _call_bounds(function, [bounds(argument) for argument in arguments])
-        self.depth: int = 1 + max(map(_depth, arguments))
+        self.depth: int = 1 + max(map(depth_of, arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _interned, (self.function, self.arguments)
@@ -457,7 +457,7 @@ def _in_order(sizes: Iterable[Size]) -> tuple[Size, ...]:
     )
 
 
-def _depth(size: Size) -> int:
+def depth_of(size: Size) -> int:
     atoms = (atom for monomial in terms_of(size) for atom in monomial)
     return max((atom.depth for atom in atoms if isinstance(atom, FunctionAtom)), default=0)
 

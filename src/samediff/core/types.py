@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias, cast
@@ -16,7 +16,7 @@ from samediff.core.errors import DataTypeError, NotKnownYetError, ShapeError
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.lists import TensorList, common_sizes
 from samediff.core.maps import Maps
-from samediff.core.sizes import Shape, Size, Symbol, fresh_size, symbols_in
+from samediff.core.sizes import Shape, Size, Substitution, Symbol, fresh_size, symbols_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,6 +229,26 @@ def either(a: ValueType, b: ValueType) -> ValueType:
             return b if a.is_empty else a
         return replace(a, element_shape=common_sizes(a.element_shape, b.element_shape))
     raise DataTypeError(f"one value cannot be both {a} and {b}. Convert one with cast_to.")
+
+
+def renamed(kinds: Iterable[ValueType], others: Mapping[Symbol, Symbol]) -> list[ValueType]:
+    """The types with other symbols in the place of some."""
+    substitute: Any = Substitution({symbol: other.size for symbol, other in others.items()})
+
+    def one(kind: ValueType) -> ValueType:
+        if kind.symbols.isdisjoint(others):
+            return kind
+        if isinstance(kind, ListType):
+            return replace(kind, element_shape=tuple(map(substitute, kind.element_shape or ())))
+        if isinstance(kind, OptionalType) and kind.element is not None:
+            return OptionalType(cast(TensorType | ListType, one(kind.element)))
+        assert isinstance(kind, TensorType)
+        known = kind.known
+        if known is not None:
+            known = np.array([*map(substitute, known.flat)], object).reshape(known.shape)
+        return TensorType(kind.dtype, tuple(map(substitute, kind.dims)), known)
+
+    return list(map(one, kinds))
 
 
 def forget_symbols_after(serial: int, kind: ValueType) -> ValueType:

@@ -16,7 +16,7 @@ from samediff.graph.variable import SDVariable
 from samediff.language.folder import ENCODER_DECODER
 
 _PAST = re.compile(r"^past(_key_values)?")
-_KEPT_LOGITS = ("num_logits_to_keep", "logits_to_keep")
+KEPT_LOGITS = ("num_logits_to_keep", "logits_to_keep")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Signature:
             name if name in inputs else None
             for name in ("attention_mask", "position_ids", "use_cache_branch")
         )
-        zeros = tuple(name for name in ("token_type_ids", *_KEPT_LOGITS) if name in inputs)
+        zeros = tuple(name for name in ("token_type_ids", *KEPT_LOGITS) if name in inputs)
         known = {ids, mask, positions, switch, *zeros, *(state.past for state in states)}
         if unknown := [name for name in inputs if name not in known]:
             raise UnsupportedError(
@@ -105,7 +105,7 @@ class Signature:
             feeds[self.cache_switch] = np.full((1,) * self.inputs[self.cache_switch][1], past > 0)
         for name in self.zeros:
             feeds[name] = np.zeros(
-                (1,) * self.inputs[name][1] if name in _KEPT_LOGITS else ids.shape
+                (1,) * self.inputs[name][1] if name in KEPT_LOGITS else ids.shape
             )
         return {name: np.asarray(x, self.inputs[name][0], order="C") for name, x in feeds.items()}
 

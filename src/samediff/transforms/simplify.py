@@ -53,18 +53,18 @@ def drop_idle_conversion(op: DynamicCustomOp, x: SDVariable, *others: SDVariable
 
 @rewrite(Cast)
 def drop_round_trip(op: Cast, x: SDVariable) -> Replacement:
-    source = _unwidened(x)
+    source = unwidened(x)
     return source if source is not None and source.dtype == op.dtype else None
 
 
 @rewrite(Gather)
 def gather_before_widening(op: Gather, x: SDVariable, indices: SDVariable) -> Replacement:
     """A batch reads few rows of an embedding table, so the table stays narrow."""
-    source = _unwidened(x)
+    source = unwidened(x)
     return None if source is None else op(source, indices).cast_to(x.dtype)
 
 
-def _unwidened(x: SDVariable) -> SDVariable | None:
+def unwidened(x: SDVariable) -> SDVariable | None:
     """The 16-bit float that `x` is a float32 copy of."""
     match x.producer:
         case Node(op=Cast(), inputs=[source]) if is_half(source.dtype) and x.dtype == FLOAT32:

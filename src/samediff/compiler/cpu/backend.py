@@ -7,6 +7,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from samediff.compiler.cpu.attention.few_queries import (
+    FewQueriesSpec,
+    JoinPartsSpec,
+    emit_few_queries,
+    emit_join_parts,
+)
+from samediff.compiler.cpu.attention.lowering import lower_attention
+from samediff.compiler.cpu.attention.many_queries import ManyQueriesSpec, emit_many_queries
+from samediff.compiler.cpu.attention.recognition import ATTENTION_ENDS
 from samediff.compiler.cpu.attention.tiled import emit_tiled
 from samediff.compiler.cpu.depthwise.emitter import (
     DepthwiseGradientSpec,
@@ -45,7 +54,7 @@ from samediff.compiler.cpu.winograd.weight_gradient import (
     emit_winograd_gradient,
 )
 from samediff.compiler.ir.buffers import Buffer
-from samediff.compiler.ir.specs import KernelSpec, LoopSpec, TiledSpec, Variants
+from samediff.compiler.ir.specs import InTurn, KernelSpec, LoopSpec, TiledSpec, Variants
 from samediff.compiler.ir.steps import Compute, Step
 from samediff.compiler.llvm.storage import is_native
 from samediff.compiler.llvm.target import Target
@@ -70,6 +79,9 @@ EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
     IntegerWinogradSpec: emit_integer_winograd,
     DepthwiseSpec: emit_depthwise,
     DepthwiseGradientSpec: emit_depthwise_gradient,
+    ManyQueriesSpec: emit_many_queries,
+    FewQueriesSpec: emit_few_queries,
+    JoinPartsSpec: emit_join_parts,
     TreesSpec: emit_trees,
 }
 
@@ -84,6 +96,7 @@ class CpuBackend:
         return [
             share_out_reduction,
             reduce_in_blocks,
+            Rule(ATTENTION_ENDS, functools.partial(lower_attention, target, training)),
             lower_trees,
             Rule((IntegerMatMul,), functools.partial(lower_integer_matmul, target)),
             Rule((IntegerConvolution,), functools.partial(lower_integer_convolution, target)),
@@ -127,6 +140,8 @@ class _Emitter:
     def _emitted(self, spec: KernelSpec) -> list[Kernel]:
         if isinstance(spec, Variants):
             return [x.times(taken) for each, taken in spec.choices for x in self._kernels(each)]
+        if isinstance(spec, InTurn):
+            return [kernel for stage in spec.stages for kernel in self._kernels(stage)]
         if isinstance(spec, TiledSpec):
             stages = [kernel for stage in spec.stages for kernel in self._kernels(stage)]
             return [emit_tiled(self._target, spec, stages)]

@@ -129,6 +129,25 @@ def by_size(size: Size, limit: int, small: KernelSpec, large: KernelSpec) -> Ker
 
 
 @dataclass(frozen=True, eq=False)
+class InTurn(KernelSpec):
+    """Several kernels, each of which is done before the next begins. The first is the chief one."""
+
+    stages: Sequence[KernelSpec]
+
+    @property
+    def kind(self) -> str:
+        return self.stages[0].kind
+
+    @property
+    def work(self) -> Size:
+        return sum(stage.work for stage in self.stages)
+
+    @property
+    def multiply_adds(self) -> Size:
+        return sum(stage.multiply_adds for stage in self.stages)
+
+
+@dataclass(frozen=True, eq=False)
 class TiledSpec(KernelSpec):
     """Takes one `tile` at a time through all the `stages`."""
 

@@ -48,6 +48,12 @@ def exp(x: Value) -> Value:
     return vanishes.select(0.0, _polynomial(rest, (1.0, 1.0, *_EXP)) * first * second)
 
 
+def exp_below_one(x: Value) -> Value:
+    """For x up to 0, as in a softmax. What would be subnormal is zero."""
+    exponent, rest = _split(x.max(-88.0), _BIAS)
+    return _polynomial(rest, (1.0, 1.0, *_EXP)) * (exponent << 23).bits_as(FLOAT32)
+
+
 def expm1(x: Value) -> Value:
     # From 20 on, the one is lost in rounding, so the top of the range can be reached by doubling.
     is_large = x > 20.0

@@ -107,10 +107,13 @@ class GroupSpecBuilder(SpecBuilder):
         self, op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable
     ) -> Buffer:
         buffer, index = Buffer.row_major(x.dtype, x.dims), loop_index(updates.dims)
-        if updates.ndim == x.ndim:
+        whole = loop_index(x.dims)
+        if (leading := leading_offset(self.element(x, whole), whole)) is not None:
+            buffer = buffer_for(x, whole, leading)
+        elif updates.ndim == x.ndim:
             leading = leading_offset(self.reader(updates)(index), index)
             buffer = buffer_for(x, index, leading)
-        self.fill(buffer, loop_index(x.dims), self.reader(x))
+        self.fill(buffer, whole, self.reader(x))
         self.scatter_into(buffer, op, x, indices, updates)
         return buffer
 

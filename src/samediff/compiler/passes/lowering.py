@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from samediff.compiler.backend import Backend
 from samediff.compiler.ir.buffers import RUN_NUMBER
 from samediff.compiler.ir.ops import Branch, Commit, Loop, ReadSizes, Region, Result, Sizes
+from samediff.compiler.passes.caches import CACHE_RULES
 from samediff.compiler.passes.group_norms import GROUP_NORM_RULES
 from samediff.compiler.passes.long_products import multiply_within_range
 from samediff.compiler.passes.quantization import QUANTIZATION_RULES
@@ -46,6 +47,7 @@ class LoweredGraph(RewritingGraph):
                 *SIMPLIFICATIONS,
                 multiply_within_range,
                 *GROUP_NORM_RULES,
+                *CACHE_RULES,
                 Rule((IsTraining,), lambda op: self.literal(training)),
                 Rule(
                     (RunNumber,),

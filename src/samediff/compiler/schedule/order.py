@@ -56,6 +56,9 @@ class Scheduler:
         self.preparation: list[Step] = []
         self._bound, self._changing = set(given), set(changing)
         self._in_place: set[Node] = set()
+        # The program's own `Result` nodes, and the buffers that none of them has taken yet.
+        self._returned: set[Node | None] = set()
+        self._spare: dict[SDVariable, Buffer] = {}
         self._levels = Levels()
         self._is_nested = False
 
@@ -68,6 +71,7 @@ class Scheduler:
             inputs.append(Boxed() if isinstance(place, Linked) else place)
             if isinstance(place, Linked):
                 steps.append(HostStep(Identity(), inputs[-1:], [place], [place.handle], x.name))
+        self._returned = {y.producer for y in region.results}
         steps += self._block(region)[1]
         dump("layout", lambda: steps_text([*self.preparation, *steps]))
         if recompute or self._changing:
@@ -151,6 +155,8 @@ class Scheduler:
             self.places[node.outputs[0]] = first
             if isinstance(node.op, Scatter):
                 builder.scatter_into(cast(Buffer, first), node.op, *node.inputs)
+        elif node in self._returned and self._can_hand_on(node.inputs[0]):
+            self.places[node.outputs[0]] = self._spare.pop(node.inputs[0])
         elif on_host or pattern_of(node) is Pattern.LIST:
             op = Identity() if isinstance(node.op, Result) else node.op
             inputs, (outputs, binds) = list(map(dense, node.inputs)), self._place_outputs(node)
@@ -166,9 +172,15 @@ class Scheduler:
         elif isinstance(node.op, Loop):
             steps = self._loop(node, node.op)
         else:
-            self.places[node.outputs[0]] = builder.result_of(node, group)
+            self.places[node.outputs[0]] = buffer = builder.result_of(node, group)
+            if buffer.base is None and buffer.is_row_major:
+                self._spare[node.outputs[0]] = buffer
         origin = _origin(group.in_order(node), group.anchor or node)
         return [*(Compute(x, origin, i > 0) for i, x in enumerate(builder.specs)), *steps]
+
+    def _can_hand_on(self, x: SDVariable) -> bool:
+        """Whether the memory that this run computed `x` in can be the caller's, with no copy."""
+        return x in self._spare and self._levels[x] is Level.ALWAYS
 
     def _chain(self, chain: Chain, groups: Mapping[Node, Group]) -> list[Step]:
         """One kernel or, if no way to cut the values holds, the stages' own."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from samediff.core.checks import collecting_checks, may_be_nonnegative
+from samediff.core.checks import Assumption, collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import FLOAT32, INT64, STRING, DataType
 from samediff.core.errors import (
     ArgumentError,
@@ -23,8 +23,16 @@ from samediff.core.errors import (
     SameDiffError,
     UnsupportedError,
 )
-from samediff.core.sizes import Size, fresh_size, next_serial, symbols_in
-from samediff.core.types import ABSENT, TensorType, ValueType, type_of
+from samediff.core.sizes import (
+    Size,
+    Substitution,
+    Symbol,
+    depth_of,
+    fresh_size,
+    symbols_in,
+    terms_of,
+)
+from samediff.core.types import ABSENT, TensorType, ValueType, renamed, type_of
 from samediff.graph.contract.op import DynamicCustomOp, Gradients, input_counts
 from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.contract.registry import op_named
@@ -32,6 +40,9 @@ from samediff.graph.graph import Graph
 from samediff.graph.seeds import holds_drawn_seed, seed_or_drawn, seeds_from
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
+
+# Renaming takes time with the depth of a size, which grows through a network of convolutions.
+_DEEPEST_RENAMED = 2
 
 
 @dataclass(frozen=True)
@@ -66,10 +77,9 @@ class CompositeOp(DynamicCustomOp):
 
         What `decompose` itself asked of their sizes, and could not prove, is left for run time.
         """
-        serial, expansion = _remembered(self, tuple(inputs))
+        expansion = _remembered(self, tuple(inputs)).expansion
         for size in expansion.checks:
-            if all(symbol.serial < serial for symbol in symbols_in(size)):
-                may_be_nonnegative(size)
+            may_be_nonnegative(size)
         return expansion.subgraph
 
     def likely_definition(
@@ -93,7 +103,7 @@ class CompositeOp(DynamicCustomOp):
     def _may_draw_unseeded(self, inputs: Sequence[ValueType]) -> bool:
         try:
             self.check_input_count(len(inputs))
-            return holds_drawn_seed(_remembered(self, tuple(inputs))[1].subgraph)
+            return holds_drawn_seed(_remembered(self, tuple(inputs)).expansion.subgraph)
         except NotKnownYetError:
             found = self.likely_definition(inputs)
             return found is None or not self.is_pure or holds_drawn_seed(found[0])
@@ -112,16 +122,12 @@ class CompositeOp(DynamicCustomOp):
         return any(step.inputs and step.op.is_exec_special for step in steps)
 
     def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
-        start = next_serial()
         try:
-            serial, (_, kinds, _) = _remembered(self, inputs)
+            expansion, own = _remembered(self, inputs)
         except NotKnownYetError:
             return self.infer_unexpanded(*inputs)
-        is_reused = serial < start
-        if is_reused and any(symbol.serial > serial for kind in kinds for symbol in kind.symbols):
-            # Sizes that depend on data differ from node to node, so each needs symbols of its own.
-            return _expanded(self, inputs).types
-        return kinds
+        # Sizes that depend on data differ from node to node, so each needs symbols of its own.
+        return renamed(expansion.types, {s: Symbol(s.name, s.signed) for s in own})
 
     def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
         """What can be said of the outputs while `decompose` has to wait: only their data types."""
@@ -223,10 +229,48 @@ def _expanded(op: CompositeOp, inputs: Sequence[ValueType]) -> _Expansion:
     return _Expansion(subgraph, [y.type for y in outputs], checks)
 
 
+class _Remembered(NamedTuple):
+    """An expansion, without the checks on its `own` symbols: those that its inputs do not have."""
+
+    expansion: _Expansion
+    own: Sequence[Symbol]
+
+
 @functools.lru_cache(maxsize=8192)
-def _remembered(op: CompositeOp, inputs: tuple[ValueType, ...]) -> tuple[int, _Expansion]:
-    """`_expanded`, after the serial number that its own symbols are above."""
-    return next_serial(), _expanded(op, inputs)
+def _remembered(op: CompositeOp, inputs: tuple[ValueType, ...]) -> _Remembered:
+    """Layers that differ only in their symbols, as a decoder's caches make them, expand once."""
+    symbols = _in_order(inputs)
+    sizes = (size for kind in inputs for size in getattr(kind, "shape", None) or ())
+    if not symbols or any(depth_of(size) > _DEEPEST_RENAMED for size in sizes):
+        return _expanded_once(op, inputs)
+    stand_ins = {s: _stand_in(i, s.name, s.signed) for i, s in enumerate(symbols)}
+    (subgraph, kinds, checks), own = _expanded_once(op, tuple(renamed(inputs, stand_ins)))
+    originals = {other: symbol for symbol, other in stand_ins.items()}
+    restore = Substitution({other: symbol.size for other, symbol in originals.items()})
+    checks = [
+        Assumption(dict(terms_of(restore(size)))) if isinstance(size, Assumption) else restore(size)
+        for size in checks
+    ]
+    return _Remembered(_Expansion(subgraph, renamed(kinds, originals), checks), own)
+
+
+@functools.lru_cache(maxsize=8192)
+def _expanded_once(op: CompositeOp, inputs: tuple[ValueType, ...]) -> _Remembered:
+    (subgraph, kinds, checks), given = _expanded(op, inputs), set(_in_order(inputs))
+    own = [symbol for symbol in _in_order(kinds) if symbol not in given]
+    checks = [size for size in checks if symbols_in(size) <= given]
+    return _Remembered(_Expansion(subgraph, kinds, checks), own)
+
+
+def _in_order(kinds: Iterable[ValueType]) -> list[Symbol]:
+    """Their symbols, as first met."""
+    each = (sorted(kind.symbols, key=lambda s: (s.name, s.serial)) for kind in kinds)
+    return list(dict.fromkeys(itertools.chain.from_iterable(each)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _stand_in(position: int, name: str, signed: bool) -> Symbol:
+    return Symbol(name, signed)
 
 
 def require_present(call: inspect.BoundArguments) -> None:

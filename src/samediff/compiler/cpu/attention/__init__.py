@@ -1,1 +1,1 @@
-"""Attention that never stores its matrix of scores."""
+"""Attention that never stores its scores: an encoder's in tiles, and a decoder's whole."""
