@@ -38,7 +38,7 @@ from samediff.graph.handle import WeakHandle
 from samediff.graph.summary import summary
 from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.ops.builder import Builder
-from samediff.training.adapters import adapters_in, add_adapters, merge_adapters
+from samediff.training.adapters.editing import adapters_in, add_adapters, merge_adapters
 from samediff.transforms.finite_differences import Tolerance
 from samediff.transforms.float_copies import make_float_copies
 from samediff.transforms.retyping import convert_data_types, float_sources
@@ -253,10 +253,26 @@ class SameDiff(Nd4jNames, Builder):
         return add_adapters(self, match, rank, alpha, seed)
 
     def merge_lora(self) -> None:
-        """Add the adapters into their weights for good. Saving as ONNX does so on a copy."""
+        """Add the adapters of float weights into them for good. Saving as ONNX does so on a copy.
+
+        Those of quantised weights stay, since rounding would lose what they have learned.
+        """
         if adapters_in(self):
             self.training_state.best_weights = {}  # they hold the adapters apart
         merge_adapters(self)
+
+    def save_lora(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapters alone, in the layout of Hugging Face's PEFT."""
+        from samediff.training.adapters.peft import save_adapters
+
+        with self._runner.lock.held():
+            save_adapters(self, folder)
+
+    def load_lora(self, folder: str | os.PathLike[str]) -> list[SDVariable]:
+        """As `add_lora`, with the adapters that `save_lora` or PEFT wrote."""
+        from samediff.training.adapters.peft import load_adapters
+
+        return load_adapters(self, folder)
 
     def fit_batch(self, feeds: Feeds) -> float:
         """Take one training step. Returns the loss as it was before the step."""

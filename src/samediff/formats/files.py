@@ -28,6 +28,17 @@ def replacing(path: AnyPath) -> Iterator[BinaryIO]:
         yield drafts.of(path)
 
 
+def made_folder(path: AnyPath) -> Path:
+    """The folder, which is created if it is not there."""
+    folder = Path(os.path.expanduser(path))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise FileError(f"cannot make the folder {folder}: {reason}.") from None
+    return folder
+
+
 class Drafts:
     """Files that are written under hidden names, beside those that they will replace."""
 

@@ -7,7 +7,7 @@ stays as it was written; only those who run or differentiate it take the whole f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -22,17 +22,22 @@ from samediff.graph.variable import Node, SDVariable
 
 
 class Idiom(NamedTuple):
-    """A node's result is `function(*operands)`."""
+    """A node's result, or the list of its results, is `function(*operands)`."""
 
-    function: Callable[..., SDVariable]
+    function: Callable[..., SDVariable | Sequence[SDVariable]]
     operands: Sequence[SDVariable]
     # False where the parts give the same value, and only their gradient falls short.
     mends_value: bool = True
+
+    def results(self, operands: Iterable[SDVariable]) -> Sequence[SDVariable]:
+        found = self.function(*operands)
+        return [found] if isinstance(found, SDVariable) else found
 
 
 Recogniser: TypeAlias = Callable[[Node], Idiom | None]
 
 _recognisers: dict[type, Recogniser] = {}
+_for_any_op: list[Recogniser] = []
 
 
 def idiom_ending_in(*op_classes: type) -> Callable[[Recogniser], Recogniser]:
@@ -43,15 +48,28 @@ def idiom_ending_in(*op_classes: type) -> Callable[[Recogniser], Recogniser]:
     return register
 
 
+def idiom_by_operands(recogniser: Recogniser) -> Recogniser:
+    """For an idiom that any op may end. Each node is shown to it, so it must be quick."""
+    _for_any_op.append(recogniser)
+    return recogniser
+
+
 def idiom_at(node: Node, kept: Container[SDVariable] = ()) -> Idiom | None:
     """The idiom that `node` ends, unless it would pass over one of the `kept` variables."""
-    last = seen_as(node, tuple(_recognisers))
-    recogniser = None if last is None else _recognisers.get(type(last.op))
-    if last is None or recogniser is None or (idiom := recogniser(last)) is None:
+    if (idiom := _recognised(node)) is None:
         return None
     parts = nodes_needed_for(node.outputs, given=idiom.operands)
     between = {x for part in parts for x in part.inputs}.difference(idiom.operands)
     return None if any(x in kept for x in between) else idiom
+
+
+def _recognised(node: Node) -> Idiom | None:
+    for each in _for_any_op:
+        if idiom := each(node):
+            return idiom
+    last = seen_as(node, tuple(_recognisers))
+    recogniser = None if last is None else _recognisers.get(type(last.op))
+    return None if last is None or recogniser is None else recogniser(last)
 
 
 def seen_as(node: Node | None, op_classes: Any) -> Node | None:

@@ -48,7 +48,7 @@ def backpropagate(
             if not codes.isdisjoint((*node.inputs, *node.outputs)):
                 shares: _Shares = zip(node.inputs, _pull_back_codes(node, grads, wanted, codes))
             elif idiom := idiom_at(node, kept=ends):
-                shares = _pull_back_whole(idiom, totals[node.outputs[0]], active)
+                shares = _pull_back_whole(idiom, grads, active)
             else:
                 shares = zip(node.inputs, _pull_back(node, grads, wanted))
             for x, grad in shares:
@@ -102,11 +102,12 @@ def _pull_back_codes(
     return op.for_inputs_of_op(deferred_gradients(relaxed, grads, floats + [True] * len(shadows)))
 
 
-def _pull_back_whole(idiom: Idiom, grad: SDVariable, active: set[SDVariable]) -> _Shares:
-    operands = [op_named("identity")(x) for x in idiom.operands]
+def _pull_back_whole(idiom: Idiom, grads: Gradients, active: set[SDVariable]) -> _Shares:
+    operands = [op_named("identity")(x) if x in active else x for x in idiom.operands]
     wanted = {copy: x for copy, x in zip(operands, idiom.operands) if x in active}
-    y = idiom.function(*operands).cast_to(grad.dtype)
-    return zip(wanted.values(), backpropagate([(y, grad)], list(wanted), given=operands))
+    pairs = ((y, grad) for y, grad in zip(idiom.results(operands), grads) if grad is not None)
+    seeds = [(y if y.dtype == grad.dtype else y.cast_to(grad.dtype), grad) for y, grad in pairs]
+    return zip(wanted.values(), backpropagate(seeds, list(wanted), given=operands))
 
 
 def _pull_back(node: Node, grads: Gradients, wanted: Sequence[bool]) -> Gradients:

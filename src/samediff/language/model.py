@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from samediff.backends.options import BackendName
+from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, UnknownNameError
 from samediff.graph.inference import located
 from samediff.language.decoder import Decoder
@@ -19,7 +20,17 @@ from samediff.language.folder import ModelFolder
 from samediff.language.sampling import Sampler, Settings, until_stop
 from samediff.language.signature import Signature
 from samediff.language.tokenizer import Messages, Tokenizer
+from samediff.language.tuning.examples import Encoded, Encoder, fitted, numbered
+from samediff.language.tuning.modules import pytorch_modules
+from samediff.language.tuning.saving import save_folder
+from samediff.language.tuning.tuner import DEFAULT_RATE, Tuner
 from samediff.loading import load
+from samediff.training.adapters.peft import load_adapters, save_adapters
+from samediff.training.config import TrainingConfig
+from samediff.training.history import History
+from samediff.training.listeners.base import Listener
+from samediff.training.settings import checked_count
+from samediff.training.updaters.optimizers import AdamW, Updater
 
 Prompt: TypeAlias = str | Messages | Sequence[int]
 
@@ -93,6 +104,86 @@ class LanguageModel:
         pieces = self._tokenizer.pieces(spoken, after=ids if isinstance(prompt, str) else ())
         return until_stop(pieces, chosen.stops)
 
+    def fit(
+        self,
+        examples: Iterable[Any],
+        epochs: int = 1,
+        batch_size: int = 4,
+        *,
+        updater: Updater | None = None,
+        validation: Iterable[Any] | None = None,
+        max_length: int | None = None,
+        clip_norm: float | None = None,
+        accumulation: int = 1,
+        recompute: bool = False,
+        seed: int = 0,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        listeners: Listener | Iterable[Listener] = (),
+        progress: bool | None = None,
+    ) -> History:
+        """Train the graph's variables or, if it has none, new adapters on all linear layers.
+
+        An example is a text, a list of messages, a list of ids, or a dict with a "prompt" and a
+        "completion". Of a chat and a prompt, only the answers count. One of more than `max_length`
+        tokens, by default the context's, is cut with a warning.
+
+        `checkpoint` is a .samediff file for what is trained, from which `resume` goes on. The
+        other arguments are those of `TrainingConfig` and `SameDiff.fit`.
+        """
+        length = self.context_length
+        if max_length is not None:
+            length = min(checked_count("max_length", max_length, least=2), length or max_length)
+        config = TrainingConfig(
+            updater=AdamW(DEFAULT_RATE) if updater is None else updater,
+            clip_norm=clip_norm,
+            accumulation=accumulation,
+            recompute=recompute,
+        )
+        return self._tuner.fit(
+            fitted(self._encoded(numbered(examples)), length),
+            None if validation is None else fitted(self._encoded(numbered(validation)), length),
+            config,
+            checkpoint,
+            listeners if isinstance(listeners, Iterable) else [listeners],
+            epochs=epochs,
+            batch_size=batch_size,
+            seed=seed,
+            resume=resume,
+            progress=progress,
+        )
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the graph, the tokenizer and the settings, laid out as they were."""
+        save_folder(self.graph, self._folder, folder)
+
+    def save_lora(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapters alone, as PEFT loads them onto the original PyTorch model."""
+        modules = partial(pytorch_modules, self._folder.config)
+        save_adapters(self.graph, folder, modules, task_type="CAUSAL_LM")
+
+    def load_lora(self, folder: str | os.PathLike[str]) -> None:
+        """Add the adapters that `save_lora` or PEFT wrote."""
+        load_adapters(self.graph, folder, partial(pytorch_modules, self._folder.config))
+
+    @cached_property
+    def _tuner(self) -> Tuner:
+        return Tuner(self.graph, self._signature)
+
+    @property
+    def _encoder(self) -> Encoder:
+        return Encoder(lambda: self._tokenizer, self._folder.end_ids)
+
+    def _encoded(self, examples: Iterable[tuple[str, Any]]) -> list[Encoded]:
+        """Each example comes after the words that say where it is."""
+        found, encoder = [], self._encoder
+        for place, example in examples:
+            with located(place):
+                for each in encoder.encode(example):
+                    self._require_tokens(each.ids)
+                    found.append(each)
+        return found
+
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._folder)
@@ -105,11 +196,14 @@ class LanguageModel:
                 f"the prompt has {len(ids):,} tokens, but the model's context holds "
                 f"{self.context_length:,}, with the answer. Shorten the prompt."
             )
+        self._require_tokens(ids)
+        return ids
+
+    def _require_tokens(self, ids: Sequence[int] | Array) -> None:
         count = (self.graph[self._signature.logits].shape or [None])[-1]
-        for token in (min(ids), max(ids)):
+        for token in (np.min(ids, initial=0), np.max(ids, initial=0)):
             if token < 0 or (isinstance(count, int) and token >= count):
                 raise ArgumentError(f"the model has no token {token}. Use its own tokenizer.")
-        return ids
 
     def _end_ids(self, settings: Settings, is_chat: bool) -> list[int]:
         if (given := settings.eos_token_id) is not None:

@@ -23,9 +23,9 @@ def with_idioms_replaced(
     copies = {x: graph.add_input(x.type) for x in inputs}
     for node in nodes:
         if idiom := idioms.get(node):
-            (y,) = node.outputs
-            copies[y] = idiom.function(*(copies[x] for x in idiom.operands)).cast_to(y.dtype)
+            for y, copy in zip(node.outputs, idiom.results(copies[x] for x in idiom.operands)):
+                copies[y] = copy if copy.dtype == y.dtype else copy.cast_to(y.dtype)
         else:
-            copy = graph.add_node(node.op, [copies[x] for x in node.inputs], node.name)
-            copies.update(zip(node.outputs, copy.outputs))
+            same = graph.add_node(node.op, [copies[x] for x in node.inputs], node.name)
+            copies.update(zip(node.outputs, same.outputs))
     return [copies[x] for x in inputs], [copies[y] for y in outputs]

@@ -7,10 +7,16 @@ import os
 import re
 import time
 from pathlib import Path
+from typing import Any
 
-from samediff.core.errors import ArgumentError, FileError
+from samediff.core.errors import ArgumentError
+from samediff.formats.files import made_folder
+from samediff.graph.variable import VariableType
 from samediff.training.listeners.base import Listener, Progress
 from samediff.training.settings import checked_count, is_number
+
+# How often those that make their own checkpoints do so.
+CHECKPOINT_SECONDS = 120
 
 
 class CheckpointListener(Listener):
@@ -19,6 +25,9 @@ class CheckpointListener(Listener):
     `path` is a `.samediff` file, which each checkpoint replaces, or a folder for numbered ones.
     Of those it keeps all, or the last `keep_last` and every `keep_every`-th. Unless another
     interval is given, a checkpoint follows each epoch.
+
+    With `trained_only`, it leaves out the nodes and the frozen weights. Such a checkpoint is small,
+    and serves only `resume_from`.
     """
 
     first_rank_only = True
@@ -32,6 +41,7 @@ class CheckpointListener(Listener):
         every_seconds: float | None = None,
         keep_last: int | None = None,
         keep_every: int | None = None,
+        trained_only: bool = False,
     ) -> None:
         def count(name: str, value: int | None) -> int:
             return 0 if value is None else checked_count(name, value)
@@ -49,6 +59,7 @@ class CheckpointListener(Listener):
         self._seconds, self._saved_at = every_seconds or math.inf, time.monotonic()
         self._keep_last = count("keep_last", keep_last)
         self._keep_every = count("keep_every", keep_every)
+        self._trained_only = trained_only
 
     @property
     def latest(self) -> Path | None:
@@ -61,11 +72,7 @@ class CheckpointListener(Listener):
     def operation_start(self, at: Progress) -> None:
         # Better to fail now than at the first checkpoint.
         at.graph.training_config.to_json()
-        folder = self.path.parent if self._is_one_file else self.path
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"cannot make the folder {folder}: {error.strerror}.") from None
+        made_folder(self.path.parent if self._is_one_file else self.path)
         self._saved_at = time.monotonic()
 
     def iteration_done(self, at: Progress) -> None:
@@ -81,12 +88,13 @@ class CheckpointListener(Listener):
         self._save(at)
 
     def _save(self, at: Progress) -> None:
+        graph = _trained_part(at.graph) if self._trained_only else at.graph
         if self._is_one_file:
-            at.graph.save(self.path)
+            graph.save(self.path)
         else:
             earlier = self._numbered()
             number = max(earlier, default=0) + 1
-            at.graph.save(self.path / f"checkpoint-{number:06}.samediff")
+            graph.save(self.path / f"checkpoint-{number:06}.samediff")
             for n, path in earlier.items():
                 is_milestone = self._keep_every and n % self._keep_every == 0
                 if self._keep_last and n <= number - self._keep_last and not is_milestone:
@@ -96,3 +104,21 @@ class CheckpointListener(Listener):
     def _numbered(self) -> dict[int, Path]:
         found = (re.fullmatch(r"checkpoint-(\d+)\.samediff", p.name) for p in self.path.glob("*"))
         return {int(match[1]): self.path / match[0] for match in found if match}
+
+
+def _trained_part(graph: Any) -> Any:
+    """Shares the variables and the state. Placeholders stand for what the configuration names."""
+    part, config = type(graph)(), graph.training_config
+    for x in graph.variables:
+        if x.variable_type is VariableType.VARIABLE:
+            part.add_stored(x.weight, x.variable_type, x.name)
+    named = {
+        field: [x.name for x in graph.resolve(getattr(config, field) or ())]
+        for field in ("feature_mapping", "label_mapping")
+    }
+    named["loss"] = [x.name for x in graph.resolve(config.losses)]
+    for name in (name for name in named["loss"] if name not in part):
+        part.placeholder(name)
+    part.metadata.update(graph.metadata)
+    part.training_config, part.training_state = config.replace(**named), graph.training_state
+    return part

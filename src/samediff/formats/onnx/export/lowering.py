@@ -33,8 +33,8 @@ class ExportGraph(OpsetGraph):
     Those last are in `failures`, and are an error only if an output turns out to need them.
     """
 
-    def __init__(self, opset: int) -> None:
-        super().__init__(opset)
+    def __init__(self, opset: int, domains: Sequence[str] = ()) -> None:
+        super().__init__(opset, domains)
         self.failures: dict[Node, NotExportableError] = {}
 
     def settled(self, variable: SDVariable) -> SDVariable:

@@ -25,6 +25,7 @@ from samediff.formats.onnx.protos import (
     subgraphs_of,
 )
 from samediff.formats.onnx.source import ModelSource, NodeSource, constant_tensor, stored_number
+from samediff.formats.onnx.table import MICROSOFT
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.reverse import Gradient
 from samediff.graph.subgraph import Subgraph
@@ -159,6 +160,7 @@ class _Export:
         kept = [n.op.source.proto for n in self.lowering.nodes if isinstance(n.op, Verbatim)]
         inner = {name for node in kept for name in _inner_names(node)}
         writer = Writer(self.opset, [*inner, *(x.name for x in self.graph.variables)])
+        writer.domains = [o.domain for o in self.source.model.opset_import if o.domain == MICROSOFT]
         signature = dict.fromkeys([*self.graph.inputs, *self.outputs])
         clashes = [x.name for x in signature if x.name in inner]
         writer.inner_names.update({name: writer.fresh_name(name) for name in clashes})

@@ -32,11 +32,11 @@ class NotExportableError(UnsupportedError):
 
 
 class OpsetGraph(RewritingGraph):
-    """A graph on its way into a file of one opset."""
+    """A graph on its way into a file of one opset. It may keep the ops of other `domains`."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, domains: Sequence[str] = ()) -> None:
         super().__init__(())
-        self.opset = opset
+        self.opset, self.domains = opset, ("", *domains)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import onnx
 from onnx import NodeProto, helper
@@ -13,7 +13,7 @@ from samediff.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, STRING
 from samediff.core.types import ABSENT, TensorType, ValueType
 from samediff.formats.dynamic_dimensions.reshapes import WithDynamicSizes
 from samediff.formats.onnx.export.kernels import has_kernel, is_allowed
-from samediff.formats.onnx.export.native import Exported, Written, exporter, opset_of
+from samediff.formats.onnx.export.native import Exported, OpsetGraph, Written, exporter, opset_of
 from samediff.formats.onnx.op import OnnxOp
 from samediff.formats.onnx.protos import domain_of, listed, subgraphs_of
 from samediff.formats.onnx.source import NodeSource
@@ -50,9 +50,11 @@ def verbatim(node: Node, source_opset: int, opset: int, has_source_sizes: bool) 
 @exporter(OnnxOp)
 def onnx_op(op: OnnxOp, *inputs: SDVariable | None) -> Exported:
     """An op that was edited, or lost its source, is still one of ONNX's."""
-    if op.domain or any(isinstance(v, Subgraph) for _, v in op.attributes):
+    graph = cast(OpsetGraph, next((x.graph for x in inputs if x is not None), None))
+    if graph is None or op.domain not in graph.domains:
         return None
-    graph = next(x.graph for x in inputs if x is not None)
+    if any(isinstance(v, Subgraph) for _, v in op.attributes):
+        return None
     variables = [as_variable(graph, x) for x in inputs]
     kinds, opset = [x.type for x in variables], opset_of(graph)
     proto = op.proto(kinds)

@@ -35,6 +35,8 @@ class Writer:
     def __init__(self, opset: int, taken: Iterable[str]) -> None:
         self.opset = opset
         self.names: dict[SDVariable, str] = {}
+        # Those of other ops than ONNX's that a branch or a loop may keep when it is written anew.
+        self.domains: list[str] = []
         # New names for those values, within the source file's subgraphs, that need one.
         self.inner_names: dict[str, str] = {}
         self.arrays: list[Array] = []
@@ -131,12 +133,12 @@ class Writer:
     # Conditionals and loops
 
     def _branch(self, body: Subgraph, node: Node) -> GraphProto:
-        graph = ExportGraph(self.opset)
+        graph = ExportGraph(self.opset, self.domains)
         outputs = body.inline(graph, [self._captured(graph, x) for x in node.inputs[1:]])
         return self._subgraph(graph, [], outputs)
 
     def _loop_body(self, op: While, node: Node) -> GraphProto:
-        graph = ExportGraph(self.opset)
+        graph = ExportGraph(self.opset, self.domains)
         counters = [graph.add_input(TensorType(dtype, ())) for dtype in (INT64, BOOL)]
         # The outputs' types may know more than holds at every step, such as the final values.
         state = list(map(graph.add_input, op.infer(*(x.type for x in node.inputs))))
