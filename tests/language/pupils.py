@@ -23,7 +23,7 @@ g (int64[b, n] input_ids, int64[b, total] attention_mask, int64[b, n] position_i
 => (float[b, n, {size}] logits,
     float[b, 1, total, 32] present_0_key, float[b, 1, total, 32] present_0_value)
 <int64[1] one = {{1}}, int64[1] last = {{-1}}, float low = {{-1e9}}, int64 i1 = {{1}},
- float sharpness = {{0.3}}> {{
+ float sharpness = {{0.02}}> {{
     words = Gather(table, input_ids)
     places = Gather(positions, position_ids)
     x = Add(words, places)

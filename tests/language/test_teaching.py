@@ -62,6 +62,7 @@ def test_tiles_and_padding_give_the_plain_loss_and_its_gradient(
     before = [w.value for w in weights]
     history = model.fit(examples, batch_size=3, updater=sd.Sgd(1), validation=examples)
     grads = [start - w.value for start, w in zip(before, weights)]
+    assert all(grad.any() for w, grad in zip(weights, grads) if not w.name.endswith("lora_a"))
 
     def loss_at(step):
         for w, start, grad in zip(weights, before, grads):
@@ -88,7 +89,8 @@ def test_facts_are_learned_and_onnxruntime_repeats_them(bits, tmp_path):
     model = sd.LanguageModel(decoder(tmp_path / "m", bits))
     (tmp_path / "m" / "private.txt").write_text("not the model's")
     assert model.generate(chat("a?", "")[:1], max_new_tokens=4) != "17"
-    model.fit([chat(*fact) for fact in FACTS.items()], 60, 2, updater=sd.AdamW(5e-3))
+    model.graph.add_lora(["*v_proj*", "*up_proj*", "*down_proj*"])
+    model.fit([chat(*fact) for fact in FACTS.items()], 150, 3, updater=sd.AdamW(1e-2))
     model.save(tmp_path / "tuned")
     for question, answer in FACTS.items():
         assert model.generate(chat(question, "")[:1]) == answer
@@ -100,13 +102,11 @@ def test_facts_are_learned_and_onnxruntime_repeats_them(bits, tmp_path):
 
 
 def test_batches_of_any_length_compile_once(tmp_path, monkeypatch):
-    from samediff.compiler import program
-
-    model, lowered, lower = sd.LanguageModel(decoder(tmp_path / "m")), [], program.lower
+    model = sd.LanguageModel(decoder(tmp_path / "m"))
     model.fit([[5, 6, 7]] * 2)
-    monkeypatch.setattr(program, "lower", lambda *a: lowered.append(a) or lower(*a))
+    monkeypatch.setattr("samediff.backends.cpu.build_program", None)
     model.fit([[5] * length for length in (2, 3, 150, 9, 140)], batch_size=2)
-    assert not lowered
+    assert model.graph.training_state.iteration == 4
 
 
 def test_a_checkpoint_holds_only_what_is_trained_and_resumes_exactly(tmp_path):

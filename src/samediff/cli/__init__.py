@@ -65,6 +65,7 @@ _COMMANDS: dict[Callable[..., int | None], list[str]] = {
     finetune: [
         "finetune resnet18.onnx photos/ -o tuned.onnx",
         "finetune model.onnx data.npz -o tuned.onnx --epochs 10 --resume",
+        "finetune smollm/ chats.jsonl -o tuned/",
     ],
     evaluate: ["evaluate tuned.onnx test-photos/", "evaluate model.onnx data.npz --json"],
 }

@@ -42,6 +42,20 @@ def require_target(
         ) from None
 
 
+def require_folder(path: Path, source: Path) -> Path:
+    """As `require_target`, for a folder that will be like `source`. Returns a path with a name."""
+    target = Path(os.path.abspath(path.expanduser()))
+    if path.suffix.lower() in MODEL_SUFFIXES:
+        raise ArgumentError("name a folder, which will hold the tokenizer too.", str(path))
+    if target.exists():
+        if not target.is_dir():
+            raise FileError("it is a file. Name a folder.", str(path))
+        if target.samefile(source):
+            raise FileError("it holds the model, which would be lost. Name another.", str(path))
+        require_target(target / "model.onnx")
+    return path if path.name not in ("", "..") else target
+
+
 def save_model(graph: SameDiff, path: Path, has_new_shapes: bool, opset: int | None = None) -> None:
     """An ONNX file declares the shapes that its source did, unless the command has changed them."""
     is_onnx = path.suffix.lower() == ".onnx"

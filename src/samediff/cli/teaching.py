@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +13,9 @@ from samediff.language.tuning.data_files import PLAIN_SUFFIXES, read_records, re
 from samediff.language.tuning.examples import Encoded, fitted
 
 DEFAULT_LENGTH = 1024
-_CLIP_NORM = 1.0
 
 
-@dataclass(frozen=True)
-class Lesson:
+class Lesson(NamedTuple):
     """The examples to train on, and those that are held out."""
 
     training: list[Encoded]
@@ -35,7 +32,7 @@ class Lesson:
             else:
                 examples = model._encoded((f"{path}, line {n}", x) for n, x in read_records(path))
         examples = fitted(examples, length)
-        tokens, learned = (sum(map(f, examples)) for f in (_length, _counted))
+        tokens, learned = sum(len(x.ids) for x in examples), sum(x.counts.sum() for x in examples)
         note(
             f"Data: {counted(len(examples), 'example')} of {counted(tokens, 'token')}, "
             f"of which {learned:,} count in the loss"
@@ -45,18 +42,16 @@ class Lesson:
         note(f"Holding out {count:,} for validation, and training on {len(examples) - count:,}")
         return cls(*([x for i, x in enumerate(examples) if (i in held) == side] for side in (0, 1)))
 
-    def updates(self, epochs: int, batch_size: int) -> int:
-        return epochs * math.ceil(len(self.training) / batch_size)
-
 
 def choose_weights(model: samediff.LanguageModel, rank: int | None, seed: int) -> None:
     """Adapters of this rank or, without one, the weights themselves."""
     with working("Finding the layers"):
-        weights = (
-            model._tuner.adapt_linear_layers(rank, seed) if rank else model.graph.make_trainable()
-        )
+        if rank:
+            weights = model._tuner.adapt_linear_layers(rank, seed)
+        else:
+            weights = model.graph.make_trainable()
     kind = f"{counted(len(weights) // 2, 'adapter')} of rank {rank}" if rank else "all weights"
-    note(f"Training {sum(math.prod(w.dims) for w in weights):,} parameters, in {kind}")
+    note(f"Training {sum(w.value.size for w in weights):,} parameters, in {kind}")
 
 
 def print_losses(history: samediff.History) -> None:
@@ -67,11 +62,3 @@ def print_losses(history: samediff.History) -> None:
         for number, record in enumerate(history.records, 1)
     ]
     print_table([("epoch", *map(columns.get, shown)), *rows])
-
-
-def _length(example: Encoded) -> int:
-    return len(example.ids)
-
-
-def _counted(example: Encoded) -> int:
-    return int(example.counts.sum())

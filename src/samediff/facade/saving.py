@@ -15,8 +15,8 @@ from samediff.facade.training import Trainer
 from samediff.formats.files import replacing
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
-from samediff.transforms.float_copies import float_copies_in, store_codes
 from samediff.training.adapters.editing import adapters_in, merge_adapters
+from samediff.transforms.float_copies import float_copies_in, store_codes
 
 
 class Files(Part):

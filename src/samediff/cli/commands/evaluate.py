@@ -33,6 +33,9 @@ from samediff.cli.feeds import no_pictures_in
 from samediff.cli.terminal import counted, note, show, working
 from samediff.core.errors import FeedError, UnknownNameError
 from samediff.graph.variable import SDVariable
+from samediff.language.folder import ModelFolder
+from samediff.language.tuning.classifier import labelled_texts
+from samediff.language.tuning.data_files import is_text_file
 from samediff.loading import load
 from samediff.training.classifiers.batch_size import inputs_of, judged
 from samediff.training.classifiers.conventions import settled_for_scoring
@@ -59,6 +62,7 @@ def evaluate(
     threads: Threads = None,
 ) -> None:
     """Measure a classifier on labelled data."""
+    model = ModelFolder.at(model).graph_file if is_text_file(data) else model
     with working(f"Loading {model}"):
         graph = load(
             model,
@@ -69,7 +73,7 @@ def evaluate(
             threads=threads,
         )
     y = class_scores(graph, scores)
-    examples = examples_for(y, data, parsed_preprocessing(mean, std, size, is_bgr))
+    examples = examples_for(y, data, parsed_preprocessing(mean, std, size, is_bgr), model)
     examples = with_preprocessing(y, _in_classes_of(y, examples), settled_for_scoring)
     with working("Evaluating"):
         evaluation = judged(y, examples, examples.classes, batch_size)
@@ -80,10 +84,15 @@ def evaluate(
         show(evaluation.stats())
 
 
-def examples_for(scores: SDVariable, path: Path, given: Given) -> Examples:
+def examples_for(
+    scores: SDVariable, path: Path, given: Given, model: Path, max_length: int | None = None
+) -> Examples:
     """Read a data set for a model, and say what was found."""
     with working(f"Reading {path}"):
-        examples = read_examples(path, inputs_of(scores), given)
+        if is_text_file(path):
+            examples = labelled_texts(path, ModelFolder.at(model), inputs_of(scores), max_length)
+        else:
+            examples = read_examples(path, inputs_of(scores), given)
     if given and not examples.preprocessing:
         raise no_pictures_in(str(path))
     note(f"Data: {counted(len(examples), 'example')} in {counted(len(examples.classes), 'class')}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,12 +14,9 @@ import samediff
 from samediff.cli.arguments import (
     Backend,
     BackendOption,
-    BatchSize,
     Bgr,
-    DataSet,
     Deviation,
     Mean,
-    Model,
     Scores,
     Shapes,
     Size,
@@ -27,10 +26,18 @@ from samediff.cli.arguments import (
     parsed_shapes,
 )
 from samediff.cli.commands.evaluate import examples_for, with_preprocessing
-from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
+from samediff.cli.targets import MODEL_SUFFIXES, require_folder, require_target, save_model
+from samediff.cli.teaching import Lesson, choose_weights, print_losses
 from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.dtypes import working_type
 from samediff.core.errors import ArgumentError, FeedError, quoted
+from samediff.language.folder import ModelFolder
+from samediff.language.tuning.classifier import add_missing_head, labelled_records
+from samediff.language.tuning.data_files import is_text_file
+from samediff.language.tuning.saving import save_folder
+from samediff.language.tuning.tuner import DEFAULT_RANK, DEFAULT_RATE
+from samediff.training.adapters.editing import attach, initial_factors
+from samediff.training.adapters.layers import layers_in
 from samediff.training.classifiers.batch_size import (
     baked_batch_size,
     inputs_of,
@@ -48,22 +55,42 @@ from samediff.training.classifiers.head import (
     recorded_classes,
 )
 from samediff.training.classifiers.preprocessing import METADATA_KEY, recorded
-from samediff.training.layers import layers_reading
+from samediff.training.listeners.checkpoints import CHECKPOINT_SECONDS
 from samediff.training.state import TrainingState
 from samediff.training.step.data_parallel import launched_ranks
 
-_CHECKPOINT_SECONDS = 120
+_CHECKPOINT = ".checkpoint.samediff"
+_BATCH_SIZE, _TEXT_BATCH_SIZE = 32, 4
+_FULL_RATE, _CLIP_NORM = 2e-5, 1.0  # of a decoder
 _WARM_UP_SHARE = 0.1
 # A head that trains alone has nothing to forget, and far to go.
 _RATE, _HEAD_RATE, _ADAPTER_RATE = 2e-4, 5e-3, 2e-3
 
 
 def finetune(
-    model: Model,
-    data: DataSet,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT.onnx", help="The tuned model.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A model's file or, for text, its folder or hf://owner/name.",
+        ),
+    ],
+    data: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DATA",
+            help="An .npz file, a folder with one of images per class, or .txt, .jsonl or .csv.",
+        ),
+    ],
+    out: Annotated[
+        Path,
+        typer.Option("--out", "-o", metavar="OUT", help="The tuned file or, for text, folder."),
+    ],
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 5,
-    batch_size: BatchSize = 32,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"By default {_BATCH_SIZE}; {_TEXT_BATCH_SIZE} for a decoder."),
+    ] = None,
     learning_rate: Annotated[
         float | None,
         typer.Option(
@@ -71,11 +98,12 @@ def finetune(
             "--lr",
             min=0,
             help=f"AdamW's peak rate: by default {_RATE:g}; {_HEAD_RATE:g} with --head-only; "
-            f"{_ADAPTER_RATE:g} with --lora.",
+            f"{_ADAPTER_RATE:g} with --lora. For a decoder {DEFAULT_RATE:g}; "
+            f"{_FULL_RATE:g} with --full.",
         ),
     ] = None,
     validation: Annotated[
-        float, typer.Option(min=0, max=0.9, help="The share of each class that is held out.")
+        float, typer.Option(min=0, max=0.9, help="The share of the data that is held out.")
     ] = 0.2,
     scores: Scores = None,
     head: Annotated[
@@ -84,7 +112,17 @@ def finetune(
     head_only: Annotated[bool, typer.Option("--head-only", help="Freeze all the rest.")] = False,
     lora: Annotated[
         int | None,
-        typer.Option(min=1, metavar="RANK", help="Tune the rest through low-rank adapters."),
+        typer.Option(
+            min=1,
+            metavar="RANK",
+            help=f"Tune through low-rank adapters. For text, by default of rank {DEFAULT_RANK}.",
+        ),
+    ] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="For text, tune the weights themselves.")
+    ] = False,
+    max_length: Annotated[
+        int | None, typer.Option(min=2, metavar="TOKENS", help="Cut longer texts to this.")
     ] = None,
     batch_statistics: Annotated[
         bool, typer.Option("--batch-statistics", help="Let batch norms follow the new data.")
@@ -111,15 +149,56 @@ def finetune(
     backend: BackendOption = Backend.compiled,
     threads: Threads = None,
 ) -> None:
-    """Tune a classifier to the classes in a data set."""
+    """Tune a classifier to the classes in a data set, or a language model to texts and chats."""
     # First, so that the others notice if this one fails.
     ranks = launched_ranks("pass --no-data-parallel") if data_parallel else None
-    require_target(out, MODEL_SUFFIXES, [model, data])
-    checkpoint = out.with_suffix(".checkpoint.samediff")
+    is_text = is_text_file(data)
+    folder = ModelFolder.at(source) if is_text else None
+    model = folder.graph_file if folder else Path(source)
+    is_decoder = is_text and labelled_records(data) is None
+    if folder and (is_decoder or out.suffix.lower() not in MODEL_SUFFIXES):
+        checkpoint = require_folder(out, folder.root).with_suffix(f"{out.suffix}{_CHECKPOINT}")
+    else:
+        require_target(out, MODEL_SUFFIXES, [model, data])
+        checkpoint = out.with_suffix(_CHECKPOINT)
     require_target(checkpoint, (), [model, data])
     require_target(curves, (".png",), [model, data])
-    if head_only and lora:
-        raise ArgumentError("--head-only leaves nothing for --lora to tune. Choose one.")
+    ways = {"--head-only": head_only, "--lora": lora, "--full": full}
+    if len(chosen := [flag for flag, is_given in ways.items() if is_given]) > 1:
+        raise ArgumentError(f"{chosen[0]} leaves nothing for {chosen[1]} to decide. Choose one.")
+    lora = DEFAULT_RANK if is_text and not chosen else lora
+    listeners: list[samediff.Listener] = [samediff.TensorBoardListener(logs)] if logs else []
+    if max_length and not is_text:
+        raise ArgumentError(f"--max-length is for text, which {data} is not. Leave it out.")
+    if is_decoder:
+        others = {"--scores": scores, "--head": head, "--head-only": head_only, "--shape": shapes}
+        others |= {"--mean": mean, "--std": std, "--size": size, "--bgr": is_bgr}
+        others["--batch-statistics"] = batch_statistics
+        for flag in (flag for flag, value in others.items() if value):
+            raise ArgumentError(f"{flag} is for classifiers, and {data} has no labels.")
+        with working(f"Loading {source}"):
+            pupil = samediff.LanguageModel(model, threads=threads, backend=backend.value)
+        lesson = Lesson.read(pupil, data, max_length, validation, seed)
+        choose_weights(pupil, lora, seed)
+        batch_size = batch_size or _TEXT_BATCH_SIZE
+        peak = (DEFAULT_RATE if lora else _FULL_RATE) if learning_rate is None else learning_rate
+        config = samediff.TrainingConfig(
+            updater=_updater(peak, epochs * math.ceil(len(lesson.training) / batch_size)),
+            clip_norm=_CLIP_NORM,
+            data_parallel=data_parallel,
+        )
+        if resume and not checkpoint.exists():
+            note(f"There is no {checkpoint} yet, so training starts from the beginning")
+        with _advising_to_resume(checkpoint):
+            run = {"epochs": epochs, "batch_size": batch_size, "seed": seed, "resume": resume}
+            history = pupil._tuner.fit(*lesson, config, checkpoint, listeners, **run)
+        if not (ranks and ranks.rank):
+            with working(f"Writing {out}"):
+                pupil.save(out)
+            _finish(out, checkpoint, history, curves)
+            print_losses(history)
+        return
+    batch_size = batch_size or _BATCH_SIZE
     with working(f"Loading {model}"):
         graph = samediff.load(
             model,
@@ -130,8 +209,10 @@ def finetune(
             threads=threads,
         )
     graph.training_state = TrainingState()  # the schedule starts at 0, whatever the model has seen
+    has_new_head = is_text and not scores and add_missing_head(graph)
     name = class_scores(graph, scores).name
-    examples = examples_for(graph[name], data, parsed_preprocessing(mean, std, size, is_bgr))
+    given = parsed_preprocessing(mean, std, size, is_bgr)
+    examples = examples_for(graph[name], data, given, model, max_length)
     if len(examples.classes) < 2:
         raise FeedError(f"{data} has only the class {quoted(examples.classes)}. Give two or more.")
     examples = with_preprocessing(graph[name], examples, settled_for_tuning)
@@ -140,18 +221,17 @@ def finetune(
 
     graph, baked, is_freed = _unbaked(graph, name, examples)
     logits = logits_behind(graph[name])
-    _choose_weights(graph, _fitted_head(logits, head, examples, seed), head_only, lora)
+    _choose_weights(
+        graph, _fitted_head(logits, head, examples, seed, has_new_head), head_only, lora
+    )
     accumulation = math.ceil(batch_size / baked) if baked else 1
     updates = epochs * math.ceil(len(training) / (baked or batch_size) / accumulation)
     default_rate = _HEAD_RATE if head_only else _ADAPTER_RATE if lora else _RATE
-    rate = samediff.CosineSchedule(
-        default_rate if learning_rate is None else learning_rate, updates
-    )
     labels = graph.placeholder(graph.unused_name("labels"), (None,), "int64")
     rows = logits.reshape(-1, len(examples.classes)).cast_to(working_type(logits.dtype))
     config = graph.training_config = samediff.TrainingConfig(
         graph.loss.sparse_softmax_cross_entropy(rows, labels).mean(),
-        samediff.AdamW(samediff.RampSchedule(rate, math.ceil(_WARM_UP_SHARE * updates))),
+        _updater(default_rate if learning_rate is None else learning_rate, updates),
         accumulation=accumulation,
         batch_statistics=batch_statistics,
         data_parallel=data_parallel,
@@ -161,7 +241,7 @@ def finetune(
     with working("Evaluating"):
         before = judged(logits, judged_on, examples.classes, batch_size).metrics()
     checkpoints = samediff.CheckpointListener(
-        checkpoint, every_epochs=1, every_seconds=_CHECKPOINT_SECONDS
+        checkpoint, every_epochs=1, every_seconds=CHECKPOINT_SECONDS, trained_only=bool(lora)
     )
     if resume:
         _resume(graph, checkpoints)
@@ -171,7 +251,7 @@ def finetune(
         part = part.padded(baked or 1)
         return {**part.inputs, labels: part.labels}
 
-    try:
+    with _advising_to_resume(checkpoint):
         history = graph.fit(
             feeds(training),
             epochs,
@@ -179,25 +259,43 @@ def finetune(
             seed=seed,
             validation=feeds(held_out) if held_out else None,
             evaluations=samediff.Evaluation(output=rows, labels=labels),
-            listeners=[checkpoints, *([samediff.TensorBoardListener(logs)] if logs else [])],
+            listeners=[checkpoints, *listeners],
             resume=resume,
         )
-    except KeyboardInterrupt:
-        if checkpoints.latest:
-            note(f"Stopped. To go on from {checkpoints.path}, repeat the command with --resume.")
-        raise
     if ranks and ranks.rank:
         return
-    save_model(graph, out, has_new_shapes=bool(is_freed or shapes))
-    note(f"Wrote {out}")
-    checkpoint.expanduser().unlink(missing_ok=True)
-    if curves:
-        history.save_picture(curves)
+    if folder and out.suffix.lower() not in MODEL_SUFFIXES:
+        save_folder(graph, folder, out, keep_signature=not (is_freed or shapes))
+    else:
+        save_model(graph, out, has_new_shapes=bool(is_freed or shapes))
+    _finish(out, checkpoint, history, curves)
     with working("Evaluating"):
         after = judged(logits, judged_on, examples.classes, batch_size).metrics()
     show(f"On {counted(len(judged_on), 'held-out example' if held_out else 'training example')}:")
     table = [(metric, f"{before[metric]:.4f}", f"{after[metric]:.4f}") for metric in after]
     print_table([("", "before", "after"), *table])
+
+
+def _updater(peak: float, updates: int) -> samediff.AdamW:
+    decay = samediff.CosineSchedule(peak, updates)
+    return samediff.AdamW(samediff.RampSchedule(decay, math.ceil(_WARM_UP_SHARE * updates)))
+
+
+@contextmanager
+def _advising_to_resume(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if checkpoint.expanduser().exists():
+            note(f"Stopped. To go on from {checkpoint}, repeat the command with --resume.")
+        raise
+
+
+def _finish(out: Path, checkpoint: Path, history: samediff.History, curves: Path | None) -> None:
+    note(f"Wrote {out}")
+    checkpoint.expanduser().unlink(missing_ok=True)
+    if curves:
+        history.save_picture(curves)
 
 
 def _unbaked(
@@ -214,11 +312,14 @@ def _unbaked(
 
 
 def _fitted_head(
-    logits: samediff.SDVariable, name: str | None, examples: Examples, seed: int
+    logits: samediff.SDVariable, name: str | None, examples: Examples, seed: int, is_new: bool
 ) -> Head:
     graph, head, count = logits.graph, Head(logits, name), class_count(logits)
     wanted = len(examples.classes)
-    if count == wanted and recorded_classes(graph) in (None, examples.classes):
+    if is_new:
+        head.reset(wanted, seed)
+        note(f"Head: {head.weight.name!r} is added to the mean of the hidden states")
+    elif count == wanted and recorded_classes(graph) in (None, examples.classes):
         note(f"Head: {head.weight.name!r} is kept, with its {count} classes")
     else:
         head.reset(wanted, seed)
@@ -230,13 +331,14 @@ def _fitted_head(
 
 
 def _choose_weights(graph: samediff.SameDiff, head: Head, alone: bool, rank: int | None) -> None:
-    weights = graph.make_trainable()
-    graph.convert_to_variables(head.weights)
     if alone or rank:
-        graph.convert_to_constants([w for w in weights if w not in head.weights])
+        graph.convert_to_constants([x for x in graph.variables if x.weight])
+    else:
+        graph.make_trainable()
+    graph.convert_to_variables(head.weights)
     if rank:
-        rest = [w.name for w in weights if w.ndim > 1 and w not in head.weights]
-        graph.add_lora([name for name in rest if layers_reading(graph[name])], rank)
+        layers = [x for x in layers_in(graph) if x.is_free and x.weight not in head.weights]
+        attach(graph, initial_factors(layers, rank, None, seed=0))
 
 
 def _resume(graph: samediff.SameDiff, checkpoints: samediff.CheckpointListener) -> None:

@@ -66,12 +66,12 @@ def labelled_texts(
     return Examples({k: Rows(x, rows, None) for k, x in columns.items()}, labels, classes)
 
 
-def add_missing_head(graph: Graph) -> str | None:
-    """The name of new class scores, from the mean of the hidden states, if the model has none."""
+def add_missing_head(graph: Graph) -> bool:
+    """Whether the model had no class scores, and now gives some from its mean hidden state."""
     outputs = {y.name: y for y in graph.outputs}
     states = next((outputs[name] for name in _HIDDEN_STATES if name in outputs), None)
     if states is None or class_count(outputs.get("logits", states)):
-        return None
+        return False
     weights = graph["attention_mask" if "attention_mask" in graph else "input_ids"]
     weights = (weights > 0).cast_to(FLOAT32).expand_dims(-1)
     mean = (states.cast_to(FLOAT32) * weights).sum(1) / weights.sum(1)
@@ -79,7 +79,7 @@ def add_missing_head(graph: Graph) -> str | None:
     w = graph.var(graph.unused_name("classifier.weight"), shape=(mean.fixed_dim(1), 2))
     bias = graph.var(graph.unused_name("classifier.bias"), shape=2)
     graph.outputs = [(mean @ w + bias).rename(graph.unused_name("logits"))]
-    return graph.outputs[0].name
+    return True
 
 
 def _numbered(records: Records, path: Path) -> tuple[np.ndarray, list[str]]:

@@ -16,13 +16,17 @@ Records: TypeAlias = list[tuple[int, dict[str, Any]]]
 
 PLAIN_SUFFIXES = ".txt", ".text", ".md"
 _TABLE_SUFFIXES = ".csv", ".tsv"
-TEXT_SUFFIXES = (*PLAIN_SUFFIXES, *_TABLE_SUFFIXES, ".jsonl", ".ndjson", ".json")
+_SUFFIXES = (*PLAIN_SUFFIXES, *_TABLE_SUFFIXES, ".jsonl", ".ndjson", ".json")
 
 # The first of these that a record has all of.
 _LAYOUTS = ("messages",), ("prompt", "completion"), ("text", "label"), ("text",)
 _WANTED = "'text', or 'prompt' and 'completion', or 'messages', or 'text' and 'label'"
 _DELIMITERS = ",;\t|"
 _LONGEST_CELL = 2**31 - 1
+
+
+def is_text_file(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
 
 
 def read_text(path: Path) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
-from pathlib import Path
 
 from samediff.core.errors import ArgumentError, FileError
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import made_folder, replacing
 from samediff.language.folder import ModelFolder
+from samediff.training.classifiers.head import recorded_classes
 
 # By name, since a model may lie among files that are nobody else's business.
 _COMPANIONS = (
@@ -19,8 +20,9 @@ _COMPANIONS = (
 )
 
 
-def save_folder(graph: SameDiff, source: ModelFolder, path: str | os.PathLike[str]) -> Path:
-    """Returns the graph's file."""
+def save_folder(
+    graph: SameDiff, source: ModelFolder, path: str | os.PathLike[str], keep_signature: bool = True
+) -> None:
     if str(path).lower().endswith((".onnx", ".samediff")):
         raise ArgumentError(
             "name a folder, for the tokenizer too. For the file alone, use graph.save.",
@@ -29,13 +31,16 @@ def save_folder(graph: SameDiff, source: ModelFolder, path: str | os.PathLike[st
     root = made_folder(path)
     file = root / source.graph_file.relative_to(source.root).with_suffix(".onnx")
     made_folder(file.parent)
-    graph.save(file)
+    graph.save(file, keep_signature=keep_signature)
     for name in _COMPANIONS:
         if (original := source.root / name).is_file():
             try:
                 content = original.read_bytes()
             except OSError as error:
                 raise FileError(f"it cannot be read: {error.strerror}.", str(original)) from None
+            if name == "config.json" and (classes := recorded_classes(graph)):
+                labels = {"id2label": dict(enumerate(classes))}
+                numbers = {"label2id": {label: i for i, label in enumerate(classes)}}
+                content = json.dumps(source.settings(name) | labels | numbers, indent=2).encode()
             with replacing(root / name) as copy:
                 copy.write(content)
-    return file

@@ -16,7 +16,7 @@ from samediff.language.tuning.examples import Encoded, Padded
 from samediff.language.tuning.loss import COUNTS, IDS, LOSS, build_loss
 from samediff.loading import load
 from samediff.training.adapters.editing import attach, initial_factors
-from samediff.training.adapters.layers import Layer, layers_in
+from samediff.training.adapters.layers import layers_in
 from samediff.training.config import TrainingConfig
 from samediff.training.history import History
 from samediff.training.listeners.base import Listener
@@ -34,7 +34,7 @@ class Tuner:
         """All but the head, as PEFT's "all-linear" is, and with its usual alpha."""
         logits = self._graph[self._signature.logits]
         needed, vocabulary = set(sources_of([logits])), (logits.shape or [None])[-1]
-        layers = [x for x in layers_in(self._graph) if x.weight in needed and _is_free(x)]
+        layers = [x for x in layers_in(self._graph) if x.weight in needed and x.is_free]
         heads = [x for x in layers if x.shape[not x.has_outputs_first] == vocabulary]
         if not (layers := [x for x in layers if x not in heads[-1:]] or layers):
             raise ArgumentError("the model has no linear layer that can take an adapter.")
@@ -75,11 +75,6 @@ class Tuner:
             trainee.training_state = graph.training_state
             built = self._built = graph.version, trainee
         return built[1]
-
-
-def _is_free(layer: Layer) -> bool:
-    """Neither adapted, nor the factor of an adapter that was saved beside a quantised weight."""
-    return layer.adapter is None and ".lora_" not in layer.weight.name
 
 
 def _columns(examples: Sequence[Encoded]) -> dict[str, Padded]:

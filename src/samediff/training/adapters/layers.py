@@ -43,6 +43,11 @@ class Layer:
     # The node of its adapter, if it has one. That may lie in a copy of a branch.
     adapter: Node | None = None
 
+    @property
+    def is_free(self) -> bool:
+        """Neither adapted, nor a factor of an adapter that was saved beside a quantised weight."""
+        return self.adapter is None and ".lora_" not in self.weight.name
+
 
 @dataclass(frozen=True)
 class QuantizedUse:
