@@ -108,8 +108,12 @@ def _can_join(
     group = groups[use.root]
     if group.size >= _MOST_OPS or level(node) < level(use.root):
         return False
-    if _makes_codes(node) and (group.anchor or group.has_reductions or group.row_reductions):
-        return False  # better the codes in memory than the sums of another anchor
+    is_one_to_one = all(primitive_of(view.op).is_bijective for view, _ in use.path)
+    takes_anchor = is_one_to_one and not (
+        group.anchor or group.has_reductions or group.row_reductions
+    )
+    if _makes_codes(node) and not takes_anchor:
+        return False  # better the codes in memory than the sums that they are made from
     if pattern in (Pattern.ELEMENTWISE, Pattern.GATHER):
         return use.frequency == "once" or pattern is Pattern.ELEMENTWISE
     if group.anchor is not None or pattern_of(use.root) is Pattern.COMMIT:
@@ -128,12 +132,7 @@ def _can_join(
     if pattern is Pattern.REDUCTION:
         around = sum(pattern_of(outer) is Pattern.REDUCTION for outer, _ in use.path)
         return not group.row_reductions and around < _MOST_NESTED_REDUCTIONS
-    is_one_to_one = all(primitive_of(view.op).is_bijective for view, _ in use.path)
-    return (
-        pattern is Pattern.ANCHOR
-        and is_one_to_one
-        and not (group.has_reductions or group.row_reductions)
-    )
+    return pattern is Pattern.ANCHOR and takes_anchor
 
 
 def _makes_codes(node: Node) -> bool:

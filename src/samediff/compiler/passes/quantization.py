@@ -26,9 +26,10 @@ from samediff.ops.nn.quantization import (
 )
 from samediff.ops.primitives.arithmetic import maximum, minimum
 from samediff.ops.primitives.contraction import MatMul
+from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import Bitcast, Cast, where
-from samediff.ops.primitives.shapes import Permute, Reshape
-from samediff.ops.primitives.slicing import Slice
+from samediff.ops.primitives.shapes import BroadcastTo, Permute, Reshape
+from samediff.ops.primitives.slicing import Concat, Slice
 from samediff.transforms.rewriting import Replacement, composite_behind, rewrite
 from samediff.transforms.simplify import uniform_value
 
@@ -57,7 +58,10 @@ def _coded(x: SDVariable) -> _Coded | None:
             return _Coded(codes, scale.reshape(()), zero.reshape(()), None)
         return _Coded(codes, scale, zero, op.axis % codes.ndim)
     match x.producer:
-        case Node(op=Permute() | Reshape() | Slice() as view, inputs=[source, *others]):
+        case Node(
+            op=Permute() | Reshape() | Slice() | BroadcastTo() | Gather() as view,
+            inputs=[source, *others],
+        ):
             if (found := _coded(source)) is None:
                 return None
             if isinstance(view, Permute) and found.axis is not None:
@@ -136,6 +140,9 @@ def quantize_quickly(op: Quantize, *inputs: SDVariable) -> Replacement:
     found = _coded(x)
     if found and not op.limits and _are_same(found.scale, scale) and _are_same(found.zero, zero):
         return found.codes
+    match x.producer:
+        case Node(op=Concat() as join, inputs=parts):
+            return join(*(op(part, scale, zero) for part in parts))
     steps: Replacement = None
     if (node := composite_behind(x, Convolution)) is not None:
         steps = convolve_codes.function(node.op, *node.inputs, unit=scale)
