@@ -160,3 +160,16 @@ def test_the_plan_gives_an_integer_kernel_its_share_of_the_integer_limit():
     graph, x = samediff.SameDiff(threads=1), codes((64, 64), "uint8")
     IntegerMatMul()(graph.placeholder("x", x.shape, "uint8"), codes((64, 64), "int8"))
     assert re.search(r"% +\d+% +integer .*G on 8-bit codes", repr(graph.explain({"x": x})), re.S)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_quantised_activation_is_looked_up(dtype, level):
+    graph, x = samediff.SameDiff(), codes((3, 500), dtype)
+    scale, zero = np.float32(2**-5), np.array(np.iinfo(dtype).min + 100, dtype)
+    real = Dequantize()(graph.placeholder("x", x.shape, dtype), scale, zero)
+    gate = Dequantize()(Quantize(dtype)(graph.nn.tanh(real), scale, zero), scale, zero)
+    y = Quantize(dtype)(real * gate, scale, zero)
+    steps = x.astype(int) - zero
+    expected = np.rint(steps * np.rint(np.tanh(steps / 32) * 32) / 32) + zero
+    np.testing.assert_array_equal(y.eval({"x": x}), expected.clip(max=np.iinfo(dtype).max))
+    assert [step.ops[0] for step in graph.explain({"x": x}, [y]).kernels] == ["gather"]

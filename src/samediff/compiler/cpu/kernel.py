@@ -19,6 +19,10 @@ from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64, DataType
 from samediff.core.sizes import Atom, Size, Symbol, ceildiv, symbols_in
 
+# A core's prefetcher follows strides far beyond their end. Were the next thread's scratch there, it
+# would take that from the other core again and again, and two threads would be no quicker than one.
+_SCRATCH_GAP = 65536
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -80,7 +84,10 @@ class KernelWriter(CheckedBuilder):
 
     def scratch(self, dtype: DataType, count: Size) -> Pointer:
         """Room that this thread has to itself. It starts on a cache line."""
-        buffer = Buffer.row_major(dtype, (THREADS.size, stride := ceildiv(count, 64) * 64))
+        buffer = Buffer.row_major(
+            dtype,
+            (THREADS.size, stride := ceildiv(count, 64) * 64 + _SCRATCH_GAP // dtype.itemsize),
+        )
         return self._within(buffer, self.thread * self.size(stride), count * dtype.itemsize)
 
     def array(self, dtype: DataType, count: int) -> Pointer:

@@ -354,9 +354,9 @@ class Pointer:
         pointers = mangled(POINTER, address.lanes)
         return f"llvm.masked.{access}.{mangled(self.dtype, lanes)}.{pointers}"
 
-    def prefetch(self, level: int = 2) -> None:
+    def prefetch(self, level: int = 2, to_write: bool = False) -> None:
         """Ask for this cache line in the cache of that level. Any address is harmless."""
-        options = [self.k.constant(option, INT32) for option in (0, 4 - level, 1)]
+        options = [self.k.constant(option, INT32) for option in (to_write, 4 - level, 1)]
         self.k.call("llvm.prefetch.p0", [self.address, *options])
 
     def atomic_load(self) -> Value:

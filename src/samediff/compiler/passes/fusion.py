@@ -112,7 +112,7 @@ def _can_join(
     takes_anchor = is_one_to_one and not (
         group.anchor or group.has_reductions or group.row_reductions
     )
-    if _makes_codes(node) and not takes_anchor:
+    if not takes_anchor and _requantises(node):
         return False  # better the codes in memory than the sums that they are made from
     if pattern in (Pattern.ELEMENTWISE, Pattern.GATHER):
         return use.frequency == "once" or pattern is Pattern.ELEMENTWISE
@@ -135,9 +135,19 @@ def _can_join(
     return pattern is Pattern.ANCHOR and takes_anchor
 
 
-def _makes_codes(node: Node) -> bool:
+def _requantises(node: Node) -> bool:
+    """Whether it makes 8-bit codes of what an anchor gives."""
     dtype = node.outputs[0].dtype
-    return isinstance(node.op, Cast) and dtype.kind in "iu" and dtype.itemsize == 1
+    if not (isinstance(node.op, Cast) and dtype.kind in "iu" and dtype.itemsize == 1):
+        return False
+    pending, seen = [node], {node}
+    while pending and len(seen) < _MOST_OPS:
+        for source in {x.producer for x in pending.pop().inputs if x.producer} - seen:
+            if (row := primitive_of(source.op)).pattern is Pattern.ANCHOR:
+                return True
+            seen.add(source)
+            pending += [source] * (row.pattern is Pattern.ELEMENTWISE or row.is_bijective)
+    return False
 
 
 def _is_standardising(node: Node | None, steps: int = 2) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from samediff.compiler.ir.ops import MultiplyAdd, WholeToInt
+from samediff.compiler.passes.lookup_tables import tabulated
 from samediff.core.dtypes import FLOAT32, INT32, UINT8, DataType
 from samediff.core.sizes import Size, bounds, product
 from samediff.core.types import ABSENT
@@ -151,7 +152,7 @@ def quantize_quickly(op: Quantize, *inputs: SDVariable) -> Replacement:
     bits = Bitcast(INT32)(where(steps > -(2.0**21), steps, -(2.0**21)) + _ROUNDER)
     codes = bits - (int(_ROUNDER.view(INT32)) - zero.cast_to(INT32))
     low, high = map(int, op.ends)
-    return minimum(maximum(codes, low), high).cast_to(op.dtype)
+    return tabulated(minimum(maximum(codes, low), high).cast_to(op.dtype))
 
 
 @rewrite(Cast)

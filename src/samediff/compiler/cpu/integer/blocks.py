@@ -120,15 +120,15 @@ def multiply_block(micro: MicroTile) -> Function:
     share = k.index(nr * INT32.itemsize) // tiles + 1
     with k.loop(x.panels) as panel:
         b, columns = x.b + panel * x.steps * nr, x.columns + panel * (2 * nr)
+        zeros = [(columns + j).load(lanes) + kernel.b_offset for j in starts]
+        firsts = [((columns + nr + j).load(lanes) + offsets) * -a_zero for j in starts]
         with micro_rows(micro, x.rows) as part:
             ahead = (b + x.steps * nr).of(BYTE) + part.number * share * x.steps
             ahead = ahead.pinned()
             for height in range(micro.mr, 0, -1):
                 with k.when(part.height.eq(height)):
                     accumulators = Accumulators(k, micro, height, micro.vectors)
-                    for j, totals in zip(starts, zip(*accumulators.totals)):
-                        zero = (columns + j).load(lanes) + kernel.b_offset
-                        start = ((columns + nr + j).load(lanes) + offsets) * -a_zero
+                    for zero, start, totals in zip(zeros, firsts, zip(*accumulators.totals)):
                         for r, total in enumerate(totals):
                             total.value = start - zero * (x.row_sums + part.top)[r]
                     rows = [(x.a + (part.top + r) * x.pitch).pinned() for r in range(height)]

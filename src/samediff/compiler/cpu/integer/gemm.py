@@ -16,7 +16,7 @@ from samediff.compiler.cpu.gemm.spec import GemmSpec
 from samediff.compiler.cpu.integer.blocks import ENTRY_FIELDS, Block, multiply_block, scan_rows
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.loops.axes import Axis, coordinates, merged, overlapping_vectors, vectors
-from samediff.compiler.cpu.loops.epilogue import is_short, run_epilogue
+from samediff.compiler.cpu.loops.epilogue import is_short, prefetch, run_epilogue
 from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import THREADS, evenly_shared
 from samediff.compiler.ir.expressions import Expr, Load, extent
@@ -93,11 +93,11 @@ class _Writer:
             left, right = (n * size(self.units) // size(self.shares) for n in (share, share + 1))
             right = (right * self.unit).min(size(extent(c.column)))
             with k.when(top < end):
-                entry_count = self._pack(scope, top, end - top)
+                entry_count = self._pack(scope, top, end - top, left * self.unit)
                 with k.loop(left * self.unit, right, self.group) as start:
                     stop = (start + self.group).min(right)
                     self._multiply(scope, end - top, entry_count, start, stop)
-                    self._finish(scope, top, end - top, start, stop)
+                    self._finish(scope, top, end - top, start, stop, right)
         return k.kernel(c, c.entries * self.shares * self.blocks)
 
     def _coordinates(self, position: Value, axes: Sequence[Axis]) -> dict[Symbol, Value]:
@@ -107,11 +107,12 @@ class _Writer:
         both = (self.k.address_of(function(micro)) for micro in (self.c.centred, self.c.micro))
         return self.is_centred.select(*both)
 
-    def _pack(self, scope: Scope, top: Value, rows: Value) -> Value:
+    def _pack(self, scope: Scope, top: Value, rows: Value, left: Value) -> Value:
         """Copies rows of A, as the micro-kernel's type of code. It gives the number of entries."""
         c, k, size, lanes = self.c, self.k, self.k.size, 4 * self.c.micro.lanes
         (*segments, run), row_axes = c.term_axes(), merged(c.rows, [c.row_start])
         with k.loop(rows) as row, ExitStack() as loops:
+            self._fetch_results(scope, top + row, left)
             bindings = {**scope.bindings, **self._coordinates(top + row, row_axes)}
             source = k.pointer(c.a.buffer) + size(c.row_start, bindings)
             target = (self.a + row * size(self.pitch)).of(c.a.dtype)
@@ -134,6 +135,13 @@ class _Writer:
         with k.loop(rows) as row:
             self.row_sums[row] -= (self.a_zero * size(c.k_size)).convert(INT32)
         return entry_count
+
+    def _fetch_results(self, scope: Scope, row: Value, left: Value) -> None:
+        """Ask for a group's memory ahead of its epilogue: another core may still hold it."""
+        c = self.c
+        streams = c.epilogue.streams(c.rows, c.column)
+        place = self._coordinates(row, merged(c.rows, [x.offset for x in streams]))
+        prefetch(scope.inside(place | {c.column: left}), streams, self.group)
 
     def _multiply(
         self, scope: Scope, rows: Value, entry_count: Value, start: Value, stop: Value
@@ -161,11 +169,15 @@ class _Writer:
         )
         k.call(self._chosen(multiply_block), block)
 
-    def _finish(self, scope: Scope, top: Value, rows: Value, start: Value, stop: Value) -> None:
+    def _finish(
+        self, scope: Scope, top: Value, rows: Value, start: Value, stop: Value, right: Value
+    ) -> None:
         c, k, total = self.c, self.k, extent(self.c.column)
         row_axes = merged(c.rows, index_expressions([c.epilogue.statement]))
         widths = self.widths[0 if is_short(c.epilogue, 2) else 1 :]
         with k.loop(rows) as row:
+            with k.when(stop < right):
+                self._fetch_results(scope, top + row, stop)
             line = scope.inside(self._coordinates(top + row, row_axes))
             line.hoist([c.epilogue.statement], [c.column])
             results = self.results + (row * self.group - start)

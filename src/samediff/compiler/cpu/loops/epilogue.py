@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from samediff.compiler.cpu.loops.axes import Axis, vectors
 from samediff.compiler.cpu.loops.scope import Scope
-from samediff.compiler.ir.expressions import Apply, Load, cost_of, extent, walk
+from samediff.compiler.ir.expressions import Apply, Load, Store, cost_of, extent, walk
 from samediff.compiler.ir.specs import Epilogue
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import Pointer, Value
@@ -45,4 +45,4 @@ def prefetch(scope: Scope, streams: Sequence[Load], columns: int) -> None:
     for x in streams:
         start = scope.k.pointer(x.buffer) + scope.k.size(x.offset, scope.bindings)
         for line in range(0, columns, CACHE_LINE // start.dtype.itemsize):
-            (start + line).prefetch(level=1)
+            (start + line).prefetch(level=1, to_write=isinstance(x, Store))
