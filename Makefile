@@ -19,7 +19,7 @@ lint: .venv/.lint
 docs: .venv/.docs
 	$(BIN)/mkdocs build
 
-# For example: make bench ARGS='train/mlp infer --rounds 1'
+# For example: make bench ARGS='infer train/mlp --rounds 1'
 bench: .venv/.bench
 	$(BIN)/pip uninstall --quiet --quiet --yes openvino-telemetry
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -34,13 +34,13 @@ nav:
       - training.md
       - ops.md
       - layers.md
-      - The founding ops:
-          - Overview: founding/index.md
-          - founding/im2col.md
-          - founding/size-at.md
-          - founding/pooling.md
-          - founding/lrn.md
-          - founding/upsampling3d.md
+      - Five ops in pictures:
+          - Overview: illustrated/index.md
+          - illustrated/im2col.md
+          - illustrated/size-at.md
+          - illustrated/pooling.md
+          - illustrated/lrn.md
+          - illustrated/upsampling3d.md
       - op-table.md
   - Files:
       - onnx.md

@@ -1,83 +1,102 @@
-"""Times samediff beside its peers, which take turns, and prints a Markdown table."""
+"""Times samediff beside its peers, and prints the tables of docs/performance.md."""
 
 import argparse
 import platform
+import re
 import sys
-import tempfile
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import THREADS
-from benchmarks.measuring import apart, bytes_per_second, linux_fact, measure, print_row
-from benchmarks.workloads import WORKLOADS
+from benchmarks.measuring import linux_fact
+from benchmarks.racing import ENGINES, ROOT, prepared
+from benchmarks.tables import tables
 
-PEERS = ["onnxruntime", "openvino", "torch"]
-ENGINES = ["samediff", *PEERS, "torch.compile"]
-LEGEND = """
-Each time is the median of the quietest round, with the process's peak memory. Speed is the best
-peer's time over samediff's. Bandwidth is samediff's share of the rate of a plain copy, counting
-each input and output once. The backward rows include the forward pass."""
+PAGE = ROOT / "docs/performance.md"
 
 
-def race(name, rounds, left_out):
-    """The row of one workload. PyTorch goes first, since its answers are the standard."""
-    workload, expected = WORKLOADS[name], None
-    found = {engine: [] for engine in workload.engines if engine not in left_out}
-    with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "model.onnx"))
-        apart(workload.prepare, path)
-        for engine in list(found) * rounds:
-            answers, figures = apart(measure, workload, engine, path)
-            expected = expected or answers
-            try:
-                workload.check(answers, expected)
-            except AssertionError as error:
-                sys.exit(f"{name}: {engine} disagrees with PyTorch: {error}.")
-            found[engine].append(figures)
-    best = {engine: min(figures) for engine, figures in found.items()}
-    ours = best["samediff"].seconds
-    peer = min(figures.seconds for engine, figures in best.items() if engine != "samediff")
-    moved = workload.least_bytes(expected)
-    share = f"{moved / ours / apart(bytes_per_second):.0%}" if moved else ""
-    return [name, *(cell(best.get(engine)) for engine in ENGINES), f"{peer / ours:.2f}x", share]
-
-
-def cell(figures):
-    if figures is None:
-        return ""
-    memory = f", {figures.megabytes:.0f} MB" if figures.megabytes else ""
-    return f"{figures.seconds * 1e3:.4g} ms{memory}"
-
-
-def main():
+def parser():
     parser = argparse.ArgumentParser(
-        "python -m benchmarks", description=__doc__, epilog=f"Workloads: {', '.join(WORKLOADS)}."
+        "python -m benchmarks", description=__doc__, epilog=f"Tables: {', '.join(tables([]))}."
     )
-    parser.add_argument("names", nargs="*", help="such as train/mlp, train or mlp; by default all")
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each engine")
-    parser.add_argument(
+    add = parser.add_argument
+    add("names", nargs="*", help="such as train, mlp or train/mlp; by default all")
+    add("--rounds", type=int, default=3, help="turns for each engine")
+    add(
         "--without",
         action="append",
         default=[],
-        choices=["onnxruntime", "openvino", "torch.compile"],
+        choices=[engine for engine in ENGINES if engine != "samediff"],
         help="a peer to leave out; torch.compile needs a C++ compiler",
     )
-    options, chosen = parser.parse_args(), []
-    if options.rounds < 1:
-        parser.error(f"--rounds cannot be {options.rounds}. Use 1 or more.")
-    for word in options.names or WORKLOADS:
-        if not (matches := [name for name in WORKLOADS if f"/{word}/" in f"/{name}/"]):
-            parser.error(f"no workload is called {word!r}. There are {', '.join(WORKLOADS)}.")
-        chosen += matches
+    add(
+        "--smollm",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FOLDER",
+        help="an ONNX export of SmolLM2-135M-Instruct, for generate and lora; may be repeated",
+    )
+    add("--prepare", action="store_true", help="only fetch and write the models")
+    add("--write", action="store_true", help="put the tables into docs/performance.md")
+    return parser
 
-    cpu = linux_fact("cpuinfo", r"model name\s*: (.*)") or platform.processor()
-    versions = (f"{name} {version(name)}" for name in PEERS if name not in options.without)
-    print(f"{cpu or platform.machine()}, {THREADS} threads, float32; {', '.join(versions)}.\n")
-    print_row(["Work", *ENGINES, "Speed", "Bandwidth"])
-    print_row(["---", *["---:"] * (len(ENGINES) + 2)])
-    for name in dict.fromkeys(chosen):
-        print_row(race(name, options.rounds, options.without))
-    print(LEGEND)
+
+def chosen(everything, words):
+    """For each table that the words name, the names of its chosen workloads."""
+    known = [(group, name) for group, table in everything.items() for name in table.workloads]
+    groups = {}
+    for word in words or {group: None for group, _ in known}:
+        matches = [(group, name) for group, name in known if f"/{word}/" in f"/{group}/{name}/"]
+        if not matches and word in everything:
+            parser().error(f"{word} needs a model. Pass --smollm FOLDER.")
+        if not matches:
+            parser().error(f"nothing is called {word!r}. Try {', '.join(map('/'.join, known))}.")
+        for group, name in matches:
+            groups.setdefault(group, {})[name] = None
+    return {group: list(names) for group, names in groups.items()}
+
+
+def write(group, lines):
+    """Replace the table that follows the comment with the group's name."""
+    mark, table = f"<!-- {group} -->\n", "".join(f"{line}\n" for line in lines)
+    text, count = re.subn(rf"{mark}(\n(\|.*\n)+)?", lambda _: f"{mark}\n{table}", PAGE.read_text())
+    assert count == 1, f"{PAGE} needs one line {mark.strip()}"
+    PAGE.write_text(text)
+
+
+def main():
+    options = parser().parse_args()
+    if options.rounds < 1:
+        parser().error(f"--rounds cannot be {options.rounds}. Use 1 or more.")
+    everything, failed = tables(options.smollm), []
+    groups = chosen(everything, options.names)
+    if options.prepare:
+        for group, names in groups.items():
+            for name in names:
+                print(prepared(f"{group}/{name}", everything[group].workloads[name]), flush=True)
+        return
+
+    cpu = linux_fact("cpuinfo", r"model name\s*: (.*)") or platform.machine()
+    peers = [name for name in ("onnxruntime", "openvino", "torch") if name not in options.without]
+    print(f"{cpu}, {THREADS} threads; {', '.join(f'{name} {version(name)}' for name in peers)}.")
+    print("Times are in milliseconds. Speed is the best peer's time over samediff's.")
+    for group, names in groups.items():
+        print(f"\n<!-- {group} -->\n")
+        lines = []
+        try:
+            for line in everything[group].lines(group, names, options):
+                print(line, flush=True)
+                lines.append(line)
+        except Exception:  # the other tables are still worth having
+            traceback.print_exc()
+            failed.append(group)
+        else:
+            if options.write:
+                write(group, lines)
+    if failed:
+        sys.exit(f"These tables failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Each engine, set up for a task. It is imported on demand, so that a process holds only its own.
 
-Every function here returns another, which does the work once and returns a list of arrays.
+Setting one up gives a function, which does the work once and returns a list of arrays.
 """
 
 import numpy as np
@@ -18,12 +18,16 @@ def samediff_inference(path, feeds):
 
 
 def onnxruntime_inference(path, feeds):
+    session = onnxruntime_session(path)
+    return lambda: session.run(None, feeds)
+
+
+def onnxruntime_session(path):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, feeds)
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def openvino_inference(path, feeds):

@@ -1,16 +1,19 @@
 """Measuring an engine in a process of its own, where no other's spinning threads can slow it."""
 
 import multiprocessing
+import os
 import re
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import THREADS
 
-_LEAST_RUNS, _LEAST_SECONDS = 5, 1.0
+_LEAST_RUNS, _LEAST_SECONDS = 4, 1.0
 
 
 class Figures(NamedTuple):
@@ -24,16 +27,27 @@ def apart(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def measure(workload, engine, path):
-    """The arrays that the first runs gave, and the median time of those that follow."""
-    run = workload.start(engine, path)
-    answers = [array for _ in range(workload.checked_runs) for array in run()]
+@contextmanager
+def empty_code_cache():
+    """For the processes that are started within."""
+    before = os.environ.copy()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SAMEDIFF_CACHE_DIR"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["SAMEDIFF_CACHE_DIR"]
+            os.environ.update(before)
+
+
+def timed(run):
+    """The median time of a function that has been warmed up."""
     times, end = [], time.perf_counter() + _LEAST_SECONDS
     while len(times) < _LEAST_RUNS or time.perf_counter() < end:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return answers, Figures(statistics.median(times), peak_megabytes())
+    return Figures(statistics.median(times), peak_megabytes())
 
 
 def peak_megabytes():
@@ -54,7 +68,3 @@ def linux_fact(file, pattern):
     path = Path("/proc", file)
     found = path.exists() and re.search(pattern, path.read_text())
     return found[1] if found else None
-
-
-def print_row(cells):
-    print(f"| {' | '.join(cells)} |", flush=True)

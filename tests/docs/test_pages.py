@@ -95,7 +95,7 @@ def test_a_broken_example_fails_at_its_line(block, tmp_path):
 
 
 def test_the_pictures_are_as_the_ops_draw_them(tmp_path):
-    folder = ROOT / "docs" / "founding"
+    folder = ROOT / "docs" / "illustrated"
     run([folder / "draw.py"], tmp_path).check_returncode()
     drawn, kept = ({x.name: x.read_bytes() for x in f.glob("*.svg")} for f in (tmp_path, folder))
     assert drawn == kept

@@ -1,4 +1,4 @@
-"""What is timed: whole networks, in inference and in training, and then the founding ops."""
+"""Whole networks that PyTorch defines and exports, in inference and in training."""
 
 import shutil
 import warnings
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks import engines
-from benchmarks.founding import FOUNDING_WORKLOADS
 from benchmarks.workload import Workload, noise
 
 
 @dataclass
 class Inference(Workload):
+    title: str
     name: str
     shape: tuple[int, ...]
     engines = ("torch", "samediff", "onnxruntime", "openvino")
@@ -22,11 +22,11 @@ class Inference(Workload):
 
         return networks.build(self.name)
 
-    def prepare(self, path, open_batch=False):
+    def prepare(self, path, dynamic_batch=False):
         torch, options = engines.pytorch(), {"input_names": ["x"], "opset_version": 17}
-        options["dynamic_axes"] = {"x": {0: "batch"}} if open_batch else None
+        options["dynamic_axes"] = {"x": {0: "batch"}} if dynamic_batch else None
         x = torch.from_numpy(noise(self.shape))
-        warnings.simplefilter("ignore", DeprecationWarning)  # its successor needs more packages
+        warnings.simplefilter("ignore")  # this exporter is deprecated, but needs no more packages
         torch.onnx.export(self.network(path), (x,), path, dynamo=False, **options)
 
     def start(self, engine, path):
@@ -62,8 +62,8 @@ class FineTuning(Training):
 
     checked_runs = 2
 
-    def __init__(self, batch_size, lengths):
-        self.batch_size, self.lengths = batch_size, lengths
+    def __init__(self, title, batch_size, lengths):
+        self.title, self.batch_size, self.lengths = title, batch_size, lengths
 
     def prepare(self, path):
         from huggingface_hub import hf_hub_download
@@ -88,17 +88,3 @@ class FineTuning(Training):
             "token_type_ids": np.zeros_like(mask),
             "target": noise((*shape, 384)),
         }
-
-
-WORKLOADS = {
-    "infer/resnet": Inference("resnet", (1, 3, 224, 224)),
-    "infer/mobilenet": Inference("mobilenet", (1, 3, 224, 224)),
-    "infer/encoder": Inference("encoder", (1, 128, 384)),
-    "infer/mlp": Inference("mlp", (1, 784)),
-    "train/resnet": Training("resnet", (8, 3, 128, 128), (8, 1000)),
-    "train/mobilenet": Training("mobilenet", (8, 3, 128, 128), (8, 1000)),
-    "train/encoder": Training("encoder", (8, 64, 384), (8, 64, 384)),
-    "train/mlp": Training("mlp", (32, 784), (32, 10)),
-    "train/minilm": FineTuning(batch_size=8, lengths=(19, 64, 33, 48)),
-    **FOUNDING_WORKLOADS,
-}

@@ -1,4 +1,4 @@
-"""Draws the founding ops' pictures into the current folder. Every number in them is computed."""
+"""Draws these pages' pictures into the current folder. Every number in them is computed."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The founding ops, each alone: forward and backward, in both layouts."""
+"""im2col, pooling, LRN and upsampling3d, each alone: forward and backward, in both layouts."""
 
 from dataclasses import dataclass, replace
 
@@ -9,13 +9,14 @@ from benchmarks.workload import Workload, noise
 
 
 @dataclass
-class FoundingOp(Workload):
+class SingleOp(Workload):
     """One op of samediff's, and the function of PyTorch's that does the same.
 
     With `backward`, a run computes both the result and the gradient. With `channels_last`, images
     lie that way in memory, except for ONNX Runtime, which has only the other layout.
     """
 
+    title: str
     op: str
     properties: dict
     function: str
@@ -145,11 +146,12 @@ _OPS = {
     ),
 }
 
-FOUNDING_WORKLOADS = {
-    f"{direction}/{name}/{layout}": FoundingOp(
-        *row, direction == "backward", layout == "channels-last"
-    )
-    for direction in ("forward", "backward")
-    for name, row in _OPS.items()
-    for layout in ("channels-first", "channels-last")
-}
+
+def single_ops(backward):
+    return {
+        f"{name}/channels-{place}": SingleOp(
+            f"{name}, channels {place}", *row, backward, channels_last=place == "last"
+        )
+        for name, row in _OPS.items()
+        for place in ("first", "last")
+    }
