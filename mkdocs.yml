@@ -22,6 +22,7 @@ nav:
       - getting-started.md
       - viewing.md
       - fine-tuning.md
+      - language-models.md
       - quantized.md
       - editing.md
       - graphs.md

@@ -16,6 +16,7 @@ from samediff.cli.commands.diff import diff
 from samediff.cli.commands.evaluate import evaluate
 from samediff.cli.commands.exec import execute
 from samediff.cli.commands.finetune import finetune
+from samediff.cli.commands.generate import generate
 from samediff.cli.commands.inspect import inspect
 from samediff.cli.commands.run import run
 from samediff.cli.commands.saliency import saliency
@@ -44,6 +45,10 @@ _COMMANDS: dict[Callable[..., int | None], list[str]] = {
     run: [
         "run model.onnx --input x=batch.npy --save outputs.npz",
         "run tuned.onnx --input photo.jpg",
+    ],
+    generate: [
+        'generate hf://HuggingFaceTB/SmolLM2-135M-Instruct "Name three rivers."',
+        "generate tuned/ --temperature 0.7",
     ],
     bench: [
         "bench model.onnx --shape x=8,3,224,224",
