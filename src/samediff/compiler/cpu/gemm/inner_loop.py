@@ -120,15 +120,19 @@ def _micro_kernel(micro: MicroTile, spacing: Spacing, vectors: int) -> Function:
             places = ((offset(i, j), panel + i * micro.nr + j * micro.nr) for j in range(count))
             sums.add(([row + place for row in rows], b_row) for place, b_row in places)
 
-        with k.loop(0, count & -UNROLL, UNROLL) as i:
+        def fetch(distance: int) -> None:
             line = Pointer(fetched.value, BYTE)
             line.prefetch()
-            fetched.value = (line + CACHE_LINE).address
-            if micro.dtype.kind != "f":  # unrolled, LLVM regroups integer sums and spills them
-                with k.loop(i, i + UNROLL) as term:
-                    add(term)
-            else:
-                add(i, UNROLL)
+            fetched.value = (line + distance).address
+
+        if micro.dtype.kind != "f":  # unrolled, LLVM regroups integer sums and spills them
+            with k.loop(count) as i:
+                fetch(CACHE_LINE // UNROLL)
+                add(i)
+            return
+        with k.loop(0, count & -UNROLL, UNROLL) as i:
+            fetch(CACHE_LINE)
+            add(i, UNROLL)
         with k.loop(count & -UNROLL, count) as i:
             add(i)
 

@@ -21,10 +21,11 @@ from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import THREADS, evenly_shared
 from samediff.compiler.ir.expressions import Expr, Load, extent
 from samediff.compiler.ir.strides import index_expressions
+from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import CACHE_LINE, Target
 from samediff.compiler.llvm.values import Value
 from samediff.core.dtypes import INT32, INT64, extremes
-from samediff.core.sizes import Function, Size, Symbol, ceildiv, floordiv, is_less, maximum, minimum
+from samediff.core.sizes import Size, Symbol, ceildiv, floordiv, is_less, maximum, minimum
 
 _TILES_PER_BLOCK = 12
 # From this zero point on, counted from the lowest code, codes are safer taken as signed.

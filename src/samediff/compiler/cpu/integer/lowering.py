@@ -108,7 +108,8 @@ def lower_integer_convolution(
     w_zero = found[1].broadcast_to([op.groups * weights.dim(-1)]).reshape([op.groups, -1])
     windows = op.windows(images, weights)
     product = Convolve(windows.unfolding())
-    _, *geometry = cast(Node, windows.unfold(images).producer).inputs
+    _, offsets, sizes = cast(Node, windows.unfold(images).producer).inputs
+    geometry = offsets, sizes
     centred = weights.cast_to(INT32) - w_zero.expand_dims(range(1, weights.ndim - 1))
     before, counts = product.checked_geometry(images.cast_to(INT32), centred, *geometry)
 
