@@ -99,6 +99,15 @@ def test_an_outlier_that_the_loss_masks_stays_out_of_the_weights_gradient(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("size", [1e4, 1e6, 1e9])
+def test_an_outlier_stays_out_of_the_filters_whose_relu_masks_it(name, size):
+    feeds = ordinary(name)
+    region(feeds["x"], 6, 7)[0] = size
+    feeds["grad"] *= np.random.default_rng(1).random(feeds["grad"].shape) < 0.5
+    assert_right(name, feeds)
+
+
+@pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("scale", [0, 1e-6])
 def test_a_masked_or_faint_region_keeps_its_own_precision(name, scale):
     feeds = ordinary(name)

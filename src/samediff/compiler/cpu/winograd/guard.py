@@ -17,7 +17,7 @@ import numpy as np
 
 from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
 from samediff.compiler.llvm.bounds_checks import CheckedBuilder
-from samediff.compiler.llvm.builder import Function
+from samediff.compiler.llvm.builder import Function, KernelBuilder
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import FLOAT32, INT32, INT64
@@ -28,11 +28,13 @@ _LEAST_SHARE = 2.0**-6
 _NOISE = 2.0**-21
 # Chance seldom makes the products of one column this much smaller than those of another.
 _ORDINARY_SPREAD = 2.0**-10
+# A patch whose largest input has an exponent so far above that of the others holds an outlier.
+_ORDINARY_OCTAVES = 8
 # Products within this factor of overflow may overflow on the way back.
 _HEADROOM = 2.0**12
 
 
-def _magnitude(x: Value) -> Value:
+def magnitude(x: Value) -> Value:
     """As an integer, so that a NaN is the largest of all."""
     return x.bits_as(INT32) & 0x7FFFFFFF
 
@@ -43,7 +45,7 @@ class Guard:
     def __init__(
         self, filterings: Sequence[Filtering], stage: Stage, products: Iterable[Value]
     ) -> None:
-        largest = functools.reduce(Value.max, map(_magnitude, products))
+        largest = functools.reduce(Value.max, map(magnitude, products))
         gain = math.prod(filtering.gain(stage) for filtering in filterings)
         growth = math.prod(filtering.error_growth(stage) for filtering in filterings)
         self._largest, beyond = largest, largest.bits_as(FLOAT32) * _HEADROOM
@@ -66,9 +68,28 @@ class Guard:
         """For each column, whether it could be what rounding has left of a zero."""
         return ~(result.intrinsic("fabs") >= self._noise)
 
+    def is_small(self, result: Value) -> Value:
+        """For each column, whether it is small beside its patch."""
+        return ~(result.intrinsic("fabs") >= self._least)
+
     def is_dwarfed(self, result: Value) -> Value:
         """Whether all columns are small beside their patch. A single one often is, by chance."""
         return ~(result.intrinsic("fabs") >= self._least).any()
+
+
+def has_outlier(k: KernelBuilder, peaks: Pointer, stride: int, patches: Value, lanes: int) -> Value:
+    """For some channels, 1 if a patch stands out, by the `magnitude` of each one's largest input.
+
+    Patches of zeros do not count, and so few that nothing is ordinary among them all stand out.
+    """
+    top, total, count = (k.variable(k.constant(0, INT32).splat(lanes)) for _ in range(3))
+    with k.loop(patches) as row:
+        exponent = (peaks + row * stride).load(lanes) >> 23
+        top.value = top.value.max(exponent)
+        total.value += exponent
+        count.value += exponent.min(1)
+    stands_out = (top.value - _ORDINARY_OCTAVES) * count.value > total.value
+    return (stands_out | (count.value < 3)).select(count.value.min(1), 0)
 
 
 @functools.cache
@@ -86,7 +107,7 @@ def window_product(target: Target, columns: int) -> Function:
     with k.loop(taps) as tap:
         pixel, bits = Pointer(pixels[tap], FLOAT32), k.variable(k.constant(0, INT32).splat(lanes))
         with k.loop(0, channels, lanes) as channel:
-            bits.value |= _magnitude((pixel + channel.min(channels - lanes)).load(lanes))
+            bits.value |= magnitude((pixel + channel.min(channels - lanes)).load(lanes))
         with k.when(bits.value.ne(0).any() | skips.eq(0)), k.loop(channels) as channel:
             row = (weights + (channel * taps + tap) * columns).load(columns)
             # The totals take turns, so that neither waits for its last multiply-add.

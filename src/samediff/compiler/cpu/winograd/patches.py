@@ -14,7 +14,7 @@ from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
 from samediff.compiler.cpu.images import Images, bindings_of
 from samediff.compiler.cpu.kernel import KernelWriter
 from samediff.compiler.cpu.loops.scope import Scope
-from samediff.compiler.cpu.winograd.guard import Guard
+from samediff.compiler.cpu.winograd.guard import Guard, magnitude
 from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
 from samediff.compiler.ir.indexing import Index
 from samediff.compiler.ir.specs import KernelSpec
@@ -207,12 +207,12 @@ class PatchWriter(PatchWalker):
         target: Callable[[Value], Pointer],
         point_stride: Value,
         span: tuple[Value, Value] | None = None,
-        occupied: Pointer | None = None,
+        peaks: Pointer | None = None,
     ) -> None:
         """One patch, which is that `row` of the block, with zeros beyond the images.
 
         `target` locates a channel's first point. A `span` limits it to the channels of some panels.
-        For each channel, `occupied` gets an int32 that is 0 only if the patch is all zeros.
+        For each channel, `peaks` gets the `magnitude` of the patch's largest value.
         """
         k, micro, pixels = self.k, self._micro, self.pixels(row)
         self.locate(stage, group, patch, pixels)
@@ -222,16 +222,16 @@ class PatchWriter(PatchWalker):
 
             def read(start: Value, step: int) -> Value:
                 value = (Pointer((pixels + start)[step], micro.dtype) + channel).load(lanes)
-                if occupied is not None:
-                    bits.value |= value.bits_as(INT32)
+                if peaks is not None:
+                    bits.value = bits.value.max(magnitude(value))
                 return value
 
             def write(start: Value, step: int) -> Pointer:
                 return target(channel) + start * point_stride + point_stride * step
 
             self._transform(stage, lanes, read, write)
-            if occupied is not None:
-                (occupied + channel).store(bits.value << 1)
+            if peaks is not None:
+                (peaks + channel).store(bits.value)
 
         channels, done = self._images.channels, 0
         start, stop = span or (k.index(0), k.index(channels))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
-from samediff.compiler.cpu.winograd.guard import Guard
+from samediff.compiler.cpu.winograd.guard import Guard, has_outlier
 from samediff.compiler.cpu.winograd.patches import OverPatches, Patches, PatchWriter, spaced_out
 from samediff.compiler.ir.buffers import Buffer, spare_threads
 from samediff.compiler.llvm.target import Target
@@ -69,7 +69,7 @@ class _Writer:
 
     def write(self) -> Kernel:
         c, k, size, dtype = self.c, self.k, self.k.size, self.c.micro.dtype
-        groups, parts = c.sums.shape[:2]
+        (groups, parts), lanes = c.sums.shape[:2], c.micro.lanes
         # Where parts are too few, threads share each one's columns.
         shares = spare_threads(groups * parts, self.panels)
         self.readers = [
@@ -78,7 +78,8 @@ class _Writer:
         self.inputs = k.scratch(dtype, -(-self.channels // _BAND) * self.points * self.input_stride)
         self.gradients = k.scratch(dtype, self.panels * self.points * self.gradient_stride)
         self.products = k.scratch(dtype, self.points * self.product_stride)
-        self.occupied = k.scratch(INT32, self.block * self.channels)
+        self.peaks = k.scratch(INT32, self.block * self.channels + lanes)
+        self.has_outlier = k.scratch(INT32, self.channels + lanes)
         self.row_offsets = k.array(INT64, self.band)
         with k.loop(self.band) as row:
             self.row_offsets[row] = row
@@ -97,6 +98,9 @@ class _Writer:
                 first, end = (start + n * (stop - start) // blocks for n in (block, block + 1))
                 with k.loop(end - first) as row:
                     self._transform(group, first + row, row, left, right)
+                with k.loop(0, self.channels, lanes) as channel:
+                    found = has_outlier(k, self.peaks + channel, self.channels, end - first, lanes)
+                    (self.has_outlier + channel).store(found)
                 with k.loop(0, self.channels, _BAND) as top, k.loop(left, right) as panel:
                     rows = (self.channels - top).min(_BAND)
                     self._multiply(top // _BAND, rows, panel, end - first)
@@ -116,8 +120,8 @@ class _Writer:
             start = self.gradients + panel * (self.points * self.gradient_stride)
             return start + row * self.width + step
 
-        stride, occupied = k.index(self.input_stride), self.occupied + row * self.channels
-        images.transform_images("inputs", group, patch, row, input_at, stride, occupied=occupied)
+        stride, peaks = k.index(self.input_stride), self.peaks + row * self.channels
+        images.transform_images("inputs", group, patch, row, input_at, stride, peaks=peaks)
         stride, span = k.index(self.gradient_stride), (left * self.width, right * self.width)
         gradients.transform_images("gradients", group, patch, row, gradient_at, stride, span)
 
@@ -148,6 +152,8 @@ class _Writer:
             is_noise = guard.may_be_noise(found)
             total = k.variable(is_noise.select(0.0, found))
             is_lost = guard.is_dwarfed(found) | (is_noise & guard.outliers).any()
+            # An outlier in the images swamps the columns that have no gradient beside it.
+            is_lost |= guard.is_small(found).any() & self.has_outlier[channel].ne(0)
             with k.when(is_lost | ~guard.is_finite):
                 total.value = self._summed_directly(point, channel, panel, patches, guard)
             with k.when(~is_first):
@@ -164,7 +170,7 @@ class _Writer:
         total = k.variable(k.constant(0, dtype).splat(self.width))
         with (
             k.loop(patches) as row,
-            k.when(self.occupied[row * self.channels + channel].ne(0) | ~guard.is_finite),
+            k.when(self.peaks[row * self.channels + channel].ne(0) | ~guard.is_finite),
             images.positions(outputs) as (_, point),
         ):
             address = gradients.pixels(row)[point]
