@@ -56,6 +56,5 @@ nav:
       - architecture.md
       - performance.md
       - safety.md
-      - assumptions.md
       - limits.md
       - contributing.md

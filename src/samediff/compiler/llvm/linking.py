@@ -19,7 +19,7 @@ from samediff.compiler.llvm.objects import object_codes
 from samediff.core.errors import UnsupportedError
 from samediff.core.locks import LLVM_LOCK
 
-# What LLVM calls in place of an instruction that the CPU lacks.
+# What LLVM calls in place of an instruction that the CPU lacks. On Windows it also calls __chkstk.
 _IMPLIED = [name + suffix for name in ("floor", "rint", "fmod") for suffix in ("", "f")]
 
 _MANY_FUNCTIONS = 16

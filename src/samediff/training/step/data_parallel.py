@@ -159,7 +159,7 @@ def _abort_at_exit() -> None:
 
 
 def _leave(process: int) -> None:
-    """At exit: see that no rank waits for this one."""
+    """At exit: see that no rank waits for this one. mpi4py aborts or finalises after this."""
     mpi = sys.modules.get("mpi4py.MPI")
     if os.getpid() != process or not mpi or not mpi.Is_initialized() or mpi.Is_finalized():
         return

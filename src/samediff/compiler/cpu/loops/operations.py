@@ -84,6 +84,7 @@ def _converted(x: Value, dtype: DataType) -> Value:
 
 
 def _fits_shift(count: Value) -> Value:
+    """In LLVM, a shift by the type's width or more is poison."""
     return (count >= 0) & (count < count.dtype.itemsize * 8)
 
 

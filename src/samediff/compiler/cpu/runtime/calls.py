@@ -27,6 +27,7 @@ _MILLISECONDS_BETWEEN_CHECKS = 50
 _TIME_UTC = 1
 
 # Both a tuple's length and an array's data pointer come straight after the object's header.
+# A tuple's items do not have a fixed place: they moved in Python 3.14.
 _AFTER_HEADER = object.__basicsize__
 
 

@@ -141,6 +141,7 @@ def floor_divide(x: SDVariable, y: SDVariable) -> SDVariable:
 
 @translation("Maximum")
 def larger(x: SDVariable, y: SDVariable) -> SDVariable:
+    """A clip, since at a tie TensorFlow gives all of the gradient to the first operand."""
     return functions.ClipByValue()(x, y) if is_float(x.dtype) else maximum(x, y)
 
 
