@@ -65,7 +65,7 @@ def test_the_first_tensor_is_named(old, new, weights, first, words, rename, same
     if rename:
         renamed("b.onnx")
     printed = samediff("diff", "a.onnx", "b.onnx", *QUICK, status=1).out
-    assert f"They first part at '{first}'" in printed and re.search(words, printed)
+    assert f"They first diverge at '{first}'" in printed and re.search(words, printed)
 
 
 def test_the_errors_are_measured(samediff):
@@ -92,7 +92,7 @@ def test_a_fused_layer_is_no_difference(weight, first, samediff):
     assert "BatchNormalization" not in str(onnx.load("fused.onnx").graph.node)
     renamed("fused.onnx")
     printed = samediff("diff", "a.onnx", "fused.onnx", *QUICK, status=int(bool(weight))).out
-    assert re.findall(r"part at '(\w+)'", printed) == ([first] if first else [])
+    assert re.findall(r"diverge at '(\w+)'", printed) == ([first] if first else [])
 
 
 @pytest.mark.parametrize("changed", [False, True])
@@ -103,7 +103,7 @@ def test_tensorflow_against_its_conversion(changed, samediff):
     graph.save("b.onnx")
     renamed("b.onnx")
     printed = samediff("diff", "a.pb", "b.onnx", *QUICK, status=int(changed)).out
-    assert re.findall(r"part at '(\w+)", printed) == ["fc"] * changed
+    assert re.findall(r"diverge at '(\w+)", printed) == ["fc"] * changed
 
 
 def test_layouts_of_inputs_and_inner_tensors_may_differ(samediff):
@@ -115,7 +115,7 @@ def test_layouts_of_inputs_and_inner_tensors_may_differ(samediff):
         write_model("b.onnx", text, 17)
         printed = samediff("diff", "a.onnx", "b.onnx", *QUICK, status=status)
         assert "channels are moved" in printed.err
-        assert re.findall(r"part at '(\w+)'", printed.out) == ["s"] * status
+        assert re.findall(r"diverge at '(\w+)'", printed.out) == ["s"] * status
 
 
 def test_a_wrong_shape_is_named_although_its_values_are_right(samediff):
@@ -123,14 +123,14 @@ def test_a_wrong_shape_is_named_although_its_values_are_right(samediff):
     write_model("a.onnx", text, 17, to=[3, 4])
     write_model("b.onnx", text, 17, to=[4, 3])
     printed = samediff("diff", "a.onnx", "b.onnx", *QUICK, status=1).out
-    assert "part at 'rows'" in printed and "float32[3, 4] against float32[4, 3]" in printed
+    assert "diverge at 'rows'" in printed and "float32[3, 4] against float32[4, 3]" in printed
 
 
 def test_a_mask_does_not_hide_a_difference(samediff):
     text = "(float[2, 4] x) => (float[2, 4] y) {s = Mul(x, k) m = Add(s, mask) y = Softmax(m)}"
     for path, k in (("a.onnx", 1), ("b.onnx", 1.1)):
         write_model(path, text, k=np.float32(k), mask=np.float32([0, 0, -1e9, -1e9]))
-    assert "part at 's'" in samediff("diff", "a.onnx", "b.onnx", *QUICK, status=1).out
+    assert "diverge at 's'" in samediff("diff", "a.onnx", "b.onnx", *QUICK, status=1).out
 
 
 @pytest.mark.parametrize(
@@ -145,10 +145,10 @@ def test_a_mask_does_not_hide_a_difference(samediff):
         ("y = Cast<to=8>(x)", "y = Cast<to=8>(x)", 0, "all agree"),
         ("z = Sub(x, x) y = Div(z, z)", "z = Sub(x, x) y = Div(z, z)", 0, "6 NaN in both"),
         ("z = Sub(x, x) y = Div(x, z)", "z = Sub(x, x) y = Div(x, z)", 0, "all agree"),
-        ("y = Relu(x)", "y = Abs(x)", 1, "part at 'y'"),
+        ("y = Relu(x)", "y = Abs(x)", 1, "diverge at 'y'"),
         ("y = Log(x)", "l = Log(x) y = Identity(l)", 0, "all agree\n"),
         ("y = Identity(big)", "y = Add(big, one)", 1, "1 of 1 differ"),
-        ("e = Exp(x) y = ArgMax(e)", "e = Atan(x) y = ArgMax(e)", 0, "part at 'e'.*dies out"),
+        ("e = Exp(x) y = ArgMax(e)", "e = Atan(x) y = ArgMax(e)", 0, "diverge at 'e'.*dies out"),
     ],
 )
 def test_kinds_of_difference(ours, theirs, status, words, samediff):
@@ -177,7 +177,7 @@ def test_float64_shows_where_digits_are_lost(samediff):
     text += "y = Clip(down, , k)}"  # with an input left out
     write_model("a.onnx", text, k=np.float32(1e7))
     printed = samediff("diff", "a.onnx", "--precision", "float64,float32", *QUICK, status=1).out
-    assert "part at 'down'" in printed
+    assert "diverge at 'down'" in printed
 
 
 @pytest.mark.parametrize(("scale", "status"), [(3, 0), (1e6, 1)])

@@ -151,7 +151,7 @@ def _report(found: Comparison, tolerance: str) -> None:
     if divergence := found.divergence:
         pair = divergence.pair
         if any(not output.gap.agrees for output in found.outputs):
-            show(f"\nThey first part at {_names(pair)}")
+            show(f"\nThey first diverge at {_names(pair)}")
         else:
             show(f"\nInside, they part at {_names(pair)}, but with these inputs that dies out")
         rows = [
