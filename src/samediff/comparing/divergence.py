@@ -134,7 +134,7 @@ def first_divergence(
 def differing_namesakes(
     a: Trace, b: Trace, tolerance: Tolerance, among: set[SDVariable] | None = None
 ) -> Iterator[Pair]:
-    """The pairs of one name that differ. With `among`, others count only if they part in shape."""
+    """The pairs of one name that differ. With `among`, others count only if their shapes do."""
     for x in a.values:
         if x.producer is None or (y := b.namesake(x)) is None:
             continue

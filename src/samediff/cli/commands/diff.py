@@ -153,7 +153,7 @@ def _report(found: Comparison, tolerance: str) -> None:
         if any(not output.gap.agrees for output in found.outputs):
             show(f"\nThey first diverge at {_names(pair)}")
         else:
-            show(f"\nInside, they part at {_names(pair)}, but with these inputs that dies out")
+            show(f"\nInside, they diverge at {_names(pair)}, but with these inputs that dies out")
         rows = [
             ("A", f"{divergence.kinds[0]} = {_formula(pair.a)}"),
             ("B", f"{divergence.kinds[1]} = {_formula(pair.b)}"),
