@@ -20,6 +20,7 @@ from formats.onnx.models import ml_node
 from formats.onnx.test_trees import CASES as TREES
 from formats.onnx.test_trees import rows
 from formats.tensorflow.graphs import const, graph_def, node, placeholder, write_saved_model
+from onnxruntime.quantization import quantize_dynamic
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -68,6 +69,7 @@ def samples(tmp_path_factory):
     write_saved_model(folder / "saved_model", layers, {"w": weight}, ["w"], signatures)
     op_type, attributes, _ = TREES["votes"]
     onnx.save(ml_node(op_type, [rows(1)], attributes)[0], folder / "forest.onnx")
+    quantize_dynamic(folder / "model.onnx", folder / "model-int8.onnx", ["MatMul"])
     regression(java("Sgd", learningRate=0.1)).save(folder / "model.fb")
     return folder
 
