@@ -18,23 +18,23 @@ markdown_extensions:
 
 nav:
   - Home: index.md
-  - Guides:
-      - getting-started.md
+  - getting-started.md
+  - Run a model:
       - viewing.md
-      - fine-tuning.md
+      - onnxruntime.md
       - language-models.md
       - quantized.md
+      - tabular.md
+      - cli.md
+  - Tune it:
+      - fine-tuning.md
+      - training.md
+  - Edit or build one:
       - editing.md
       - graphs.md
-      - custom-ops.md
-      - cli.md
-      - onnxruntime.md
-      - tabular.md
-      - from-nd4j.md
-  - Reference:
-      - training.md
       - ops.md
       - layers.md
+      - op-table.md
       - Five ops in pictures:
           - Overview: illustrated/index.md
           - illustrated/im2col.md
@@ -42,19 +42,21 @@ nav:
           - illustrated/pooling.md
           - illustrated/lrn.md
           - illustrated/upsampling3d.md
-      - op-table.md
-  - Files:
+      - custom-ops.md
+      - from-nd4j.md
+  - Load and save:
       - onnx.md
-      - shapes.md
-      - export.md
       - onnx-coverage.md
       - tensorflow.md
       - tensorflow-coverage.md
       - nd4j.md
+      - shapes.md
+      - export.md
       - archive.md
-  - About:
-      - architecture.md
+  - Deploy it:
       - performance.md
       - safety.md
       - limits.md
+  - Work on samediff:
+      - architecture.md
       - contributing.md

@@ -16,7 +16,12 @@ from benchmarks.workload import Workload, noise, relative_error
 class Narrowed(Workload):
     network: Inference
     form: str
-    engines = ("samediff", "onnxruntime", "openvino")
+
+    @property
+    def engines(self):
+        if self.form == "QOperator":  # OpenVINO cannot load its QGemm
+            return "samediff", "onnxruntime"
+        return "samediff", "onnxruntime", "openvino"
 
     @property
     def title(self):
