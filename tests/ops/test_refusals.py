@@ -37,7 +37,7 @@ REFUSALS = [
     refusal("einsum", ["ij,jk", M, M], "'j' stands for sizes 3 and 2"),
     refusal("einsum", ["ii", M], "'i' stands for sizes 2 and 3"),
     refusal("tensor_mmul", [M, M, 0, 1], "must match axes"),
-    refusal("match_condition", [V, lambda x: x == 0], "since == tests identity"),
+    refusal("match_condition", [V, lambda x: x == -x], "to compare two variables"),
     refusal("replace_where", [V, 0, V > 0], "must be a function"),
     refusal("merge", [V, V], "Use if_cond"),
     refusal("switch_op", [V, True], "Use if_cond"),

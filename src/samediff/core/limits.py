@@ -51,8 +51,8 @@ def require_possible(shape: Shape) -> None:
     for terms in (size.terms for size in shape if isinstance(size, SizeExpr)):
         if len(terms) > MOST_SUMMANDS or max(map(len, terms)) > MOST_FACTORS:
             raise ShapeError(
-                f"a size would pass the limit of {MOST_SUMMANDS} terms with {MOST_FACTORS} open "
-                "sizes in each. Give the inputs fixed sizes."
+                f"a size would pass the limit of {MOST_SUMMANDS} terms with {MOST_FACTORS} "
+                "dynamic dimensions in each. Give the inputs fixed sizes."
             )
 
 

@@ -41,7 +41,7 @@ def mask_of(condition: Condition) -> Condition:
         if not (callable(condition) and isinstance(mask, SDVariable) and mask.dtype == BOOL):
             raise ArgumentError(
                 f"a condition must be a function from a variable to booleans, but {mask!r:.60} "
-                "was found. Write `lambda x: x > 0`; and `x.eq(0)`, since == tests identity."
+                "was found. Write `lambda x: x > 0`; and `x.eq(y)` to compare two variables."
             )
         return mask
 
