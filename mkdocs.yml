@@ -57,6 +57,7 @@ nav:
       - performance.md
       - safety.md
       - limits.md
+  - changelog.md
   - Work on samediff:
       - architecture.md
       - contributing.md

@@ -1,4 +1,4 @@
-"""What MkDocs adds to this folder's pages: two from the root, and tables made from the code."""
+"""What MkDocs adds to this folder's pages: three from the root, and tables made from the code."""
 
 import inspect
 import itertools
@@ -25,6 +25,7 @@ FETCH = re.compile(r'<(?:img|script|link|iframe)\b[^>]*\b(?:src|href)="((?:https
 def on_files(files, config):
     pages = {
         "index.md": from_root("README.md"),
+        "changelog.md": from_root("CHANGELOG.md"),
         "contributing.md": from_root("CONTRIBUTING.md"),
         "op-table.md": "\n\n".join(op_table()),
         "onnx-coverage.md": "\n\n".join(onnx_coverage()),
@@ -41,7 +42,7 @@ def on_post_page(output, page, config):
 
 def from_root(name):
     text = (ROOT / name).read_text(encoding="utf-8")
-    return text.replace("](docs/", "](").replace("](CONTRIBUTING.md", "](contributing.md")
+    return re.sub(r"\]\([A-Z]+\.md", lambda link: link[0].lower(), text.replace("](docs/", "]("))
 
 
 def table(header, rows):
