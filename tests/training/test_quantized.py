@@ -175,6 +175,60 @@ def test_a_packed_matrix_is_tuned(zeros, tmp_path):
     assert np.mean((found - wanted) ** 2) < 0.03 * wanted.var()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "scales", "attributes", "floats"),
+    [
+        ("int4", (3, 4), "axis = 0, block_size = 2", "float32"),
+        ("float8_e4m3fn", (), "axis = 0", "float32"),
+        ("int8", (4,), "axis = 1", "float16"),
+    ],
+)
+def test_codes_of_other_types_follow_their_weight(dtype, scales, attributes, floats, tmp_path):
+    kind = "float" if floats == "float32" else floats
+    original = parsed(
+        f"""({kind}[5, 5] x) => ({kind}[5, 4] y) {{
+            matrix = DequantizeLinear<{attributes}>(w, scale)  y = MatMul(x, matrix) }}""",
+        opset=21,
+        w=(2 * normal(5, 4)).astype(dtype),
+        scale=np.full(scales, 1e-3, floats),
+    )
+    graph, feeds = samediff.load(original, backend="reference"), {"x": np.eye(5, dtype=floats)}
+
+    (w,) = graph.make_trainable()
+    w.value = wanted = normal(5, 4, seed=1)
+
+    np.testing.assert_array_equal(graph.calculate_gradients(feeds, [w], loss="y")["w"].round(2), 1)
+    assert_same_structure(written := saved(graph, tmp_path), original)
+    np.testing.assert_allclose(
+        run_onnxruntime(written, feeds)[0], wanted, atol=0.07 * abs(wanted).max()
+    )
+
+
+def test_a_quantized_lstm_keeps_a_scale_for_each_column(tmp_path):
+    codes = np.random.default_rng(0).integers(-64, 65, (2, 1, 2, 8), np.int8)
+    original = parsed(
+        """(float[3, 1, 2] x) => (float[3, 1, 1, 2] y) {
+            y = com.microsoft.DynamicQuantizeLSTM<hidden_size = 2>(x, w, r, "", "", "", "", "",
+                w_scale, zero, r_scale, zero) }""",
+        w=codes[0],
+        r=codes[1],
+        zero=np.zeros((1, 8), np.int8),
+        **{name: np.full((1, 8), 1e-3, np.float32) for name in ("w_scale", "r_scale")},
+    )
+    graph, feeds = samediff.load(original, backend="reference"), {"x": normal(3, 1, 2)}
+
+    w, _ = graph.make_trainable()
+    w.value = wanted = normal(1, 2, 8)
+
+    assert_same_structure(written := saved(graph, tmp_path), original)
+    np.testing.assert_allclose(
+        tensors(written)["w"] * tensors(written)["w_scale"], wanted, atol=0.03
+    )
+    np.testing.assert_allclose(
+        run_onnxruntime(written, feeds)[0], graph.output(feeds)["y"], atol=0.02
+    )
+
+
 def test_weights_are_found_behind_a_lookup_and_inside_a_branch(tmp_path):
     codes = np.random.default_rng(0).integers(-64, 65, (2, 4, 4), np.int8)
     codes[1, 0, 0] = 64  # at 8 bits, ONNX Runtime's sums may saturate

@@ -163,7 +163,7 @@ def _reading(form: QuantizedInput, codes: Place, is_moved: bool) -> Reading | No
 
 def _factor_after(product: Node, codes: SDVariable) -> Place | None:
     """An integer product is cast, and then multiplied by both scales, or by one after the other."""
-    y, found = product.outputs[0], []
+    y, found = product.outputs[0], list[Place]()
     while len(y.consumers) == 1 and len(found) < 2:
         (node,) = y.consumers
         if len(node.inputs) == 2 and _is_only(node, Multiply) and is_float(y.dtype):

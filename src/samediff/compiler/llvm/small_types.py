@@ -23,7 +23,7 @@ class SmallInteger(NamedTuple):
 
     def encoded(self, value: Value) -> Value:
         """Wraps around."""
-        return value.convert(UINT8) & (2**self.bits - 1)
+        return value.convert(UINT8) & ((1 << self.bits) - 1)
 
 
 class SmallFloat(NamedTuple):
