@@ -135,3 +135,18 @@ def test_few_programs_keep_large_working_memory(graph):
         assert 3 * wide_bytes < tracemalloc.get_traced_memory()[0] < 4 * wide_bytes
     finally:
         tracemalloc.stop()
+
+
+def test_feeds_of_new_sizes_are_checked_as_the_first_were():
+    graph = samediff.SameDiff()
+    x, y = graph.placeholder("x", ("n", 2)), graph.placeholder("y", ("n", "m"))
+    graph.outputs = [total := x.sum(1, keepdims=True) * y]
+    kept = []
+    for n, m in [(3, 4), (5, 1), (200, 200), (201, 200), (202, 200), (0, 2)]:
+        feeds = {"x": np.ones((n, 2), "f4"), "y": np.full((n, m), n, "f4")}
+        kept.append((graph.output(feeds)[total.name], 2 * feeds["y"]))
+    for found, expected in kept:
+        np.testing.assert_array_equal(found, expected, strict=True)
+    for shapes in [((6, 2), (7, 4)), ((6, 3), (6, 4)), ((6, 2, 6), (4,))]:
+        with pytest.raises(samediff.SameDiffError, match="feed"):
+            graph.output({name: np.ones(shape, "f4") for name, shape in zip("xy", shapes)})

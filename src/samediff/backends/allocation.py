@@ -18,7 +18,7 @@ from samediff.core.errors import OutOfMemoryError
 from samediff.graph.graph import Graph
 
 _ALIGNMENT = 64
-_LEAST_RECYCLED_BYTES = 2**20
+_LEAST_RECYCLED_BYTES = 2**17
 _BYTES_BETWEEN_COLLECTIONS = 2**26
 
 _bytes_since_collection = 0
@@ -67,6 +67,7 @@ class Recycler:
 
     def __init__(self) -> None:
         self._spare: deque[Array] = deque(maxlen=1)
+        self._latest = 0
 
     def maker(self, shape: tuple[int, ...], dtype: DataType) -> Callable[[], Array]:
         count = math.prod(shape) * dtype.itemsize
@@ -79,9 +80,12 @@ class Recycler:
             memory = self._spare.pop()
         except IndexError:
             memory = None
-        if memory is None or len(memory) != count:
-            memory = aligned_bytes(count)
-        return np.asarray(_Lease(memory, self._spare)).view(dtype).reshape(shape)
+        if memory is None or not count <= len(memory) <= count + count // 4:
+            # A result that has grown, as a decoder's cache does, will grow again.
+            has_grown = 0 < self._latest < count
+            memory = aligned_bytes(count + count // 8 * has_grown)
+        self._latest = count
+        return np.ndarray(shape, dtype, np.asarray(_Lease(memory, self._spare)))
 
 
 class _Lease:

@@ -7,6 +7,7 @@ import operator
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -18,7 +19,7 @@ from samediff.backends.loaded import DENSE, EDITED, Loaded
 from samediff.backends.options import Options
 from samediff.backends.plan import Plan, Trace, plan_from
 from samediff.backends.reference import ReferenceExecutable
-from samediff.backends.specialisation import Specialisation, inputs_to_pin, specialise
+from samediff.backends.specialisation import SizePattern, Specialisation, inputs_to_pin, specialise
 from samediff.backends.workspace import Workspace
 from samediff.compiler.cache import ProgramEntry
 from samediff.compiler.cpu.backend import CpuBackend
@@ -31,6 +32,7 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock
 from samediff.core.sizes import Substitution
+from samediff.core.types import TensorType
 from samediff.graph.evaluation import Run, running
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
@@ -52,6 +54,18 @@ class Call(NamedTuple):
     shapes: list[tuple[int, ...]]
 
 
+@dataclass
+class _Latest:
+    loaded: Loaded
+    specialisation: Specialisation
+    # All of the feeds' signatures but their shapes.
+    others: list[Any]
+
+    @functools.cached_property
+    def pattern(self) -> SizePattern:
+        return SizePattern(self.specialisation)
+
+
 class CompiledExecutable:
     def __init__(
         self, task: Task, options: Options, lock: GraphLock, fixes_sizes: bool = False
@@ -65,6 +79,7 @@ class CompiledExecutable:
         self._fixes_sizes = fixes_sizes
         self._programs: dict[Hashable, Loaded] = {}
         self._calls: dict[Hashable, Call] = {}
+        self._latest: _Latest | None = None
         # They compute the values that a diagnosis has asked for.
         self._parts: dict[Hashable, CompiledExecutable] = {}
         self._recyclers: defaultdict[int, Recycler] = defaultdict(Recycler)
@@ -78,8 +93,8 @@ class CompiledExecutable:
         workspace: Workspace | None = None,
         call: Call | None = None,
     ) -> list[Any]:
-        call = call or self._calls.get(tuple(map(_signature, values)))
-        if call is None:
+        call = call or self._calls.get(signature := tuple(map(_signature, values)))
+        if call is None and (call := self._resized(signature)) is None:
             values = checked_values(self.task.inputs, values)
             call = self._call_for(values, run_number)
         loaded, sizes, makers, _ = call
@@ -167,15 +182,34 @@ class CompiledExecutable:
                 if key not in self._programs and pinned is self._pinned:
                     self._compile(specialisation, values, run_number)
                 return self._call_for(values, run_number)
-        actual = Substitution(dict(zip(loaded.program.symbols, sizes.values())))
-        # A size below zero comes of feeds that do not fit, which the run itself will refuse.
-        allocated = loaded.program.allocated
-        shapes = [tuple(max(cast(int, actual(n)), 0) for n in y.shape) for y in allocated]
-        makers = [self._recyclers[i].maker(shapes[i], y.dtype) for i, y in enumerate(allocated)]
-        call = Call(loaded, list(sizes.values()), makers, shapes)
+        call = self._sized(loaded, list(sizes.values()))
         if not pinned and None not in (signature := tuple(map(_signature, values))):
             _remember(self._calls, signature, call, _MOST_SHAPES)
+            if all(isinstance(kind, TensorType) for kind in specialisation.kinds):
+                self._latest = _Latest(loaded, specialisation, [*zip(*signature)][1:])
         return call
+
+    def _resized(self, signature: Any) -> Call | None:
+        """For feeds that differ only in their open sizes from the latest that were looked into."""
+        if (latest := self._latest) is None or None in signature:
+            return None
+        shapes, *others = zip(*signature)
+        if others != latest.others or (sizes := latest.pattern.sizes_of(shapes)) is None:
+            return None
+        _remember(self._calls, signature, call := self._sized(latest.loaded, sizes), _MOST_SHAPES)
+        return call
+
+    def _sized(self, loaded: Loaded, sizes: list[int]) -> Call:
+        actual = Substitution(dict(zip(loaded.program.symbols, sizes)))
+        distinct, numbers = loaded.output_shapes
+        # A size below zero comes of feeds that do not fit, which the run itself will refuse.
+        found = [tuple(max(cast(int, actual(n)), 0) for n in shape) for shape in distinct]
+        shapes = [found[number] for number in numbers]
+        makers = [
+            self._recyclers[i].maker(shape, y.dtype)
+            for i, (y, shape) in enumerate(zip(loaded.program.allocated, shapes))
+        ]
+        return Call(loaded, sizes, makers, shapes)
 
     def _compile(
         self, specialisation: Specialisation, values: Sequence[Any], run_number: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import weakref
@@ -22,6 +23,7 @@ from samediff.compiler.program import Program
 from samediff.core.dtypes import Array
 from samediff.core.errors import GraphError
 from samediff.core.locks import GraphLock
+from samediff.core.sizes import Shape
 from samediff.graph.variable import Weight
 
 # NumPy's flags: C_CONTIGUOUS and ALIGNED, and with them WRITEABLE.
@@ -75,6 +77,13 @@ class Loaded:
         self._family.add(weakref.ref(self, self._family.discard))
         self._took_memory_at = 0
         self._is_plain = not program.needs_python
+
+    @functools.cached_property
+    def output_shapes(self) -> tuple[list[Shape], list[int]]:
+        """The distinct shapes of the allocated outputs, and which of them each has."""
+        numbers: dict[Shape, int] = {}
+        each = [numbers.setdefault(y.shape, len(numbers)) for y in self.program.allocated]
+        return list(numbers), each
 
     def workspace(self) -> Workspace:
         return Workspace(self.program.driver, *self._setting)

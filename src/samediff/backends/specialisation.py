@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from samediff.compiler.ir.ops import Region
 from samediff.core.sizes import Size, Symbol, as_symbol
@@ -59,6 +60,32 @@ def specialise(
         kinds.append(TensorType(x.dtype, tuple(shape)))
         key.append((value.ndim,))
     return Specialisation(tuple(key), kinds, sizes)
+
+
+class SizePattern:
+    """Finds the sizes of other feeds with the same specialisation, far sooner than `specialise`.
+
+    A decoder's cache gives it new sizes on every run.
+    """
+
+    def __init__(self, specialisation: Specialisation) -> None:
+        shapes = [cast(TensorType, kind).dims for kind in specialisation.kinds]
+        flat = [as_symbol(size) or size for shape in shapes for size in shape]
+        symbols, self._ranks = list(specialisation.sizes), list(map(len, shapes))
+        self._fixed = [size for size in flat if isinstance(size, int)]
+        self._firsts = list(map(flat.index, symbols))
+        self._sources = list(map([*symbols, *self._fixed].index, flat))
+        self._names = [symbol if symbol.name == "?" else symbol.name for symbol in symbols]
+
+    def sizes_of(self, shapes: Sequence[tuple[int, ...]]) -> list[int] | None:
+        """A number for each symbol, if the shapes fit."""
+        if list(map(len, shapes)) != self._ranks:
+            return None
+        flat = list(itertools.chain.from_iterable(shapes))
+        sizes = [flat[first] for first in self._firsts]
+        fits = flat == list(map((sizes + self._fixed).__getitem__, self._sources))
+        # Sizes of one name that have become equal share a symbol in another program.
+        return sizes if fits and len(set(zip(self._names, sizes))) == len(sizes) else None
 
 
 def inputs_to_pin(region: Region, values: Sequence[Any]) -> set[int]:

@@ -17,7 +17,7 @@ from samediff.language.signature import Signature
 from samediff.language.step import Step, step_of, stored_type
 
 # A longer prompt goes in pieces, so that a run's memory stays small beside the cache.
-_MOST_AT_ONCE = 512
+_MOST_AT_ONCE = 256
 _SPARE_ROWS = 256
 
 
@@ -59,12 +59,9 @@ class Decoder:
         same = [*map(operator.eq, cache.ids, ids[:-1]), False].index(False)
         if cache.edition != edition or not (cache.can_rewind or same == len(cache.ids)):
             return self._empty(edition)
-        # A merged decoder's branch for a past may have been traced for one token only.
-        del cache.ids[
-            0
-            if self._signature.cache_switch and cache.can_rewind and same < len(ids) - 1
-            else same :
-        ]
+        # A merged decoder's branch for a past takes one token at a time, so the other is quicker.
+        starts_anew = self._signature.cache_switch and cache.can_rewind and same < len(ids) - 1
+        del cache.ids[0 if starts_anew else same :]
         return cache
 
     def keep(self, cache: Cache) -> None:

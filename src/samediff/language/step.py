@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -89,6 +90,7 @@ def _step(graph: Graph, signature: Signature, has_past: bool, appended: Sequence
     return Step(ids, past_input, states, _at_last(logits), new_states, grew)
 
 
+@functools.lru_cache(maxsize=8)
 def _agree(a: Size, b: Size) -> bool:
     """Whether two sizes are equal for short and long texts, however they are written."""
     symbols = list(symbols_in(b))
