@@ -27,7 +27,7 @@ class Program:
 
     target: Target
     driver: Driver
-    # The open sizes of the inputs.
+    # The dynamic dimensions of the inputs.
     symbols: Sequence[Symbol]
     inputs: Sequence[Place]
     outputs: Sequence[Place]

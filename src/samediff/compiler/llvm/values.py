@@ -15,7 +15,7 @@ from samediff.core.dtypes import BOOL, INT32, INT64, DataType, extremes
 POINTER: DataType = np.dtype("V8")
 Number: TypeAlias = "Value | float"
 
-# Index arithmetic on constants is done here, so that a generator can tell what is fixed.
+# Index arithmetic on constants is done here, so that an emitter can tell what is fixed.
 _FOLDED: dict[str, Callable[[Any, Any], int]] = {
     "add": operator.add,
     "sub": operator.sub,

@@ -55,7 +55,7 @@ def estimate_bytes(buffer: Buffer) -> int:
 
 
 def _factored(buffer: Buffer) -> tuple[int, Shape]:
-    """Room for it as a number of bytes, and the open sizes that this is multiplied by."""
+    """Room for it as a number of bytes, and the dynamic dimensions that multiply it."""
     parts = list(map(_as_multiple, buffer.shape))
     factor = math.prod(factor for factor, _ in parts) * buffer.dtype.itemsize
     return factor, tuple(size for _, unit in parts for size in unit)

@@ -42,7 +42,7 @@ def rematerialised_in_segments(timeline: Timeline) -> Timeline:
     """With only what one segment of the forward pass hands to the next, but for the last one."""
     passes = _Passes(timeline)
     choices = (passes.without(passes.inside(passes.cuts(count))) for count in _SEGMENT_COUNTS)
-    # Open sizes are guesses, so the weights' gradients might hide the differences that count.
+    # Dynamic dimensions are guessed, so the weights' gradients might hide what counts.
     return min(itertools.chain([timeline], choices), key=lambda each: each.peak(passes.fixed))
 
 

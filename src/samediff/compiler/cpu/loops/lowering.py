@@ -22,7 +22,7 @@ def share_out_reduction(op: Reduce, x: SDVariable) -> Replacement:
     axes = op.require_axes(op.axes, x.dims)
     sizes = [estimate_count([size]) for size in x.dims]
     is_total = all(size == 1 for axis, size in enumerate(x.dims) if axis not in axes)
-    # Open sizes multiply far beyond any guess, and Ctrl-C too gets through only between results.
+    # Dynamic dimensions multiply beyond any guess, and Ctrl-C gets through only between results.
     open_sizes = sum(not isinstance(size, int) for size in x.dims)
     is_long = open_sizes > 1 or estimate_count(x.dims) >= _LEAST_ELEMENTS
     if not is_total or not is_long or x.dtype.itemsize < 4:

@@ -93,7 +93,7 @@ def test_specs_are_made_without_llvm():
     script = """if True:
         import sys
         sys.modules["llvmlite"] = None
-        from compiler import test_kernel_specs
+        from compiler.passes import test_kernel_specs
         test_kernel_specs.test_attention_is_one_kernel_that_stores_no_scores()"""
     subprocess.run(
         [sys.executable, "-c", script], cwd=__file__.rpartition("compiler")[0], check=True
