@@ -25,8 +25,8 @@ class Programs:
         self.version, self._lock = version, lock
         # From the arguments of a call straight to what it needs. Any may be forgotten.
         self.shortcuts: dict[Hashable, Any] = {}
-        # By what they watch. They hold the programs of training, for as long as this lasts.
-        self.steppers: dict[Hashable, Stepper] = {}
+        # By trainer, and by what they watch. They hold the programs of training.
+        self.steppers: dict[object, dict[Hashable, Stepper]] = {}
         self.expressions = Expressions()
         # The one that was asked for last comes last.
         self._recent: dict[Hashable, Any] = {}

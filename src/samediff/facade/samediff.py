@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,8 @@ from samediff.facade.running import (
     names_of,
 )
 from samediff.facade.saving import Files
-from samediff.facade.training import Trainer
+from samediff.facade.trainers import Trainer, Trainers
+from samediff.facade.training import listed
 from samediff.graph.editing import decides_shapes
 from samediff.graph.graph import Graph, Reference
 from samediff.graph.handle import WeakHandle
@@ -52,7 +53,7 @@ if TYPE_CHECKING:
     from samediff.training.listeners.base import Listener
     from samediff.training.state import TrainingState
 
-_PARTS = ("_runner", "_trainer", "_differentiator", "_files")
+_PARTS = ("_runner", "_trainers", "_trainer", "_differentiator", "_files")
 
 
 class SameDiff(Nd4jNames, Builder):
@@ -77,9 +78,10 @@ class SameDiff(Nd4jNames, Builder):
 
     def _make_parts(self, options: Options, first_run: int = 0) -> None:
         self._runner = runner = Runner(self, options, first_run)
-        self._trainer = trainer = Trainer(self, runner)
+        self._trainers = Trainers(self, runner)
+        self._trainer = trainer = self._trainers.own
         self._differentiator = Differentiator(self, runner, trainer.default_losses)
-        self._files = Files(self, runner, self._differentiator, trainer)
+        self._files = Files(self, runner, self._differentiator, self._trainers)
 
     # Running
 
@@ -258,7 +260,8 @@ class SameDiff(Nd4jNames, Builder):
         Those of quantised weights stay, since rounding would lose what they have learned.
         """
         if adapters_in(self):
-            self.training_state.best_weights = {}  # they hold the adapters apart
+            for training in self._trainers.every:
+                training.state.best_weights = {}  # they hold the adapters apart
         merge_adapters(self)
 
     def save_lora(self, folder: str | os.PathLike[str]) -> None:
@@ -308,11 +311,26 @@ class SameDiff(Nd4jNames, Builder):
             seed=seed,
             validation=validation,
             validation_frequency=validation_frequency,
-            evaluations=_listed(evaluations),
-            listeners=[*self.listeners, *_listed(listeners)],
+            evaluations=listed(evaluations),
+            listeners=[*self.listeners, *listed(listeners)],
             resume=resume,
             progress=progress,
         )
+
+    def trainer(
+        self, config: TrainingConfig, match: References | None = None, *, name: str | None = None
+    ) -> Trainer:
+        """A trainer of the variables that fit `match`, with its own state and compiled step.
+
+        It is kept in `trainers`, by default under its globs. In a graph that was loaded or copied,
+        the call that made a trainer gives that one again, with the state that it had.
+        """
+        return self._trainers.make(config, match, name)
+
+    @property
+    def trainers(self) -> MutableMapping[str, Trainer]:
+        """Those that `trainer` has made, by name. A .samediff file keeps them."""
+        return self._trainers
 
     def evaluate(
         self,
@@ -328,7 +346,7 @@ class SameDiff(Nd4jNames, Builder):
         Returns the evaluation, or a tuple of several. Unless named, the output is the only one
         that is no scalar, and the labels are the only array that it is not computed from.
         """
-        listening = [*self.listeners, *_listed(listeners)]
+        listening = [*self.listeners, *listed(listeners)]
         return self._trainer.evaluate(data, evaluations, output, labels, batch_size, listening)
 
     def resume_from(self, checkpoint: SameDiff) -> None:
@@ -337,6 +355,7 @@ class SameDiff(Nd4jNames, Builder):
         This graph must have been built as the checkpoint's was, with the same names.
         """
         self._trainer.resume_from(checkpoint._trainer)
+        self._trainers.restore_others(*checkpoint._trainers.snapshot())
 
     def calc_regularization_score(self) -> float:
         """The sum of the configured penalties, over the trainable weights as they are now."""
@@ -359,11 +378,12 @@ class SameDiff(Nd4jNames, Builder):
         variables = self.resolve(references)
         super().convert_to_constants(variables)
         for weight in (x.weight for x in variables if x.weight):
-            self.training_state.slots.pop(weight, None)
+            for training in self._trainers.every:
+                training.state.slots.pop(weight, None)
 
     def rename_variable(self, old: Reference, name: str) -> None:
         """The training configuration and state follow the variable to its new name."""
-        with self._trainer.following_rename(variable := self[old], name):
+        with self._trainers.following_rename(variable := self[old], name):
             super().rename_variable(variable, name)
 
     def convert_data_types(self, dtypes: Mapping[Any, DataTypeLike]) -> None:
@@ -476,18 +496,17 @@ class SameDiff(Nd4jNames, Builder):
     def __getstate__(self) -> dict[str, Any]:
         """What was compiled stays behind, as do listeners, which hold files and terminals."""
         state = {k: v for k, v in super().__getstate__().items() if k not in _PARTS}
-        runner, trainer = self._runner, self._trainer
+        runner = self._runner
         running = runner.options, runner.next_run_number()
-        training = trainer.config, trainer.state if trainer.has_state else None
+        training = self._trainers.contents()
         return state | {"listeners": [], "parts": (running, self._differentiator.calls, training)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        running, calls, (config, training_state) = state.pop("parts")
+        running, calls, training = state.pop("parts")
         super().__setstate__(state)
         self._make_parts(*running)
-        self._differentiator.calls, self._trainer.config = calls, config
-        if training_state is not None:
-            self._trainer.state = training_state
+        self._differentiator.calls = calls
+        self._trainers.adopt(training)
 
     # Describing
 
@@ -516,7 +535,3 @@ class SameDiff(Nd4jNames, Builder):
         from samediff.viewing.page import notebook_frame  # `import samediff` has no time for it
 
         return notebook_frame(self)
-
-
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, Iterable) else [items]

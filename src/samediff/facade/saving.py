@@ -11,7 +11,7 @@ from samediff.core.errors import ArgumentError, SameDiffError
 from samediff.facade.differentiating import Differentiator
 from samediff.facade.part import Part
 from samediff.facade.running import Runner
-from samediff.facade.training import Trainer
+from samediff.facade.trainers import Trainers
 from samediff.formats.files import replacing
 from samediff.graph.graph import Graph
 from samediff.graph.inference import located
@@ -23,10 +23,10 @@ class Files(Part):
     """Besides the graph, a file may hold what the other parts know."""
 
     def __init__(
-        self, graph: Graph, runner: Runner, differentiator: Differentiator, trainer: Trainer
+        self, graph: Graph, runner: Runner, differentiator: Differentiator, trainers: Trainers
     ) -> None:
         super().__init__(graph)
-        self._runner, self._differentiator, self._trainer = runner, differentiator, trainer
+        self._runner, self._differentiator, self._trainers = runner, differentiator, trainers
 
     def save(
         self,
@@ -56,7 +56,7 @@ class Files(Part):
         from samediff.formats.archive.container import Extras, write_archive
 
         extras = Extras(
-            self._runner.next_run_number(), self._differentiator.calls, *self._trainer.snapshot()
+            self._runner.next_run_number(), self._differentiator.calls, *self._trainers.snapshot()
         )
         with replacing(path) as file:
             write_archive(file, self._graph, extras)
@@ -67,7 +67,7 @@ class Files(Part):
         extras = read_archive(self._graph, path, outputs, **shaping)
         self._runner.run_numbers = itertools.count(extras.run_number)
         self._differentiator.calls = extras.gradient_calls
-        self._trainer.restore(extras.training, extras.training_arrays)
+        self._trainers.restore(extras.training, extras.training_arrays)
 
     def load_nd4j(self, path: Path, outputs: list[str] | None, **shaping: Any) -> None:
         from samediff.formats.nd4j.importing import import_nd4j
@@ -79,7 +79,7 @@ class Files(Part):
             return
         try:
             saved = read_training(flat.training_config)
-            self._trainer.set_config(config := config_from(saved.config))
+            self._trainers.own.set_config(config := config_from(saved.config))
         except SameDiffError as error:  # no reason to refuse a model that may only need to run
             warnings.warn(
                 f"{path}: the training configuration is left out, since {error} "
@@ -87,10 +87,10 @@ class Files(Part):
                 stacklevel=4,
             )
             return
-        state = self._trainer.state
+        state = self._trainers.own.state
         state.iteration, state.epoch = saved.iteration, saved.epoch
         for name, arrays in flat.updater_state.items():
-            state.set_updater_state(self._graph[name], config.updater, arrays)
+            state.set_updater_state(self._graph[name], config.updaters[0], arrays)
 
     def _for_export(self) -> Graph:
         """The graph as other formats hold it: with adapters merged, and weights quantised."""

@@ -7,7 +7,7 @@ spend a tenth of `import samediff` on it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,9 +18,10 @@ from samediff.core.errors import ArgumentError, GradientError, some_quoted
 from samediff.facade.part import Part
 from samediff.facade.running import Runner, names_of
 from samediff.graph.graph import Graph, Reference
-from samediff.graph.variable import SDVariable, VariableType
+from samediff.graph.variable import SDVariable
 from samediff.training.settings import checked_count, encoded
 from samediff.training.step.data_parallel import Ranks, launched_ranks
+from samediff.transforms.weights import trainable
 
 if TYPE_CHECKING:
     from samediff.training.config import TrainingConfig
@@ -33,13 +34,26 @@ if TYPE_CHECKING:
     from samediff.training.step.stepper import Stepper
 
 
-class Trainer(Part):
-    """Holds a graph's training configuration and state, and takes its steps."""
+class Training(Part):
+    """A configuration, its state and its steps. It trains the `chosen` variables, or else all."""
 
-    def __init__(self, graph: Graph, runner: Runner) -> None:
+    def __init__(self, graph: Graph, runner: Runner, chosen: list[SDVariable] | None = None) -> None:
         super().__init__(graph)
-        self._runner = runner
+        self._runner, self.chosen = runner, chosen
+        self._key = object()  # among the programs, which must not lead back to the runner
         self.config: TrainingConfig | None = None
+
+    @property
+    def weights(self) -> list[SDVariable]:
+        weights = trainable(self._graph)
+        return weights if self.chosen is None else [*filter(set(self.chosen).__contains__, weights)]
+
+    @property
+    def _steppers(self) -> dict[Hashable, Stepper]:
+        return self._runner.programs.steppers.setdefault(self._key, {})
+
+    def drop_programs(self) -> None:
+        self._runner.programs.steppers.pop(self._key, None)
 
     def set_config(self, config: TrainingConfig | None) -> None:
         from samediff.training.config import TrainingConfig
@@ -49,10 +63,10 @@ class Trainer(Part):
                 raise ArgumentError(f"{config!r:.60} is no TrainingConfig.", "training_config")
             self._graph.resolve(config.losses)
         if config is None or self.config is None or config.form != self.config.form:
-            self._runner.programs.steppers.clear()
+            self.drop_programs()
             if self.config is not None:
                 self.state.discard_pending()
-        for stepper in self._runner.programs.steppers.values():
+        for stepper in self._steppers.values():
             stepper.config = config or stepper.config
         self.config = config
 
@@ -159,13 +173,13 @@ class Trainer(Part):
             judge.run(compute, batches.of_epoch())
         return tuple(judge.evaluations) if len(evaluations) > 1 else judge.evaluations[0]
 
-    def resume_from(self, checkpoint: Trainer) -> None:
+    def resume_from(self, checkpoint: Training) -> None:
         from samediff.training.step.batch_statistics import store_statistics
 
         if (config := checkpoint.config) and self.config:
             store_statistics(self.default_losses(), config)
         graph, saved = self._graph, checkpoint._graph
-        trained = [x for x in saved.variables if x.variable_type is VariableType.VARIABLE]
+        trained = trainable(saved)
         for x in trained:
             if (
                 x.name not in graph
@@ -183,8 +197,7 @@ class Trainer(Part):
     def regularization_score(self) -> float:
         from samediff.training.step.programs import regularization_score
 
-        weights = [x for x in self._graph.variables if x.variable_type is VariableType.VARIABLE]
-        return regularization_score(self._required_config(), self.state, weights)
+        return regularization_score(self.required_config(), self.state, self.weights)
 
     def default_losses(self) -> list[SDVariable]:
         """What is differentiated when no loss is named."""
@@ -210,7 +223,7 @@ class Trainer(Part):
 
         return Observing(self._runner.compute, self._runner.next_run_number)
 
-    def _required_config(self) -> TrainingConfig:
+    def required_config(self) -> TrainingConfig:
         if self.config is None:
             raise ArgumentError(
                 "the graph has no training configuration. Set one first: graph.training_config = "
@@ -223,7 +236,7 @@ class Trainer(Part):
         return [] if config is None else [*config.feature_mapping, *config.label_mapping]
 
     def _ranks(self) -> Ranks | None:
-        return launched_ranks() if self._required_config().data_parallel else None
+        return launched_ranks() if self.required_config().data_parallel else None
 
     def _stepper(self, watched: tuple[SDVariable, ...], feeds: Feeds) -> Stepper:
         stepper = self._stepper_for(watched, {})
@@ -238,10 +251,10 @@ class Trainer(Part):
         if self.config is None or not self.config.losses:
             # Marking a loss is no edit, so it does not clear the steppers.
             key = (*key, None, *self._graph.loss_variables)
-        if (stepper := self._runner.programs.steppers.get(key)) is None:
+        if (stepper := self._steppers.get(key)) is None:
             # Making it may edit the graph, which then has other programs.
             stepper = self._new_stepper(watched, fed_ranks)
-            self._runner.programs.steppers[key] = stepper
+            self._steppers[key] = stepper
         return stepper
 
     def _new_stepper(
@@ -252,12 +265,13 @@ class Trainer(Part):
         from samediff.training.step.stepper import Stepper
         from samediff.training.step.swapped_labels import require_labels_first
 
-        config, losses, ranks = self._required_config(), self.default_losses(), self._ranks()
+        config, losses, ranks = self.required_config(), self.default_losses(), self._ranks()
         require_labels_first(losses)
         store_statistics([*losses, *watched], config)
         kind = SummingStepper if ranks or config.accumulation > 1 else Stepper
+        prepare = self._runner.prepare
         stepper = kind(
-            self._graph, config, self.state, losses, watched, self._runner.prepare, fed_ranks
+            self._graph, config, self.state, self.weights, losses, watched, prepare, fed_ranks
         )
         if isinstance(stepper, SummingStepper) and ranks:
             stepper.join(ranks)
@@ -271,7 +285,7 @@ class Trainer(Part):
         if gone := [getattr(x, "name", x) for x in named if x not in self._graph]:
             raise ArgumentError(
                 f"the training configuration names the loss {gone[0]!r}, which an edit has "
-                "removed. Assign another training_config, or None."
+                "removed. Assign another training_config, or delete its entry in trainers."
             )
         document, arrays = self.state.snapshot(self._graph)
         return document | {"config": encoded(self.config)}, arrays
@@ -284,4 +298,8 @@ class Trainer(Part):
             saved = document.get("config")
             self.set_config(None if saved is None else config_from(saved))
             self.state = TrainingState.restored(self._graph, document, arrays)
-            self._runner.programs.steppers.clear()
+            self.drop_programs()
+
+
+def listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) else [items]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
-from samediff.core.errors import FileError
+from samediff.core.errors import ArgumentError, FileError, some_quoted
 from samediff.graph.graph import Reference
 from samediff.graph.variable import SDVariable
 from samediff.training.settings import decoded
 from samediff.training.updaters.optimizers import Adam, Updater
 from samediff.training.updaters.regularization import Regularization
 from samediff.training.updaters.schedules import Scheduled, WithSchedules
+from samediff.transforms.globs import matching
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class TrainingConfig(WithSchedules):
     """How a graph is trained. It is immutable: assign `config.replace(...)` to change it.
 
     loss: a variable, a name, or several that are added. By default, the graph's own.
+    updater: the optimizer, or a dict of them by glob. A weight gets the first that fits its name.
     clip_norm: gradients are scaled down together so that their joint L2 norm is at most this.
     accumulation: this many batches make one update, as one large batch would.
     loss_is_sum: the loss adds over examples, so batches and shards are added and not averaged.
@@ -32,10 +35,10 @@ class TrainingConfig(WithSchedules):
     feature_mapping, label_mapping: the placeholders that the items of a tuple batch are fed to.
     """
 
-    _plumbing = (*WithSchedules._plumbing, "losses", "regularizers")
+    _plumbing = (*WithSchedules._plumbing, "losses", "regularizers", "updaters", "groups_of")
 
     loss: Reference | Sequence[Reference] | None = None
-    updater: Updater = field(default_factory=Adam)
+    updater: Updater | Mapping[str, Updater] = field(default_factory=Adam)
     _: KW_ONLY
     regularization: Regularization | Sequence[Regularization] = ()
     minimize: bool = True
@@ -50,8 +53,15 @@ class TrainingConfig(WithSchedules):
     label_mapping: Sequence[Reference] = ()
 
     def validate(self) -> None:
-        if not isinstance(self.updater, Updater):
-            self._refuse("updater", "Use an instance such as samediff.Adam(1e-3).")
+        if isinstance(self.updater, Mapping):
+            object.__setattr__(self, "updater", dict(self.updater))
+        if not self.updaters or not all(
+            isinstance(glob, str) and isinstance(updater, Updater)
+            for glob, updater in self._groups.items()
+        ):
+            self._refuse(
+                "updater", "Use an instance such as samediff.Adam(1e-3), or a dict of them by glob."
+            )
         for name in ("loss", "feature_mapping", "label_mapping"):
             self._require_items(name, str | SDVariable, "Use variables or their names.")
         self._require_items("regularization", Regularization, "Use, say, L2Regularization(1e-4).")
@@ -80,10 +90,38 @@ class TrainingConfig(WithSchedules):
         return _as_tuple(self.regularization)
 
     @property
+    def _groups(self) -> Mapping[str, Updater]:
+        return self.updater if isinstance(self.updater, Mapping) else {"*": self.updater}
+
+    @cached_property
+    def updaters(self) -> tuple[Updater, ...]:
+        """One for each group of weights."""
+        return tuple(self._groups.values())
+
+    def groups_of(self, names: Sequence[str], trained: Sequence[str]) -> dict[str, int]:
+        """Which of `updaters` each of `trained` gets. Those are among the variables' `names`."""
+        found: dict[str, int] = {}
+        for group, glob in enumerate(self._groups):
+            fitting = matching({name: [name] for name in names}, glob, "trainable weight")
+            if glob != "*" and found.keys() >= set(fitting):
+                raise ArgumentError(
+                    f"earlier globs take every weight that fits {glob!r}. Put it before them.",
+                    "updater",
+                )
+            found = dict.fromkeys(fitting, group) | found
+        if left := [name for name in trained if name not in found]:
+            raise ArgumentError(
+                f"no glob fits {some_quoted(left)}. End with '*' to train all other weights, or "
+                "freeze them with convert_to_constants.",
+                "updater",
+            )
+        return found
+
+    @property
     def form(self) -> tuple[Any, ...]:
         return (
             self.losses,
-            self.updater.form,
+            tuple((glob, updater.form) for glob, updater in self._groups.items()),
             tuple(regularizer.form for regularizer in self.regularizers),
             self.minimize,
             self.clip_norm is None,

@@ -170,7 +170,7 @@ class Fitting:
         with self.lock.held_after_others():
             self._feeds = judge.feeds_in(batch)
             stepper = self.stepper(self._watched, self._feeds)
-            rate = value_at(stepper.config.updater.learning_rate, state.iteration, state.epoch)
+            rate = value_at(stepper.config.updaters[0].learning_rate, state.iteration, state.epoch)
             if watchers := [each for each in self.listeners if each.watches_ops(at)]:
                 hooks = (relay(hook, watchers, at) for hook in ("pre_op_execution", "op_execution"))
                 stepper.trace(self._feeds, *hooks)

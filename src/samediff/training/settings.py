@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -87,6 +88,8 @@ def encoded(value: Any) -> Any:
         return {"class": type(value).__name__, **fields}
     if isinstance(value, tuple | list):
         return list(map(encoded, value))
+    if isinstance(value, Mapping):  # as pairs, since their order counts
+        return {"items": encoded(list(value.items()))}
     if isinstance(value, SDVariable):
         return value.name
     if value is None or isinstance(value, str | int | float):
@@ -103,6 +106,11 @@ def decoded(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     fields = {name: decoded(item) for name, item in value.items()}
+    if fields.keys() == {"items"}:
+        try:
+            return dict(fields["items"])
+        except (TypeError, ValueError):
+            raise FileError(f"the training configuration is damaged: {value!r:.60}.") from None
     name = fields.pop("class", None)
     if name not in _CLASSES:
         raise FileError(

@@ -43,11 +43,13 @@ class TrainingState(HidesPlumbing):
         *("batches", "pending", "pending_share", "first_epoch", "order", "totals", "slots"),
         *("best_weights", "reported", "begin_run", "end_epoch", "discard_pending", "slots_for"),
         *("tallies", "snapshot", "restored", "set_updater_state", "follow_rename"),
+        *("stream", "run_number"),
     )
 
     iteration: int = 0  # updates made
     epoch: int = 0  # epochs finished
-    batches: int = 0  # batches seen; random ops draw from it
+    batches: int = 0  # batches seen
+    stream: int = 0  # each trainer of a graph has another, and so draws other random numbers
     pending: int = 0  # batches accumulated towards the next update
     pending_share: float = 0  # what those count for: their examples, or a mask's sum
     first_epoch: int = 0  # of the latest call of `fit`
@@ -59,6 +61,11 @@ class TrainingState(HidesPlumbing):
     slots: dict[Weight, Slots] = field(default_factory=dict, repr=False)
     best_weights: dict[str, Array] = field(default_factory=dict, repr=False)
     reported: set[str] = field(default_factory=set, repr=False)  # weights named in a warning
+
+    @property
+    def run_number(self) -> int:
+        """What the random ops of the next batch draw from."""
+        return (self.stream << 32) + self.batches
 
     def begin_run(self) -> None:
         self.first_epoch, self.position, self.totals, self.best_weights = self.epoch, 0, {}, {}
@@ -125,6 +132,7 @@ class TrainingState(HidesPlumbing):
         """The state as JSON and as named arrays, which are not copies."""
         document = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         document |= {"history": self.history.records, "slots": {}, "best": list(self.best_weights)}
+        document["stream"] = self.stream
         arrays = {f"best/{name}": array for name, array in self.best_weights.items()}
         document["tallies"] = {key: list(map(list, parts)) for key, parts in self.tallies.items()}
         for key, parts in self.tallies.items():
@@ -144,6 +152,7 @@ class TrainingState(HidesPlumbing):
     ) -> TrainingState:
         try:
             state = cls(**{name: copy.copy(document[name]) for name in _PLAIN_FIELDS})
+            state.stream = int(document.get("stream", 0))
             state.history = History(list(document["history"]))
             state.best_weights = {name: arrays[f"best/{name}"] for name in document["best"]}
             for key, parts in document.get("tallies", {}).items():

@@ -328,3 +328,8 @@ def _is_vector(array: Array) -> bool:
 
 def _varies(array: Array) -> bool:
     return array.size > 1 and bool((array != array.flat[0]).any())
+
+
+def trainable(graph: Graph) -> list[SDVariable]:
+    """The stored values that are not frozen."""
+    return [x for x in graph.variables if x.variable_type is VariableType.VARIABLE]

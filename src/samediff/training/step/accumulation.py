@@ -35,7 +35,7 @@ class SummingStepper(Stepper):
         keys = [key for key in self._keys_of(task, require_mapping(feeds)) if key is not None]
         count = example_count([feeds[key] for key in keys])
         if self.ranks is None:
-            results = self._accumulate(feeds, count, state.batches)
+            results = self._accumulate(feeds, count, state.run_number)
             if isinstance(results, str):
                 self._fail(results)
         else:
@@ -56,8 +56,8 @@ class SummingStepper(Stepper):
             self._average_statistics(self.ranks)
         share = 1 if self.formulas.is_sum else 1 / (state.pending_share or 1)
         if preview is not None:
-            self._show(preview, self._run(self._preview, {}, share, state.batches))
-        self._run(self._updating, {}, share, state.batches)
+            self._show(preview, self._run(self._preview, {}, share, state.run_number))
+        self._run(self._updating, {}, share, state.run_number)
         state.pending, state.pending_share = 0, 0
         state.iteration += 1
 
@@ -83,7 +83,7 @@ class SummingStepper(Stepper):
         arrays = {str(getattr(key, "name", key)): as_array(value) for key, value in feeds.items()}
         ranks.require_same_batch(arrays)
         rows = ranks.shard(count)
-        size, number = rows.stop - rows.start, self.state.batches * ranks.size + ranks.rank
+        size, number = rows.stop - rows.start, self.state.run_number * ranks.size + ranks.rank
         mine = self._accumulate(rows_of(feeds, rows, count), size, number) if size else None
         shards = [(n, results) for n, results in ranks.exchange((size, mine)) if n]
         for fault in (results for _, results in shards if isinstance(results, str)):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,11 +30,19 @@ from samediff.training.step.loss_formula import LossFormulas
 from samediff.training.updaters.clipping import clipping_factors
 from samediff.training.updaters.schedules import value_at
 from samediff.transforms.reach import describe_unreached, reached_weights
+from samediff.transforms.weights import trainable
 
 Group: TypeAlias = dict[SDVariable, SDVariable]
 Gradients: TypeAlias = dict[SDVariable, WeightGradient]
 
 EXACT = "exact"  # the slot of a 16-bit weight's float32 value
+
+
+class _Cohort(NamedTuple):
+    """Weights of one group that began training together, and so share their bias corrections."""
+
+    group: int
+    first_iteration: int
 
 
 class Programs:
@@ -48,6 +56,7 @@ class Programs:
         self,
         config: TrainingConfig,
         state: TrainingState,
+        weights: Sequence[SDVariable],
         losses: Sequence[SDVariable],
         watched: Sequence[SDVariable],
         fed_ranks: Mapping[SDVariable, int],
@@ -60,13 +69,23 @@ class Programs:
         self.statistics, self.new_statistics = copy.statistics, copy.new_statistics
         self.losses = [copies[loss] for loss in losses]
         self._watched = [copies[x] for x in watched]
-        self.gradients = self._gradients(x for x in copies.values() if x not in self.statistics)
+        trained = set(weights)
+        self.gradients = self._gradients(
+            x for own, x in copies.items() if own in trained and x not in self.statistics
+        )
         self.formulas = LossFormulas(self.losses, config.loss_is_sum)
+        groups = config.groups_of(
+            [x.name for x in trainable(losses[0].graph)], [w.name for w in self.gradients]
+        )
         self.slots = {
-            w: state.slots_for(w.weight, config.updater) for w in self.gradients if w.weight
+            w: state.slots_for(w.weight, config.updaters[groups[w.name]])
+            for w in self.gradients
+            if w.weight
         }
-        # Weights that began training together share their bias corrections.
-        self._cohorts = sorted({slots.first_iteration for slots in self.slots.values()})
+        self._cohort_of = {
+            w: _Cohort(groups[w.name], slots.first_iteration) for w, slots in self.slots.items()
+        }
+        self._cohorts = sorted(set(self._cohort_of.values()))
         is_wide = any(x.dtype == FLOAT64 for x in (*self.losses, *self.gradients))
         self.dtype = FLOAT64 if is_wide else FLOAT32
         count = len(self.controls(config, state))
@@ -76,20 +95,26 @@ class Programs:
 
         fed = (self.control_input[i] for i in range(count))
         self._share, self._clip_norm = next(fed), next(fed)
-        self._regularizers = [(each, next(fed), next(fed)) for each in config.regularizers]
-        width = len(config.updater.factors(1, 1, state.iteration, state.epoch))
-        self._factors = {first: [next(fed) for _ in range(width)] for first in self._cohorts}
+        self._regularizers = [(each, next(fed)) for each in config.regularizers]
+        # For each cohort: how hard each regulariser pulls, and then its updater's factors.
+        self._factors: dict[_Cohort, tuple[list[SDVariable], list[SDVariable]]] = {}
+        for cohort in self._cohorts:
+            factors = config.updaters[cohort.group].factors(1, 1, state.iteration, state.epoch)
+            strengths = [next(fed) for _ in config.regularizers]
+            self._factors[cohort] = strengths, [next(fed) for _ in factors]
 
     def controls(self, config: TrainingConfig, state: TrainingState, share: float = 1) -> Array:
         """What is fed to `control_input` now. `share` scales what goes into or out of the sums."""
-        iteration, epoch, updater = state.iteration, state.epoch, config.updater
-        rate = value_at(updater.learning_rate, iteration, epoch)
+        iteration, epoch = state.iteration, state.epoch
         numbers = [share, value_at(config.clip_norm, iteration, epoch) if config.clip_norm else 0]
-        if config.regularization:  # spares each step of a small model the call of a property
-            for regularizer in config.regularizers:
-                coefficient = value_at(regularizer.coefficient, iteration, epoch)
-                numbers += coefficient, coefficient * regularizer.scale(rate)
-        for first in self._cohorts:
+        regularizers = config.regularizers if config.regularization else ()
+        for each in regularizers:
+            numbers.append(value_at(each.coefficient, iteration, epoch))
+        for group, first in self._cohorts:
+            updater = config.updaters[group]
+            rate = value_at(updater.learning_rate, iteration, epoch)
+            for each in regularizers:
+                numbers.append(value_at(each.coefficient, iteration, epoch) * each.scale(rate))
             numbers += updater.factors(rate, max(iteration - first, 0) + 1, iteration, epoch)
         return np.array(numbers, self.dtype)
 
@@ -121,7 +146,7 @@ class Programs:
         return Task(changes, training=True, recompute=task.recompute)
 
     def _gradients(self, variables: Iterable[SDVariable]) -> Gradients:
-        weights = [x for x in variables if x.variable_type is VariableType.VARIABLE]
+        weights = list(variables)
         # A composite gives zeros for what it stops, and on those a weight would still decay.
         reached = reached_weights(self.losses, weights)
         found = backpropagate([(loss, full_like(loss, 1)) for loss in self.losses], reached)
@@ -150,7 +175,7 @@ class Programs:
         ]
         fault = self._total((x * 0).sum() for x in checked)
         scores = parts if len(parts) > 1 else []
-        for regularizer, coefficient, _ in self._regularizers:
+        for regularizer, coefficient in self._regularizers:
             weights = [w for w in self.gradients if w.ndim >= regularizer.least_rank]
             penalties = (regularizer.penalty(_widened(w)) for w in weights)
             scores.append(coefficient * self._total(penalties))
@@ -167,22 +192,23 @@ class Programs:
         return [self._update(w, g) for w, g in whole.items()]
 
     def _update(self, stored: SDVariable, g: SDVariable) -> Group:
-        updater, w = self._config.updater, _widened(stored)
+        cohort = self._cohort_of[stored]
+        updater, w = self._config.updaters[cohort.group], _widened(stored)
+        strengths, factors = ([x.cast_to(g.dtype) for x in xs] for xs in self._factors[cohort])
         before = {k: self._slot(stored, k, fill) for k, fill in updater.initial_state().items()}
         if w is not stored:
             # Small updates would vanish in 16 bits. A value assigned since then takes over.
             exact = before[EXACT] = self._slot(stored, EXACT)
             w = where(exact.cast_to(stored.dtype).eq(stored), exact, w)
         pulls = [
-            (each.joins_gradient, each.pull(w) * factor.cast_to(g.dtype))
-            for each, _, factor in self._regularizers
+            (each.joins_gradient, each.pull(w) * strength)
+            for each, strength in zip(self._config.regularizers, strengths)
             if w.ndim >= each.least_rank
         ]
         # To maximise, PyTorch negates the gradient and ND4J the update, regularisation and all.
         ascends = not self._config.minimize
         g = -g if ascends and not updater.nd4j else g
         g = sum((pull for is_early, pull in pulls if is_early), g)
-        factors = [x.cast_to(g.dtype) for x in self._factors[self.slots[stored].first_iteration]]
         after = dict(before)
         update = updater.update(w, g, after, *factors)
         update = sum((pull for is_early, pull in pulls if not is_early), update)

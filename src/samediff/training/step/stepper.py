@@ -18,7 +18,7 @@ from samediff.core.errors import UnsupportedError
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
-from samediff.graph.variable import SDVariable, VariableType
+from samediff.graph.variable import SDVariable
 from samediff.training.config import TrainingConfig
 from samediff.training.state import TrainingState
 from samediff.training.step.diagnosis import NotFiniteError, first_fault
@@ -43,6 +43,7 @@ class Stepper:
         graph: Graph,
         config: TrainingConfig,
         state: TrainingState,
+        weights: Sequence[SDVariable],
         losses: Sequence[SDVariable],
         watched: Sequence[SDVariable],
         prepare: Callable[[Task], Executable],
@@ -50,7 +51,7 @@ class Stepper:
     ) -> None:
         self.config, self.state = config, state
         self._handle, self._prepare = graph.handle, prepare
-        self._programs = Programs(config, state, losses, watched, fed_ranks)
+        self._programs = Programs(config, state, weights, losses, watched, fed_ranks)
         self.score_names, self.formulas = self._programs.score_names, self._programs.formulas
         self._losses, self._fed_ranks = losses, fed_ranks
         # Without their ranks, the loss cannot be taken apart to find its formula.
@@ -59,16 +60,16 @@ class Stepper:
         ]
         self._validations: dict[tuple[SDVariable, ...], ValidationPass] = {}
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
-        self._warn_of_unreached_weights(losses)
+        self._warn_of_unreached(weights)
 
     def take(self, feeds: Feeds, preview: Preview = None) -> list[Array]:
         """Learn from one batch, with an update if that is due."""
         state = self.state
         if preview is not None:
-            self._show(preview, self._run(self._preview, feeds, 1, state.batches))
-        results = self._run(self._updating, feeds, 1, state.batches)
+            self._show(preview, self._run(self._preview, feeds, 1, state.run_number))
+        results = self._run(self._updating, feeds, 1, state.run_number)
         if not math.isfinite(results[0]):
-            self._fail(self._fault(feeds, state.batches))
+            self._fail(self._fault(feeds, state.run_number))
         state.batches += 1
         state.iteration += 1
         return results
@@ -86,7 +87,7 @@ class Stepper:
 
     def trace(self, feeds: Feeds, before: Observer, after: Observer) -> None:
         """Run the forward pass of the next step op by op."""
-        trace(self._programs.losses, self._checked(feeds), self.state.batches, after, before)
+        trace(self._programs.losses, self._checked(feeds), self.state.run_number, after, before)
 
     def explain(self, feeds: Feeds) -> Plan:
         """Time the kernels that compute the gradients."""
@@ -141,20 +142,18 @@ class Stepper:
             f"iteration {self.state.iteration}",
         )
 
-    def _warn_of_unreached_weights(self, losses: Sequence[SDVariable]) -> None:
+    def _warn_of_unreached(self, trained: Sequence[SDVariable]) -> None:
         reached = {w.weight for w in (*self._programs.gradients, *self._programs.statistics)}
         weights = [
-            x
-            for x in self._graph.variables
-            if x.variable_type is VariableType.VARIABLE
-            and x.weight not in reached
+            x for x in trained if x.weight not in reached
             and x.name not in self.state.reported
         ]
         if weights:
             self.state.reported.update(x.name for x in weights)
             warnings.warn(
-                f"no gradient of the loss reaches {describe_unreached(losses, weights)}. Training "
-                "leaves them as they are. If that is meant, freeze them with convert_to_constants.",
+                f"no gradient of the loss reaches {describe_unreached(self._losses, weights)}. "
+                "Training leaves them as they are. If that is meant, freeze them with "
+                "convert_to_constants.",
                 stacklevel=_frames_to_user(),
             )
 
