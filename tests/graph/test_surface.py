@@ -21,6 +21,7 @@ import typer
 import samediff
 from samediff.backends.plan import Plan, PlanStep
 from samediff.cli import app
+from samediff.facade.trainers import Trainer
 from samediff.graph.contract.arguments import LIST_NAMES, properties_in
 from samediff.session.descriptions import ModelMetadata, NodeArg
 from samediff.training.listeners.base import Progress
@@ -28,7 +29,7 @@ from samediff.training.state import TrainingState
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 # Users read these, and never make or name them.
-HANDED_OUT = [ModelMetadata, NodeArg, Plan, PlanStep, Progress, TrainingState]
+HANDED_OUT = [ModelMetadata, NodeArg, Plan, PlanStep, Progress, Trainer, TrainingState]
 OPERATORS = {name for name in dir(int) if name.startswith("__") and name not in dir(object)}
 OPERATORS |= {"__call__", "__contains__", "__getitem__", "__iter__", "__matmul__", "__rmatmul__"}
 OPERATORS |= {"__lt__", "__le__", "__gt__", "__ge__"}

@@ -45,7 +45,9 @@ def keys_for(graph: Graph, inputs: Sequence[SDVariable], keys: Sequence[Any]) ->
             raise UnknownNameError.among("placeholder", key, (x.name for x in graph.inputs))
         variable = graph[key]
         if variable.variable_type is not VariableType.PLACEHOLDER:
-            advice = "Assign to its `value` instead." if variable.weight else "It is computed."
+            advice = "Assign to its `value` instead."
+            if variable.weight is None:
+                advice = "Here it is computed. Only `output` and `calculate_gradients` take it."
             raise FeedError(f"{variable.name!r} is no placeholder, so it cannot be fed. {advice}")
         if by_name.setdefault(variable.name, key) is not key:
             raise FeedError(

@@ -15,9 +15,10 @@ from samediff.backends.feeds import Feeds, require_mapping
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array, as_array
 from samediff.core.errors import GradientError, ShapeError
-from samediff.core.types import TensorType, ValueType
+from samediff.core.types import TensorType
 from samediff.facade.part import Part
 from samediff.facade.running import References, Runner, names_of
+from samediff.facade.variants import as_in_training, feedable, inner_keys, inputs_for, without
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType
@@ -26,7 +27,8 @@ from samediff.transforms.finite_differences import Tolerance, require_close_grad
 from samediff.transforms.gradients import gradients
 from samediff.transforms.named_gradients import NamedGradients, add_named_gradients, derived_anew
 
-# The losses, what is differentiated for, the outputs that have cotangents, and other outputs.
+# The losses, what is differentiated for, the outputs that have cotangents, other outputs, and
+# the computed variables that are fed.
 _Groups = tuple[tuple[SDVariable, ...], ...]
 
 
@@ -58,20 +60,23 @@ class Differentiator(Part):
         loss: References | None,
         cotangents: Feeds | None,
         outputs: References = (),
+        training: bool = False,
     ) -> list[Array]:
         """The gradients for `wrt`, followed by `outputs` from the same pass."""
         feeds, cotangents = (require_mapping({} if m is None else m) for m in (feeds, cotangents))
         if loss is None:
             loss = () if cotangents else self._default_losses()
         resolve = self._graph.resolve
-        groups = tuple([tuple(resolve(group)) for group in (loss, wrt, cotangents, outputs)])
+        inner = inner_keys(self._graph, feeds)
+        groups = tuple([tuple(resolve(group)) for group in (loss, wrt, cotangents, outputs, inner)])
+        key = groups, training, training and self._runner.batch_statistics
         executable, seeds, literals = self._runner.programs.shortcut(
-            groups, lambda: self._gradient_call(groups)
+            key, lambda: self._gradient_call(key)
         )
-        given = dict(zip(seeds, cotangents.values()))
+        given = dict(zip(seeds, [*cotangents.values(), *map(feeds.__getitem__, inner.values())]))
         given.update(literals)
         fed = [x for x in executable.task.inputs if x not in given]
-        given.update(zip(fed, (feeds[key] for key in self._runner.keys(fed, feeds))))
+        given.update(zip(fed, (feeds[k] for k in self._runner.keys(fed, without(feeds, inner)))))
         try:
             arrays = executable(
                 [given[x] for x in executable.task.inputs], next(self._runner.run_numbers)
@@ -87,33 +92,42 @@ class Differentiator(Part):
         return arrays[:count]
 
     def _gradient_call(
-        self, groups: _Groups
+        self, call: tuple[_Groups, bool, bool]
     ) -> tuple[Executable, list[SDVariable], dict[SDVariable, Array]]:
-        """The program, its inputs for the cotangents, and the values of its inputs for literals."""
+        """The program, its inputs for cotangents and inner feeds, and the values of literals."""
+        groups, *mode = call
         programs = self._runner.programs
         expressions = programs.expressions
         key, fed = expressions.formula([*itertools.chain(*groups)])
+        fed = {x: op for x, op in fed.items() if x not in groups[4]}
         executable, seeds, inputs = programs.program(
-            (key, *map(len, groups)), partial(self._gradient_program, groups, list(fed))
+            (key, *map(len, groups), *mode),
+            partial(self._gradient_program, groups, list(fed), *mode),
         )
-        expressions.note(self._graph, groups[0], partial(programs.shortcuts.pop, groups, None))
+        expressions.note(self._graph, groups[0], partial(programs.shortcuts.pop, call, None))
         expressions.retire(self._graph, partial(self._in_use, groups))
         return executable, seeds, {x: op.array for x, op in zip(inputs, fed.values())}
 
     def _gradient_program(
-        self, groups: _Groups, literals: Sequence[SDVariable]
+        self, groups: _Groups, literals: Sequence[SDVariable], training: bool, statistics: bool
     ) -> tuple[Executable, list[SDVariable], list[SDVariable]]:
         private = Graph.scratch()
         inputs = [private.add_input(x.tensor_type.without_elements(), x.name) for x in literals]
-        copies = copy_into(private, itertools.chain(*groups), dict(zip(literals, inputs)))
-        losses, variables, seeded, forward = ([copies[x] for x in group] for group in groups)
+        given = dict(zip(literals, inputs)) | inputs_for(private, groups[4])
+        copies = copy_into(private, itertools.chain(*groups), given)
+        if training and copies:
+            again = as_in_training(list(copies.values()), statistics)
+            copies, inputs = {x: again[y] for x, y in copies.items()}, [again[x] for x in inputs]
+            private = next(iter(again.values())).graph
+        losses, variables, seeded, forward, inner = ([copies[x] for x in group] for group in groups)
         seeds = [
-            private.add_input(_feedable(y), private.unused_name(f"cotangent of {y.name}"))
+            private.add_input(feedable(y), private.unused_name(f"cotangent of {y.name}"))
             for y in seeded
         ]
         results = gradients(losses, variables, zip(seeded, seeds))
         shapes = [y.shape_of() for y in _tensors(seeded)]
-        return self._runner.prepare(Task((*results, *forward, *shapes))), seeds, inputs
+        task = Task((*results, *forward, *shapes), training=training)
+        return self._runner.prepare(task), [*seeds, *inner], inputs
 
     def _in_use(self, groups: _Groups) -> set[SDVariable]:
         """What this call, or the graph itself, refers to."""
@@ -146,15 +160,6 @@ class Differentiator(Part):
 
 def _tensors(variables: Sequence[SDVariable]) -> list[SDVariable]:
     return [x for x in variables if isinstance(x.type, TensorType)]
-
-
-def _feedable(y: SDVariable) -> ValueType:
-    """The type of a cotangent for `y`: its fixed sizes, and any others."""
-    if y.shape is None:
-        return y.type
-    return TensorType.with_dynamic_dims(
-        y.dtype, [s if isinstance(s, int) else None for s in y.shape]
-    )
 
 
 def _require_shapes(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,11 +18,13 @@ from samediff.core.errors import ArgumentError, FeedError, SameDiffError
 from samediff.core.locks import GraphLock
 from samediff.facade.part import Part
 from samediff.facade.programs import Programs
+from samediff.facade.variants import as_in_training, inner_keys, inputs_for, without
 from samediff.graph.graph import Graph, Reference
 from samediff.graph.inference import located
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
 from samediff.ops.primitives.slicing import Concat
+from samediff.transforms.copying import copy_into
 
 if TYPE_CHECKING:
     from samediff.backends.cpu import CompiledExecutable
@@ -38,6 +40,8 @@ class Runner(Part):
         self.options, self.lock = options, GraphLock()
         self.run_numbers = itertools.count(first_run)
         self.has_prepared = False
+        # Whether a run with `training` gives every batch norm the batch's own statistics.
+        self.batch_statistics = False
         self.drop_programs()
 
     def drop_programs(self) -> None:
@@ -59,12 +63,14 @@ class Runner(Part):
             self.has_prepared = True
             return prepare(task, self.options, self.lock)
 
-    def compute(self, feeds: Feeds, outputs: References | None) -> dict[str, Array]:
+    def compute(
+        self, feeds: Feeds, outputs: References | None, training: bool = False
+    ) -> dict[str, Array]:
         wanted = None if outputs is None else tuple(as_list(outputs))
         version = self._graph.version
 
         def run() -> dict[str, Array]:
-            names, executable, keys = self.call_for(feeds, wanted)
+            names, executable, keys = self.call_for(feeds, wanted, training)
             results = executable([feeds[key] for key in keys], next(self.run_numbers))
             return dict(zip(names, results))
 
@@ -90,19 +96,46 @@ class Runner(Part):
         return dict(zip(names, run(values, number, [*map(destinations.get, names)], on_timed)))
 
     def call_for(
-        self, feeds: Feeds, wanted: tuple[Reference, ...] | None
+        self, feeds: Feeds, wanted: tuple[Reference, ...] | None, training: bool = False
     ) -> tuple[list[str], Executable, list[Any]]:
         # A new node can change the default outputs, although it is no edit.
         key = (self._graph.latest_position if wanted is None else wanted, *feeds)
-        return self.programs.shortcut(key, partial(self._call, feeds, wanted))
+        return self.programs.shortcut(
+            ("training", self.batch_statistics, key) if training else key,
+            partial(self._call, feeds, wanted, training),
+        )
 
     def _call(
-        self, feeds: Feeds, wanted: Sequence[Reference] | None
+        self, feeds: Feeds, wanted: Sequence[Reference] | None, training: bool
     ) -> tuple[list[str], Executable, list[Any]]:
         """The names of the results, what computes them, and the key of each feed that it takes."""
         wanted = self.default_outputs() if wanted is None else wanted
-        executable = self._forward(self._graph.resolve(wanted))
-        return names_of(wanted), executable, self.keys(executable.task.inputs, feeds)
+        outputs, inner = tuple(self._graph.resolve(wanted)), inner_keys(self._graph, feeds)
+        executable = self.programs.program(
+            (outputs, frozenset(inner), training, training and self.batch_statistics),
+            lambda: self.prepare(self._task(outputs, inner, training)),
+        )
+        return names_of(wanted), executable, self._keys_with(inner, executable.task.inputs, feeds)
+
+    def _task(
+        self, outputs: Sequence[SDVariable], inner: Collection[SDVariable], training: bool
+    ) -> Task:
+        if inner:
+            private = Graph.scratch()
+            copies = copy_into(private, outputs, inputs_for(private, inner))
+            outputs = [copies[y] for y in outputs]
+        if training and outputs:
+            copies = as_in_training(outputs, self.batch_statistics)
+            outputs = [copies[y] for y in outputs]
+        return Task(tuple(outputs), training=training)
+
+    def _keys_with(
+        self, inner: Mapping[SDVariable, Any], inputs: Sequence[SDVariable], feeds: Feeds
+    ) -> list[Any]:
+        by_name = {x.name: key for x, key in inner.items()}
+        others = [x for x in inputs if x.name not in by_name]
+        by_name.update(zip(names_of(others), self.keys(others, without(feeds, inner))))
+        return [by_name[x.name] for x in inputs]
 
     def next_run_number(self) -> int:
         """What the next run will draw its random numbers from."""
@@ -116,16 +149,12 @@ class Runner(Part):
             ("outputs", self._graph.latest_position), lambda: self._graph.outputs
         )
 
-    def _forward(self, outputs: Sequence[SDVariable]) -> Executable:
-        task = Task(tuple(outputs))
-        return self.programs.program(task.outputs, partial(self.prepare, task))
-
     def keys(self, inputs: Sequence[SDVariable], feeds: Feeds) -> list[Any]:
         return keys_for(self._graph, inputs, list(feeds))
 
     def explain(self, feeds: Feeds, outputs: Sequence[SDVariable]) -> Plan:
-        task = Task(tuple(outputs))
-        values = [feeds[key] for key in self.keys(task.inputs, feeds)]
+        task = self._task(outputs, inner := inner_keys(self._graph, feeds), training=False)
+        values = [feeds[key] for key in self._keys_with(inner, task.inputs, feeds)]
         return compiled(task, self.options).explain(values, 0)
 
 

@@ -91,11 +91,16 @@ class SameDiff(Nd4jNames, Builder):
         return []
 
     def output(
-        self, feeds: Feeds | Iterable[Feeds] | None = None, outputs: References | None = None
+        self,
+        feeds: Feeds | Iterable[Feeds] | None = None,
+        outputs: References | None = None,
+        *,
+        training: bool = False,
     ) -> dict[str, Array]:
         """Compute `outputs` (by default the graph's), keyed by the names as they were asked for.
 
-        Given batches of feeds, it joins the results along their first axis.
+        Given batches of feeds, it joins the results along their first axis. A computed tensor may
+        be fed too. With `training`, dropout and batch norm work as in a step, but store nothing.
         """
         # Small models spend as long here as in their kernels, so a repeated call takes few steps.
         runner = self._runner
@@ -103,7 +108,7 @@ class SameDiff(Nd4jNames, Builder):
         if (
             type(feeds) is dict
             and (version := self.version) == programs.version
-            and not self.listeners
+            and not (self.listeners or training)
         ):
             wanted = self._position if outputs is None else (outputs := tuple(as_list(outputs)))
             if call := programs.shortcuts.get((wanted, *feeds)):
@@ -115,20 +120,25 @@ class SameDiff(Nd4jNames, Builder):
                     if version == self.version:  # else an edit by another thread may be the cause
                         raise
         if isinstance(feeds, Iterable) and are_batches(feeds):
-            return joined_batches(self.output_batches(feeds, outputs))
+            outputs = None if outputs is None else as_list(outputs)
+            return joined_batches(
+                [self.output(require_mapping(each), outputs, training=training) for each in feeds]
+            )
         feeds = require_mapping({} if feeds is None else feeds)
         if not self.listeners:
-            return runner.compute(feeds, outputs)
-        with self._trainer.observed("inference", self.listeners) as compute:
+            return runner.compute(feeds, outputs, training)
+        with self._trainer.observed("inference", self.listeners, training) as compute:
             return compute(feeds, runner.default_outputs() if outputs is None else as_list(outputs))
 
-    def output_single(self, feeds: Feeds | None = None, output: Reference | None = None) -> Array:
+    def output_single(
+        self, feeds: Feeds | None = None, output: Reference | None = None, *, training: bool = False
+    ) -> Array:
         """One output, by default the graph's only one."""
         wanted = self._runner.default_outputs() if output is None else [output]
         if len(wanted) != 1:
             found = some_quoted(names_of(wanted)) or "none"
             raise ArgumentError(f"the graph's outputs are {found}. Name the one to compute.")
-        return self.output(feeds, wanted).popitem()[1]
+        return self.output(feeds, wanted, training=training).popitem()[1]
 
     def output_all(self, feeds: Feeds | None = None) -> dict[str, Array]:
         """The value of every variable."""
@@ -157,13 +167,17 @@ class SameDiff(Nd4jNames, Builder):
         wrt: References,
         loss: References | None = None,
         cotangents: Feeds | None = None,
+        *,
+        training: bool = False,
     ) -> dict[str, Array]:
         """The gradient of `loss` for each of `wrt`. A loss that is no scalar is summed.
 
         `cotangents` maps outputs to arrays, and adds the gradient of sum(output * cotangent).
-        With neither, the loss is the graph's own.
+        With neither, the loss is the graph's own. `feeds` and `training` are as for `output`.
         """
-        return self.calculate_gradients_and_outputs(feeds, wrt, (), loss, cotangents)[0]
+        return self.calculate_gradients_and_outputs(
+            feeds, wrt, (), loss, cotangents, training=training
+        )[0]
 
     def calculate_gradients_and_outputs(
         self,
@@ -172,10 +186,14 @@ class SameDiff(Nd4jNames, Builder):
         outputs: References | None = None,
         loss: References | None = None,
         cotangents: Feeds | None = None,
+        *,
+        training: bool = False,
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """What `calculate_gradients` and `output` give, from one pass."""
         wrt, outputs = as_list(wrt), self.outputs if outputs is None else as_list(outputs)
-        arrays = iter(self._differentiator.differentiate(feeds, wrt, loss, cotangents, outputs))
+        arrays = iter(
+            self._differentiator.differentiate(feeds, wrt, loss, cotangents, outputs, training)
+        )
         return dict(zip(names_of(wrt), arrays)), dict(zip(names_of(outputs), arrays))
 
     def grad(self, loss: References | None, wrt: References) -> list[SDVariable]:
@@ -366,6 +384,10 @@ class SameDiff(Nd4jNames, Builder):
     def assign_array(self, reference: Reference, array: Any) -> None:
         with self._runner.lock.held():
             super().assign_array(reference, array)
+
+    def assign_arrays(self, arrays: Mapping[Any, Any]) -> None:
+        with self._runner.lock.held():
+            super().assign_arrays(arrays)
 
     def _lets_vary(self, variable: SDVariable) -> bool:
         """Once the graph has run, each new value would otherwise mean compiling it again."""

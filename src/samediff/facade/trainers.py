@@ -58,6 +58,11 @@ class Trainer:
         """Its counters, updater state and history."""
         return self._training.state
 
+    @state.setter
+    def state(self, state: TrainingState) -> None:
+        self._training.state = state
+        self._training.drop_programs()
+
     def fit_batch(self, feeds: Feeds) -> float:
         """Take one training step. Returns the loss as it was before the step."""
         return self._training.fit_batch(feeds)
@@ -186,9 +191,10 @@ class Trainers(Part, MutableMapping[str, Trainer]):
     def _saved_like(self, new: Training, name: str | None) -> str | None:
         """An unclaimed trainer of the same variables, with this name or else the same losses."""
         for saved, old in self._others.items():
-            if saved in self._unclaimed and old.weights == new.weights:
-                if saved == name or (name is None and old.default_losses() == new.default_losses()):
-                    return saved
+            if saved not in self._unclaimed or old.weights != new.weights:
+                continue
+            if saved == name or (name is None and old.default_losses() == new.default_losses()):
+                return saved
         return None
 
     @contextmanager
@@ -210,6 +216,8 @@ class Trainers(Part, MutableMapping[str, Trainer]):
         for name, chosen, config, state in contents:
             training = self.own if name is None else self._restored(name, chosen or [])
             training.config = config
+            if name is None and config is not None:
+                self._runner.batch_statistics = config.batch_statistics
             if state is not None:
                 training.state = state
 
@@ -218,7 +226,10 @@ class Trainers(Part, MutableMapping[str, Trainer]):
         document, arrays = self.own.snapshot()
         for i, (name, training) in enumerate(self._others.items()):
             entry, its_arrays = training.snapshot()
-            entry |= {"name": name, "weights": [x.name for x in training.chosen or () if x in self._graph]}
+            entry |= {
+                "name": name,
+                "weights": [x.name for x in training.chosen or () if x in self._graph],
+            }
             document.setdefault("trainers", []).append(entry)
             arrays |= {f"trainers/{i}/{key}": array for key, array in its_arrays.items()}
         return document, arrays

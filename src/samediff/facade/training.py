@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from samediff.backends.feeds import Feeds, ranks_fed
@@ -37,7 +37,9 @@ if TYPE_CHECKING:
 class Training(Part):
     """A configuration, its state and its steps. It trains the `chosen` variables, or else all."""
 
-    def __init__(self, graph: Graph, runner: Runner, chosen: list[SDVariable] | None = None) -> None:
+    def __init__(
+        self, graph: Graph, runner: Runner, chosen: list[SDVariable] | None = None
+    ) -> None:
         super().__init__(graph)
         self._runner, self.chosen = runner, chosen
         self._key = object()  # among the programs, which must not lead back to the runner
@@ -69,6 +71,8 @@ class Training(Part):
         for stepper in self._steppers.values():
             stepper.config = config or stepper.config
         self.config = config
+        if self.chosen is None:
+            self._runner.batch_statistics = config is not None and config.batch_statistics
 
     @cached_property
     def state(self) -> TrainingState:
@@ -133,6 +137,7 @@ class Training(Part):
             progress = sys.stderr is not None and sys.stderr.isatty()
         fitting = Fitting(
             graph=self._graph,
+            config=self.required_config,
             state=self.state,
             stepper=self._stepper,
             losses=self.default_losses(),
@@ -211,17 +216,18 @@ class Training(Part):
         return outputs
 
     def observed(
-        self, operation: Operation, listeners: Sequence[Listener]
+        self, operation: Operation, listeners: Sequence[Listener], training: bool = False
     ) -> AbstractContextManager[Compute]:
         from samediff.training.listeners.base import Progress
 
         at = Progress(self._graph, self.state, operation)
-        return self._observing().operation(list(listeners), at)
+        return self._observing(training).operation(list(listeners), at)
 
-    def _observing(self) -> Observing:
+    def _observing(self, training: bool = False) -> Observing:
         from samediff.training.listeners.forward_passes import Observing
 
-        return Observing(self._runner.compute, self._runner.next_run_number)
+        compute = partial(self._runner.compute, training=training)
+        return Observing(compute, self._runner.next_run_number, training)
 
     def required_config(self) -> TrainingConfig:
         if self.config is None:

@@ -236,7 +236,28 @@ class Graph(Contents):
                     editing.retype({variable: kind})
                     weight.varies = True
         self.retype({variable: kind})
-        weight.varies &= kind.known is None
+        self._store(variable, value)
+
+    def assign_arrays(self, arrays: Mapping[Any, Any]) -> None:
+        """Replace several stored values, or none. Their shapes need only fit once all are new."""
+        if not isinstance(arrays, Mapping):
+            raise ArgumentError(
+                f"it takes a dict from names or variables to arrays, not {type(arrays).__name__}.",
+                "assign_arrays",
+            )
+        values: dict[SDVariable, Array] = {}
+        for x, array in zip(self.resolve(arrays), arrays.values()):
+            editing.stored_weight(x)
+            with located(f"the new value of {x.name!r}"):
+                values[x] = owned_array(array, x.dtype)
+        self.retype({x: stored_type(value, x.variable_type) for x, value in values.items()})
+        for x, value in values.items():
+            self._store(x, value)
+
+    @staticmethod
+    def _store(variable: SDVariable, value: Array) -> None:
+        weight = editing.stored_weight(variable)
+        weight.varies &= variable.tensor_type.known is None
         weight.array = value
         weight.version += 1
 

@@ -19,6 +19,7 @@ from samediff.core.errors import ArgumentError, FeedError
 from samediff.core.locks import Lock
 from samediff.graph.graph import Graph, Reference
 from samediff.graph.variable import SDVariable
+from samediff.training.config import TrainingConfig
 from samediff.training.data import Batches, leading_size
 from samediff.training.evaluation.evaluator import Judge
 from samediff.training.history import History
@@ -49,6 +50,7 @@ class Fitting:
     """One call of `fit`. `stepper` is asked on each step, since a listener may edit the graph."""
 
     graph: Graph
+    config: Callable[[], TrainingConfig]
     state: TrainingState
     stepper: Callable[[tuple[SDVariable, ...], Feeds], Stepper]
     losses: Sequence[SDVariable]
@@ -102,6 +104,7 @@ class Fitting:
         self._at = Progress(
             self.graph, state, "training", span, self.batches.count, history, self._explain
         )
+        self._at.config = self.config()
         is_previewed = any(each.overrides("pre_update") for each in self.listeners)
         self._preview = relay("pre_update", self.listeners, self._at) if is_previewed else None
         with ExitStack() as stack:
@@ -182,7 +185,7 @@ class Fitting:
             for name, value in zip(_tally_names(len(tally)), tally):
                 state.totals[name] = state.totals.get(name, 0.0) + value
             state.position += 1
-        at.loss, at.learning_rate = float(results[0]), rate
+        at.loss, at.learning_rate, at.config = float(results[0]), rate, stepper.config
         at.values = {x.name: value for x, value in zip(self._watched, results[len(names) :])}
         judge.see(batch, at.values)
         for listener, x in self._required:

@@ -13,6 +13,7 @@ from samediff.core.errors import ArgumentError
 from samediff.graph.graph import Reference
 from samediff.graph.plumbing import HidesPlumbing
 from samediff.graph.variable import Node, SDVariable
+from samediff.training.config import TrainingConfig
 from samediff.training.history import History
 from samediff.training.state import TrainingState
 
@@ -37,6 +38,7 @@ class Progress:
     loss: float = math.nan  # of the latest batch
     learning_rate: float = math.nan
     values: dict[str, Array] = field(default_factory=dict)  # the required variables, by name
+    config: TrainingConfig | None = None  # of the trainer that is at work
 
 
 class Listener(HidesPlumbing):

@@ -12,6 +12,7 @@ from typing import Any
 from samediff.core.errors import ArgumentError
 from samediff.formats.files import made_folder
 from samediff.graph.variable import VariableType
+from samediff.training.config import TrainingConfig
 from samediff.training.listeners.base import Listener, Progress
 from samediff.training.settings import checked_count, is_number
 
@@ -71,7 +72,8 @@ class CheckpointListener(Listener):
 
     def operation_start(self, at: Progress) -> None:
         # Better to fail now than at the first checkpoint.
-        at.graph.training_config.to_json()
+        for config in _configs(at.graph):
+            config.to_json()
         made_folder(self.path.parent if self._is_one_file else self.path)
         self._saved_at = time.monotonic()
 
@@ -106,12 +108,29 @@ class CheckpointListener(Listener):
         return {int(match[1]): self.path / match[0] for match in found if match}
 
 
+def _configs(graph: Any) -> list[TrainingConfig]:
+    configs = [graph.training_config, *(each.config for each in graph.trainers.values())]
+    return [config for config in configs if config is not None]
+
+
 def _trained_part(graph: Any) -> Any:
     """Shares the variables and the state. Placeholders stand for what the configuration names."""
-    part, config = type(graph)(), graph.training_config
+    part = type(graph)()
     for x in graph.variables:
         if x.variable_type is VariableType.VARIABLE:
             part.add_stored(x.weight, x.variable_type, x.name)
+    part.metadata.update(graph.metadata)
+    if (config := graph.training_config) is not None:
+        part.training_config = _config_for(part, graph, config)
+        part.training_state = graph.training_state
+    for name, each in graph.trainers.items():
+        if weights := [part[x.name] for x in each.weights]:
+            config = _config_for(part, graph, each.config)
+            part.trainer(config, weights, name=name).state = each.state
+    return part
+
+
+def _config_for(part: Any, graph: Any, config: TrainingConfig) -> TrainingConfig:
     named = {
         field: [x.name for x in graph.resolve(getattr(config, field) or ())]
         for field in ("feature_mapping", "label_mapping")
@@ -119,6 +138,4 @@ def _trained_part(graph: Any) -> Any:
     named["loss"] = [x.name for x in graph.resolve(config.losses)]
     for name in (name for name in named["loss"] if name not in part):
         part.placeholder(name)
-    part.metadata.update(graph.metadata)
-    part.training_config, part.training_state = config.replace(**named), graph.training_state
-    return part
+    return config.replace(**named)

@@ -67,8 +67,7 @@ class EarlyStopping(Listener):
                 at.graph[name].value = array
 
     def _since_best(self, at: Progress) -> int:
-        config = getattr(at.graph, "training_config", None)
-        is_maximised = self._follows_config and config is not None and not config.minimize
+        is_maximised = self._follows_config and at.config is not None and not at.config.minimize
         best, since, sign = math.inf, 0, -1 if self.mode == "max" or is_maximised else 1
         for value in (sign * r[self.monitor] for r in at.history.records if self.monitor in r):
             best, since = (value, 0) if value < best - self.min_delta else (best, since + 1)

@@ -24,6 +24,7 @@ class Observing:
 
     compute: Compute
     next_run_number: Callable[[], int]
+    training: bool = False
 
     @contextmanager
     def operation(self, listeners: Iterable[Listener], at: Progress) -> Iterator[Compute]:
@@ -50,7 +51,7 @@ class Observing:
             outputs = [*at.graph.resolve(wanted), *extra]
             hooks = (relay(hook, watchers, at) for hook in ("op_execution", "pre_op_execution"))
             values = checked_feeds(at.graph, outputs, feeds)
-            trace(outputs, values, self.next_run_number(), *hooks, training=False)
+            trace(outputs, values, self.next_run_number(), *hooks, training=self.training)
         results = self.compute(feeds, [*wanted, *extra])
         at.values = {x.name: results[x.name] for x in extra}
         for listener, x in required:

@@ -145,8 +145,7 @@ class Stepper:
     def _warn_of_unreached(self, trained: Sequence[SDVariable]) -> None:
         reached = {w.weight for w in (*self._programs.gradients, *self._programs.statistics)}
         weights = [
-            x for x in trained if x.weight not in reached
-            and x.name not in self.state.reported
+            x for x in trained if x.weight not in reached and x.name not in self.state.reported
         ]
         if weights:
             self.state.reported.update(x.name for x in weights)
