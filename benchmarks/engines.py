@@ -42,7 +42,7 @@ def openvino_inference(path, feeds):
 def torch_inference(network, feeds):
     torch, tensors = pytorch(), _tensors(feeds)
     torch.set_grad_enabled(False)
-    network.to(memory_format=torch.channels_last)
+    _lay_out_weights(network)
     return lambda: [network(*tensors.values()).numpy()]
 
 
@@ -69,7 +69,7 @@ def samediff_training(path, batches):
 
 def torch_training(network, batches, compiles):
     torch, batches = pytorch(), list(map(_tensors, batches))
-    network.to(memory_format=torch.channels_last)
+    _lay_out_weights(network)
     optimizer = torch.optim.Adam(network.parameters(), RATE, fused=True)
 
     def mean_squared_error(target, **inputs):
@@ -95,13 +95,18 @@ def pytorch():
 
 
 def _tensors(arrays):
-    """Images go in the layout that PyTorch's convolutions are quickest in."""
-    torch = pytorch()
-    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return {
-        name: x.to(memory_format=torch.channels_last) if x.ndim == 4 else x
-        for name, x in tensors.items()
-    }
+    return {name: _channels_last(pytorch().from_numpy(array)) for name, array in arrays.items()}
+
+
+def _lay_out_weights(network):
+    for weight in network.parameters():
+        weight.data = _channels_last(weight.data)
+
+
+def _channels_last(x):
+    """Images, volumes and filters go in the layout that PyTorch's convolutions are quickest in."""
+    layouts = {4: pytorch().channels_last, 5: pytorch().channels_last_3d}
+    return x.to(memory_format=layouts[x.ndim]) if x.ndim in layouts else x
 
 
 ONNX_ENGINES = {

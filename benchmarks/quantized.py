@@ -32,6 +32,7 @@ class Narrowed(Workload):
         import onnxruntime
 
         logging.disable(logging.WARNING)
+        onnxruntime.set_default_logger_severity(3)
         original = Path(path).with_name("float32.onnx")
         self.network.prepare(str(original))
         (self._halve if self.form == "float16" else self._quantize)(original, path)

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct in PyTorch, frozen in float32, with LoRA on its queries and values."""
+"""SmolLM2-135M-Instruct in PyTorch, frozen in float32, with LoRA on each layer's projections."""
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -21,7 +21,7 @@ class SmolLM:
         self._adapters = {
             name: (torch.randn(rank, w.shape[1]) / w.shape[1] ** 0.5, torch.zeros(len(w), rank))
             for name, w in self._weights.items()
-            if name.endswith(("q_proj", "v_proj"))
+            if name.endswith("_proj")
         }
 
     def adapters(self):
