@@ -134,6 +134,18 @@ def open_images(graph, x, **geometry):
 FIXED_WEIGHTS = normal(3, 2, 3, 5).astype(np.float32)
 PAD_ONE = [(1, 1)] * 3
 CASES = [
+    case(
+        "cnn.max_pooling1d",
+        [normal(2, 3, 8), 2],
+        lambda x, _: x.reshape(2, 3, 4, 2).max(3),
+        stride=2,
+    ),
+    case(
+        "cnn.avg_pooling1d",
+        [normal(2, 6, 3), 2],
+        lambda x, _: (x[:, 1:] + x[:, :-1]) / 2,
+        data_format="NWC",
+    ),
     kernel_case(
         "cnn.conv1d",
         [normal(2, 9, 3), normal(3, 3, 5), normal(5)],

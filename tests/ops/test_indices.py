@@ -63,6 +63,19 @@ UNSORTED = {
 }
 
 CASES = [
+    case(
+        "take_along_axis",
+        [normal(3, 5), integers(-5, 5, 3, 2), 1],
+        np.take_along_axis,
+        id="base.take_along_axis",
+    ),
+    case(
+        "take_along_axis",
+        [normal(3, 4, 1), integers(0, 3, 5, 1, 2), 0],
+        np.take_along_axis,
+        symbolic=False,
+        id="take_along_axis-broadcast",
+    ),
     case("gather", [normal(3, 5, 2), integers(-5, 5, 2, 4), 1], np.take),
     case("math.embedding_lookup", [normal(5, 3), integers(0, 5, 2, 4)], lambda x, i: x[i]),
     case("gather_nd", [normal(3, 4, 2), integers(-3, 3, 5, 2)], lambda x, i: x[*i.T]),

@@ -55,6 +55,7 @@ def einsum(equation, *shapes):
 
 
 CASES = [
+    case(lambda g, x: g.linalg.eigh(x)[0], [normal(2, 4, 4)], np.linalg.eigvalsh, id="linalg.eigh"),
     case("mmul", [normal(3, 5), normal(5, 7)], np.matmul),
     case("mmul", [normal(2, 1, 3, 5), normal(4, 5, 2)], np.matmul, id="mmul-broadcast"),
     case("mmul", [normal(5), normal(2, 5, 3)], np.matmul, id="mmul-vector-first"),

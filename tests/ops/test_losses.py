@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.special
 from ops.harness import case, checks, integers, normal, positive, refusal, refusals, uniform
 from scipy import special, stats
 
@@ -45,6 +46,23 @@ def weighted_by_example(graph, labels, logits):
 
 
 CASES = [
+    *(
+        case(
+            "loss.sparse_softmax_cross_entropy",
+            [normal(4, 3), np.array([2, ignored, 1, ignored])],
+            lambda x, _, reduce=reduce: reduce(
+                -scipy.special.log_softmax(x, 1)[range(4), [2, 0, 1, 0]] * [1, 0, 1, 0]
+            ),
+            ignore_index=ignored,
+            reduction=reduction,
+            id=f"ignore_index-{reduction}",
+        )
+        for ignored, reduction, reduce in [
+            (-100, "none", np.asarray),
+            (0, "mean", lambda x: x.sum() / 2),
+            (255, "sum", np.sum),
+        ]
+    ),
     unreduced("absolute_difference", normal(4, 3), normal(4, 3), lambda y, p: abs(y - p)),
     unreduced("mean_pairwise_squared_error", normal(4, 2, 3), normal(4, 2, 3), pairwise),
     unreduced(

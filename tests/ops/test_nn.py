@@ -77,6 +77,12 @@ TRACKING = normalization.TrackingBatchNorm(momentum=0.8)
 KEY_MASK = np.array([[1, 0, 1, 1, 0], [0, 1, 1, 1, 1]])
 BLIND_FIRST_QUERY = booleans(4, 5) & (np.arange(4) > 0)[:, None]
 CASES = [
+    case(
+        "nn.rms_norm",
+        [normal(3, 5), normal(5)],
+        lambda x, g: g * x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.5),
+        epsilon=0.5,
+    ),
     case("nn.relu", [wide()], lambda x: np.maximum(x, 0)),
     case("nn.relu", [wide(), 1.5], lambda x, cutoff: x * (x > cutoff), id="relu-cutoff"),
     case("nn.relu6", [wide()], lambda x: np.clip(x, 0, 6)),

@@ -117,3 +117,34 @@ def test_the_gradient_sees_the_values_of_its_forward_pass(backend):
     noise, gradient = graph.output({}, [y, *graph.grad(y, [x])]).values()
 
     np.testing.assert_array_equal(gradient, noise)
+
+
+@pytest.mark.parametrize(("function", "arguments", "distribution"), CONTINUOUS + DISCRETE[1:])
+def test_tensors_as_parameters_draw_what_numbers_do(function, arguments, distribution, backend):
+    expected = draws("reference", function, *arguments, dtype="float64")().reshape(-1, 4)[:50]
+    for position, number in enumerate(arguments):
+        graph, mixed = samediff.SameDiff(backend=backend), list(arguments)
+        mixed[position] = graph.placeholder("p", ("n", 1), "float64")
+        y = getattr(graph.random, function)(*mixed, [4], seed=1)
+        found = y.eval({"p": np.full((50, 1), number, float)})
+        np.testing.assert_allclose(found, expected, rtol=1e-12, atol=1e-12, strict=True)
+
+
+def test_each_element_has_its_own_parameters_and_gives_them_gradients(backend):
+    graph = samediff.SameDiff(backend=backend)
+    mean, stddev = graph.var("mean", [[-50.0], [50.0]]), graph.var("stddev", [1.0, 2.0, 3.0])
+    y = graph.random.normal(mean, stddev, name="y")
+    gradients, outputs = graph.calculate_gradients_and_outputs({}, [mean, stddev], [y], y)
+    noise = (outputs["y"] - mean.value) / stddev.value
+    assert abs(noise).max() < 6 and len(np.unique(noise)) == 6
+    np.testing.assert_allclose(gradients["mean"], 3)
+    np.testing.assert_allclose(gradients["stddev"], noise.sum(0), atol=1e-4)
+
+    assert samediff.random.bernoulli([0.0, 1.0]).tolist() == [0, 1]
+    assert samediff.random.uniform([3, 7], [4, 8], dtype="int32").tolist() == [3, 7]
+
+
+def test_categorical_draws_one_class_or_several():
+    logits = np.where(np.eye(3), 0, -np.inf)
+    assert samediff.random.categorical(logits).tolist() == [0, 1, 2]
+    assert samediff.random.categorical(logits, 2).tolist() == [[0, 0], [1, 1], [2, 2]]

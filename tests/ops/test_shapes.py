@@ -18,6 +18,12 @@ def reversed_sequences(x, lengths, *_):
 
 
 CASES = [
+    case(
+        "split",
+        [normal(2, 6), [1, -1, 2], 1],
+        lambda x, *_: tuple(np.split(x, [1, 4], 1)),
+        id="split-uneven",
+    ),
     case("fill", [np.array([2, 3]), normal()], np.full),
     case("fill", [(2,), 0.1], np.full, dtype="float64", id="fill-float64"),
     case("zeros_like", [normal(2, 3)], np.zeros_like),

@@ -4,6 +4,7 @@ import math
 import statistics
 
 import numpy as np
+import scipy.special
 from ops.harness import case, checks, normal, positive, uniform
 from scipy.integrate import quad
 
@@ -60,6 +61,8 @@ quantile = np.vectorize(statistics.NormalDist().inv_cdf)
 
 # A derivative in a parameter is a difference quotient, which has no derivative of its own.
 CASES = [
+    case("math.lgamma", [positive(3, 4)], scipy.special.gammaln),
+    case("math.digamma", [positive(3, 4)], scipy.special.psi),
     case(special.BesselI0(), [normal(7)], lambda x: bessel(0, x)),
     case(special.BesselI1(), [normal(7)], lambda x: bessel(1, x)),
     case(special.ScaledBesselI0(), [normal(7)], lambda x: bessel(0, x) * np.exp(-abs(x))),

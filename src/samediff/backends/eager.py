@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,24 +11,34 @@ import numpy as np
 
 from samediff.backends.executable import Executable, compiled
 from samediff.backends.options import Options
-from samediff.core.dtypes import FLOAT32, FLOAT64, DataType
+from samediff.core.dtypes import FLOAT32, FLOAT64, Array, DataType
 from samediff.core.errors import SameDiffError
 from samediff.core.sizes import fresh_size
 from samediff.core.types import TensorType
+from samediff.graph.contract.calling import as_variable
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.registry import register_evaluator
 from samediff.graph.evaluation import evaluate_op
 from samediff.graph.graph import Graph
 from samediff.graph.task import Task
 from samediff.graph.variable import Node, SDVariable
+from samediff.ops.image.crop_and_resize import ImageResize
+from samediff.ops.image.resizing import Resize
+from samediff.ops.nn.activations import Gelu
+from samediff.ops.nn.recurrent import RecurrentLayer
+from samediff.ops.nn.recurrent_cells import LstmBlock, LstmLayer, Sru
 from samediff.ops.nn.upsampling import Upsampling2d, Upsampling3d
 from samediff.ops.primitives.contraction import Contract
+from samediff.ops.primitives.transcendental import Erf, Erfc
 from samediff.ops.primitives.windows import Sliding
 from samediff.transforms.rewriting import RewritingGraph
 from samediff.transforms.widening import widened_call
 
 # With fewer elements, NumPy is done in the time that a few calls would need to repay compiling.
 _LEAST_ELEMENTS = 2**17
+# A loop pays for many calls of NumPy at each step, and a resized image may be much larger.
+_LEAST_FOR_LOOPS_AND_RESIZING = 2**14
+_RECURRENT_OR_RESIZING = (RecurrentLayer, LstmBlock, LstmLayer, Sru, ImageResize, Resize)
 # Each program keeps the memory of its last run.
 _MOST_PROGRAMS = 8
 
@@ -41,16 +52,13 @@ def evaluate(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any]:
 
 def compiled_call(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any] | None:
     """The op's results, or None if NumPy should compute them or say what is wrong."""
-    if (
-        not all(type(x) is np.ndarray for x in inputs)
-        or sum(x.size for x in inputs) < _LEAST_ELEMENTS
-    ):
+    if not all(x is None or type(x) is np.ndarray for x in inputs):
         return None
-    outlines: list[_Outline] = [(x.dtype, x.shape) for x in inputs]
-    # The batch size stays dynamic, so that a last, smaller batch compiles nothing.
-    outlines[0] = inputs[0].dtype, (None, *inputs[0].shape[1:])[: inputs[0].ndim]
+    if (count := sum(x.size for x in inputs if x is not None)) < _LEAST_FOR_LOOPS_AND_RESIZING:
+        return None
+    outlines = [_outline(x, is_first=not i) for i, x in enumerate(inputs)]
     try:
-        if not _is_slow(op, *outlines):
+        if count < _least_to_compile(op, *outlines):
             return None
         executable, positions = _program(op, *outlines)
         return executable([inputs[position] for position in positions], 0)
@@ -58,31 +66,46 @@ def compiled_call(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any] | Non
         return None
 
 
+def _outline(x: Array | None, is_first: bool) -> _Outline | None:
+    if x is None:
+        return None
+    if is_first:  # the batch size stays dynamic, so that a last, smaller batch compiles nothing
+        return x.dtype, (None, *x.shape[1:])[: x.ndim]
+    return x.dtype, x.shape
+
+
 @functools.lru_cache(maxsize=1024)
-def _is_slow(op: DynamicCustomOp, *outlines: _Outline) -> bool:
-    """Whether the op has windows, or products in a type that NumPy has no BLAS for."""
+def _least_to_compile(op: DynamicCustomOp, *outlines: _Outline | None) -> float:
+    """NumPy is slow at loops, resizing, windows, erf, and products in a type without BLAS."""
 
     def is_slow(node: Node) -> bool:
         is_product = isinstance(node.op, Contract)
-        return isinstance(node.op, Sliding) or (
+        return isinstance(node.op, Sliding | Erf | Erfc) or (
             is_product and node.inputs[0].dtype not in (FLOAT32, FLOAT64)
         )
 
+    if not op.is_pure:  # each call has another seed, and would be compiled anew
+        return math.inf
+    if isinstance(op, _RECURRENT_OR_RESIZING):
+        return _LEAST_FOR_LOOPS_AND_RESIZING
     primitives = RewritingGraph([])
     primitives.add_node(op, _placeholders(primitives, outlines))
-    return isinstance(op, Upsampling2d | Upsampling3d) or any(map(is_slow, primitives.nodes))
+    if isinstance(op, Gelu | Upsampling2d | Upsampling3d) or any(map(is_slow, primitives.nodes)):
+        return _LEAST_ELEMENTS
+    return math.inf
 
 
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
-def _program(op: DynamicCustomOp, *outlines: _Outline) -> tuple[Executable, list[int]]:
+def _program(op: DynamicCustomOp, *outlines: _Outline | None) -> tuple[Executable, list[int]]:
     """What computes the op, and which of the op's inputs it takes in turn."""
     inputs = _placeholders(graph := Graph(), outlines)
     task = Task(tuple(graph.add_node(op, inputs).outputs))
     return compiled(task, Options()), list(map(inputs.index, task.inputs))
 
 
-def _placeholders(graph: Graph, outlines: Sequence[_Outline]) -> list[SDVariable]:
-    return [
-        graph.add_input(TensorType(dtype, tuple(fresh_size() if n is None else n for n in shape)))
-        for dtype, shape in outlines
-    ]
+def _placeholders(graph: Graph, outlines: Sequence[_Outline | None]) -> list[SDVariable]:
+    def placeholder(dtype: DataType, shape: tuple[int | None, ...]) -> SDVariable:
+        sizes = tuple(fresh_size() if n is None else n for n in shape)
+        return graph.add_input(TensorType(dtype, sizes))
+
+    return [as_variable(graph, None) if x is None else placeholder(*x) for x in outlines]

@@ -27,7 +27,7 @@ def op_to_record(op: DynamicCustomOp) -> dict[str, Any]:
     except SameDiffError as error:
         error.where = error.where or op.op_name
         raise
-    return {"op_name": op.op_name, "properties": properties}
+    return {"op_name": type(op).op_name, "properties": properties}
 
 
 def op_from_record(record: Mapping[str, Any]) -> DynamicCustomOp:

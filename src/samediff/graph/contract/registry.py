@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
-from samediff.core.dtypes import DataTypeLike
-from samediff.core.errors import ArgumentError, GraphError, SameDiffError, UnknownNameError
+from samediff.core.errors import GraphError, UnknownNameError
 
 if TYPE_CHECKING:
     from samediff.graph.contract.op import DynamicCustomOp
@@ -88,23 +87,3 @@ def op_named(name: str, /, **properties: Any) -> DynamicCustomOp:
 @functools.cache
 def _plain(name: str) -> DynamicCustomOp:
     return _classes[name]()
-
-
-def make_op(
-    name: str,
-    i_args: Sequence[int] = (),
-    t_args: Sequence[float] = (),
-    b_args: Sequence[bool] = (),
-    d_args: Sequence[DataTypeLike] = (),
-) -> DynamicCustomOp:
-    """Any registered op, from its name and ND4J's four argument lists."""
-    found = op_class(name)
-    lists = {"i_args": i_args, "t_args": t_args, "b_args": b_args, "d_args": d_args}
-    for list_name, values in lists.items():
-        if not isinstance(values, Iterable):
-            raise ArgumentError(f"{list_name} must be a list, not {values!r}.", found.op_name)
-    try:
-        return found.from_arguments(*map(tuple, lists.values()))
-    except SameDiffError as error:
-        error.where = found.op_name
-        raise

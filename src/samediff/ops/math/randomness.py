@@ -31,7 +31,8 @@ from samediff.graph.graph import Graph
 from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.variable import SDVariable
 from samediff.ops.dims import as_dim
-from samediff.ops.primitives.arithmetic import maximum, minimum
+from samediff.ops.math.special import IncompleteBeta
+from samediff.ops.primitives.arithmetic import Ceil, maximum, minimum
 from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.reductions import CumSum
@@ -72,7 +73,10 @@ class Seeded(CompositeOp):
 
 @op_dataclass
 class RandomOp(Seeded):
-    """Takes a shape, and fills it with draws."""
+    """Takes a shape, and fills it with draws.
+
+    Further inputs take the place of the parameters, in their order, and broadcast with the shape.
+    """
 
     same_type_inputs: ClassVar[tuple[int, ...] | None] = ()
 
@@ -80,6 +84,9 @@ class RandomOp(Seeded):
 
     def calculate_output_data_types(self, *inputs: Any) -> list[DataType]:
         return [self.dtype]
+
+    def parameter(self, tensor: SDVariable | None, number: float) -> SDVariable | float:
+        return number if tensor is None else tensor.cast_to(working_type(self.dtype))
 
     def bits(self, shape: SDVariable, stream: int = 0) -> SDVariable:
         """Uniform uint64s. Each `stream` is independent of the others."""
@@ -98,6 +105,13 @@ class RandomOp(Seeded):
         return whole.cast_to(working_type(dtype)) * math.ldexp(1, -digits)
 
 
+def _shape_with(shape: SDVariable, *parameters: SDVariable | None) -> SDVariable:
+    for tensor in (x for x in parameters if x is not None):
+        nothing = shape.graph.literal(False)
+        shape = shape_of(nothing.broadcast_to(shape) & nothing.broadcast_to(shape_of(tensor)))
+    return shape
+
+
 @op_dataclass
 class RandomUniform(RandomOp):
     """Floats or integers from `low` up to but without `high`."""
@@ -111,7 +125,13 @@ class RandomUniform(RandomOp):
         if not -math.inf < self.low <= self.high < math.inf:
             self.refuse(f"it needs finite bounds in order, not {self.low} and {self.high}.")
 
-    def decompose(self, shape: SDVariable) -> SDVariable:
+    def decompose(
+        self, shape: SDVariable, low: SDVariable | None = None, high: SDVariable | None = None
+    ) -> SDVariable:
+        if low is not None and high is not None:
+            return self._between(_shape_with(shape, low, high), low, high)
+        if low is not None or high is not None:
+            self.refuse("it takes both bounds as inputs, or neither.")
         if is_integer(self.dtype):
             return self._integers(shape)
         fractions = self.fractions(shape, self.dtype)
@@ -120,6 +140,19 @@ class RandomUniform(RandomOp):
         values = (self.low + (self.high - self.low) * fractions).cast_to(self.dtype)
         # Rounding may carry a value up to `high` itself.
         return minimum(values, np.nextafter(*np.array([[self.high], [self.low]], self.dtype))[0])
+
+    def _between(self, shape: SDVariable, low: SDVariable, high: SDVariable) -> SDVariable:
+        if is_integer(self.dtype):
+            low, high = (
+                (x if is_integer(x.dtype) else Ceil()(x)).cast_to(INT64) for x in (low, high)
+            )
+            offsets = self.bits(shape) % maximum(high - low, 1).cast_to(UINT64)
+            return (low + offsets.cast_to(INT64)).cast_to(self.dtype)
+        fractions = self.fractions(shape, self.dtype)
+        low, high = low.cast_to(fractions.dtype), high.cast_to(fractions.dtype)
+        values = (low + (high - low) * fractions).cast_to(self.dtype)
+        # As in PyTorch, what rounding carries up to `high` becomes `low`.
+        return where(values.eq(high.cast_to(self.dtype)), low.cast_to(self.dtype), values)
 
     def _integers(self, shape: SDVariable) -> SDVariable:
         low, high = math.ceil(self.low), math.ceil(self.high)
@@ -147,12 +180,16 @@ class RandomNormal(RandomOp):
         radius = sqrt(-2 * Log1p()(-self.fractions(shape, dtype)))  # Box and Muller's transform
         return radius * Cos()(2 * math.pi * self.fractions(shape, dtype, stream=1))
 
-    def wide(self, shape: SDVariable) -> SDVariable:
-        dtype = working_type(self.require_float(self.dtype))
-        return self.mean + self.stddev * self.standard(shape, dtype)
+    def finish(self, values: SDVariable) -> SDVariable:
+        return values
 
-    def decompose(self, shape: SDVariable) -> SDVariable:
-        return self.wide(shape).cast_to(self.dtype)
+    def decompose(
+        self, shape: SDVariable, mean: SDVariable | None = None, stddev: SDVariable | None = None
+    ) -> SDVariable:
+        dtype = working_type(self.require_float(self.dtype))
+        standard = self.standard(_shape_with(shape, mean, stddev), dtype)
+        values = self.parameter(mean, self.mean) + self.parameter(stddev, self.stddev) * standard
+        return self.finish(values).cast_to(self.dtype)
 
 
 class RandomLogNormal(RandomNormal):
@@ -160,8 +197,8 @@ class RandomLogNormal(RandomNormal):
 
     op_name = "random_log_normal"
 
-    def decompose(self, shape: SDVariable) -> SDVariable:
-        return exp(self.wide(shape)).cast_to(self.dtype)
+    def finish(self, values: SDVariable) -> SDVariable:
+        return exp(values)
 
 
 class RandomTruncatedNormal(RandomNormal):
@@ -191,9 +228,9 @@ class RandomExponential(RandomOp):
         if not self.rate > 0:
             self.refuse(f"rate must be above 0, not {self.rate}.")
 
-    def decompose(self, shape: SDVariable) -> SDVariable:
-        fractions = self.fractions(shape, working_type(self.dtype))
-        return (Log1p()(-fractions) / -self.rate).cast_to(self.dtype)
+    def decompose(self, shape: SDVariable, rate: SDVariable | None = None) -> SDVariable:
+        fractions = self.fractions(_shape_with(shape, rate), working_type(self.dtype))
+        return (Log1p()(-fractions) / -self.parameter(rate, self.rate)).cast_to(self.dtype)
 
 
 @op_dataclass
@@ -208,8 +245,9 @@ class RandomBernoulli(RandomOp):
         if not 0 <= self.p <= 1:
             self.refuse(f"p must be from 0 to 1, not {self.p}.")
 
-    def decompose(self, shape: SDVariable) -> SDVariable:
-        return (self.fractions(shape, FLOAT64) < self.p).cast_to(self.dtype)
+    def decompose(self, shape: SDVariable, p: SDVariable | None = None) -> SDVariable:
+        chance = self.p if p is None else p.cast_to(FLOAT64)
+        return (self.fractions(_shape_with(shape, p), FLOAT64) < chance).cast_to(self.dtype)
 
 
 @op_dataclass
@@ -226,14 +264,25 @@ class RandomBinomial(RandomBernoulli):
         if self.trials > extremes(self.dtype)[1]:
             self.refuse(f"{self.dtype} cannot count {self.trials} trials. Choose a wider type.")
 
-    def decompose(self, shape: SDVariable) -> SDVariable:
+    def decompose(
+        self, shape: SDVariable, p: SDVariable | None = None, trials: SDVariable | None = None
+    ) -> SDVariable:
+        graph, shape = shape.graph, _shape_with(shape, p, trials)
+        most = graph.literal(self.trials) if trials is None else trials.cast_to(INT64)
+        table = graph.literal(self._chances_below()) if p is None and trials is None else None
+        failure = 1 - (graph.literal(self.p, FLOAT64) if p is None else p.cast_to(FLOAT64))
+
+        def chance_below(count: SDVariable) -> SDVariable:
+            if table is not None:
+                return Gather()(table, count)
+            a, b = (x.cast_to(FLOAT64) for x in (most - count + 1, maximum(count, 1)))
+            return IncompleteBeta()(a, b, failure)
+
         # A binary search of the distribution function, so the work grows with log(trials).
-        fractions = self.fractions(shape, FLOAT64)
-        below = shape.graph.literal(self._chances_below())
-        count = shape.graph.literal(0).broadcast_to(shape)
-        for bit in reversed(range(self.trials.bit_length())):
-            higher = minimum(count + 2**bit, self.trials)
-            count = where(Gather()(below, higher) <= fractions, higher, count)
+        fractions, count = self.fractions(shape, FLOAT64), graph.literal(0).broadcast_to(shape)
+        for bit in reversed(range(self.trials.bit_length() if trials is None else 32)):
+            higher = minimum(count + 2**bit, most)
+            count = where(chance_below(higher) <= fractions, higher, count)
         return count.cast_to(self.dtype)
 
     def _chances_below(self) -> Array:
@@ -245,13 +294,18 @@ class RandomBinomial(RandomBernoulli):
 
 @op_dataclass
 class RandomCategorical(RandomOp):
-    """From logits [..., classes] and a count, that many drawn classes for each: [..., count]."""
+    """From logits [..., classes] and a count, that many drawn classes for each: [..., count].
+
+    Without a count, it draws one and gives [...].
+    """
 
     op_name = "random_multinomial"
 
     dtype: DataType = d_arg(0, default=INT64)
 
-    def decompose(self, logits: SDVariable, count: SDVariable) -> SDVariable:
+    def decompose(self, logits: SDVariable, count: SDVariable | None = None) -> SDVariable:
+        if count is None:
+            return self.decompose(logits, logits.graph.literal(1)).squeeze(-1)
         self.require_float(logits.dtype)
         self.require_integer(count.dtype)
         logits = logits.cast_to(FLOAT64)

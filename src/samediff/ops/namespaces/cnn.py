@@ -209,6 +209,41 @@ class Convolutional(Rearrangements[T]):
 
     # Pooling
 
+    def max_pooling1d(
+        self,
+        x: Operand,
+        kernel: PerAxis,
+        *,
+        stride: PerAxis = 1,
+        padding: Margins = 0,
+        dilation: PerAxis = 1,
+        data_format: Literal["NCW", "NWC"] = "NCW",
+        name: str | None = None,
+    ) -> T:
+        """The largest value in each window. The gradient goes to the first one that has it."""
+        op = pooling.MaxPool(
+            per_axis("kernel", kernel, 1), **geometry(1, stride, padding, dilation, data_format)
+        )
+        return self._apply(op, x, name=name)
+
+    def avg_pooling1d(
+        self,
+        x: Operand,
+        kernel: PerAxis,
+        *,
+        stride: PerAxis = 1,
+        padding: Margins = 0,
+        dilation: PerAxis = 1,
+        count_padding: bool = False,
+        data_format: Literal["NCW", "NWC"] = "NCW",
+        name: str | None = None,
+    ) -> T:
+        """The mean of each window, which leaves padding out unless `count_padding`."""
+        op = pooling.AveragePool(
+            per_axis("kernel", kernel, 1), **geometry(1, stride, padding, dilation, data_format)
+        )
+        return self._apply(op.replace(count_padding=count_padding), x, name=name)
+
     def max_pooling2d(
         self,
         x: Operand,

@@ -7,7 +7,7 @@ from typing import Literal, overload
 from samediff.core.dtypes import DataTypeLike, as_dtype
 from samediff.graph.contract.calling import Operand
 from samediff.graph.variable import Dim
-from samediff.ops.linalg import factorizations, linear_systems, matrices
+from samediff.ops.linalg import eigenvalues, factorizations, linear_systems, matrices
 from samediff.ops.namespaces.diagonals import Diagonals
 from samediff.ops.namespaces.namespace import T
 from samediff.ops.primitives import contraction
@@ -70,6 +70,11 @@ class LinearAlgebra(Diagonals[T]):
         """L below the diagonal with U on and above it, and the rows p for which x[p] is L @ U."""
         packed, rows = self._apply_all(factorizations.LU(), x, name=name)
         return packed, rows
+
+    def eigh(self, x: Operand, *, name: str | None = None) -> tuple[T, T]:
+        """Ascending e and orthonormal v for which x is `(v * e) @ v.T`, from its lower triangle."""
+        e, v = self._apply_all(eigenvalues.SymmetricEigen(), x, name=name)
+        return e, v
 
     def qr(
         self, x: Operand, full_matrices: bool = False, *, name: str | None = None

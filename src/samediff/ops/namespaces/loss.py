@@ -173,10 +173,21 @@ class Loss(Namespace[T]):
         return self._weighted(op, labels, logits, weights, reduction, name)
 
     def sparse_softmax_cross_entropy(
-        self, logits: Operand, labels: Operand, *, name: str | None = None
+        self,
+        logits: Operand,
+        labels: Operand,
+        *,
+        ignore_index: int | None = None,
+        reduction: Reduction | Literal["mean"] = "none",
+        name: str | None = None,
     ) -> T:
-        """For each example, -log_softmax(logits)[label], unreduced. Labels are class numbers."""
-        return self._apply(losses.SparseSoftmaxCrossEntropy(), labels, logits, name=name)
+        """For each example, -log_softmax(logits)[label]. Labels are class numbers.
+
+        One that is `ignore_index` gives 0, and is not counted in a "mean", as in PyTorch.
+        """
+        op = losses.SparseSoftmaxCrossEntropy(ignore_index=ignore_index)
+        op = op.replace(reduction=MEAN if reduction == "mean" else reduction)
+        return self._apply(op, labels, logits, name=name)
 
     def weighted_cross_entropy_with_logits(
         self, targets: Operand, logits: Operand, weights: Operand, *, name: str | None = None

@@ -241,6 +241,19 @@ class NeuralNetwork(Namespace[T]):
         op = normalization.LayerNorm(channels_first=channels_first, epsilon=epsilon)
         return self._apply(op.replace(axes=axis), x, gain, bias, name=name)
 
+    def rms_norm(
+        self,
+        x: Operand,
+        gain: Operand = None,
+        axis: int | Sequence[int] = -1,
+        *,
+        epsilon: float = 1e-5,
+        name: str | None = None,
+    ) -> T:
+        """gain * x / sqrt(mean(x * x) + epsilon), with the mean over `axis`."""
+        op = normalization.RmsNorm(epsilon=epsilon).replace(axes=axis)
+        return self._apply(op, x, gain, name=name)
+
     def group_norm(
         self,
         x: Operand,

@@ -37,6 +37,19 @@ def _quotient_or_zero(total: SDVariable, divisor: SDVariable) -> SDVariable:
     return where(divisor.eq(0), 0, total / where(divisor.eq(0), 1, divisor))
 
 
+def _reduced(losses: SDVariable, weights: SDVariable | None, reduction: LossReduce) -> SDVariable:
+    """The `losses` are weighted already."""
+    if reduction is LossReduce.NONE:
+        return losses
+    if reduction is LossReduce.SUM:
+        return losses.sum()
+    if weights is None:
+        return losses.sum() / maximum(as_number(dim_product(losses.sizes), losses), 1)
+    if reduction is LossReduce.MEAN_BY_NONZERO_WEIGHT_COUNT:
+        weights = weights.neq(0).cast_to(weights.dtype)
+    return _quotient_or_zero(losses.sum(), weights.sum())
+
+
 @op_dataclass
 class WeightedLoss(FloatLayer):
     """A loss for each element or example, times weights that broadcast to those, then reduced.
@@ -66,15 +79,7 @@ class WeightedLoss(FloatLayer):
             losses = self.losses(predictions, CheckedLabels(self.highest_label)(labels, weights))
         if weights is not None:
             losses = losses * weights
-        if self.reduction is LossReduce.NONE:
-            return losses
-        if self.reduction is LossReduce.SUM:
-            return losses.sum()
-        if weights is None:
-            return losses.sum() / maximum(as_number(dim_product(losses.sizes), losses), 1)
-        if self.reduction is LossReduce.MEAN_BY_NONZERO_WEIGHT_COUNT:
-            weights = weights.neq(0).cast_to(weights.dtype)
-        return _quotient_or_zero(losses.sum(), weights.sum())
+        return _reduced(losses, weights, self.reduction)
 
     def _spread(self, weights: SDVariable, losses: SDVariable) -> SDVariable:
         if weights.ndim == losses.ndim + 1 and weights.dims[-1] == 1:
@@ -244,12 +249,19 @@ class SoftmaxCrossEntropy(CrossEntropy):
         return -(labels * where(labels.eq(0) & logs.eq(-math.inf), 0, logs)).sum(-1)
 
 
+@op_dataclass
 class SparseSoftmaxCrossEntropy(FloatLayer):
-    """For each example, -log_softmax(logits)[label]. A label that is no class is an error."""
+    """For each example, -log_softmax(logits)[label]. A label that is no class is an error.
+
+    An example whose label is `ignore_index` gives 0, and does not count in a mean.
+    """
 
     op_name = "sparse_softmax_cross_entropy_loss_with_logits"
     is_loss = True
     same_type_inputs = (1,)
+
+    reduction: LossReduce = i_arg(0, default=LossReduce.NONE)
+    ignore_index: int | None = i_arg(1, default=None)
 
     def decompose(self, labels: SDVariable, logits: SDVariable) -> SDVariable:
         if is_float(labels.dtype):
@@ -262,8 +274,16 @@ class SparseSoftmaxCrossEntropy(FloatLayer):
         require_shape(
             "the labels", labels, *logits.dims[:-1], layout="the logits' without the last"
         )
-        # Gather would count a negative label from the end; this puts it out of range.
         labels = labels.cast_to(INT64)
+        if self.ignore_index is None:
+            return _reduced(self._losses(labels, logits, axis), None, self.reduction)
+        counts = labels.neq(self.ignore_index)
+        losses = where(counts, self._losses(where(counts, labels, 0), logits, axis), 0)
+        return _reduced(losses, counts.cast_to(losses.dtype), self.reduction)
+
+    @staticmethod
+    def _losses(labels: SDVariable, logits: SDVariable, axis: int) -> SDVariable:
+        # Gather would count a negative label from the end; this puts it out of range.
         labels = where(labels < 0, labels - logits.dim(axis), labels)
         return -Gather(axis, batch_axes=axis)(LogSoftmax()(logits), labels)
 
@@ -272,9 +292,10 @@ class SparseSoftmaxCrossEntropy(FloatLayer):
             return super().reference(labels, logits)
         except IndexRangeError:  # which shows a negative label as moved, and advises negative ones
             classes = logits.shape[-1]
-            wrong = labels[(labels < 0) | (labels >= classes)][0]
+            wrong = labels[((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)][0]
             raise IndexRangeError(
-                f"the label {wrong} is no index of the {classes} classes. Use 0 to {classes - 1}."
+                f"the label {wrong} is no index of the {classes} classes. Use 0 to {classes - 1}, "
+                "or pass it as ignore_index."
             ) from None
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from samediff.core.checks import may_be_nonnegative, shape_text
 from samediff.core.dtypes import INT64
 from samediff.core.errors import ShapeError
@@ -9,7 +11,7 @@ from samediff.core.limits import require_output_count
 from samediff.graph.contract.arguments import i_arg
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op_values import op_dataclass
-from samediff.graph.variable import SDVariable
+from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import dim_product
 from samediff.ops.primitives.gather_scatter import Gather, NonZero, Scatter, ScatterMode
 from samediff.ops.primitives.logic import WrapIndex, where
@@ -56,6 +58,30 @@ class TakeAlongAxis(AlongAxis):
         if axis == x.ndim - 1 == indices.ndim - 1 and x.dims[:-1] == indices.dims[:-1]:
             return Gather(axis, axis)(x, indices)
         return Gather()(x.reshape(-1), self.offsets(x, indices)).reshape(indices.sizes)
+
+
+class BroadcastTakeAlongAxis(AlongAxis):
+    """`TakeAlongAxis`, once the other axes are broadcast. There, a size of 1 reads the first."""
+
+    op_name = "broadcast_take_along_axis"
+    same_type_inputs = (0,)
+
+    def decompose(self, x: SDVariable, indices: SDVariable) -> SDVariable:
+        axis = self.require_axis(self.axis, x.dims)
+        if indices.ndim != x.ndim:
+            raise ShapeError(
+                f"indices {shape_text(indices.dims)} must have the rank of {shape_text(x.dims)}. "
+                "Add the axis with expand_dims."
+            )
+        # Only the sizes of these are read.
+        flags = [x.graph.literal(False).broadcast_to(_with(t.sizes, axis, 1)) for t in (x, indices)]
+        sizes = (flags[0] & flags[1]).sizes
+        x, indices = (t.broadcast_to(_with(sizes, axis, t.dim(axis))) for t in (x, indices))
+        return TakeAlongAxis(axis)(x, indices)
+
+
+def _with(sizes: Sequence[Dim], axis: int, size: Dim) -> list[Dim]:
+    return [*sizes[:axis], size, *sizes[axis + 1 :]]
 
 
 @op_dataclass

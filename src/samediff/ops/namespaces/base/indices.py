@@ -23,6 +23,12 @@ class Indices(Namespace[T]):
         """The slices at points whose coordinates lie along the last axis of `indices`."""
         return self._apply(selection.GatherNd(), x, indices, name=name)
 
+    def take_along_axis(
+        self, x: Operand, indices: Operand, axis: int = -1, *, name: str | None = None
+    ) -> T:
+        """One element along `axis` for each index, as in NumPy. The other axes broadcast."""
+        return self._apply(selection.BroadcastTakeAlongAxis(axis), x, indices, name=name)
+
     def scatter_update(
         self,
         x: Operand,

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
 
 from samediff.core.dtypes import DataTypeLike, as_array, as_dtype
 from samediff.core.errors import ArgumentError
 from samediff.graph.contract.calling import Operand
 from samediff.graph.inference import located
-from samediff.graph.variable import Axes, SDVariable
+from samediff.graph.variable import Axes, Dim, SDVariable
 from samediff.ops.namespaces.arguments import axes_of, typed
 from samediff.ops.namespaces.namespace import Namespace, T
 from samediff.ops.primitives import logic, shapes, slicing
@@ -192,9 +195,12 @@ class Shapes(Namespace[T]):
         return self._apply(slicing.Stack(axis), *inputs, name=name)
 
     def split(
-        self, x: Operand, num_split: int, axis: int = 0, *, name: str | None = None
+        self, x: Operand, num_split: int | Sequence[Dim], axis: int = 0, *, name: str | None = None
     ) -> tuple[T, ...]:
-        """`num_split` equal pieces along an axis."""
+        """`num_split` equal pieces along an axis, or pieces of these sizes. One may be -1."""
+        if isinstance(num_split, Sequence) or np.ndim(num_split):
+            sizes = list(cast(Sequence[Dim], num_split))
+            return self._apply_all(splitting.SplitSizes(len(sizes), axis), x, sizes, name=name)
         return self._apply_all(splitting.Split(num_split, axis), x, name=name)
 
     def unstack(

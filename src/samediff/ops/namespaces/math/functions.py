@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from samediff.graph.contract.calling import Operand
-from samediff.ops.math import functions, trigonometry
+from samediff.ops.math import functions, special, trigonometry
 from samediff.ops.namespaces.namespace import Namespace, T
 from samediff.ops.primitives import arithmetic, transcendental
 
@@ -152,3 +152,11 @@ class Functions(Namespace[T]):
     def is_finite(self, x: Operand, *, name: str | None = None) -> T:
         """Whether each element is neither infinite nor NaN."""
         return self._apply(functions.IsFinite(), x, name=name)
+
+    def lgamma(self, x: Operand, *, name: str | None = None) -> T:
+        """log(abs(gamma(x)))."""
+        return self._apply(special.LogGamma(), x, name=name)
+
+    def digamma(self, x: Operand, *, name: str | None = None) -> T:
+        """The derivative of `lgamma`."""
+        return self._apply(special.Digamma(), x, name=name)
