@@ -1,12 +1,14 @@
 """The programs of a graph share what they make of its weights."""
 
 import itertools
+import mmap
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import samediff
+from samediff.backends.allocation import adjacent_bytes
 
 RNG = np.random.default_rng(0)
 A, B = RNG.standard_normal((2, 320, 320), np.float32) / 16
@@ -66,3 +68,17 @@ def test_what_is_computed_otherwise_is_not_shared(functions):
     x, a, b = graph.placeholder("x", ("n", 320)), graph.var("a", A), graph.var("b", B)
     for f in functions:
         np.testing.assert_allclose((x @ f(a, b)).eval(FEEDS), X @ f(A, B), atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs Linux")
+def test_a_dropped_part_frees_its_own_pages_alone():
+    counts = [5000, 0, 2**24 + 1, 70, 9000]
+    parts = adjacent_bytes(counts)
+    assert [len(part) for part in parts] == counts
+    for number, part in enumerate(parts):
+        part[:] = number + 1
+    memory, view = np.frombuffer(parts[0].base.obj, np.uint8), parts[4][1:]
+    del part, parts[4], parts[2]
+    for kept, number in ((parts[0], 1), (parts[2], 4), (view, 5)):
+        np.testing.assert_array_equal(kept, number)
+    assert np.count_nonzero(memory == 3) < 2 * mmap.PAGESIZE

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from samediff.backends.allocation import aligned_bytes
+from samediff.backends.allocation import adjacent_bytes
 from samediff.compiler.cpu.preparation import Preparation, Recipe
 from samediff.core.dtypes import Array
 
@@ -37,12 +37,14 @@ class Packing:
         editions = [Edition.of(result.recipe) for result in preparation.results]
         self.by_edition: dict[Edition, Array] = {}
         self.due = np.zeros((preparation.job_count, 1), bool)
+        missing: dict[Edition, int] = {}
         for edition, result in zip(editions, preparation.results):
-            if edition not in self.by_edition:
-                if (array := _in_use.get(edition)) is None:
-                    array = aligned_bytes(cast(int, result.buffer.bytes))
-                    self.due[list(result.jobs)] = True
+            if (array := _in_use.get(edition)) is not None:
                 self.by_edition[edition] = array
+            elif edition not in missing:
+                missing[edition] = cast(int, result.buffer.bytes)
+                self.due[list(result.jobs)] = True
+        self.by_edition.update(zip(missing, adjacent_bytes([*missing.values()])))
         self.arrays = tuple(map(self.by_edition.__getitem__, editions))
 
     def share(self) -> None:

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import samediff
 from samediff.backends import packed_weights
-from samediff.backends.allocation import aligned_bytes
+from samediff.backends.allocation import adjacent_bytes
 from samediff.compiler.cpu.target import current_target
 
 # None, each height of the GEMV, the least of the GEMM, and more than one block of rows.
@@ -206,7 +206,7 @@ def test_a_training_step_reads_the_same_copy(form, level, monkeypatch):
     g = rng.standard_normal((23, weights.shape[1]), np.float32)
     sizes = []
     monkeypatch.setattr(
-        packed_weights, "aligned_bytes", lambda n: sizes.append(n) or aligned_bytes(n)
+        packed_weights, "adjacent_bytes", lambda ns: sizes.extend(ns) or adjacent_bytes(ns)
     )
     assert_close(input_gradient_of_a_step(model, (23, len(weights)), g), g @ weights.T, tolerance)
     assert sum(size > weights.size // 4 for size in sizes) == 1
