@@ -1,5 +1,6 @@
 """What is timed: the tables of docs/performance.md, by name."""
 
+from benchmarks.adversarial import WganGp
 from benchmarks.language import Generation, LoraStep
 from benchmarks.published import PUBLISHED
 from benchmarks.quantized import Narrowed
@@ -37,6 +38,10 @@ _TRAINING = _named(
     Training("LSTM of 200 steps, 32", "lstm", (200, 32, 32), (200, 32, 10)),
     Training("Transformer encoder, 8", "encoder", (8, 128, 384), (8, 128, 384)),
 ) | {"minilm": FineTuning("MiniLM, four steps of 8", batch_size=8, lengths=(19, 64, 33, 48))}
+_TRAINING |= {
+    "wgan-points": WganGp("WGAN-GP on points, 64", 64, (16, 128, 128, 2), (2, 128, 128, 1)),
+    "wgan-digits": WganGp("WGAN-GP on digits, 64", 64, (100, 256, 512, 784), (784, 512, 256, 1)),
+}
 _NARROWED = {
     f"{name}/{form.lower()}": Narrowed(_INFERENCE[name], form)
     for name, form in [
