@@ -43,6 +43,17 @@ def test_a_session_copies_each_cache_once(form):
     assert len(copies) == 2
 
 
+@pytest.mark.parametrize("form", ["spelled", "rounded", "merged", "fused", "sliding"])
+def test_generation_never_copies_the_cache(form, tmp_path):
+    model = samediff.LanguageModel(decoders.write(tmp_path, form))
+    exactly(model, IDS, 2)
+    program, (cache,) = model._decoder._program(True), model._decoder._idle
+    values = [np.array([[1]]), np.array(len(IDS)), *cache.states]
+    steps = program.run.explain([values[i] for i in program.order], 0).steps
+    assert not [s for s in steps if "concat" in s.ops or "scatter" in s.ops]
+    assert "attention" in [step.kind for step in steps]
+
+
 def test_a_long_prompt_goes_in_pieces_and_the_cache_grows(model):
     assert exactly(model, IDS, 3) == decoders.greedy("spelled", IDS, 3)
     other = samediff.LanguageModel(model._folder.root)

@@ -12,19 +12,18 @@ from samediff.core.sizes import Size, Substitution, Symbol, symbols_in
 from samediff.core.types import TensorType
 from samediff.graph import subgraph
 from samediff.graph.graph import Graph, sources_of
-from samediff.graph.idioms import seen_as
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.language.signature import KEPT_LOGITS, Signature, State
 from samediff.ops.control.conditional import If
 from samediff.ops.primitives.contraction import MatMul
 from samediff.ops.primitives.elementwise import Elementwise
-from samediff.ops.primitives.logic import Cast
 from samediff.ops.primitives.slicing import narrow
 from samediff.ops.tensors.creation import iota
 from samediff.transforms.copying import copy_into
 
-# The ONNX ops of a head, besides the plain ones, that treat each position by itself.
-_POSITIONWISE = ("Cast", "Div", "MatMulNBits", "MatMulInteger", "Tanh")
+# The ops of a head that treat each position by itself, besides the elementwise primitives.
+_PRODUCTS = ("MatMul", "MatMulNBits", "MatMulInteger")
+_ELEMENTWISE = ("Cast", "Div")
 
 
 class Step(NamedTuple):
@@ -52,9 +51,9 @@ def step_of(graph: Graph, signature: Signature, has_past: bool) -> Step:
 
 def stored_type(graph: Graph, state: State) -> DataType:
     """A model that rounds its past to 16 bits before all else needs no more kept."""
-    readers = [seen_as(node, Cast) for node in graph[state.past].consumers]
-    kinds = {node and node.outputs[0].dtype for node in readers}
-    return kind if len(kinds) == 1 and (kind := kinds.pop()) and is_half(kind) else state.dtype
+    readers = graph[state.past].consumers
+    kinds = {node.outputs[0].dtype if _name(node) == "Cast" else state.dtype for node in readers}
+    return kind if len(kinds) == 1 and is_half(kind := kinds.pop()) else state.dtype
 
 
 def _step(graph: Graph, signature: Signature, has_past: bool, appended: Sequence[bool]) -> Step:
@@ -156,10 +155,16 @@ def _last(x: SDVariable) -> SDVariable:
     return x[:, -1:] if x.shape is None else narrow(x, 1, x.dim(1) - 1, 1)
 
 
+def _name(node: Node) -> str:
+    """Its op's, as ONNX has it."""
+    return getattr(node.op, "name", type(node.op).__name__)
+
+
 def _is_positionwise(node: Node) -> bool:
-    op, (y, *others) = node.op, node.outputs
-    is_product = op == MatMul() or getattr(op, "name", "").startswith("MatMul")
-    if not (is_product or isinstance(op, Elementwise) or getattr(op, "name", "") in _POSITIONWISE):
+    (y, *others), is_product = node.outputs, _name(node) in _PRODUCTS
+    if isinstance(node.op, MatMul) and (node.op.transpose_a or node.op.transpose_result):
+        return False
+    if not (is_product or isinstance(node.op, Elementwise) or _name(node) in _ELEMENTWISE):
         return False
     # What has the positions has them on its second axis, and no product sums over them.
     along = [x for x in node.inputs if x.type.symbols]
