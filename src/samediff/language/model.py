@@ -244,8 +244,9 @@ def _are_ids(prompt: object) -> bool:
 def _is_batch(prompt: object) -> bool:
     if isinstance(prompt, np.ndarray):
         return prompt.ndim == 2
-    kinds = str | list | tuple | np.ndarray
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], kinds)
+    if not isinstance(prompt, list | tuple) or not prompt:
+        return False
+    return isinstance(prompt[0], str | list | tuple | np.ndarray)
 
 
 def _joined(prompt: object, pieces: Iterator[Any]) -> str | list[int]:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from samediff.core.dtypes import INT64, DataType, is_half
 from samediff.core.sizes import Size, Substitution, Symbol, symbols_in
 from samediff.core.types import TensorType
-from samediff.graph import subgraph
 from samediff.graph.graph import Graph, sources_of
+from samediff.graph.subgraph import Step as OpStep
+from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.language.signature import KEPT_LOGITS, Signature, State
 from samediff.ops.control.conditional import If
@@ -124,7 +125,7 @@ def _copied(
 ) -> list[SDVariable]:
     """Of a merged decoder, only the branch that is taken, so that its head can be seen."""
 
-    def add(step: subgraph.Step, inputs: list[SDVariable]) -> Sequence[SDVariable]:
+    def add(step: OpStep, inputs: list[SDVariable]) -> Sequence[SDVariable]:
         op = step.op
         if isinstance(op, If) and (fixed := inputs[0].tensor_type.constant) is not None:
             return op.branch(fixed.item()).replay(inputs[1:], add)
@@ -135,7 +136,7 @@ def _copied(
 
     sources = sources_of(wanted)
     copies = copy_into(target, sources, given, keep_names=False)
-    return subgraph.Subgraph.between(sources, wanted).replay([copies[x] for x in sources], add)
+    return Subgraph.between(sources, wanted).replay([copies[x] for x in sources], add)
 
 
 def _at_last(y: SDVariable) -> SDVariable:

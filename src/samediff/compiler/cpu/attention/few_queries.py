@@ -133,8 +133,8 @@ class _Item:
     def score(self, segment: Segment, block: Block) -> None:
         """Meanwhile the block's values are fetched."""
         k, lanes, width = self.k, self.lanes, self.spec.key_width
-        with k.loop(0, block.count, _SIDE) as first:
-            taken = [block.row + (first + i).min(block.count - 1) for i in range(_SIDE)]
+        with k.loop(0, block.length, _SIDE) as first:
+            taken = [block.row + (first + i).min(block.length - 1) for i in range(_SIDE)]
             keys = [self.row(segment.keys, number) for number in taken]
             for number in taken:
                 self.prefetch(segment.values, number)
@@ -157,8 +157,8 @@ class _Item:
         with k.loop(self.rows) as row:
             scores, earlier = self.scores + row * BLOCK, self.top[row].splat(lanes)
             top, total = k.variable(earlier), k.variable(self.zeros)
-            with k.loop(0, block.count, lanes) as j:
-                is_there = k.lane_numbers(lanes).convert(INT32) < (block.count - j).convert(INT32)
+            with k.loop(0, block.length, lanes) as j:
+                is_there = k.lane_numbers(lanes).convert(INT32) < (block.length - j).convert(INT32)
                 score = spec.formula.capped((scores + j).load(lanes))
                 if spec.bias:
                     bias = spec.bias.row(k, self.batch, self.head(row), self.query)
@@ -167,7 +167,7 @@ class _Item:
                 top.value = top.value.max(score)
             self.top[row] = highest = top.value.reduced(Value.max)
             self.fading[row] = fading = exp_below_one(earlier - highest).shuffle([0])
-            with k.loop(0, block.count, lanes) as j:
+            with k.loop(0, block.length, lanes) as j:
                 scores[j] = weights = exp_below_one((scores + j).load(lanes) - highest)
                 total.value += weights
             self.total[row] = self.total[row] * fading + total.value.reduced(Value.__add__)
@@ -179,7 +179,7 @@ class _Item:
         cells = list(itertools.product(range(self.heads), range(0, side * lanes, lanes)))
         with k.loop(0, self.rows, self.heads) as row, k.loop(0, width, side * lanes) as first:
             sums = {cell: k.variable(self.zeros) for cell in cells}
-            with k.loop(block.count) as j:
+            with k.loop(block.length) as j:
                 ahead = self.row(segment.keys, block.row + BLOCK + j) + first
                 for feature in range(0, side * lanes, CACHE_LINE // ahead.dtype.itemsize):
                     (ahead + feature).prefetch()

@@ -126,7 +126,7 @@ class _Item:
         if x.element.dtype == FLOAT32:
             return row
         copy, width = k.scratch(FLOAT32, BLOCK * x.shape[3]), k.size(x.shape[3])
-        with k.loop(block.count) as j, k.loop(0, width, self.lanes) as feature:
+        with k.loop(block.length) as j, k.loop(0, width, self.lanes) as feature:
             copy[j * width + feature] = x.floats(row(j) + feature, self.lanes)
         return lambda j: copy + j * width
 
@@ -143,8 +143,8 @@ class _Item:
     def score(self, keys: Rows, block: Block) -> None:
         k, spec, lanes = self.k, self.spec, self.lanes
         row = self.floats(keys, block)
-        with k.loop(0, block.count, self.side) as first:
-            taken = [(first + i).min(block.count - 1) for i in range(self.side)]
+        with k.loop(0, block.length, self.side) as first:
+            taken = [(first + i).min(block.length - 1) for i in range(self.side)]
             rows = list(map(row, taken))
             sums = [[k.variable(self.zeros) for _ in range(_STRIPS)] for _ in taken]
             with k.loop(0, spec.key_width, 2) as feature:
@@ -162,7 +162,7 @@ class _Item:
             start, end = ((x + column).load(lanes) for x in (self.starts, self.ends))
             earlier = (self.top + column).load(lanes)
             top, scores = k.variable(earlier), self.scores + column
-            with k.loop(block.count) as j:
+            with k.loop(block.length) as j:
                 score = spec.formula.capped((scores + j * self.width).load(lanes))
                 if spec.bias:
                     place = self.batch, *self.strip(number), block.position + j
@@ -175,7 +175,7 @@ class _Item:
             self.top[column] = highest = top.value
             self.fading[column] = fading = exp_below_one(earlier - highest)
             total = k.variable(self.zeros)
-            with k.loop(block.count) as j:
+            with k.loop(block.length) as j:
                 weight = exp_below_one((scores + j * self.width).load(lanes) - highest)
                 scores[j * self.width] = weight
                 total.value += weight
@@ -186,7 +186,7 @@ class _Item:
         row = self.floats(values, block)
         with k.loop(0, self.spec.value_width, self.side) as feature:
             sums = [[k.variable(self.zeros) for _ in range(_STRIPS)] for _ in range(self.side)]
-            with k.loop(block.count) as j:
+            with k.loop(block.length) as j:
                 numbers = [row(j) + feature + i for i in range(self.side)]
                 self.multiply(sums, numbers, self.scores + j * self.width)
             for s, i in itertools.product(range(_STRIPS), range(self.side)):

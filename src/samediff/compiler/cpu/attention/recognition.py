@@ -121,7 +121,7 @@ def _scores(x: SDVariable, values: SDVariable, steps: int) -> Whole | None:
     if not steps or x.dtype != FLOAT32 or x.ndim != 4:
         return None
     if (product := composite_behind(x, MatMul)) is not None:
-        return _product(cast(MatMul, product.op), *product.inputs, values)
+        return _product(cast(MatMul, product.op), product.inputs[0], product.inputs[1], values)
     inner, factor = _unscaled(x)
     if inner is not x:
         return _scaled(_scores(inner, values, steps - 1), factor)

@@ -64,11 +64,11 @@ class Segment(NamedTuple):
 
 
 class Block(NamedTuple):
-    """`count` keys from `row` of a segment, the first of which is at `position` among all."""
+    """`length` keys from `row` of a segment, the first of which is at `position` among all."""
 
     row: Value
     position: Value
-    count: Value
+    length: Value
 
 
 @dataclass(frozen=True)
