@@ -39,7 +39,7 @@ def parser():
         help="an ONNX export of SmolLM2-135M-Instruct, for generate and lora; may be repeated",
     )
     add("--prepare", action="store_true", help="only fetch and write the models")
-    add("--write", action="store_true", help="put the tables into docs/performance.md")
+    add("--write", action="store_true", help="replace those tables in docs/performance.md")
     return parser
 
 

@@ -42,6 +42,7 @@ class Race:
     workloads: dict
     shows_memory: bool = False
     shows_bandwidth: bool = False
+    shows_mean: bool = True
 
     def lines(self, group, names, options):
         """The table in Markdown, a line at a time."""
@@ -61,7 +62,7 @@ class Race:
                 speeds.append(min(best.values()).seconds / ours)
                 share = [f"{moved / ours / _copy_rate():.0%}"] if self.shows_bandwidth else []
                 yield row(label, *cells, f"{speeds[-1]:.2f}", *share)
-        if len(speeds) > 1:
+        if self.shows_mean and len(speeds) > 1:
             mean = f"**{geometric_mean(speeds):.2f}**"
             yield row("Geometric mean", *[""] * len(engines), mean, *[""] * self.shows_bandwidth)
 

@@ -71,7 +71,7 @@ def tables(smollm_folders):
         ),
         "train": Race("Network and batch", _TRAINING, shows_memory=True),
         "lora": Race("Export", {name: LoraStep(f) for name, f in forms.items()}, shows_memory=True),
-        "start": Race("Model and code cache", _STARTING, shows_memory=True),
+        "start": Race("Model and code cache", _STARTING, shows_memory=True, shows_mean=False),
         "forward": Race("Op", single_ops(backward=False), shows_bandwidth=True),
         "backward": Race("Op", single_ops(backward=True), shows_bandwidth=True),
         "ranks": Scaling(
