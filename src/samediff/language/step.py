@@ -11,8 +11,7 @@ from samediff.core.dtypes import INT64, DataType, is_half
 from samediff.core.sizes import Size, Substitution, Symbol, symbols_in
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph, sources_of
-from samediff.graph.subgraph import Step as OpStep
-from samediff.graph.subgraph import Subgraph
+from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.language.signature import KEPT_LOGITS, Signature, State
 from samediff.ops.control.conditional import If
@@ -125,7 +124,7 @@ def _copied(
 ) -> list[SDVariable]:
     """Of a merged decoder, only the branch that is taken, so that its head can be seen."""
 
-    def add(step: OpStep, inputs: list[SDVariable]) -> Sequence[SDVariable]:
+    def add(step: SubgraphStep, inputs: list[SDVariable]) -> Sequence[SDVariable]:
         op = step.op
         if isinstance(op, If) and (fixed := inputs[0].tensor_type.constant) is not None:
             return op.branch(fixed.item()).replay(inputs[1:], add)
