@@ -26,6 +26,7 @@ QUICK = ["--epochs", 2, "--backend", "reference"]
         ("d.csv", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("d.CSV", 'sep=;\n;;\n Prompt ;COMPLETION;\na, b;" 1\n2";\n\n;;\nc;3'),
         ("d.tsv", 'id\tcompletion\tprompt\n1\t" 1\n2"\ta, b\nid\tcompletion\tprompt\n2\t3\tc\n'),
+        ("d.csv", 'prompt, completion\n"a, b", " 1\n2"\nc, 3\n'),
         ("d.jsonl", LINES),
         ("d.jsonl", "\ufeff\n" + LINES.replace("\n", "\r\n\r\n").replace("prompt", "Prompt")),
         ("d.jsonl", LINES.replace('"3"', "3")),
@@ -51,7 +52,7 @@ def test_files_as_people_save_them_give_the_same_examples(name, text, tmp_path):
         ("d.txt", "text".encode("utf-16"), "not UTF-8"),
         ("d.txt", " \n", "it is empty"),
         ("d.jsonl", LINES + '\n{"text": "a\n', "line 4: it is no valid JSON"),
-        ("d.jsonl", LINES + '{"question": "a"}', "line 3: it has 'question'"),
+        ("d.jsonl", LINES + '{"question": "a"}', "line 3: it needs 'text'"),
         ("d.jsonl", LINES + '{"messages": [{"role": "user"}]}', "line 3: message 1 is"),
     ],
 )
@@ -112,6 +113,12 @@ def test_a_stopped_run_resumes_to_the_same_file(samediff, monkeypatch):
 def test_what_cannot_work_is_refused_before_training(options, words, samediff):
     Path("d.csv").write_text(CLEAN)
     assert words in samediff("finetune", decoder("m"), "d.csv", *options, status=1).err
+
+
+def test_labels_that_differ_only_in_spelling_are_refused(samediff):
+    Path("d.csv").write_text("text,label\na,good\nb,bad\nc,Good.\n")
+    printed = samediff("finetune", encoder("m"), "d.csv", "-o", "t", status=1)
+    assert "line 4: its label is 'Good.', and an earlier one 'good'" in printed.err
 
 
 def test_labelled_texts_tune_an_encoder_into_a_classifier(samediff):

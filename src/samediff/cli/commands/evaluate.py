@@ -74,7 +74,9 @@ def evaluate(
         )
     y = class_scores(graph, scores)
     examples = examples_for(y, data, parsed_preprocessing(mean, std, size, is_bgr), model)
-    examples = with_preprocessing(y, _in_classes_of(y, examples), settled_for_scoring)
+    examples = _in_classes_of(y, examples)
+    if not is_text_file(data):
+        examples = with_preprocessing(y, examples, settled_for_scoring)
     with working("Evaluating"):
         evaluation = judged(y, examples, examples.classes, batch_size)
     if as_json:

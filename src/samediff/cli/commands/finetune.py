@@ -215,7 +215,8 @@ def finetune(
     examples = examples_for(graph[name], data, given, model, max_length)
     if len(examples.classes) < 2:
         raise FeedError(f"{data} has only the class {quoted(examples.classes)}. Give two or more.")
-    examples = with_preprocessing(graph[name], examples, settled_for_tuning)
+    if not is_text:
+        examples = with_preprocessing(graph[name], examples, settled_for_tuning)
     training, held_out = examples.split(validation, seed)
     note(f"Holding out {len(held_out):,} for validation, and training on {len(training):,}")
 

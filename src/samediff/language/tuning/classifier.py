@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -88,7 +89,8 @@ def _numbered(records: Records, path: Path) -> tuple[np.ndarray, list[str]]:
         name = record["label"].strip()
         whole = name.removesuffix(".0")  # as a data frame with a gap writes its integers
         names.append(name := whole if whole.isdecimal() else name)
-        if (first := spellings.setdefault(name.casefold(), name)) != name:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (first := spellings.setdefault(plain, name)) != name:
             reason = f"its label is {name!r}, and an earlier one {first!r}. Spell them alike."
             raise FileError(reason, f"{path}, line {line}")
     classes = sorted(sorted(set(names)), key=int if all(map(str.isdecimal, names)) else None)

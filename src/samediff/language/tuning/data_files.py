@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -60,7 +61,7 @@ def _json_rows(text: str, path: Path) -> Records:
     """One value after another, on any number of lines each, and perhaps all in a list."""
     rows: Records = []
     decoder, line, counted = json.JSONDecoder(), 1, 0
-    is_list = text.lstrip().startswith("[") and path.suffix.lower() == ".json"
+    is_list = re.match(r"\s*\[", text) is not None
     at = text.index("[") + 1 if is_list else 0
     while True:
         while at < len(text) and text[at] in " \t\n\ufeff" + ",]" * is_list:
@@ -95,7 +96,11 @@ def _table_rows(text: str, path: Path) -> Records:
 
 
 def _cells(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
+    # A cell's leading space is part of its text, unless the header has one after each delimiter.
+    first = text.lstrip().partition("\n")[0]
+    is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
+    dialect = {"delimiter": delimiter, "skipinitialspace": is_spaced, "strict": True}
+    reader, line = csv.reader(io.StringIO(text), **dialect), 1  # type: ignore[arg-type]
     try:
         for row in reader:
             is_hint = line == 1 and row[:1] == ["sep="]  # Excel's, which names the delimiter
@@ -128,7 +133,8 @@ def _record(row: Any, path: Path, line: int) -> dict[str, Any]:
     # A table may mix layouts, but an empty label does not make a row one of plain text.
     layout = _layout([*filled, *fields.keys() & {"label"}]) or _layout(list(fields))
     if not layout:
-        raise _bad_line(path, line, f"it has {some_quoted(fields) or 'nothing'}, not {_WANTED}.")
+        found = some_quoted(fields) or "no keys"
+        raise _bad_line(path, line, f"it needs {_WANTED}, but has {found}.")
     record = {}
     for name in layout:
         value = fields[name]
