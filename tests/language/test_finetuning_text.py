@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from language.pupils import chat, decoder, encoder, ids_of
+from onnxruntime.quantization import quantize_dynamic
 
 import samediff as sd
 from samediff.language.tuning.data_files import read_records
@@ -113,6 +114,16 @@ def test_a_stopped_run_resumes_to_the_same_file(samediff, monkeypatch):
 def test_what_cannot_work_is_refused_before_training(options, words, samediff):
     Path("d.csv").write_text(CLEAN)
     assert words in samediff("finetune", decoder("m"), "d.csv", *options, status=1).err
+
+
+def test_a_quantised_encoder_keeps_its_integers_beside_the_adapters(samediff):
+    quantize_dynamic(encoder("m") / "model.onnx", "m/model.onnx", ["MatMul"])
+    Path("d.csv").write_text("text,label\nab,0\n12,1\nba,0\n21,1\n")
+    samediff("finetune", "m", "d.csv", "-o", "t", *QUICK)
+    before, after = (sd.load(f"{name}/model.onnx") for name in "mt")
+    name = "up_proj_quantized"
+    np.testing.assert_array_equal(after[name].value, before[name].value)
+    assert after[f"{name}.lora_b"].value.any()
 
 
 def test_labels_that_differ_only_in_spelling_are_refused(samediff):

@@ -58,6 +58,8 @@ from samediff.training.classifiers.preprocessing import METADATA_KEY, recorded
 from samediff.training.listeners.checkpoints import CHECKPOINT_SECONDS
 from samediff.training.state import TrainingState
 from samediff.training.step.data_parallel import launched_ranks
+from samediff.transforms.float_copies import make_float_copies
+from samediff.transforms.weights import find_weights
 
 _CHECKPOINT = ".checkpoint.samediff"
 _BATCH_SIZE, _TEXT_BATCH_SIZE = 32, 4
@@ -332,6 +334,9 @@ def _fitted_head(
 
 
 def _choose_weights(graph: samediff.SameDiff, head: Head, alone: bool, rank: int | None) -> None:
+    if rank:  # a layer that gives integers takes an adapter only on a float copy
+        adaptable = {layer.weight for layer in layers_in(graph)}
+        make_float_copies(graph, set(find_weights(graph, with_codes=True)) - adaptable)
     if alone or rank:
         graph.convert_to_constants([x for x in graph.variables if x.weight])
     else:

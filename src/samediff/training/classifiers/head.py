@@ -93,7 +93,6 @@ class Head:
     def __init__(self, logits: SDVariable, weight_name: str | None = None) -> None:
         self._graph, self._logits, self._count = logits.graph, logits, class_count(logits)
         weights = set(find_weights(self._graph, with_codes=True))
-        make_float_copies(self._graph, weights)
         named = self._graph[weight_name] if weight_name else None
         layers = (
             (node, w)
@@ -103,6 +102,10 @@ class Head:
             if contraction_in(node)
         )
         layer, weight = next(layers, (None, None))
+        if layer is not None:  # the other layers may be frozen, and then stay as they are
+            later = (node for node in self._graph.nodes if node.position >= layer.position)
+            stored = {x for node in later for x in self._stored_behind(node)}
+            make_float_copies(self._graph, weights & stored)
         if layer is None or weight is None or self._count not in weight.dims:
             found = "none" if weight is None else f"{weight.name!r} {weight.type}"
             raise GraphError(
