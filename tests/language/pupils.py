@@ -98,6 +98,8 @@ def logits_by_onnxruntime(folder, ids):
     session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
     feeds = {x.name: np.zeros((1, 1, 0, WIDTH), "f") for x in session.get_inputs()}
     feeds |= {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), "i8")}
+    if "use_cache_branch" in feeds:
+        feeds["use_cache_branch"] = np.array([False])
     return session.run(None, feeds | {"position_ids": np.arange(len(ids))[None]})[0][0]
 
 

@@ -126,6 +126,15 @@ def test_a_quantised_encoder_keeps_its_integers_beside_the_adapters(samediff):
     assert after[f"{name}.lora_b"].value.any()
 
 
+def test_data_for_the_other_kind_of_model_says_which_columns_would_work(samediff):
+    Path("labels.csv").write_text("text,label\na,0\nb,1\n")
+    Path("pairs.csv").write_text(CLEAN)
+    printed = samediff("finetune", decoder("d"), "labels.csv", "-o", "t", status=1)
+    assert "name the columns 'prompt' and 'completion'" in printed.err
+    printed = samediff("finetune", encoder("e"), "pairs.csv", "-o", "t", status=1)
+    assert "give the data a 'text' and a 'label'" in printed.err
+
+
 def test_labels_that_differ_only_in_spelling_are_refused(samediff):
     Path("d.csv").write_text("text,label\na,good\nb,bad\nc,Good.\n")
     printed = samediff("finetune", encoder("m"), "d.csv", "-o", "t", status=1)

@@ -3,8 +3,10 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from language.pupils import END, chat, decoder, ids_of, logits_by_onnxruntime
+from onnxruntime.quantization import quantize_dynamic
 from safetensors.numpy import load_file, save_file
 
 import samediff as sd
@@ -99,6 +101,38 @@ def test_facts_are_learned_and_onnxruntime_repeats_them(bits, tmp_path):
         assert found[-len(answer) - 1 :].tolist() == [*ids_of(answer), END]
     names = {file.name for file in (tmp_path / "tuned").iterdir()}
     assert names == {"model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+def merged(path):
+    """As Optimum joins a decoder with a past and one without, in the branches of an If."""
+    model = onnx.load(path)
+    graph, outputs = model.graph, [y.name for y in model.graph.output]
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [f"inner_{name}" if name in outputs else name for name in names]
+    results = [onnx.helper.make_empty_tensor_value_info(f"inner_{name}") for name in outputs]
+    branch = onnx.helper.make_graph(graph.node, "branch", [], results)
+    branches = {"then_branch": branch, "else_branch": branch}
+    del graph.node[:]
+    graph.node.append(onnx.helper.make_node("If", ["use_cache_branch"], outputs, **branches))
+    graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", 9, [1]))
+    onnx.save(model, path)
+
+
+def integers(path):
+    quantize_dynamic(path, path, ["MatMul"])
+
+
+@pytest.mark.parametrize(("bits", "convert"), [(32, merged), (4, merged), (32, integers)])
+def test_other_forms_of_a_decoder_learn_and_keep_it(bits, convert, tmp_path):
+    convert(decoder(tmp_path / "m", bits) / "model.onnx")
+    model, ids = sd.LanguageModel(tmp_path / "m"), [5, 9, 7, 8, 20, 6, 11]
+    history = model.fit([ids], 30, updater=sd.AdamW(3e-3), validation=[ids])
+    assert sum(".lora_" in x.name for x in model.graph.variables if x.weight) == 10
+    assert history["loss"][-1] < history["loss"][0] / 2
+    model.save(tmp_path / "tuned")
+    found = mean_loss(tmp_path / "tuned", [(ids, range(1, len(ids)))])
+    assert found == pytest.approx(history["validation_loss"][-1], abs=0.1)
 
 
 def test_batches_of_any_length_compile_once(tmp_path, monkeypatch):

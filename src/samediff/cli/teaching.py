@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 import samediff
+from samediff.backends.options import BackendName
 from samediff.cli.terminal import counted, note, print_table, working
+from samediff.core.errors import UnsupportedError
 from samediff.language.tuning.data_files import PLAIN_SUFFIXES, read_records, read_text
 from samediff.language.tuning.examples import Encoded, fitted
 
@@ -41,6 +43,17 @@ class Lesson(NamedTuple):
         held = set(np.random.default_rng(seed).permutation(len(examples))[:count].tolist())
         note(f"Holding out {count:,} for validation, and training on {len(examples) - count:,}")
         return cls(*([x for i, x in enumerate(examples) if (i in held) == side] for side in (0, 1)))
+
+
+def decoder_at(path: Path, threads: int | None, backend: BackendName) -> samediff.LanguageModel:
+    try:
+        with working(f"Loading {path}"):
+            return samediff.LanguageModel(path, threads=threads, backend=backend)
+    except UnsupportedError as error:
+        if "no 'logits'" not in error.reason:
+            raise
+        advice = "To tune an encoder as a classifier, give the data a 'text' and a 'label'."
+        raise UnsupportedError(f"{error.reason} {advice}", str(path)) from None
 
 
 def choose_weights(model: samediff.LanguageModel, rank: int | None, seed: int) -> None:

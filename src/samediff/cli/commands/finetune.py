@@ -27,7 +27,7 @@ from samediff.cli.arguments import (
 )
 from samediff.cli.commands.evaluate import examples_for, with_preprocessing
 from samediff.cli.targets import MODEL_SUFFIXES, require_folder, require_target, save_model
-from samediff.cli.teaching import Lesson, choose_weights, print_losses
+from samediff.cli.teaching import Lesson, choose_weights, decoder_at, print_losses
 from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.dtypes import working_type
 from samediff.core.errors import ArgumentError, FeedError, quoted
@@ -178,8 +178,7 @@ def finetune(
         others["--batch-statistics"] = batch_statistics
         for flag in (flag for flag, value in others.items() if value):
             raise ArgumentError(f"{flag} is for classifiers, and {data} has no labels.")
-        with working(f"Loading {source}"):
-            pupil = samediff.LanguageModel(model, threads=threads, backend=backend.value)
+        pupil = decoder_at(model, threads, backend.value)
         lesson = Lesson.read(pupil, data, max_length, validation, seed)
         choose_weights(pupil, lora, seed)
         batch_size = batch_size or _TEXT_BATCH_SIZE
@@ -189,7 +188,9 @@ def finetune(
             clip_norm=_CLIP_NORM,
             data_parallel=data_parallel,
         )
-        if resume and not checkpoint.exists():
+        if resume and checkpoint.exists():
+            note(f"Resuming from {checkpoint}")
+        elif resume:
             note(f"There is no {checkpoint} yet, so training starts from the beginning")
         with _advising_to_resume(checkpoint):
             run = {"epochs": epochs, "batch_size": batch_size, "seed": seed, "resume": resume}

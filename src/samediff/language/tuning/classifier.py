@@ -71,6 +71,12 @@ def add_missing_head(graph: Graph) -> bool:
     """Whether the model had no class scores, and now gives some from its mean hidden state."""
     outputs = {y.name: y for y in graph.outputs}
     states = next((outputs[name] for name in _HIDDEN_STATES if name in outputs), None)
+    if states is None and not any(map(class_count, outputs.values())):
+        raise UnsupportedError(
+            f"a 'label' column is for an encoder, but the model gives {some_quoted(outputs)}, and "
+            "neither class scores nor hidden states. To teach a decoder, name the columns 'prompt' "
+            "and 'completion'."
+        )
     if states is None or class_count(outputs.get("logits", states)):
         return False
     weights = graph["attention_mask" if "attention_mask" in graph else "input_ids"]
