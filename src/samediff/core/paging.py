@@ -65,8 +65,9 @@ class Pager(contextlib.ExitStack):
             room = self._file.truncate(max(size, total + total // 32) + _ALIGNMENT)
             self._mapped = memoryview(PagedFile(self._file.fileno(), room, access=mmap.ACCESS_READ))
         start = self._file.seek(-self._file.tell() % _ALIGNMENT, os.SEEK_CUR)
-        for part in map(memoryview, parts):
-            while part:
-                part = part[self._file.write(part) :]
+        for part in parts:
+            rest = memoryview(part)
+            while rest:
+                rest = rest[self._file.write(rest) :]
         self._room = len(self._mapped) - self._file.tell()
         return self._mapped[start : self._file.tell()]

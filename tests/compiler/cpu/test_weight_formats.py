@@ -237,6 +237,29 @@ def test_a_bad_activation_spoils_its_own_row_alone(bad):
     np.testing.assert_array_equal(np.isfinite(y), np.repeat([[True], [False], [True]], 16, 1))
 
 
+@pytest.mark.parametrize("shape", [(64,), (2, 1, 64), (3, 5, 64), (2, 0, 64)])
+@pytest.mark.parametrize("level", [0, 4])
+def test_epilogues_at_any_rank(shape, level, monkeypatch):
+    monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+    model, weights = n_bits(64, 21, 4, 32, level=level)
+    for end in (model.graph.input[0], model.graph.output[0]):
+        end.type.tensor_type.ClearField("shape")
+    graph = samediff.load(model)
+    bias = np.arange(21, dtype=np.float32)
+    y = graph.nn.relu(graph["y"] + bias).permute(range(len(shape))[::-1])
+    x = np.random.default_rng(1).standard_normal(shape, np.float32)
+    assert_close(y.eval({"x": x}), np.maximum(x @ weights + bias, 0).T, 0.02 if level else 1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "samediff"])
+def test_a_saved_model_rounds_as_before(suffix, tmp_path):
+    graph = samediff.load(n_bits(64, 21, 4, 32, level=4)[0])
+    graph.outputs = [graph.nn.relu(graph["y"], name="z")]
+    graph.save(path := tmp_path / f"model.{suffix}")
+    feeds = {"x": np.random.default_rng(1).standard_normal((3, 64), np.float32)}
+    np.testing.assert_array_equal(samediff.load(path).output(feeds)["z"], graph.output(feeds)["z"])
+
+
 def test_a_float16_model_keeps_its_scales_narrow():
     model, weights = n_bits(64, 320, 4, 32, dtype="float16")
     x = np.random.default_rng(1).standard_normal((2, 64)).astype(np.float16)

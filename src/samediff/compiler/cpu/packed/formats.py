@@ -30,7 +30,7 @@ class WeightFormat(NamedTuple):
 
 
 def _field(bits: int, words: Value, i: Value) -> Value:
-    return ((words >> (i * bits).convert(INT32)) & (2**bits - 1)).convert(FLOAT32)
+    return ((words >> (i * bits).convert(INT32)) & ((1 << bits) - 1)).convert(FLOAT32)
 
 
 def _uint2(words: Value, i: Value) -> Value:

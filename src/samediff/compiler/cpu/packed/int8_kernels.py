@@ -143,9 +143,9 @@ def _add_group(
     for r, row in enumerate(rows):
         k.forget_loads()
         tail = rounding.scale_and_sum(row)
-        scale, offset = tail[0], tail[1]
+        scale, shift = tail[0], tail[1]
         for x, pairs in zip(columns, totals[r]):
-            term = x.zeros() * offset if layout.has_zeros else offset
+            term = x.zeros() * shift if layout.has_zeros else shift
             centred = as_floats(k, pairs.value).multiply_add(scale, term)
             total = sums + r * layout.nr + x.first
             total.store(centred.multiply_add(x.scales(), total.load(LANES)))

@@ -101,7 +101,7 @@ class Quantized(NamedTuple):
             x = move_axis(x, axis, 1) if x.ndim == 2 else x.reshape([-1, 1])
             if x.dims[1] != 1 and block != self.op.block_size:
                 x = Gather(1)(x, iota(blocks, x) // (self.op.block_size // block))
-            return x.broadcast_to([codes.dims[0], blocks])
+            return x.broadcast_to([codes.sizes[0], blocks])
 
         parameters = [per_block(stored_form(self.scale.cast_to(FLOAT32)))]
         if (zero := 0 if self.zero is None else uniform_value(self.zero)) is None or zero % 1:
@@ -167,7 +167,7 @@ class Quantized(NamedTuple):
         if bits == 8:
             return codes
         shifts = np.arange(0, 8, bits, dtype=UINT8)
-        return (codes.reshape([codes.dims[0], -1, len(shifts)]) << shifts).sum(-1).cast_to(UINT8)
+        return (codes.reshape([codes.sizes[0], -1, len(shifts)]) << shifts).sum(-1).cast_to(UINT8)
 
 
 def _unsigned(codes: SDVariable) -> SDVariable:

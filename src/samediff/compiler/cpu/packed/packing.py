@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.packed.formats import Layout
@@ -59,4 +58,4 @@ def emit_pack(target: Target, c: PackSpec) -> Kernel:
             words[word * layout.nr + lane] = codes.of(words.dtype)[source * layout.words + word]
         for rows, place in zip(parameters, (layout.scales_in, layout.zeros_in)):
             place(block)[lane] = rows[source]
-    return k.kernel(c, cast(Size, panels))
+    return k.kernel(c, panels)
