@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from samediff.backends.executable import Executable
 from samediff.backends.feeds import Feeds, require_mapping
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import Array, as_array
-from samediff.core.errors import GradientError, ShapeError
+from samediff.core.errors import ArgumentError, GradientError, ShapeError, quoted
 from samediff.core.types import TensorType
 from samediff.facade.part import Part
 from samediff.facade.running import References, Runner, names_of
@@ -23,9 +23,15 @@ from samediff.graph.graph import Graph, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable, VariableType
 from samediff.transforms.copying import copy_into
+from samediff.transforms.derivatives import batched_inputs
 from samediff.transforms.finite_differences import Tolerance, require_close_gradients
 from samediff.transforms.gradients import gradients
-from samediff.transforms.named_gradients import NamedGradients, add_named_gradients, derived_anew
+from samediff.transforms.named_gradients import (
+    Derivative,
+    NamedGradients,
+    add_named_gradients,
+    derived_anew,
+)
 
 # The losses, what is differentiated for, the outputs that have cotangents, other outputs, and
 # the computed variables that are fed.
@@ -42,9 +48,57 @@ class Differentiator(Part):
         self._runner, self._default_losses = runner, default_losses
         self.calls: list[NamedGradients] = []
 
-    def grad(self, loss: References | None, wrt: References) -> list[SDVariable]:
-        losses = self._default_losses() if loss is None else self._graph.resolve(loss)
-        call = add_named_gradients(self._graph, losses, self._graph.resolve(wrt))
+    def grad(
+        self,
+        loss: References | None,
+        wrt: References,
+        cotangents: Any,
+        per_example: bool | References,
+    ) -> list[SDVariable]:
+        resolve = self._graph.resolve
+        seeded: list[SDVariable] = []
+        is_mapping = isinstance(cotangents, Mapping)
+        if loss is None:
+            loss = () if is_mapping and cotangents else self._default_losses()
+        losses = resolve(loss)
+        if is_mapping:
+            seeded, cotangents = resolve(cotangents), list(cotangents.values())
+        elif cotangents is not None:
+            losses, seeded = [], losses
+        batched: list[SDVariable] = []
+        if per_example is not False:
+            if seeded:
+                raise ArgumentError("per_example takes no cotangents. Multiply the loss by them.")
+            batched = batched_inputs(losses) if per_example is True else resolve(per_example)
+            if not batched:
+                raise GradientError("the loss reads no placeholder with an axis of examples.")
+        with self._graph.undoing_on_error():
+            seeds = self._seeds("cotangents", () if cotangents is None else cotangents, seeded)
+            return self.add(Derivative("grad", losses + seeded, resolve(wrt), seeds, batched))
+
+    def jvp(self, outputs: References, wrt: References, tangents: Any) -> list[SDVariable]:
+        ys, xs = self._graph.resolve(outputs), self._graph.resolve(wrt)
+        with self._graph.undoing_on_error():
+            return self.add(Derivative("jvp", ys, xs, self._seeds("tangents", tangents, xs)))
+
+    def _seeds(self, title: str, given: Any, like: Sequence[SDVariable]) -> list[SDVariable]:
+        """Tangents or cotangents as variables, from variables, names or arrays."""
+        graph, given = self._graph, given if isinstance(given, list | tuple) else [given]
+        if len(given) != len(like):
+            raise ArgumentError(
+                f"found {len(given)} {title}, but one is needed for each of "
+                f"{quoted(names_of(like))}. Pass a list of variables or arrays."
+            )
+        mark = graph.mark()
+        seeds = [
+            graph[seed] if isinstance(seed, str | SDVariable) else graph.literal(seed, x.dtype)
+            for seed, x in zip(given, like)
+        ]
+        graph.gradient_nodes.update(graph.nodes_since(mark))  # or they would count as outputs
+        return seeds
+
+    def add(self, derivative: Derivative) -> list[SDVariable]:
+        call = add_named_gradients(self._graph, derivative)
         if not self._graph.open_traces:
             self.calls.append(call)
         return [node.outputs[0] for node in call.named]

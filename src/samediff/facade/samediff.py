@@ -42,6 +42,7 @@ from samediff.ops.builder import Builder
 from samediff.training.adapters.editing import adapters_in, add_adapters, merge_adapters
 from samediff.transforms.finite_differences import Tolerance
 from samediff.transforms.float_copies import make_float_copies
+from samediff.transforms.named_gradients import Derivative
 from samediff.transforms.retyping import convert_data_types, float_sources
 from samediff.transforms.weights import find_weights
 
@@ -196,12 +197,48 @@ class SameDiff(Nd4jNames, Builder):
         )
         return dict(zip(names_of(wrt), arrays)), dict(zip(names_of(outputs), arrays))
 
-    def grad(self, loss: References | None, wrt: References) -> list[SDVariable]:
+    def grad(
+        self,
+        loss: References | None,
+        wrt: References,
+        cotangents: Feeds | Sequence[Any] | None = None,
+        *,
+        per_example: bool | References = False,
+    ) -> list[SDVariable]:
         """Add the gradients of `loss` (None for the graph's own) as variables named `<name>-grad`.
 
-        After an edit, they are those of the edited graph.
+        After an edit, they are those of the edited graph. `cotangents` are variables or arrays: a
+        list with one to weight each loss, or a mapping as `calculate_gradients` takes.
+
+        With `per_example`, each example is run as a batch of one, and the gradients are stacked.
+        It lists the placeholders with examples along their first axis, or is True for all.
         """
-        return self._differentiator.grad(loss, wrt)
+        return self._differentiator.grad(loss, wrt, cotangents, per_example)
+
+    def jvp(
+        self, outputs: References, wrt: References, tangents: Sequence[Any]
+    ) -> list[SDVariable]:
+        """Forward mode: add how fast each output changes as `wrt` move along `tangents`."""
+        return self._differentiator.jvp(outputs, wrt, tangents)
+
+    def jacobian(self, y: Reference, x: Reference, *, per_example: bool = False) -> SDVariable:
+        """Add the derivative of each element of `y` for each of `x`, shaped y.shape + x.shape.
+
+        `per_example` says that their first axes hold examples that do not affect each other.
+        The result then has that axis only once.
+        """
+        wrt = [self[x]]
+        wanted = Derivative("jacobian", [self[y]], wrt, batched=wrt if per_example else ())
+        return self._differentiator.add(wanted)[0]
+
+    def hessian(
+        self, loss: References | None, x: Reference, *, per_example: bool = False
+    ) -> SDVariable:
+        """Add the `jacobian` of the gradient of `loss`, shaped x.shape + x.shape."""
+        losses = self._trainer.default_losses() if loss is None else self.resolve(loss)
+        wrt = [self[x]]
+        wanted = Derivative("hessian", losses, wrt, batched=wrt if per_example else ())
+        return self._differentiator.add(wanted)[0]
 
     def check_gradients(
         self,

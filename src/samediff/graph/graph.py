@@ -75,6 +75,10 @@ class Graph(Contents):
         """Add gradients. `Builder`, which knows the ops, implements this."""
         raise NotImplementedError
 
+    def jacobian(self, y: Reference, x: Reference, *, per_example: bool = False) -> SDVariable:
+        """Add a Jacobian. The facade implements this."""
+        raise NotImplementedError
+
     # Adding values
 
     def placeholder(

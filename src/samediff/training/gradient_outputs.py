@@ -37,16 +37,32 @@ def add_gradient_outputs(
     outputs = graph.outputs
     own = [] if cotangents else graph.loss_variables
     targets = list(dict.fromkeys(graph.resolve(losses) or own or _floats(outputs)))
-    if not targets:
-        raise GradientError(
-            f"the outputs ({quoted(y.name for y in outputs)}) are no float tensors, so they have "
-            "no gradients. Name one with --loss; `samediff inspect --nodes` lists the tensors."
-        )
+    _require_some(targets, outputs)
     variables = _named(graph, wrt) if wrt else _default_variables(graph, targets)
     terms = [_weighted(y) if cotangents else _term(y) for y in targets]
     gradients = graph.grad([term for term, _ in terms], variables)
     graph.outputs = [*dict.fromkeys([*outputs, *targets]), *gradients]
     return GradientOutputs([words for _, words in terms], gradients)
+
+
+def add_jacobian_outputs(
+    graph: Graph, of: Sequence[SDVariable], wrt: Sequence[str] = (), per_example: bool = False
+) -> list[SDVariable]:
+    """Append the Jacobian of each float among `of` for each tensor, chosen as for gradients."""
+    outputs, targets = graph.outputs, _floats(of)
+    _require_some(targets, of)
+    variables = _named(graph, wrt) if wrt else _default_variables(graph, targets)
+    added = [graph.jacobian(y, x, per_example=per_example) for y in targets for x in variables]
+    graph.outputs = [*dict.fromkeys([*outputs, *targets]), *added]
+    return added
+
+
+def _require_some(targets: Sequence[SDVariable], outputs: Sequence[SDVariable]) -> None:
+    if not targets:
+        raise GradientError(
+            f"the outputs ({quoted(y.name for y in outputs)}) are no float tensors, so they have "
+            "no gradients. Name one with --loss; `samediff inspect --nodes` lists the tensors."
+        )
 
 
 def _floats(variables: Sequence[SDVariable]) -> list[SDVariable]:

@@ -18,12 +18,16 @@ def gradients(
     The nodes that compute them are added to the graph. Where nothing depends on one, it is zeros.
     """
     losses, cotangents = list(losses), list(cotangents)
-    for variable in (*losses, *wrt, *(output for output, _ in cotangents)):
+    require_floats([*losses, *wrt, *(output for output, _ in cotangents)])
+    seeds = [(loss, full_like(loss, 1)) for loss in losses]
+    seeds += [(y, g if g.shape == y.shape else g.broadcast_to(shape_of(y))) for y, g in cotangents]
+    return list(map(or_zeros, backpropagate(seeds, wrt), wrt))
+
+
+def require_floats(variables: Iterable[SDVariable]) -> None:
+    for variable in variables:
         if not variable.is_differentiable:
             raise GradientError(
                 f"{variable.name!r} is {variable.type}, and only floats have gradients. "
                 "Leave it out, or use a float that it is computed from."
             )
-    seeds = [(loss, full_like(loss, 1)) for loss in losses]
-    seeds += [(y, g if g.shape == y.shape else g.broadcast_to(shape_of(y))) for y, g in cotangents]
-    return list(map(or_zeros, backpropagate(seeds, wrt), wrt))

@@ -10,7 +10,7 @@ from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
 from samediff.cli.terminal import note, working
 from samediff.core.errors import ArgumentError, some_quoted
 from samediff.loading import load
-from samediff.training.gradient_outputs import add_gradient_outputs
+from samediff.training.gradient_outputs import add_gradient_outputs, add_jacobian_outputs
 
 
 def convert(
@@ -22,6 +22,16 @@ def convert(
     opset: Annotated[int | None, typer.Option(help="The ONNX opset to write.")] = None,
     gradients: Annotated[
         bool, typer.Option("--gradients", help="Add an output NAME-grad for each float input.")
+    ] = False,
+    jacobian: Annotated[
+        bool,
+        typer.Option(
+            "--jacobian", help="Add an output OUTPUT-INPUT-jacobian for each pair of floats."
+        ),
+    ] = False,
+    per_example: Annotated[
+        bool,
+        typer.Option("--per-example", help="Give each example of a batch a Jacobian of its own."),
     ] = False,
     losses: Annotated[
         list[str] | None,
@@ -39,18 +49,24 @@ def convert(
         typer.Option("--cotangents", help="Weight each output by a new input, NAME-cotangent."),
     ] = False,
 ) -> None:
-    """Write a model as .onnx or .samediff, with gradients if asked."""
+    """Write a model as .onnx or .samediff, with gradients or Jacobians if asked."""
     require_target(target, MODEL_SUFFIXES, [model])
-    if (losses or wrt or cotangents) and not gradients:
+    if (cotangents or ((losses or wrt) and not jacobian)) and not gradients:
         raise ArgumentError("--loss, --wrt and --cotangents need --gradients. Add that.")
+    if per_example and not jacobian:
+        raise ArgumentError("--per-example needs --jacobian. Add that.")
     with working(f"Loading {model}"):
         graph = load(
             model, outputs=outputs, shapes=parsed_shapes(shapes), trust_shapes=trust_shapes
         )
+    targets = losses or graph.outputs  # before any gradients join them
     if gradients:
         added = add_gradient_outputs(graph, losses or (), wrt or (), cotangents)
         note(f"Differentiating {', plus '.join(added.terms)}")
         note(f"New outputs: {some_quoted(y.name for y in added.gradients)}")
+    if jacobian:
+        for y in add_jacobian_outputs(graph, graph.resolve(targets), wrt or (), per_example):
+            note(f"New output: {y.name!r}, {y.type}")
     with working(f"Writing {target}"):
         save_model(graph, target, has_new_shapes=bool(shapes), opset=opset)
     note(f"Wrote {target}")

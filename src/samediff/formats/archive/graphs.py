@@ -16,7 +16,7 @@ from samediff.formats.dynamic_dimensions.change import Types
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
-from samediff.transforms.named_gradients import NamedGradients
+from samediff.transforms.named_gradients import Derivative, NamedGradients
 
 Record = dict[str, Any]
 
@@ -120,9 +120,13 @@ def _add_nodes(
 
 
 def gradients_record(graph: Graph, call: NamedGradients) -> Record:
+    kind, outputs, wrt, seeds, batched = call.derivative
     return {
-        "losses": _names(call.losses),
-        "wrt": _names(call.wrt),
+        "kind": kind,
+        "losses": _names(outputs),
+        "wrt": _names(wrt),
+        "seeds": _names(seeds),
+        "batched": _names(batched),
         "named": [node.name for node in call.named],
         "working": [node.name for node in call.working if node in graph.gradient_nodes],
     }
@@ -131,9 +135,9 @@ def gradients_record(graph: Graph, call: NamedGradients) -> Record:
 def read_gradients(graph: Graph, record: Record) -> NamedGradients:
     nodes = {node.name: node for node in graph.gradient_nodes}
     named, working = ([nodes[name] for name in record[key]] for key in ("named", "working"))
-    return NamedGradients(
-        graph.resolve(record["losses"]), graph.resolve(record["wrt"]), named, working
-    )
+    record = {"kind": "grad", "seeds": [], "batched": [], **record}
+    groups = (graph.resolve(record[key]) for key in ("losses", "wrt", "seeds", "batched"))
+    return NamedGradients(Derivative(record["kind"], *groups), named, working)
 
 
 def _function_weights(graph: Graph) -> dict[str, str]:
