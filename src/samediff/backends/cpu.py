@@ -190,7 +190,7 @@ class CompiledExecutable:
         return call
 
     def _resized(self, signature: Any) -> Call | None:
-        """For feeds that differ only in their open sizes from the latest that were looked into."""
+        """For feeds that differ only in dynamic dimensions from the latest that were checked."""
         if (latest := self._latest) is None or None in signature:
             return None
         shapes, *others = zip(*signature)

@@ -124,11 +124,11 @@ class SessionOptions:
     _is_cancelled: bool = field(default=False, init=False, repr=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """Fix the inputs' open sizes that have this name."""
+        """Fix the inputs' dynamic dimensions that have this name."""
         self._sizes_by_name[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """Fix the inputs' open sizes that the file marks so, as with "DATA_BATCH"."""
+        """Fix the inputs' dynamic dimensions that the file marks so, as with "DATA_BATCH"."""
         self._sizes_by_denotation[denotation.upper()] = size
 
     def add_initializer(self, name: str, value: OrtValue) -> None:

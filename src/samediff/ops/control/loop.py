@@ -283,7 +283,7 @@ def settled_types(
 
 
 def _outline(kind: ValueType, start: int) -> object:
-    """`kind` without the identity of its open sizes, which are new at every step of inference."""
+    """`kind` without the identity of its dynamic dimensions, which inference makes anew."""
     if isinstance(kind, OptionalType) and kind.element is not None:
         return OptionalType, _outline(kind.element, start)
     if not isinstance(kind, TensorType):
