@@ -94,6 +94,41 @@ def transformer(layers, width=8, shuffled=False, caches=False):
     return b.model({"x": ["n", "t", width], "mask": ["n", 1, "t"]}, [x, *kept], shuffled)
 
 
+def bert(layers=6, width=8):
+    """As PyTorch exports it at opset 14: the mask prepared by hand, and the norms spelled out."""
+    b = Builder()
+    one, two = np.float32(1), np.float32(2)
+
+    def norm(x):
+        x = b.add("Sub", x, b.add("ReduceMean", x, axes=[-1]))
+        variance = b.add("ReduceMean", b.add("Pow", x, two), axes=[-1])
+        x = b.add("Div", x, b.add("Sqrt", b.add("Add", variance, np.float32(1e-5))))
+        return b.add("Add", b.add("Mul", x, (width,)), (width,))
+
+    mask = b.add("Cast", b.add("Unsqueeze", "mask", np.array([1])), to=TensorProto.FLOAT)
+    mask = b.add("Mul", b.add("Sub", one, mask), np.float32(-1e4))
+    words = b.add("Gather", (100, width), b.add("Cast", "ids", to=TensorProto.INT64))
+    x = norm(b.add("Add", words, (width,)))
+    for _ in range(layers):
+        q, k, v = (b.add("MatMul", x, (width, width)) for _ in range(3))
+        scores = b.add("Add", b.add("MatMul", q, b.add("Transpose", k, perm=[0, 2, 1])), mask)
+        x = norm(b.add("Add", b.add("MatMul", b.add("Softmax", scores), v), x))
+    return b.model({"ids": ["n", "t"], "mask": ["n", "t"]}, [x])
+
+
+def two_rates():
+    """A conditional that chooses a network by a fed number, as a speech detector does."""
+    return onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        rates (float[n, 4] x, int64 rate) => (float[n, 4] speech) <int64 high = {16000}> {
+            is_high = Equal(rate, high)
+            speech = If(is_high) <
+                then_branch = fine () => (float[n, 4] fine_y) { [fine] fine_y = Tanh(x) },
+                else_branch = coarse () => (float[n, 4] coarse_y) { [coarse] coarse_y = Relu(x) }
+            >
+        }""")
+
+
 def looping():
     """A loop whose body holds a conditional, which reads a weight from the outside."""
     graph = samediff.SameDiff()

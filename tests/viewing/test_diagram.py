@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from viewing.specimens import Builder, looping, resnet50, transformer
+from viewing.specimens import Builder, bert, looping, resnet50, transformer
 
 import samediff
 from samediff.backends.plan import Plan, PlanStep
@@ -40,6 +40,23 @@ def test_resnet50_folds_into_its_four_stages():
 def test_a_transformer_folds_into_its_layers(layers, options):
     found = [op for op in outline(transformer(layers, **options)) if op not in ("input", "output")]
     assert found == ["Exp", "Neg", f"Block A x{layers}"]
+
+
+def test_spelled_out_norms_and_the_masks_preparation_are_one_box_each():
+    found = [op for op in outline(bert()) if op not in ("input", "output")]
+    assert found == ["Preparation", "Cast", "Gather", "Add", "LayerNorm", "Block A x6"]
+
+
+def test_an_rms_norm_is_folded_unless_its_inside_is_read():
+    def network(reads_inside):
+        b, x = Builder(), "x"
+        for op in ["Abs", "Exp", "Sin", "Cos", "Tanh", "Erf", "Neg", "Relu", "Elu", "Selu", "Log"]:
+            x = b.add(op, x if b.nodes else b.add("MatMul", x, (4, 4)))
+        mean = b.add("ReduceMean", b.add("Mul", x, x), axes=[-1])
+        y = b.add("Mul", x, b.add("Reciprocal", b.add("Sqrt", b.add("Add", mean, np.float32(1)))))
+        return b.model({"x": [2, 4]}, [b.add("Sub", y, mean) if reads_inside else y])
+
+    assert outline(network(False))[-2] == "RMSNorm" and "RMSNorm" not in outline(network(True))
 
 
 def test_the_same_ops_wired_otherwise_are_no_repeat():

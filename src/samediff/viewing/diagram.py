@@ -13,10 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from samediff.core.dtypes import dtype_name
 from samediff.core.errors import SameDiffError
 from samediff.core.text import printable
-from samediff.core.types import ABSENT, TensorType, ValueType
+from samediff.core.types import ABSENT, TensorType
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.graph import Graph
 from samediff.graph.subgraph import Subgraph, SubgraphStep
@@ -25,7 +24,9 @@ from samediff.ops.control.conditional import ControlFlow
 from samediff.ops.control.loop import While
 from samediff.viewing.arithmetic import Count, MultiplyAdds
 from samediff.viewing.facts import element_count, op_label, trainable_weights
-from samediff.viewing.repeated_blocks import Item, Vertex, folded, leaves
+from samediff.viewing.idioms import Idiom, norms, preparations
+from samediff.viewing.node_texts import given_name, has_bodies, inner_name, properties, shortened
+from samediff.viewing.repeated_blocks import FEW, Item, Vertex, folded, leaves
 from samediff.viewing.sizes import PlainSizes, readable
 
 Entry: TypeAlias = dict[str, Any]
@@ -37,16 +38,22 @@ _RESTATING = re.compile(
     r"|dequantizelinear|readvariableop",
     re.IGNORECASE,
 )
-_MOST_ELEMENTS_SHOWN, _LONGEST_PROPERTY = 8, 300
+_MOST_ELEMENTS_SHOWN = 8
 
 
 class Diagram:
     """A node that only prepares sizes or weights is not drawn, but listed under its first reader.
 
-    Multiply-adds are counted at the sizes of `feeds`, if there are any.
+    Multiply-adds are counted at the sizes of `feeds`, if there are any. `ran` tells, by its
+    `id`, whether a branch ran on them.
     """
 
-    def __init__(self, graph: Graph, feeds: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        feeds: Mapping[str, Any] | None = None,
+        ran: Mapping[int, bool] | None = None,
+    ) -> None:
         self.tensors: list[Entry] = []
         self.boxes: list[Entry] = []
         # The boxes of the graph's own nodes, by name.
@@ -61,8 +68,9 @@ class Diagram:
         # The tensors that depend on a feed's elements, and the others that depend on weights.
         self._data: set[int] = set()
         self._learned: set[int] = set()
-        self._uncounted = {self._tensor(w): element_count(w) for w in self.weights}
-        self._graph = graph
+        self._graph, self._feeds, self._ran = graph, feeds or {}, ran or {}
+        # The weights that a tensor is, or is another form of.
+        self._weights_in = {self._tensor(w): {self._tensor(w)} for w in self.weights}
         starts = graph.inputs or [x for x in graph.variables if x.weight is not None]
         ends = dict.fromkeys([*graph.outputs, *graph.loss_variables])
         inputs = [self._start("input" if graph.inputs else "stored", x) for x in starts]
@@ -72,11 +80,17 @@ class Diagram:
         if x not in self._numbers:
             self._numbers[x] = len(self.tensors)
             kind, fed = self._named_sizes.type(x.type), self._fed_sizes.type(x.type)
-            entry: Entry = {"name": printable(x.name), "type": printable(str(kind))}
+            name = x.name if x.graph is self._graph else inner_name(x)
+            entry: Entry = {"name": printable(name), "type": printable(str(kind))}
             if isinstance(kind, TensorType) and kind.shape is not None:
                 entry["sizes"] = [printable(str(size)) for size in kind.shape]
             if fed != kind and getattr(fed, "static_shape", None):
-                entry["fed"] = str(fed).removeprefix(dtype_name(x.dtype))
+                entry["fed"] = getattr(fed, "static_shape", None)
+            given = self._feeds.get(x.name) if x.graph is self._graph else None
+            if given is not None and np.size(given) <= _MOST_ELEMENTS_SHOWN:
+                entry["fedValue"] = self._elements_text(np.asarray(given))
+            if x in self.weights:
+                entry["parameters"] = element_count(x)
             if x.weight is not None or x in self.weights:
                 entry["role"] = "weight" if x in self.weights else "constant"
                 if x in self.weights or element_count(x) > _MOST_ELEMENTS_SHOWN:
@@ -92,7 +106,7 @@ class Diagram:
             "?" if e is None else str(self._named_sizes(e) if known.dtype == object else e)
             for e in known.flat
         ]
-        return _shortened(f"[{', '.join(texts)}]" if known.ndim else texts[0])
+        return shortened(f"[{', '.join(texts)}]" if known.ndim else texts[0])
 
     def _box(self, kind: str, **fields: Any) -> int:
         self.boxes.append({"kind": kind, **fields})
@@ -101,13 +115,13 @@ class Diagram:
     def _start(self, op: str, x: SDVariable, reads: Sequence[int] = ()) -> int:
         self._data.add(number := self._tensor(x))
         box = self._box("end", op=op, name=printable(x.name), reads=[*reads], writes=[number])
-        self._count_parameters(self.boxes[box], [number, *reads])
+        self._note_weights(self.boxes[box], [number, *reads])
         return box
 
-    def _count_parameters(self, box: Entry, tensors: Sequence[int]) -> None:
-        """A weight counts where it is first met."""
-        if count := sum(self._uncounted.pop(number, 0) for number in tensors):
-            box["parameters"] = count
+    def _note_weights(self, box: Entry, tensors: Sequence[int]) -> set[int]:
+        if weights := {w for number in tensors for w in self._weights_in.get(number, ())}:
+            box["weights"] = sorted(weights)
+        return weights
 
     def _level(
         self, graph: Graph, inputs: list[int], outputs: Sequence[tuple[str, SDVariable]]
@@ -130,21 +144,56 @@ class Diagram:
                     owners[node] = node
                     drawn.append(node)
         drawn.sort(key=lambda node: node.position)
-        place = {node: at for at, node in enumerate(drawn)}
-
-        def vertex(node: Node) -> Vertex:
-            reads = [place[x.producer] for x in node.inputs if x.producer in place]
-            has_weights = any(self._tensor(x) in self._learned for x in node.inputs)
-            return Vertex(op_label(node), reads, has_weights)
-
-        last = [place[y.producer] for _, y in outputs if y.producer in place]
-        items = folded(list(map(vertex, drawn)), last)
-        middle = [self._item(item, graph, [numbers[node] for node in drawn]) for item in items]
+        middle = self._folded(graph, self._steps(graph, drawn, ends), numbers, outputs)
         after = [
             self._box("end", op="output", name=printable(name), reads=[self._tensor(y)], writes=[])
             for name, y in outputs
         ]
         return [*inputs, *middle, *after]
+
+    def _has_weights(self, node: Node) -> bool:
+        return any(self._tensor(x) in self._learned for x in node.inputs)
+
+    def _steps(self, graph: Graph, drawn: list[Node], ends: set[SDVariable]) -> list[Idiom]:
+        """The drawn nodes in order, each by itself or in an idiom."""
+        # A preparation reads no other step, and only the end of a norm is read by one.
+        at: dict[Node, Idiom] = {}
+        if len(drawn) > FEW and graph is self._graph:
+            found = preparations(drawn, lambda node: self._has_weights(node) or has_bodies(node))
+            at = {idiom.nodes[0]: idiom for idiom in found}
+        inside = {node for idiom in at.values() for node in idiom.nodes}
+        others = {node: None for node in drawn if node not in inside and len(drawn) > FEW}
+        for norm in norms(others, lambda x: self._tensor(x) in self._data):
+            if all(ends.isdisjoint(node.outputs) for node in norm.nodes[:-1]):
+                at[norm.nodes[-1]] = norm
+                inside.update(norm.nodes)
+        return [at.get(n) or Idiom(op_label(n), [n]) for n in drawn if n in at or n not in inside]
+
+    def _folded(
+        self,
+        graph: Graph,
+        steps: Sequence[Idiom],
+        numbers: Mapping[Node, int],
+        outputs: Sequence[tuple[str, SDVariable]] = (),
+    ) -> list[int]:
+        place = {node: at for at, step in enumerate(steps) for node in step.nodes}
+
+        def vertex(at: int, step: Idiom) -> Vertex:
+            producers = (x.producer for node in step.nodes for x in node.inputs)
+            reads = [place[p] for p in producers if p in place and place[p] != at]
+            return Vertex(step.title, reads, self._has_weights(step.nodes[0]))
+
+        def box(step: Idiom) -> int:
+            if len(step.nodes) == 1:
+                return numbers[step.nodes[0]]
+            inner = [Idiom(op_label(node), [node]) for node in step.nodes]
+            members = [self.boxes[numbers[node]] for node in step.nodes]
+            return self._fold("idiom", step.title, members, self._folded(graph, inner, numbers))
+
+        last = [place[y.producer] for _, y in outputs if y.producer in place]
+        items = folded(list(itertools.starmap(vertex, enumerate(steps))), last)
+        boxes = list(map(box, steps))
+        return [self._item(item, graph, boxes) for item in items]
 
     def _is_drawn(self, node: Node, ends: set[SDVariable]) -> bool:
         reads = [self._tensor(x) for x in node.inputs]
@@ -159,7 +208,7 @@ class Diagram:
         reads = [self._tensor(x) for x in node.inputs if x.type != ABSENT]
         writes = [self._tensor(y) for y in node.outputs]
         if not _MEASURING.fullmatch(label):
-            if not self._data.isdisjoint(reads) or not op.is_pure or _has_bodies(node):
+            if not self._data.isdisjoint(reads) or not op.is_pure or has_bodies(node):
                 self._data.update(writes)
             elif not self._learned.isdisjoint(reads):
                 self._learned.update(writes)
@@ -167,44 +216,51 @@ class Diagram:
         number = self._box(
             "node",
             op=printable(label),
-            name=printable(_given_name(node)),
+            name=printable(given_name(node)),
             reads=reads,
             writes=writes,
-            properties={printable(key): _shortened(text) for key, text in _properties(node)},
+            properties=properties(node),
         )
         box = self.boxes[number]
         if is_own:
             self.nodes[node.name] = box
         if (count := self._multiply_adds(node)) != Count():
             box["multiplyAdds"] = count_entry(count)
-        if _has_bodies(node):
+        if has_bodies(node):
             box["children"] = list(self._bodies(node))
-        self._count_parameters(box, [*reads, *writes])
+        weights = self._note_weights(box, [*reads, *writes])
+        if weights and _RESTATING.fullmatch(label) and self._data.isdisjoint(writes):
+            self._weights_in.update((y, weights) for y in writes if y not in self._weights_in)
         return number
 
     def _bodies(self, node: Node) -> Iterator[int]:
         op, kinds = node.op, [x.type for x in node.inputs]
         try:
             if isinstance(op, While):
-                yield from self._body(op.body, node.inputs[1:], [y.type for y in node.outputs])
+                yield from self._body(op.body, node.inputs[1:], node.outputs, is_loop=True)
             elif isinstance(op, CompositeOp):
-                yield from self._body(op.definition(kinds), node.inputs)
+                yield from self._body(op.definition(kinds), node.inputs, node.outputs)
             elif isinstance(op, ControlFlow):
                 for name, body in op.subgraphs.items():
                     try:
-                        children = self._body(body, node.inputs[1:])
+                        children = self._body(body, node.inputs[1:], node.outputs)
                     except SameDiffError:
                         continue  # the condition may be what keeps these sizes from this branch
-                    yield self._box("branch", op=name.removesuffix("_branch"), children=children)
+                    title, ran = name.removesuffix("_branch"), self._ran.get(id(body))
+                    yield self._box("branch", op=title, children=children, ran=ran)
         except SameDiffError:
             return  # until a rank is known, there is nothing to show
 
     def _body(
-        self, body: Subgraph, inputs: Sequence[SDVariable], state: Sequence[ValueType] = ()
+        self,
+        body: Subgraph,
+        inputs: Sequence[SDVariable],
+        outputs: Sequence[SDVariable],
+        is_loop: bool = False,
     ) -> list[int]:
-        """The first `inputs` start a loop's `state`. The others are the outer tensors as such."""
-        graph = Graph.scratch()
-        carried = [graph.add_input(kind, f"state {i}") for i, kind in enumerate(state)]
+        """The first `inputs` start a loop's state. The others are the outer tensors as such."""
+        graph, state = Graph.scratch(), outputs if is_loop else ()
+        carried = [graph.add_input(y.type, f"state {i}") for i, y in enumerate(state)]
         shared = {graph.add_input(x.type): x for x in inputs[len(state) :]}
 
         def add(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
@@ -214,9 +270,12 @@ class Diagram:
         results = body.replay([*carried, *shared], add)
         self._numbers.update((inner, self._tensor(x)) for inner, x in shared.items())
         starts = [self._start("carried", x, [self._tensor(s)]) for x, s in zip(carried, inputs)]
-        names = ["go on", *(f"next {x.name}" for x in carried)] if state else []
-        names += [f"result {i}" for i in range(len(names), len(results))]
-        return self._level(graph, starts, list(zip(names, results)))
+        names = [self.tensors[self._tensor(y)]["name"] for y in outputs]
+        names = ["go on", *(f"next {x.name}" for x in carried)] if is_loop else names
+        level = self._level(graph, starts, list(zip(names, results)))
+        for end, y in zip(reversed(level), reversed(outputs)):
+            self.boxes[end]["becomes"] = self._tensor(y)
+        return level
 
     def _item(self, item: Item, graph: Graph, numbers: Sequence[int]) -> int:
         if isinstance(item, int):
@@ -226,15 +285,21 @@ class Diagram:
         else:
             title = self._letters.setdefault((graph, item.pattern), _block_name(len(self._letters)))
         members = [self.boxes[numbers[i]] for i in leaves(item)]
+        children = [self._item(inner, graph, numbers) for inner in item.items]
+        return self._fold(item.kind, title, members, children, item.count)
+
+    def _fold(
+        self, kind: str, title: str, members: Sequence[Entry], children: list[int], count: int = 1
+    ) -> int:
         ops = Counter(member["op"] for member in members)
         heavy = {member["op"] for member in members if "multiplyAdds" in member}
         return self._box(
-            item.kind,
+            kind,
             op=title,
             name=_common_scope([member["name"] for member in members]),
-            count=item.count,
+            count=count,
             ops=sorted(ops.most_common(), key=lambda pair: pair[0] not in heavy),
-            children=[self._item(inner, graph, numbers) for inner in item.items],
+            children=children,
         )
 
 
@@ -244,40 +309,8 @@ def count_entry(count: Count) -> Entry:
     return {"total": total or 0, "isPartial": count.is_partial or total is None}
 
 
-def _given_name(node: Node) -> str:
-    """ONNX names a node. Other formats, and `rename`, name its result."""
-    given = (
-        [node.source.proto.name, *node.source.proto.output] if hasattr(node.source, "proto") else []
-    )
-    return next(filter(None, [*given, *(y.name for y in node.outputs)]), node.name)
-
-
 def _is_absence(node: Node) -> bool:
     return not node.inputs and all(y.type == ABSENT for y in node.outputs)
-
-
-def _settings(node: Node) -> dict[str, Any]:
-    attributes = getattr(node.op, "attributes", None)
-    return node.op.properties_for_function() if attributes is None else dict(attributes)
-
-
-def _has_bodies(node: Node) -> bool:
-    values = [*_settings(node).values(), getattr(node.op, "body", None)]
-    return any(isinstance(value, Subgraph | ControlFlow) for value in values)
-
-
-def _properties(node: Node) -> Iterator[tuple[str, str]]:
-    for key, value in _settings(node).items():
-        if isinstance(value, np.dtype):
-            yield key, dtype_name(value)
-        elif isinstance(value, tuple) and value:
-            yield key, str(list(value[:_LONGEST_PROPERTY]))
-        elif not isinstance(value, Subgraph | bytes | tuple | None):
-            yield key, str(value)
-
-
-def _shortened(text: str) -> str:
-    return printable(text[:_LONGEST_PROPERTY]) + ("…" if len(text) > _LONGEST_PROPERTY else "")
 
 
 def _block_name(number: int) -> str:

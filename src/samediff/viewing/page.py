@@ -18,7 +18,7 @@ from samediff.viewing.diagram import Diagram, count_entry
 from samediff.viewing.facts import element_count
 from samediff.viewing.timing import node_times
 
-_SCRIPTS = "dagre/dagre.min.js", "model.js", "layout.js", "drawing.js", "panel.js", "main.js"
+_SCRIPTS = "dagre/dagre.min", "model", "search", "layout", "drawing", "panel", "history", "main"
 # A notebook keeps the page, at about 400 bytes a node, and draws it again whenever it is opened.
 _MOST_NODES_IN_NOTEBOOK = 10_000
 
@@ -28,10 +28,12 @@ class Run(NamedTuple):
 
     feeds: Mapping[str, Any]
     plan: Plan
+    # Whether each branch of a conditional ran, by its `id`.
+    ran: Mapping[int, bool]
 
 
 def page(graph: Graph, title: str, run: Run | None = None, remark: str = "") -> str:
-    diagram = Diagram(graph, run.feeds if run else None)
+    diagram = Diagram(graph, run.feeds, run.ran) if run else Diagram(graph)
     stored = (x for x in graph.variables if x.weight is not None)
     facts = {
         "title": printable(title),
@@ -45,7 +47,7 @@ def page(graph: Graph, title: str, run: Run | None = None, remark: str = "") -> 
         _add_times(diagram, run.plan)
     data = facts | {"tensors": diagram.tensors, "boxes": diagram.boxes, "top": diagram.top}
     licence = f"/* dagre\n{_text('dagre/LICENSE')}*/"
-    script = "\n".join([licence, *map(_text, _SCRIPTS)])
+    script = "\n".join([licence, *(_text(f"{name}.js") for name in _SCRIPTS)])
     return Template(_text("page.html")).substitute(
         title=html.escape(printable(title)),
         style=_text("page.css"),

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 # A graph of this many nodes is taken in at a glance.
-_FEW = 16
+FEW = 16
 # Folding fewer nodes than this saves no room, and a block of fewer is drawn as its nodes.
 _SMALLEST_FOLD, _SMALLEST_BLOCK = 6, 4
 _LONGEST_BLOCK = 600
@@ -50,7 +50,7 @@ Item: TypeAlias = int | Fold
 
 def folded(vertices: Sequence[Vertex], ends: Sequence[int]) -> list[Item]:
     """The positions of all the vertices, gathered in folds. `ends` give the graph's outputs."""
-    if len(vertices) <= _FEW:
+    if len(vertices) <= FEW:
         return list(range(len(vertices)))
     return _Folder(vertices, _structural_order(vertices, ends)).items(0, len(vertices))
 

@@ -21,10 +21,11 @@ from samediff.cli.feeds import feeds_from, files_in, made_up
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, working
 from samediff.core.dtypes import Array
-from samediff.core.errors import SameDiffError
+from samediff.core.errors import SameDiffError, quoted
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
 from samediff.loading import load
+from samediff.viewing.branches import branches_run
 from samediff.viewing.page import Run, page
 
 
@@ -68,10 +69,12 @@ def _timed(graph: SameDiff, given: Mapping[str, Array]) -> tuple[Run | None, str
     try:
         feeds = {x.name: made_up(x) for x in missing} | dict(given)
         with working("Compiling and timing"):
-            plan = graph.explain(feeds)
+            run = Run(feeds, graph.explain(feeds), branches_run(graph, feeds))
     except (SameDiffError, MemoryError) as error:
         cause = error.reason if isinstance(error, SameDiffError) else "memory ran out."
         note(f"Warning: the page has no times, since the model did not run: {cause}")
         note("Give it inputs with --input, or their sizes with --shape.")
         return None, f"It has no times, since it did not run: {cause}"
-    return Run(feeds, plan), f"Timed on {'made-up' if missing else 'the given'} inputs."
+    if missing and given:
+        return run, f"Timed on the given inputs, and made-up {quoted(x.name for x in missing)}."
+    return run, f"Timed on {'made-up' if missing else 'the given'} inputs."

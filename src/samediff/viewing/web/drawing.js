@@ -39,6 +39,7 @@ function drawFace(group, box) {
   const face = shape(group, "g", { class: `face ${look}`, tabindex: 0, role: "button" });
   face.box = box;
   face.classList.toggle("open", !!box.isOpen);
+  face.classList.toggle("skipped", wasSkipped(box));
   if (box.children.length) face.setAttribute("aria-expanded", !!box.isOpen);
   shape(face, "title", {}, [heading(box), box.name].filter(Boolean).join("\n"));
   const rx = box.kind === "end" ? height / 2 : 7;
@@ -57,10 +58,8 @@ function drawFace(group, box) {
   if (!caption.time) return;
   shape(face, "text", { class: "time", x: width - 10, y: 18 }, caption.time);
   if (box.isOpen) return;
-  // The longest bar among a box's closed neighbours fills its width.
-  const closed = box.parent.children.filter((other) => !other.isOpen);
-  const most = Math.max(...closed.map((other) => other.total.seconds));
-  const length = ((width - 23) * box.total.seconds) / most;
+  // A full bar is the whole run.
+  const length = ((width - 23) * box.total.seconds) / diagram.seconds;
   shape(face, "rect", { class: "bar", x: 13, y: height - 4, width: length, height: 2, rx: 1 });
 }
 
@@ -87,7 +86,7 @@ function faceOf(box) {
 function highlight(selected, matches) {
   const shown = (box) => pathTo(box).find((at) => !at.isOpen) ?? box;
   const found = new Set(matches.map(shown));
-  const touched = new Set([...(selected?.reads ?? []), ...(selected?.writes ?? [])]);
+  const touched = new Set(selected && [...selected.reads, ...selected.writes, selected.becomes]);
   const outer = new Set(selected ? pathTo(selected) : []);
   for (const face of drawing.querySelectorAll(".face")) {
     face.classList.toggle("selected", !!selected && face.box === shown(selected));

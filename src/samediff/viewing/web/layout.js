@@ -20,12 +20,26 @@ function captionOf(box) {
   const name = clipped(box.name ?? "", 30, true);
   const time = seconds ? (box.fusedWith?.length ? "≈ " : "") + duration(seconds) : "";
   if (box.kind === "end") return { title: name, time: "", lines: [] };
-  if (box.isOpen) return { title, time, lines: [] };
+  if (box.isOpen) return { title: joined(title, whichOf(box)), time, lines: [] };
   if (box.kind === "node") return { title, time, lines: [name] };
+  if (box.kind === "idiom") return { title, time, lines: [name || counted(nodes, "node")] };
   const ops = (box.ops ?? []).map(([op, count]) => (count > 1 ? `${count} ${op}` : op));
   const sizes = [counted(nodes, "node"), parameters && `${amount(parameters)} parameters`];
-  const lines = [name, clipped(ops.join(", "), 38), sizes.filter(Boolean).join(" · ")];
+  const lines = [name || whichOf(box), clipped(ops.join(", "), 38), joined(...sizes)];
   return { title, time, lines: lines.filter(Boolean) };
+}
+
+/** What tells a fold from its twins. */
+function whichOf(box) {
+  if (box.kind === "branch") return { true: "ran", false: "did not run" }[box.ran] ?? "";
+  if (box.kind === "node" || box.kind === "stack") return "";
+  const twins = box.parent.children.filter(({ op, kind }) => op === box.op && kind === box.kind);
+  const place = twins.length > 1 && `${twins.indexOf(box) + 1} of ${twins.length}`;
+  return joined(place, clipped(box.name, 30, true));
+}
+
+function joined(...texts) {
+  return texts.filter(Boolean).join(" · ");
 }
 
 /** Gives `box` a size and, if it is open, places its children and wires within it. */

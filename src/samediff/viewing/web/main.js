@@ -3,7 +3,9 @@
 const canvas = document.getElementById("canvas");
 const searchBox = document.getElementById("search");
 const MARGIN = 40;
-const view = { zoom: 1, selected: undefined, matches: [] };
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+// `match` is the place among the matches from which Enter goes on.
+const view = { zoom: 1, selected: undefined, matches: [], match: -1 };
 
 function redraw() {
   drawing.replaceChildren();
@@ -59,6 +61,7 @@ function centre(box) {
 
 function select(box) {
   view.selected = box;
+  if (view.matches.includes(box)) view.match = view.matches.indexOf(box);
   show(box ? details(box) : searchBox.value.trim() ? results(view.matches) : overview());
   highlight(box, view.matches);
 }
@@ -74,8 +77,26 @@ function reveal(box) {
 
 function search(query) {
   searchBox.value = query;
-  view.matches = matching(query);
+  [view.matches, view.match] = [matching(query), -1];
   select(undefined);
+}
+
+function goToMatch(step) {
+  const count = view.matches.length;
+  if (count) reveal(view.matches.at((Math.max(view.match, step < 0 ? 0 : -1) + step) % count));
+}
+
+/** Scrolls as little as shows all of an open box or, of one that is too large, its top. */
+function bringIntoView(box) {
+  const frame = faceOf(box).parentNode.getBoundingClientRect();
+  const shift = (start, end, room) => Math.min(Math.max(0, end + 12 - room), start - 12);
+  const isTooWide = frame.width + 24 > canvas.clientWidth;
+  canvas.scrollBy(
+    isTooWide
+      ? (frame.left + frame.right - canvas.clientWidth) / 2
+      : shift(frame.left, frame.right, canvas.clientWidth),
+    shift(frame.top, frame.bottom, canvas.clientHeight),
+  );
 }
 
 /** Opens a box, and what one would open next: a loop's body, or small branches. */
@@ -96,12 +117,13 @@ function activate(face) {
     if (box.isOpen) setOpen(box, false);
     else unfold(box);
     redraw();
-    // Its top stays under the pointer.
+    // Its top stays under the pointer, as far as there is room.
     const after = faceOf(box).getBoundingClientRect();
     canvas.scrollBy(
       (after.left + after.right - before.left - before.right) / 2,
       after.top - before.top,
     );
+    if (box.isOpen) bringIntoView(box);
     faceOf(box).focus({ preventScroll: true });
   }
   select(box);
@@ -117,8 +139,7 @@ canvas.addEventListener("pointermove", (event) => {
 canvas.addEventListener("click", (event) => {
   if (dragged > 4) return;
   const face = event.target.closest(".face");
-  if (face) activate(face);
-  else select(undefined);
+  visit(() => (face ? activate(face) : select(undefined)));
 });
 canvas.addEventListener(
   "wheel",
@@ -134,10 +155,16 @@ canvas.addEventListener(
 searchBox.addEventListener("input", () => search(searchBox.value));
 document.addEventListener("keydown", (event) => {
   const { key, target } = event;
-  if (key === "Escape") search("");
-  else if (key === "Enter" && target.box) activate(target);
-  else if (key === "Enter" && target === searchBox && view.matches.length) {
-    reveal(view.matches[(view.matches.indexOf(view.selected) + 1) % view.matches.length]);
+  if (event.altKey || event.ctrlKey || event.metaKey) return;
+  if (key === "Escape") {
+    searchBox.blur();
+    visit(() => search(""));
+  } else if (key === "Enter" && target.box) visit(() => activate(target));
+  else if (key === "Enter" && target.tagName !== "BUTTON") {
+    visit(() => goToMatch(event.shiftKey ? -1 : 1));
+  } else if (key in ARROWS && target !== searchBox) {
+    event.preventDefault();
+    canvas.scrollBy(...ARROWS[key].map((step) => 60 * step));
   } else if (key === "/" && target !== searchBox) {
     event.preventDefault();
     searchBox.select();

@@ -11,8 +11,10 @@ for (const box of [root, ...boxes]) {
   box.writes = (box.writes ?? []).map((id) => tensors[id]);
   box.children = (box.children ?? []).map((id) => boxes[id]);
   box.owner = boxes[box.owner];
+  box.becomes = tensors[box.becomes];
   box.wires = new Map();
   box.total = { nodes: 0, parameters: 0, multiplyAdds: 0, seconds: 0 };
+  box.counted = new Set();
   for (const child of box.children) child.parent = box;
   for (const tensor of box.reads) tensor.readers.push(box);
   for (const tensor of box.writes) tensor.writer = box;
@@ -23,6 +25,11 @@ function pathTo(box) {
   const path = [];
   for (let at = box.owner ?? box; at; at = at.parent) path.unshift(at);
   return path;
+}
+
+/** Whether `box` lies in a branch that the timed run did not take. */
+function wasSkipped(box) {
+  return pathTo(box).some((outer) => outer.ran === false);
 }
 
 function isOp(box) {
@@ -36,7 +43,11 @@ for (const box of boxes) {
     if (at === box.owner) continue;
     isWithinNode ||= at !== box && at.kind === "node";
     at.total.nodes += isOp(box);
-    at.total.parameters += box.parameters ?? 0;
+    // A shared weight counts once in each box that uses it.
+    for (const id of (box.weights ?? []).filter((id) => !at.counted.has(id))) {
+      at.counted.add(id);
+      at.total.parameters += tensors[id].parameters;
+    }
     at.total.seconds += box.seconds ?? 0;
     if (box.multiplyAdds && !isWithinNode) {
       const { total, isPartial } = box.multiplyAdds;
@@ -60,18 +71,11 @@ for (const reader of boxes.filter((box) => box.parent)) {
   }
 }
 
-function matching(query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  if (!words.length) return [];
-  const found = boxes.filter((box) => {
-    if (box.kind !== "node" && box.kind !== "end") return false;
-    const own = [...box.writes, ...box.reads.filter((tensor) => !tensor.writer)];
-    const texts = own.flatMap((tensor) => [tensor.name, tensor.type, shapeText(tensor)]);
-    box.searchText ??= [box.op, box.name, ...texts].join("\n").toLowerCase();
-    return words.every((word) => box.searchText.includes(word));
-  });
-  const isExact = (box) => [box.name, box.op].some((s) => s.toLowerCase() === words.join(" "));
-  return found.sort((a, b) => isExact(b) - isExact(a) || !!a.owner - !!b.owner);
+// The results of a body leave it as the results of the node that holds it.
+for (const end of boxes.filter((box) => box.becomes)) {
+  for (let at = end; at !== end.becomes.writer; at = at.parent) {
+    addWire(at.parent, at, undefined, end.becomes);
+  }
 }
 
 // How figures are written

@@ -14,15 +14,23 @@ function element(tag, text, className) {
 function row(left, right, action, isStacked = false) {
   const line = element(action ? "button" : "div", "", isStacked ? "row stacked" : "row");
   line.append(element("span", left), element("span", right));
-  if (action) line.addEventListener("click", action);
+  if (action) line.addEventListener("click", () => visit(action));
   return line;
 }
 
 function section(title, items, toRow) {
-  if (!items.length) return [];
-  const rest = items.length - MOST_ROWS;
+  return items.length ? [element("h2", title), ...rowsOf(items, toRow)] : [];
+}
+
+/** The first rows, and a button that becomes the next ones. */
+function rowsOf(items, toRow) {
   const rows = items.slice(0, MOST_ROWS).map((item) => toRow(item));
-  return [element("h2", title), ...rows, ...(rest > 0 ? [element("p", `and ${rest} more`)] : [])];
+  const rest = items.slice(MOST_ROWS);
+  if (!rest.length) return rows;
+  const more = row(`Show more of the other ${rest.length}`, "", () =>
+    more.replaceWith(...rowsOf(rest, toRow)),
+  );
+  return [...rows, more];
 }
 
 function figureRows(figures) {
@@ -30,12 +38,14 @@ function figureRows(figures) {
 }
 
 function boxRow(box) {
-  return row(box.name, box.op, () => reveal(box), true);
+  return row(box.name || heading(box), heading(box), () => reveal(box), true);
 }
 
-function tensorRow(tensor, target) {
+function tensorRow(tensor, target, wasTimed = true) {
   const value = tensor.value && `= ${tensor.value}`;
-  const facts = [tensor.role, tensor.type, value, tensor.fed && `timed as ${tensor.fed}`];
+  const timedAs = tensor.fedValue ?? (tensor.fed && `[${tensor.fed.join(", ")}]`);
+  const timed = wasTimed && timedAs && `${tensor.fedValue ? "fed" : "timed as"} ${timedAs}`;
+  const facts = [tensor.role, tensor.type, value, timed];
   return row(tensor.name, facts.filter(Boolean).join(" "), target && (() => reveal(target)), true);
 }
 
@@ -67,7 +77,7 @@ function opRows() {
   const seconds = (nodes) => nodes.reduce((sum, box) => sum + (box.seconds ?? 0), 0);
   groups.sort(([, a], [, b]) => seconds(b) - seconds(a) || b.length - a.length);
   return section("Ops", groups, ([op, nodes]) => {
-    const [name, action] = [`${op} × ${nodes.length}`, () => search(op)];
+    const [name, action] = [`${op} × ${nodes.length}`, () => search(`op:${op}`)];
     return seconds(nodes) ? timeRow(name, seconds(nodes), action) : row(name, "", action);
   });
 }
@@ -94,6 +104,9 @@ function overview() {
 
 /** Says how far a node's time is a measurement. */
 function timeRemark(box) {
+  if (wasSkipped(box)) return "It did not run on these inputs.";
+  const taken = box.children.find((branch) => branch.ran);
+  if (taken) return `Its “${taken.op}” branch ran on these inputs.`;
   if (!diagram.seconds || box.kind !== "node") return "";
   if (
     pathTo(box)
@@ -113,9 +126,13 @@ function timeRemark(box) {
 
 function details(box) {
   const { nodes, parameters, multiplyAdds, seconds } = box.total;
-  const readers = [...new Set(box.writes.flatMap((tensor) => tensor.readers))];
+  const results = box.becomes ? [box.becomes] : box.writes;
+  const readers = [...new Set(results.flatMap((tensor) => tensor.readers))];
+  const wasTimed = !wasSkipped(box);
+  const match = view.matches.indexOf(box) + 1;
+  const back = view.matches.length ? `← ${view.matches.length} found` : "← Whole model";
   return [
-    row("← Whole model", "", () => select(undefined)),
+    row(back, match ? `match ${match}` : "", () => select(undefined)),
     element("h1", heading(box)),
     element("p", box.name ?? ""),
     ...(box.owner
@@ -131,8 +148,8 @@ function details(box) {
     ...(seconds ? [timeRow("Time", seconds)] : []),
     element("p", timeRemark(box)),
     ...section("Properties", Object.entries(box.properties ?? {}), ([key, text]) => row(key, text)),
-    ...section("Inputs", box.reads, (tensor) => tensorRow(tensor, tensor.writer)),
-    ...section("Outputs", box.writes, (tensor) => tensorRow(tensor)),
+    ...section("Inputs", box.reads, (tensor) => tensorRow(tensor, tensor.writer, wasTimed)),
+    ...section("Outputs", results, (tensor) => tensorRow(tensor, undefined, wasTimed)),
     ...section("Read by", readers, boxRow),
     ...section("Fused with", box.fusedWith ?? [], (id) => boxRow(boxes[id])),
     ...(box.ops ? slowestRows(box) : []),
