@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 from samediff.core.dtypes import INT64, DataType, is_half
-from samediff.core.sizes import Size, Substitution, Symbol, symbols_in
+from samediff.core.sizes import Shape, Size, Substitution, Symbol, symbols_in
 from samediff.core.types import TensorType
 from samediff.graph.graph import Graph, sources_of
 from samediff.graph.subgraph import Subgraph, SubgraphStep
@@ -65,28 +65,40 @@ def _step(graph: Graph, signature: Signature, has_past: bool, appended: Sequence
     # Read as a size once, it is the same symbol everywhere.
     past = iota(past_input, ids).dim(0) if has_past and signature.states else 0
     given = _given(signature, ids, past, has_past)
+    old_rows, new_rows = _narrowing(0, past), _narrowing(past, ids.dim(1))
     states = []
-    for state, is_appended in zip(signature.states, appended):
-        shape = list[int | object](state.empty(1).shape)
+    axes = [state.axis if grows else None for state, grows in zip(signature.states, appended)]
+    for state, axis in zip(signature.states, axes):
+        shape = list[Size](state.empty(1).shape)
         if state.axis is not None:
-            shape[state.axis] = capacity if is_appended else Symbol("kept").size
-        kind = TensorType(stored_type(graph, state), tuple(shape))  # type: ignore[arg-type]
-        states.append(x := target.add_input(kind, state.past))
-        used = narrow(x, state.axis, 0, past) if is_appended and state.axis is not None else x
-        given[state.past] = used.cast_to(state.dtype)
+            shape[state.axis] = Symbol("kept").size if axis is None else capacity
+        x = target.add_input(TensorType(stored_type(graph, state), tuple(shape)), state.past)
+        given[state.past] = (x if axis is None else old_rows(x, axis)).cast_to(state.dtype)
+        states.append(x)
     wanted = [graph[signature.logits], *(graph[state.present] for state in signature.states)]
     logits, *presents = _copied(target, wanted, {graph[name]: x for name, x in given.items()})
     new_states, grew = [], []
-    for state, x, present, is_appended in zip(signature.states, states, presents, appended):
-        if is_appended and state.axis is not None:
-            before = given[state.past].dims[state.axis]
-            is_appended = present.shape is not None and _agree(
-                present.dims[state.axis], before + length
-            )
-            present = narrow(present, state.axis, past, ids.dim(1)) if is_appended else present
-        grew.append(is_appended)
-        new_states.append(present.cast_to(x.dtype))
+    for state, x, present, axis in zip(signature.states, states, presents, axes):
+        rows = None
+        if axis is not None and present.shape is not None:
+            expected = given[state.past].dims[axis] + length
+            rows = new_rows(present, axis) if _agree(present.dims[axis], expected) else None
+        grew.append(rows is not None)
+        new_states.append((present if rows is None else rows).cast_to(x.dtype))
     return Step(ids, past_input, states, _at_last(logits), new_states, grew)
+
+
+def _narrowing(start: Dim, count: Dim) -> Callable[[SDVariable, int], SDVariable]:
+    """`narrow`, in which all the states of one shape share the nodes that give the bounds."""
+    firsts: dict[tuple[Shape, int], Node] = {}
+
+    def narrowed(x: SDVariable, axis: int) -> SDVariable:
+        if (node := firsts.get((x.dims, axis))) is None:
+            node = firsts[x.dims, axis] = cast(Node, narrow(x, axis, start, count).producer)
+            return node.outputs[0]
+        return x.graph.add_node(node.op, [x, *node.inputs[1:]]).outputs[0]
+
+    return narrowed
 
 
 @functools.lru_cache(maxsize=8)
