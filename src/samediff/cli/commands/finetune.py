@@ -194,7 +194,9 @@ def finetune(
             note(f"There is no {checkpoint} yet, so training starts from the beginning")
         with _advising_to_resume(checkpoint):
             run = {"epochs": epochs, "batch_size": batch_size, "seed": seed, "resume": resume}
-            history = pupil._tuner.fit(*lesson, config, checkpoint, listeners, **run)
+            history = pupil._tuner.fit(
+                lesson.training, lesson.held_out, config, checkpoint, listeners, **run
+            )
         if not (ranks and ranks.rank):
             with working(f"Writing {out}"):
                 pupil.save(out)

@@ -22,7 +22,7 @@ class Encoded(NamedTuple):
     counts: Array
 
     @classmethod
-    def of(cls, ids: Sequence[int], answers: Iterable[slice] = (slice(None),)) -> Encoded:
+    def of(cls, ids: Sequence[int] | Array, answers: Iterable[slice] = (slice(None),)) -> Encoded:
         counts = np.zeros(len(ids), bool)
         for answer in answers:
             counts[answer] = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samediff.core.dtypes import FLOAT32, Array, working_type
-from samediff.core.errors import ArgumentError
+from samediff.core.errors import ArgumentError, NotKnownYetError
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.editing import replace_inputs
 from samediff.graph.graph import Graph
@@ -65,7 +66,8 @@ def initial_factors(
 def attach(graph: Graph, factors: Mapping[Layer, Factors]) -> list[SDVariable]:
     """Freeze the layers' weights and give each an adapter. Returns the factors as variables."""
     graph.convert_to_constants(layer.weight for layer in factors)
-    added, adapted, updates = [], {}, _Updates(graph)
+    added: list[SDVariable] = []
+    adapted, updates = {}, _Updates(graph)
     readers = {node for layer in factors for node in layer.weight.consumers}
     for layer, (*arrays, scale) in factors.items():
         w = layer.weight
@@ -151,8 +153,10 @@ class _Updates:
 
     def _apply(self, step: SubgraphStep, inputs: list[SDVariable]) -> Sequence[SDVariable]:
         graph = self._graph
-        if holds_subgraphs(step.op) and (ys := opened(graph, step.op, inputs, inputs, self._apply)):
-            return ys
+        if holds_subgraphs(step.op):
+            with contextlib.suppress(NotKnownYetError):  # then no layer was found in it either
+                if results := opened(graph, step.op, inputs, inputs, self._apply):
+                    return results
         ys = add_step(graph, step, inputs)
         update = self._update_for(ys[0].producer) if ys and ys[0].producer else None
         return ys if update is None else update[0].outputs(*ys, *update[1])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from samediff.core.dtypes import is_float
-from samediff.core.errors import SameDiffError
+from samediff.core.errors import NotKnownYetError, SameDiffError
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.graph import Graph
 from samediff.graph.subgraph import Subgraph, SubgraphStep
@@ -64,7 +64,7 @@ class QuantizedUse:
 def layers_in(graph: Graph) -> list[Layer]:
     """In the order in which their weights are stored."""
     floats = {w.weight for w in find_weights(graph) if w.ndim > 1}
-    stored = {x.weight: x for x in graph.variables if x.weight}
+    stored: dict[Weight | None, SDVariable] = {x.weight: x for x in graph.variables if x.weight}
     found: dict[Weight | None, Layer] = {}
     factors: set[Weight | None] = set()
     for part in _with_bodies(graph):
@@ -87,12 +87,13 @@ def quantized_use(node: Node) -> QuantizedUse | None:
     """Recognises the last node of a layer that takes floats and gives floats."""
     name, attributes = _onnx_name(node), dict(getattr(node.op, "attributes", ()))
     if name == "MatMulNBits" and node.inputs[1].weight:
-        return QuantizedUse(*node.inputs[:2], (attributes["K"], attributes["N"]), node)
+        x, weight = node.inputs[:2]
+        return QuantizedUse(x, weight, (attributes["K"], attributes["N"]), node)
     if name == "Mul" and (converted := _made_by(node.inputs[0], "Cast")):
         sums = converted.inputs[0]
         sums = biased.inputs[0] if (biased := _made_by(sums, "Add")) else sums
         product = _made_by(sums, "MatMulInteger", "ConvInteger")
-        return product and _use_in(product, _unquantized(product.inputs[0]))
+        return _use_in(product, _unquantized(product.inputs[0])) if product else None
     if name == "MatMulIntegerToFloat":
         return _use_in(node, _unquantized(node.inputs[0]))
     is_plain = attributes.get("alpha", 1) == 1 and not attributes.get("transA")
@@ -168,7 +169,10 @@ def _with_bodies(graph: Graph) -> Iterator[Graph]:
     yield graph
     for node in graph.nodes:
         if holds_subgraphs(node.op) and node not in graph.gradient_nodes:
-            for body in bodies_of(node.op, [x.type for x in node.inputs]):
+            bodies = []
+            with contextlib.suppress(NotKnownYetError):
+                bodies = bodies_of(node.op, [x.type for x in node.inputs])
+            for body in bodies:
                 inner, outer = Graph.scratch(), node.inputs[-len(body.inputs) :]
                 copies = copy_into(inner, filter(_is_stored, outer))
                 given = [
@@ -197,7 +201,7 @@ def _is_stored(x: SDVariable) -> bool:
 
 def _unquantized(codes: SDVariable) -> SDVariable | None:
     node = _made_by(codes, "DynamicQuantizeLinear", "QuantizeLinear")
-    return node and node.inputs[0]
+    return node.inputs[0] if node else None
 
 
 def _made_by(x: SDVariable, *names: str) -> Node | None:

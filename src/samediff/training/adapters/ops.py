@@ -59,8 +59,8 @@ class LowRankUpdate(CompositeOp):
     convolution: DynamicCustomOp | None = None
     kernel: tuple[int, ...] = ()
 
-    def infer(self, y: ValueType, *_: ValueType) -> Sequence[ValueType]:
-        return [y]
+    def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
+        return inputs[:1]
 
     def decompose(self, y: SDVariable, x: SDVariable, a: SDVariable, b: SDVariable) -> SDVariable:
         x, a = x.cast_to(a.dtype), a if self.scale == 1 else a * self.scale
