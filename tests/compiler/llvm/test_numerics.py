@@ -102,6 +102,17 @@ def test_long_sums_keep_their_digits(axis):
     np.testing.assert_allclose(compiled(lambda x: x.sum(axis), x), 3e6 * x[0, 0], rtol=2e-7)
 
 
+@pytest.mark.parametrize("backend", ["compiled", "reference"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_long_running_sums_keep_their_digits(reverse, backend):
+    graph = samediff.SameDiff(backend=backend)
+    totals = graph.cumsum(graph.placeholder("x", (2, None)), axis=1, reverse=reverse)
+    for length in (5, 2_000_000):
+        x = np.full((2, length), 0.1, np.float32)
+        expected = (np.arange(1, length + 1) * float(x[0, 0]))[:: -1 if reverse else 1]
+        np.testing.assert_allclose(totals.eval({"x": x})[1], expected, rtol=2e-7)
+
+
 @pytest.mark.parametrize("position", [0, 5, 36])
 def test_nan_wins_a_maximum_wherever_it_is(position):
     x = np.arange(37, dtype=np.float32)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import cast
 
 from samediff.compiler.ir.buffers import Buffer, estimate_count, flat_index
@@ -13,14 +13,15 @@ from samediff.compiler.ir.expressions import (
     Accumulated,
     Apply,
     Constant,
+    Expr,
     Guarded,
     Indexed,
     Load,
     Store,
 )
-from samediff.compiler.ir.indexing import loop_index, loop_symbols
+from samediff.compiler.ir.indexing import Index, loop_index, loop_symbols
 from samediff.compiler.ir.ops import Anchor, Result, RowMajor, Standalone
-from samediff.compiler.ir.specs import Epilogue, LoopSpec, TiledSpec
+from samediff.compiler.ir.specs import Epilogue, InTurn, KernelSpec, LoopSpec, TiledSpec, by_size
 from samediff.compiler.ir.tiles import OutsideTileError
 from samediff.compiler.passes.element_rules import through_indices
 from samediff.compiler.passes.elements import Elements
@@ -35,10 +36,12 @@ from samediff.compiler.passes.layout import (
 from samediff.compiler.passes.row_cache import RowCache, worth_caching
 from samediff.compiler.passes.spec_builder import SpecBuilder
 from samediff.compiler.passes.tiled_fusion import Chain
+from samediff.core.dtypes import FLOAT32, FLOAT64, DataType
 from samediff.core.sizes import Size, symbols_in
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.primitives.arithmetic import Add, Maximum, Minimum, Multiply
 from samediff.ops.primitives.gather_scatter import Scatter
+from samediff.ops.primitives.logic import Cast
 from samediff.ops.primitives.reductions import Cumulative
 from samediff.ops.primitives.slicing import Concat
 
@@ -132,24 +135,42 @@ class GroupSpecBuilder(SpecBuilder):
         self.specs.append(LoopSpec(symbols, [statement], in_order))
 
     def _accumulated(self, op: Cumulative, x: SDVariable) -> Buffer:
-        """Each total is the one before it, read back from the result, and one more element."""
-        axis, index, element = op.axis % x.ndim, loop_index(x.dims), self.reader(x)
+        index, element, length = loop_index(x.dims), self.reader(x), x.dims[op.axis]
         buffer = buffer_for(x, index, leading_offset(element(index), index))
-        here, before = (
-            (*index[:axis], x.dims[axis] - 1 - i if op.reverse else i, *index[axis + 1 :])
-            for i in (index[axis], index[axis] - 1)
-        )
-        first = Constant(x.dtype, op.function.identity) if op.exclusive else element(here)
-        operands = (
-            Load(x.dtype, buffer, buffer.offset(before)),
-            element(before) if op.exclusive else first,
-        )
-        later = Apply(x.dtype, _COMBINING[op.function.__name__], operands)
-        total = Guarded(x.dtype, (index[axis] - 1,), later, first)
-        store = Store(x.dtype, buffer, buffer.offset(here), (total,))
-        symbols = loop_symbols([index[a] for a in buffer.order])
-        self.specs.append(LoopSpec(symbols, [store], loop_symbols([index[axis]])))
+        spec: KernelSpec = _running_totals(op, buffer, element)
+        if x.dtype == FLOAT32:
+            wide, long = Buffer.row_major(FLOAT64, x.dims), SpecBuilder(self.buffers)
+            long.specs.append(_running_totals(op, wide, lambda at: _cast(element(at), FLOAT64)))
+            long.fill(
+                buffer, index, lambda at: _cast(Load(FLOAT64, wide, wide.offset(at)), FLOAT32)
+            )
+            spec = by_size(length, op.MOST_NARROW_TERMS, spec, InTurn(long.specs))
+        self.specs.append(spec)
         return buffer
+
+
+def _running_totals(op: Cumulative, buffer: Buffer, element: Callable[[Index], Expr]) -> LoopSpec:
+    """Each total is the one before it, read back from the result, and one more element."""
+    dtype, index = buffer.dtype, loop_index(buffer.shape)
+    axis = op.axis % len(index)
+    here, before = (
+        (*index[:axis], buffer.shape[axis] - 1 - i if op.reverse else i, *index[axis + 1 :])
+        for i in (index[axis], index[axis] - 1)
+    )
+    first = Constant(dtype, op.function.identity) if op.exclusive else element(here)
+    operands = (
+        Load(dtype, buffer, buffer.offset(before)),
+        element(before) if op.exclusive else first,
+    )
+    later = Apply(dtype, _COMBINING[op.function.__name__], operands)
+    total = Guarded(dtype, (index[axis] - 1,), later, first)
+    store = Store(dtype, buffer, buffer.offset(here), (total,))
+    symbols = loop_symbols([index[a] for a in buffer.order])
+    return LoopSpec(symbols, [store], loop_symbols([index[axis]]))
+
+
+def _cast(value: Expr, dtype: DataType) -> Expr:
+    return Apply(dtype, Cast(dtype), (value,))
 
 
 def chain_spec(

@@ -263,6 +263,8 @@ class Cumulative(DynamicCustomOp):
     """A reduction, for each place on one axis, of the elements so far or (`exclusive`) before."""
 
     function: ClassVar[np.ufunc]
+    # Beyond this many, rounding each total to float32 would show, so they are kept in float64.
+    MOST_NARROW_TERMS: ClassVar[int] = 4096
 
     exclusive: bool = i_arg(0, default=False)
     reverse: bool = i_arg(1, default=False)
@@ -278,7 +280,8 @@ class Cumulative(DynamicCustomOp):
     def reference(self, x: Array) -> Sequence[Array]:
         direction = -1 if self.reverse else 1
         rows = np.moveaxis(x, self.axis, 0)[::direction]
-        totals = self.function.accumulate(rows, 0, working_type(x.dtype))
+        is_long = is_float(x.dtype) and len(rows) > self.MOST_NARROW_TERMS
+        totals = self.function.accumulate(rows, 0, FLOAT64 if is_long else working_type(x.dtype))
         if self.exclusive:
             totals = np.concatenate([np.full_like(totals[:1], self.function.identity), totals[:-1]])
         return [np.moveaxis(totals[::direction], 0, self.axis).astype(x.dtype)]
