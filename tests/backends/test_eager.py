@@ -30,3 +30,10 @@ def test_a_large_call_is_compiled(name, monkeypatch):
     monkeypatch.setattr(eager, "compiled_call", lambda *_: None)
     for y, expected in zip(found, function(*inputs), strict=True):
         np.testing.assert_allclose(y, expected, atol=2e-5, strict=True)
+
+
+def test_images_of_any_size_share_a_program():
+    samediff.image.image_resize(normal(100, 80, 3), (32, 32))
+    compiled = eager._program.cache_info().misses
+    assert samediff.image.image_resize(normal(70, 130, 3), (20, 50)).shape == (20, 50, 3)
+    assert eager._program.cache_info().misses == compiled

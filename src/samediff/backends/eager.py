@@ -56,7 +56,9 @@ def compiled_call(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any] | Non
         return None
     if (count := sum(x.size for x in inputs if x is not None)) < _LEAST_FOR_LOOPS_AND_RESIZING:
         return None
-    outlines = [_outline(x, is_first=not i) for i, x in enumerate(inputs)]
+    # Photos and sequences come in all sizes, and so does a last batch. None should compile again.
+    dynamic = -1 if isinstance(op, (*_RECURRENT_OR_RESIZING, Gelu, Erf, Erfc)) else 1
+    outlines = [_outline(x, 0 if i else dynamic) for i, x in enumerate(inputs)]
     try:
         if count < _least_to_compile(op, *outlines):
             return None
@@ -66,12 +68,12 @@ def compiled_call(op: DynamicCustomOp, inputs: Sequence[Any]) -> list[Any] | Non
         return None
 
 
-def _outline(x: Array | None, is_first: bool) -> _Outline | None:
+def _outline(x: Array | None, dynamic: int) -> _Outline | None:
+    """The axes before `dynamic` are left without a size, as is the one axis of a first vector."""
     if x is None:
         return None
-    if is_first:  # the batch size stays dynamic, so that a last, smaller batch compiles nothing
-        return x.dtype, (None, *x.shape[1:])[: x.ndim]
-    return x.dtype, x.shape
+    fixed = x.shape[1 if dynamic and x.ndim == 1 else dynamic :]
+    return x.dtype, (*[None] * (x.ndim - len(fixed)), *fixed)
 
 
 @functools.lru_cache(maxsize=1024)
