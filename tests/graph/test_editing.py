@@ -88,8 +88,8 @@ def test_renaming(graph):
     assert_computes(graph, H, H.sum(0), {"input": X})
     graph["y"].rename("z")
     assert list(graph.output({"input": X})) == ["z"]
-    with pytest.raises(SameDiffError, match="'x' is no placeholder"):
-        graph.output(FEEDS)
+    with pytest.raises(SameDiffError, match="no value is fed for 'input'"):
+        graph.output(FEEDS, ["input"])
 
 
 def test_an_assigned_shape_reaches_what_follows(backend):

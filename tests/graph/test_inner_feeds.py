@@ -70,3 +70,11 @@ def test_arrays_that_do_not_fit_change_nothing(graph, arrays):
     with pytest.raises(SameDiffError):
         graph.assign_arrays(arrays)
     np.testing.assert_array_equal(graph.output({"x": X})["y"], before)
+
+
+def test_a_session_refuses_them_as_onnx_runtime_does():
+    model = onnx.parser.parse_model(MODEL).SerializeToString()
+    with pytest.raises(Exception, match="h") as theirs:
+        onnxruntime.InferenceSession(model).run(None, {"x": X, "h": H})
+    with pytest.raises(theirs.type, match="'h' is no placeholder"):
+        samediff.InferenceSession(model).run(None, {"x": X, "h": H})

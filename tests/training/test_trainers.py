@@ -118,6 +118,7 @@ def test_two_trainers_of_the_same_weights_share_no_state():
     np.testing.assert_allclose(graph["maker/b"].value, before - 0.1 * gradient)
     del graph.trainers[first.name]
     assert list(graph.trainers) == ["maker/* (2)"]
+    assert graph.trainers.get(first.name) is None
     assert copy.deepcopy(second).state.iteration == 1
 
 
@@ -218,3 +219,19 @@ def test_a_run_as_in_training_gives_batch_norm_what_a_step_would(backend, tmp_pa
         found = graph.calculate_gradients({"x": x}, "g", training=True)["g"]
         np.testing.assert_allclose(found, standard.sum(0), atol=1e-5)
     np.testing.assert_allclose(graph.output_single({"x": x}), x * [2, 3] + [1, 0], atol=1e-5)
+
+
+def test_accumulated_batches_count_by_their_labels_that_are_not_ignored():
+    found, labels = [], np.array([0, -100, -100, 3, 1, 2])
+    for batch_size, accumulation in ((6, 1), (3, 2)):
+        graph = wgan()
+        loss = graph.loss.sparse_softmax_cross_entropy(
+            graph["z"] @ graph["maker/w"],
+            graph.placeholder("labels", ("n",), "int64"),
+            ignore_index=-100,
+            reduction="mean",
+        )
+        trainer = graph.trainer(TrainingConfig(loss, Sgd(1), accumulation=accumulation), "maker/w")
+        trainer.fit({"z": FEEDS["z"], "labels": labels}, batch_size=batch_size, shuffle=False)
+        found.append(graph["maker/w"].value)
+    np.testing.assert_allclose(*found)

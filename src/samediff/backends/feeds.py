@@ -47,7 +47,7 @@ def keys_for(graph: Graph, inputs: Sequence[SDVariable], keys: Sequence[Any]) ->
         if variable.variable_type is not VariableType.PLACEHOLDER:
             advice = "Assign to its `value` instead."
             if variable.weight is None:
-                advice = "Here it is computed. Only `output` and `calculate_gradients` take it."
+                advice = "It is computed. Use graph.output or calculate_gradients."
             raise FeedError(f"{variable.name!r} is no placeholder, so it cannot be fed. {advice}")
         if by_name.setdefault(variable.name, key) is not key:
             raise FeedError(

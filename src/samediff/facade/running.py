@@ -42,6 +42,7 @@ class Runner(Part):
         self.has_prepared = False
         # Whether a run with `training` gives every batch norm the batch's own statistics.
         self.batch_statistics = False
+        self.takes_inner_feeds = True
         self.drop_programs()
 
     def drop_programs(self) -> None:
@@ -110,7 +111,8 @@ class Runner(Part):
     ) -> tuple[list[str], Executable, list[Any]]:
         """The names of the results, what computes them, and the key of each feed that it takes."""
         wanted = self.default_outputs() if wanted is None else wanted
-        outputs, inner = tuple(self._graph.resolve(wanted)), inner_keys(self._graph, feeds)
+        outputs = tuple(self._graph.resolve(wanted))
+        inner = inner_keys(self._graph, feeds) if self.takes_inner_feeds else {}
         executable = self.programs.program(
             (outputs, frozenset(inner), training, training and self.batch_statistics),
             lambda: self.prepare(self._task(outputs, inner, training)),

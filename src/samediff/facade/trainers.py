@@ -33,6 +33,10 @@ _Contents: TypeAlias = tuple[
 ]
 
 
+class _NoSuchTrainerError(UnknownNameError, KeyError):
+    """A mapping's `get` and `pop` expect a `KeyError`."""
+
+
 class Trainer:
     """Trains some of a graph's variables, and leaves the others alone. `graph.trainer` makes it."""
 
@@ -123,7 +127,7 @@ class Trainers(Part, MutableMapping[str, Trainer]):
 
     def __getitem__(self, name: str) -> Trainer:
         if name not in self._others:
-            raise UnknownNameError.among("trainer", name, self._others)
+            raise _NoSuchTrainerError.among("trainer", name, self._others)
         return Trainer(cast("SameDiff", self._graph), name, self._others[name])
 
     def __setitem__(self, name: str, trainer: Trainer) -> None:
@@ -153,7 +157,7 @@ class Trainers(Part, MutableMapping[str, Trainer]):
     def make(self, config: TrainingConfig, match: References | None, name: str | None) -> Trainer:
         if config is None or not isinstance(name, str | None):
             raise ArgumentError("it takes a TrainingConfig, and a string as its name.", "trainer")
-        given = ["*"] if match is None else as_list(match)
+        given = as_list("*" if match is None else match)
         new = Training(self._graph, self._runner, self._variables(given))
         new.set_config(config)
         with self._runner.lock.held():

@@ -69,6 +69,7 @@ class InferenceSession:
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
         with self._timing("model_loading_uri" if is_path else "model_loading_array"):
             self._graph = graph = open_model(path_or_bytes, sess_options)
+        graph._runner.takes_inner_feeds = False  # as in ONNX Runtime
         self._profile_start = self._profile.start_time_ns if self._profile else 0
         if self._profile:
             self._late_write = weakref.finalize(self, self._profile.write)
@@ -271,6 +272,7 @@ class InferenceSession:
         overrides = frozenset(self._with_defaults.keys() & feeds.keys())
         if overrides and overrides not in self._overridden:
             self._overridden[overrides] = self._with_inputs_for(overrides)
+            self._overridden[overrides]._runner.takes_inner_feeds = False
         return self._overridden.get(overrides, self._graph), {**self._absent, **feeds}
 
     def _with_inputs_for(self, initializers: frozenset[str]) -> SameDiff:

@@ -60,7 +60,7 @@ _LISTS = {
     "bool": "b_args",
     "DataTypeLike": "d_args",
 }
-_LIKE_THE_FIRST = ("y", "b", "weights", "bias", "updates")
+_LIKE_THE_FIRST = ("y", "b", "weights", "bias", "updates", "value", "factor")
 
 
 def make_op(
@@ -157,10 +157,9 @@ class NamedOp(CompositeOp):
         from samediff.formats.nd4j.schema import FlatNode, OpType
         from samediff.formats.nd4j.table import OpContext
 
-        lists: list[Any] = [list(getattr(self, name)) for name in LIST_NAMES]
-        node = FlatNode(
-            *(self.name, self.name, OpType.CUSTOM, 0, [], []), *lists, *([], None, {}, [])
-        )
+        parts: dict[str, Any] = {name: list(getattr(self, name)) for name in LIST_NAMES}
+        parts.update(inputs=[], outputs=[], dimensions=[], scalar=None, properties={}, after=[])
+        node = FlatNode(self.name, self.name, OpType.CUSTOM, 0, **parts)
         first = next(x for x in inputs if x is not None)
         dtype = (*self.dtypes, first.dtype if is_float(first.dtype) else FLOAT32)[0]
         results = OpContext(node, first.graph, dtype).run(_translations()[self.name], inputs)
