@@ -29,6 +29,9 @@ nav:
   - Tune it:
       - fine-tuning.md
       - training.md
+  - Differentiate it:
+      - derivatives.md
+      - pytorch-and-jax.md
   - Edit or build one:
       - editing.md
       - graphs.md

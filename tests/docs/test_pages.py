@@ -83,6 +83,8 @@ def samples(tmp_path_factory):
     ],
 )
 def test_examples_run(page, samples, tmp_path):
+    for package in re.findall(r"^import (torch|jax)$", program_of(page), re.MULTILINE):
+        pytest.importorskip(package)
     result = run_page(page, shutil.copytree(samples, tmp_path / "samples"))
     assert result.returncode == 0, result.stderr
 

@@ -264,6 +264,28 @@ class SameDiff(Nd4jNames, Builder):
         self._differentiator.check(wide._differentiator, feeds, wrt, losses, tolerance)
         return True
 
+    # In other libraries' programs
+
+    def to_torch(self, outputs: References | None = None) -> Any:
+        """A `torch.nn.Module` from the inputs, in order, to one output or a tuple of several.
+
+        Its parameters are this graph's variables, so what an optimizer does to them is saved.
+        If `outputs` are named, it takes only the inputs that those need.
+        """
+        from samediff.facade.bridges.torch_module import GraphModule
+
+        return GraphModule(self, None if outputs is None else self.resolve(outputs))
+
+    def to_jax(self, outputs: References | None = None) -> Callable[..., Any]:
+        """As `to_torch`, but a function for `jax.jit`, `jax.grad` and `jax.vmap`.
+
+        It also takes `weights=`, arrays by name in the place of stored values, `training=`, and
+        `seed=`, an integer for random ops.
+        """
+        from samediff.facade.bridges.jax_function import GraphFunction
+
+        return GraphFunction(self, None if outputs is None else self.resolve(outputs))
+
     # Training
 
     @property
