@@ -16,6 +16,7 @@ from samediff.compiler.cpu.target import current_target
 from samediff.ops.nn.convolution import Convolution
 from samediff.ops.nn.pooling import MaxPool
 from samediff.ops.nn.quantization import Dequantize, IntegerConvolution, IntegerMatMul, Quantize
+from samediff.ops.primitives.gather_scatter import Gather
 
 rng = np.random.default_rng(0)
 
@@ -173,3 +174,11 @@ def test_a_quantised_activation_is_looked_up(dtype, level):
     expected = np.rint(steps * np.rint(np.tanh(steps / 32) * 32) / 32) + zero
     np.testing.assert_array_equal(y.eval({"x": x}), expected.clip(max=np.iinfo(dtype).max))
     assert [step.ops[0] for step in graph.explain({"x": x}, [y]).kernels] == ["gather"]
+
+
+def test_no_table_is_made_of_a_gather_that_other_codes_would_overrun():
+    graph, x = samediff.SameDiff(), codes((3, 500), "uint8") // 2
+    values = np.linspace(-2, 2, 256, dtype=np.float32)
+    places = graph.placeholder("x", x.shape, "uint8").cast_to("int64") + 128
+    y = Quantize("int8")(graph.nn.tanh(Gather()(values, places)), np.float32(2**-3))
+    np.testing.assert_array_equal(y.eval({"x": x}), np.rint(8 * np.tanh(values[128:][x])))

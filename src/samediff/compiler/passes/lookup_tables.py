@@ -26,11 +26,11 @@ def tabulated(y: SDVariable) -> SDVariable:
         x = pending.pop()
         if x in steps or x.shape in ((), (1,)):
             continue
-        node, is_codes = x.producer, x.dtype.kind in "iu" and x.dtype.itemsize == 1
+        node = x.producer
         if node is not None and _is_lookup(node):
             steps[x] = node
             pending.append(node.inputs[-1])
-        elif is_codes and x is not y:
+        elif _is_byte(x) and x is not y:
             sources.add(x)
         elif (
             node is not None
@@ -58,10 +58,15 @@ def tabulated(y: SDVariable) -> SDVariable:
 
 
 def _is_lookup(node: Node) -> bool:
-    """Whether it is the cast that ends a lookup, or that lookup."""
+    """Whether it is the cast that ends a lookup, or that lookup. No wider index is safe."""
     if isinstance(node.op, Cast) and (source := node.inputs[0].producer) is not None:
         node = source
-    return isinstance(node.op, Gather) and node.inputs[0].shape == (256,)
+    is_gather = isinstance(node.op, Gather)
+    return is_gather and node.inputs[0].shape == (256,) and _is_byte(node.inputs[1])
+
+
+def _is_byte(x: SDVariable) -> bool:
+    return x.dtype.kind in "iu" and x.dtype.itemsize == 1
 
 
 def _cost(node: Node) -> int:
