@@ -30,6 +30,10 @@ STORED = {
     "small": np.float32(0.002),
     "yes": np.array(True),
     "twice": np.array(2),
+    "five": np.array([2, 5]),
+    "between": np.array([0, 1, 3]),
+    "margins": np.array([0, 1, 0, 0]),
+    "halves": np.array([3, 1]),
 }
 THROUGH_W = SEEDS @ (0.01 * W.T)
 
@@ -50,6 +54,17 @@ BETWEEN = {
         p = MaxPool<kernel_shape = [2], pads = [0, 1]>(t)
         r = Reshape(p, flat)  y = DequantizeLinear(r, s, z)""",
         np.array([[0, 1, 5], [0, 4, 11]]),
+    ),
+    "interpolation": (
+        """wider = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(
+            q, "", "", five)
+        r = Gather<axis = 1>(wider, between)  y = DequantizeLinear(r, s, z)""",
+        SEEDS @ np.array([[1, 0, 0], [0.5, 0.5, 0], [0, 0.5, 0.5]]),
+    ),
+    "padding": (
+        """t = Pad<mode = "reflect">(q, margins)  r, rest = Split<axis = 1>(t, halves)
+        y = DequantizeLinear(r, s, z)""",
+        SEEDS @ np.array([[0, 1, 0], [1, 0, 0], [0, 1, 0]]),
     ),
     "integer-product": (
         """t = MatMulInteger(q, w, z)  f = Cast<to = 1>(t)  both = Mul(s, ws)  y = Mul(f, both)""",

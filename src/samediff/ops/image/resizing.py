@@ -13,6 +13,7 @@ from samediff.core.sizes import Size
 from samediff.graph.contract.arguments import b_arg, i_arg, t_arg
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op_values import op_dataclass
+from samediff.graph.relaxation import MakesShadows, Shadowed
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dim, as_dims, as_number
 from samediff.ops.nn.activations import clamp
@@ -52,7 +53,7 @@ def cubic_kernel(d: SDVariable, a: float) -> SDVariable:
 
 
 @op_dataclass
-class Resize(CompositeOp):
+class Resize(CompositeOp, MakesShadows):
     """Resamples `axes` to `sizes`, or else to floor(size * scale). The type is kept.
 
     Where `scales` are given they map coordinates, in place of the ratio of the sizes. The names of
@@ -117,6 +118,12 @@ class Resize(CompositeOp):
         if y.dtype != x.dtype and not is_float(x.dtype):
             y = clamp(Round()(y), *map(float, extremes(x.dtype)))
         return y.cast_to(x.dtype)
+
+    def with_shadows(self, *inputs: Shadowed) -> list[Shadowed]:
+        """Interpolated codes are rounded to codes again, which the gradient overlooks."""
+        (x, shadow), settings = inputs[0], [setting.value for setting in inputs[1:]]
+        y = self(x, *settings)
+        return [Shadowed(y) if shadow is None else Shadowed.following(y, self(shadow, *settings))]
 
     def _counts(
         self,
