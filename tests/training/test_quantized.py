@@ -225,7 +225,7 @@ def test_a_quantized_lstm_keeps_a_scale_for_each_column(tmp_path):
         tensors(written)["w"] * tensors(written)["w_scale"], wanted, atol=0.03
     )
     np.testing.assert_allclose(
-        run_onnxruntime(written, feeds)[0], graph.output(feeds)["y"], atol=0.02
+        run_onnxruntime(written, feeds)[0], graph.output(feeds)["y"], atol=1e-5
     )
 
 

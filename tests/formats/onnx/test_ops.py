@@ -408,10 +408,13 @@ def test_bernoulli_follows_its_probabilities(backend):
 
 
 @pytest.mark.parametrize("scales", [(2,), (2, 12)], ids=["per-direction", "per-column"])
-def test_quantized_lstm_is_near_onnxruntimes(scales, backend):
-    """That rounds the inputs and the state to 8 bits as well."""
+@pytest.mark.parametrize(
+    ("lengths", "atol"), [(None, 1e-5), (LENGTHS, 5e-3)], ids=["even", "uneven"]
+)
+def test_quantized_lstm_rounds_its_inputs_and_its_state(scales, lengths, atol, backend):
+    """The state of an example that has ended is a runtime's own, yet counts towards the range."""
     grid = [abs(normal(*scales)) / 200, np.full(scales, 128, np.uint8)]
-    inputs = [SEQUENCE, octets(2, 4, 12), octets(2, 3, 12), normal(2, 24), LENGTHS, *[None] * 3]
+    inputs = [SEQUENCE, octets(2, 4, 12), octets(2, 3, 12), normal(2, 24), lengths, *[None] * 3]
     attributes = {"hidden_size": 3, "direction": "bidirectional"}
     model, feeds = single_node(
         "com.microsoft.DynamicQuantizeLSTM", inputs + grid + grid, attributes, outputs=3
@@ -420,7 +423,7 @@ def test_quantized_lstm_is_near_onnxruntimes(scales, backend):
     found = samediff.load(model, backend=backend).output(feeds).values()
 
     for ours, theirs in zip(found, run_onnxruntime(model, feeds), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=0.015)
+        np.testing.assert_allclose(ours, theirs, atol=atol)
 
 
 @pytest.mark.parametrize("zero", [", zero", ""])

@@ -28,9 +28,10 @@ from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.relaxation import MakesShadows, Shadowed
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.convolution import Convolution, Convolving
-from samediff.ops.primitives.arithmetic import Round, minimum
+from samediff.ops.primitives.arithmetic import Round, maximum, minimum
 from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.shapes import stop_gradient
 from samediff.ops.tensors.creation import iota
 from samediff.ops.widening import float_limits
 
@@ -200,6 +201,19 @@ class FakeQuantize(Quantizing):
     ) -> SDVariable:
         codes = Quantize(**self.properties_for_function())(x, scale, zero)
         return Dequantize(self.axis, self.block_size)(codes, scale, zero)
+
+
+def quantize_dynamically(x: SDVariable) -> list[SDVariable]:
+    """uint8 codes, a scale and a zero point, for the narrowest range that holds 0 and all of x."""
+    fixed = stop_gradient(x)
+    low, high = minimum(fixed.min(), 0), maximum(fixed.max(), 0)
+    scale = where(high.eq(low), 1, (high - low) / 255)
+    zero = stop_gradient(Quantize()(-low, scale))
+    return [Quantize()(x, scale, zero), scale, zero]
+
+
+def rounded_to_8_bits(x: SDVariable) -> SDVariable:
+    return Dequantize()(*quantize_dynamically(x))
 
 
 def _require_codes(*operands: SDVariable) -> None:

@@ -13,6 +13,7 @@ from samediff.ops.control.lists import Pop, Push, StackList, UnstackList, empty_
 from samediff.ops.control.loop import build_while
 from samediff.ops.nn import activations as functions
 from samediff.ops.nn.activations import clamp
+from samediff.ops.nn.quantization import rounded_to_8_bits
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.reductions import positions_along
 from samediff.ops.primitives.slicing import Reverse, narrow, split_sizes
@@ -232,6 +233,7 @@ class Lstm(RecurrentLayer):
 
     Gives every h, the last h and the last c. The activations are those of the gates, the candidate
     and the output. `peepholes` is [3 * units], for i, f and o. `couple_gates` makes f = 1 - i.
+    With `rounds_state`, the recurrent weights meet each h as dynamic quantisation leaves it.
     """
 
     op_name = "lstm_layer"
@@ -242,6 +244,7 @@ class Lstm(RecurrentLayer):
 
     cell_clip: float | None = t_arg(1, default=None)
     couple_gates: bool = b_arg(1, default=False)
+    rounds_state: bool = b_arg(2, default=False)
 
     def validate(self) -> None:
         super().validate()
@@ -267,6 +270,7 @@ class Lstm(RecurrentLayer):
             return self.activate(0, total if peeks is None else total + peeks[which] * c)
 
         def step(driven: SDVariable, h: SDVariable, c: SDVariable) -> list[SDVariable]:
+            h = rounded_to_8_bits(h) if self.rounds_state else h
             i, f, candidate, o = self.by_gate(driven + h @ r, r)
             i = gate(i, 0, c)
             f = 1 - i if self.couple_gates else gate(f, 1, c)

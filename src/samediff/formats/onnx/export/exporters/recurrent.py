@@ -54,7 +54,8 @@ def lstm(
     c0: SDVariable | None = None,
     peepholes: SDVariable | None = None,
 ) -> Exported:
-    if lengths is not None or peepholes is not None or op.cell_clip or op.couple_gates:
+    is_plain = not (op.cell_clip or op.couple_gates or op.rounds_state)
+    if lengths is not None or peepholes is not None or not is_plain:
         return None
     return _layer("LSTM", "iofc", op, x, w, r, [bias, None], [h0, c0])
 

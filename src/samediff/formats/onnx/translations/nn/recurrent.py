@@ -28,12 +28,9 @@ ACTIVATIONS = {
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _enter(
-    op_type: str, layer: RecurrentLayer, switch: str | None, setting: str | None
-) -> Callable[..., list[SDVariable]]:
-    """The attribute `switch`, which only this op has, gives the layer's property `setting`."""
+def _translator(layer: RecurrentLayer, setting: str = "") -> Callable[..., list[SDVariable]]:
+    """An attribute that only this layer's op has gives its property `setting`."""
 
-    @translation(op_type, attributes=[switch] if switch else [])
     def recur(
         x: SDVariable,
         w: SDVariable,
@@ -54,7 +51,7 @@ def _enter(
         **switches: int,
     ) -> list[SDVariable]:
         require_rank("directions, size", bias, peepholes)
-        op = layer.replace(clip=clip, **{str(setting): value for value in switches.values()})
+        op = layer.replace(clip=clip, **dict(zip([setting], switches.values())))
         directions = _directed(op, direction, activations, activation_alpha, activation_beta)
         x, h0, c0 = (v if v is None or not layout else v.permute(1, 0, 2) for v in (x, h0, c0))  # type: ignore[assignment]
         results = []
@@ -114,6 +111,10 @@ def _run(
     return layer.outputs(x, w, r, total, lengths, h0, c0, peepholes)
 
 
-_enter("RNN", SimpleRnn(), None, None)
-_enter("GRU", Gru(gates="zrh"), "linear_before_reset", "reset_after")
-lstm = _enter("LSTM", Lstm(gates="iofc"), "input_forget", "couple_gates")
+def lstm_translator(rounds_state: bool = False) -> Callable[..., list[SDVariable]]:
+    return _translator(Lstm(gates="iofc", rounds_state=rounds_state), "couple_gates")
+
+
+translation("RNN")(_translator(SimpleRnn()))
+translation("GRU", attributes=["linear_before_reset"])(_translator(Gru(gates="zrh"), "reset_after"))
+translation("LSTM", attributes=["input_forget"])(lstm_translator())

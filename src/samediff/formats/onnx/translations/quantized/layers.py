@@ -8,11 +8,11 @@ from samediff.core.dtypes import INT32
 from samediff.formats.onnx.table import MICROSOFT, translation
 from samediff.formats.onnx.translations.nn.attention import attend_to_projections
 from samediff.formats.onnx.translations.nn.fusions import embed_layer_normalization
-from samediff.formats.onnx.translations.nn.recurrent import lstm
+from samediff.formats.onnx.translations.nn.recurrent import lstm_translator
 from samediff.formats.onnx.translations.operands import require_unused
 from samediff.formats.onnx.translations.quantized.quantization import integer_matmul_to_float
 from samediff.graph.variable import SDVariable
-from samediff.ops.nn.quantization import Dequantize
+from samediff.ops.nn.quantization import Dequantize, rounded_to_8_bits
 from samediff.ops.primitives.shapes import move_axis
 
 LSTM_ATTRIBUTES = [
@@ -63,9 +63,10 @@ def dynamic_lstm(
     r_zero: SDVariable,
     **settings: Any,
 ) -> list[SDVariable]:
-    """The inputs and the state are not rounded: the op leaves that to the runtime."""
+    """The whole sequence is rounded in one range, and each step's state in one of its own."""
     w, r = _gate_weights(w, w_scale, w_zero), _gate_weights(r, r_scale, r_zero)
-    return lstm(x, w, r, bias, lengths, h0, c0, peepholes, **settings)
+    lstm = lstm_translator(rounds_state=True)
+    return lstm(rounded_to_8_bits(x), w, r, bias, lengths, h0, c0, peepholes, **settings)
 
 
 def _gate_weights(codes: SDVariable, scale: SDVariable, zero: SDVariable) -> SDVariable:

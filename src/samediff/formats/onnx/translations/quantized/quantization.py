@@ -16,11 +16,9 @@ from samediff.ops.nn.quantization import (
     IntegerMatMul,
     Quantize,
     centred,
+    quantize_dynamically,
     spread,
 )
-from samediff.ops.primitives.arithmetic import maximum, minimum
-from samediff.ops.primitives.logic import where
-from samediff.ops.primitives.shapes import stop_gradient
 
 
 @translation("QuantizeLinear")
@@ -59,13 +57,7 @@ def dequantize(
     return Dequantize(axis, block_size)(x, scale, zero).cast_to(dtype)
 
 
-@translation("DynamicQuantizeLinear")
-def dynamic_quantize(x: SDVariable) -> list[SDVariable]:
-    fixed = stop_gradient(x)
-    low, high = minimum(fixed.min(), 0), maximum(fixed.max(), 0)
-    scale = where(high.eq(low), 1, (high - low) / 255)
-    zero = stop_gradient(Quantize()(-low, scale))
-    return [Quantize()(x, scale, zero), scale, zero]
+translation("DynamicQuantizeLinear")(quantize_dynamically)
 
 
 @translation("MatMulInteger")
@@ -101,7 +93,7 @@ def dynamic_quantize_matmul(
     b_zero: SDVariable | None = None,
     bias: SDVariable | None = None,
 ) -> SDVariable:
-    steps, scale, zero = dynamic_quantize(a)
+    steps, scale, zero = quantize_dynamically(a)
     return integer_matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
 
 
