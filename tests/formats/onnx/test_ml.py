@@ -148,6 +148,12 @@ def test_converters_ops_match_onnxruntime(case, backend):
     assert_matches(*single_node(f"com.microsoft.{case[0]}", *case[1:]), backend)
 
 
+def test_an_infinite_feature_is_infinitely_far_from_every_support_vector(backend):
+    x = X.copy()
+    x[0, 1], x[1, 2] = np.inf, -np.inf
+    assert_matches(*ml_node("SVMRegressor", [x], REGRESSION | {"kernel_type": "RBF"}), backend)
+
+
 def test_distances_keep_their_digits_far_from_the_origin(backend):
     a, b = X + 1000, X[:3] + 1000
     model, feeds = single_node("com.microsoft.CDist", [a, b], {"metric": "euclidean"})

@@ -77,6 +77,8 @@ def with_doubles(op_type, attributes):
 
 CASES = {
     "sum": (*regressor(base_values=[0.5]), "f4"),
+    "a-target-repeated-in-each-leaf": (*regressor(1, lambda *_: [0, 0, 0]), "f4"),
+    "targets-repeated-in-each-leaf": (*regressor(2, lambda *_: [0, 1, 0]), "f4"),
     "deep": (*regressor(shape={"trees": 9, "depth": 30, "chance": 0.55}), "f4"),
     "lone-leaves": (*regressor(shape={"trees": 3, "depth": 0}), "f4"),
     "float-thresholds-on-doubles": (*regressor(), "f8"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,7 +27,8 @@ def squared_distances(a: SDVariable, b: SDVariable) -> SDVariable:
     """Between each row of `a` and each of `b`, by one product: in float64, as its terms cancel."""
     wide_a, wide_b = a.cast_to(FLOAT64), b.cast_to(FLOAT64)
     squares = (wide_a * wide_a).sum(1, keepdims=True) + (wide_b * wide_b).sum(1)
-    return maximum(squares - 2 * (wide_a @ wide_b.T), 0).cast_to(a.dtype)
+    distances = maximum(squares - 2 * (wide_a @ wide_b.T), 0)
+    return where(squares.eq(math.inf), squares, distances).cast_to(a.dtype)  # not inf - inf
 
 
 def decisions_by_pair(kernel: SDVariable, coefficients: Array, counts: Sequence[int]) -> SDVariable:

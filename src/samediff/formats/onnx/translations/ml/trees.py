@@ -135,6 +135,11 @@ def regressor(
 ) -> TreeRegressor:
     weights = target_weights_as_tensor or target_weights
     voters = _voters("target", target_treeids, target_nodeids, target_ids, weights)
+    if n_targets == 1:
+        # ONNX Runtime reads only a leaf's first weight then, and skl2onnx's decision paths rely on
+        # it: they repeat the leaf's number for each class.
+        firsts = np.unique(_keys(*voters[:2]), return_index=True)[1]
+        voters = [column[firsts] for column in voters]
     combine = chosen("aggregate_function", aggregate_function, _AGGREGATES)
     return TreeRegressor(
         _listed_trees(voters, n_targets, combine, **nodes),
