@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import onnxruntime
 import pytest
+from formats.onnx.models import ml_node
 from onnx import TensorProto
 from session.models import SCALED, X, model, on_both
 
@@ -59,6 +60,18 @@ def test_a_sequence_passes_from_one_run_to_the_next():
         (s,) = ort.InferenceSession(make).run_with_ort_values(None, feeds)
         (y,) = ort.InferenceSession(join).run_with_ort_values(None, {"s": s})
         return s.is_tensor_sequence(), s.data_type(), y.numpy()
+
+    on_both(script)
+
+
+@pytest.mark.parametrize("labels", [{"classlabels_int64s": [3]}, {"classlabels_strings": ["a"]}])
+def test_a_classifiers_maps_describe_themselves(labels):
+    data, feeds = ml_node("ZipMap", [X[:, :1]], labels)
+
+    def script(ort):
+        values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in feeds.items()}
+        (y,) = ort.InferenceSession(data.SerializeToString()).run_with_ort_values(None, values)
+        return y.is_tensor(), y.data_type()
 
     on_both(script)
 

@@ -187,3 +187,13 @@ def test_a_profile_holds_each_run_and_its_kernels(tmp_path):
         return results, len(runs), sorted(kernels[0]), session.end_profiling()
 
     on_both(script)
+
+
+@pytest.mark.parametrize("threads", [-1, np.int64(2)])
+def test_threads_may_be_negative_or_of_numpy(threads):
+    def script(ort):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        return ort.InferenceSession(SCALED, options).run(None, {"x": X})
+
+    on_both(script)

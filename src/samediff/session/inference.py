@@ -27,7 +27,7 @@ from samediff.session.descriptions import (
     described_outputs,
     inputs_with_defaults,
 )
-from samediff.session.opening import open_model, own_options
+from samediff.session.opening import open_model, own_options, threads_of
 from samediff.session.options import CPU_PROVIDER, RunOptions, SessionOptions
 from samediff.session.profiling import Profile
 from samediff.session.values import OrtValue, held_by
@@ -65,7 +65,7 @@ class InferenceSession:
         self._providers = [CPU_PROVIDER]
 
         self._is_optimised = bool(int(options.graph_optimization_level))
-        self._threads = options.intra_op_num_threads or None
+        self._threads = threads_of(options)
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
         with self._timing("model_loading_uri" if is_path else "model_loading_array"):
             self._graph = graph = open_model(path_or_bytes, sess_options)

@@ -27,6 +27,11 @@ def own_options(options: Any) -> SessionOptions:
     return options if isinstance(options, SessionOptions) else converted(options)
 
 
+def threads_of(options: SessionOptions) -> int | None:
+    """Scripts hand on scikit-learn's `n_jobs=-1`, which ONNX Runtime takes as it does 0."""
+    return max(int(options.intra_op_num_threads or 0), 0) or None
+
+
 def open_model(model: Any, options: Any) -> SameDiff:
     """Its errors are also of ONNX Runtime's classes."""
     if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview | onnx.ModelProto):
@@ -49,7 +54,7 @@ def open_model(model: Any, options: Any) -> SameDiff:
 
 def _graph_of(model: Any, options: SessionOptions) -> SameDiff:
     options._require_supported()
-    graph = SameDiff(threads=options.intra_op_num_threads or None)
+    graph = SameDiff(threads=threads_of(options))
     supplied = SuppliedInitializers(options)
     fill(graph, _source(model), supply=supplied or None, seeds=process.origin_of_seeds())
     supplied.require_used(graph)

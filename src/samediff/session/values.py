@@ -86,8 +86,11 @@ class OrtValue:
 
     def data_type(self) -> str:
         """As in "tensor(float)" or "seq(tensor(int64))"."""
-        if self.is_tensor_sequence() and self._held:
+        if isinstance(self._held, list) and self._held:
             return f"seq({OrtValue(self._held[0]).data_type()})"
+        if isinstance(self._held, dict):  # a row of `ZipMap`, the one op that gives maps
+            key = "string" if isinstance(next(iter(self._held)), str) else "int64"
+            return f"map({key},tensor(float))"
         return described_input("", TensorType(as_dtype(self.numpy().dtype), None)).type
 
     def element_type(self) -> int:
