@@ -50,7 +50,7 @@ def test_attention_and_its_gradients(extra, is_cut, batch, length, monkeypatch):
         for a, b in zip(found, expected):
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4, strict=True)
     if is_cut:
-        assert "pipeline" in kinds(graphs[0], feeds, outputs[0])
+        assert "tiled" in kinds(graphs[0], feeds, outputs[0])
 
 
 def test_neither_pass_stores_the_scores(cpu_level):

@@ -151,7 +151,7 @@ class InTurn(KernelSpec):
 class TiledSpec(KernelSpec):
     """Takes one `tile` at a time through all the `stages`."""
 
-    kind = "pipeline"
+    kind = "tiled"
 
     tile: Tile
     stages: Sequence[KernelSpec]

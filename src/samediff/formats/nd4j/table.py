@@ -90,12 +90,12 @@ class OpContext:
         return None if axes in ((), (_ALL_AXES,)) else axes
 
     def run(self, translation: Translation, inputs: Sequence[Any]) -> list[Any]:
-        meaning = Importer(translation)
+        importer = Importer(translation)
         try:
-            _, *arguments = meaning.signature.bind(self, *inputs).arguments.items()
+            _, *arguments = importer.signature.bind(self, *inputs).arguments.items()
         except TypeError:
             raise UnsupportedError(f"its form with {len(inputs)} inputs is not known.") from None
-        meaning.require_kinds(dict(arguments))
+        importer.require_kinds(dict(arguments))
         with translating():
             result = translation(self, *inputs)
         for name in ("i_args", "t_args", "b_args"):

@@ -123,12 +123,12 @@ def emit_depthwise_gradient(target: Target, c: DepthwiseGradientSpec) -> Kernel:
     part_size, whole = writer.rows * writer.taps * channels, channels - channels % lanes
 
     def add(totals: Pointer, corner: Sequence[Value], outputs: range) -> None:
-        slopes = [gradients.pixel(k, [k.index(0), *corner[:-1], corner[-1] + o]) for o in outputs]
+        grads = [gradients.pixel(k, [k.index(0), *corner[:-1], corner[-1] + o]) for o in outputs]
         for start, width in [(0, lanes)] + [(whole, channels - whole)] * (whole < channels):
             with k.loop(start, channels - width + 1, width) as channel:
                 writer.fetch(channel, width)
-                fetch_share(slopes[-1] + channels, len(outputs), channel, width)
-                factors = {o: (slope + channel).load(width) for o, slope in zip(outputs, slopes)}
+                fetch_share(grads[-1] + channels, len(outputs), channel, width)
+                factors = {o: (grad + channel).load(width) for o, grad in zip(outputs, grads)}
                 with k.loop(writer.rows) as row:
                     line = totals + channel + row * (writer.taps * channels)
                     for taps in writer.tap_groups():

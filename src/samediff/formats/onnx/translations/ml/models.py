@@ -165,5 +165,5 @@ def distances(a: SDVariable, b: SDVariable, *, metric: str = "sqeuclidean") -> S
     squares = svm.squared_distances(a, b)
     if metric == "sqeuclidean":
         return squares
-    # The root has no slope at zero, where two rows are equal.
+    # The root has no derivative at zero, where two rows are equal.
     return where(squares.eq(0), 0, Sqrt()(where(squares.eq(0), 1, squares)))
