@@ -16,8 +16,10 @@ NAMESPACES = ["base", "bitwise", "cnn", "image", "linalg", "loss", "math", "nn",
 
 
 def tables():
-    files = sorted(Path(__file__).parent.glob("test_*.py"))
-    return [importlib.import_module(f"ops.{file.stem}") for file in files]
+    folder = Path(__file__).parent
+    names = (file.relative_to(folder.parent).with_suffix("") for file in folder.rglob("test_*.py"))
+    own = (name for name in sorted(names) if "nd4j_parity" not in name.parts)
+    return [importlib.import_module(".".join(name.parts)) for name in own]
 
 
 def checked_graphs():

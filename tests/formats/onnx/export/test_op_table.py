@@ -1,21 +1,18 @@
 """Every row of the op tables, and its gradient, as ONNX Runtime runs the exported file."""
 
-import importlib
-from pathlib import Path
-
 import numpy as np
 import pytest
 from formats.onnx.export.runtime import assert_same, run, saved
+from ops.test_coverage import tables
 
 from samediff import make_op
 from samediff.core.errors import UnsupportedError
 from samediff.core.types import TensorType
 
-TABLES = sorted(Path(__file__).parents[3].glob("ops/test_*.py"))
 CASES = [
-    pytest.param(case, id=f"{table.stem.removeprefix('test_')}-{case.id}")
-    for table in TABLES
-    for case in getattr(importlib.import_module(f"ops.{table.stem}"), "CASES", [])
+    pytest.param(case, id=f"{table.__name__.partition('.test_')[2]}-{case.id}")
+    for table in tables()
+    for case in getattr(table, "CASES", [])
 ]
 
 # The ops that ONNX cannot express. A row that needs one must be refused, by that op's name.
