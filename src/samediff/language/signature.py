@@ -109,10 +109,6 @@ class Signature:
             )
         return {name: np.asarray(x, self.inputs[name][0], order="C") for name, x in feeds.items()}
 
-    def empty_states(self, batch: int) -> dict[str, Array]:
-        """The feeds that stand for no past."""
-        return {state.past: state.empty(batch) for state in self.states}
-
 
 def _present(name: str, outputs: list[str]) -> str | None:
     if not _PAST.match(name):
