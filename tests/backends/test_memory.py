@@ -79,3 +79,10 @@ def test_memory_is_flat_over_a_hundred_loads(tmp_path):
         assert samediff.load(path).output_single({"x": w[:2]}).min() == 1500
         sizes.append(resident_megabytes())
     assert max(sizes) < max(sizes[:10]) + 40
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_graph_whose_options_were_refused_is_dropped_in_silence():
+    with pytest.raises(samediff.SameDiffError, match="threads cannot be 0"):
+        samediff.SameDiff(threads=0)
+    gc.collect()

@@ -72,10 +72,11 @@ class SameDiff(Nd4jNames, Builder):
         precision: Precision = "float32",
         device: str = "cpu",
     ) -> None:
+        options = Options(backend, threads, precision, device)  # refused before there is a handle
         super().__init__()
         self.handle = WeakHandle(self)
         self._functions = SubFunctions()
-        self._make_parts(Options(backend, threads, precision, device))
+        self._make_parts(options)
 
     def _make_parts(self, options: Options, first_run: int = 0) -> None:
         self._runner = runner = Runner(self, options, first_run)
