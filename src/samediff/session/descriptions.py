@@ -76,7 +76,9 @@ def described_outputs(graph: Graph, is_optimised: bool) -> list[NodeArg]:
                 a if b is None or (is_optimised and isinstance(a, int)) else b
                 for a, b in zip(ours, theirs)
             ]
-        described.append(NodeArg(y.name, _type_text(kind), ours or theirs))
+        # skl2onnx declares float64 for the scores of trees, which are float32 by definition.
+        text = _type_text(kind if kind.dtype == y.type.dtype else y.type)
+        described.append(NodeArg(y.name, text, ours or theirs))
     return described
 
 

@@ -255,6 +255,15 @@ def test_the_maps_of_several_batches_are_joined():
     assert_same([found["y0"]], run_onnxruntime(model, feeds))
 
 
+def test_a_session_describes_the_type_that_it_gives_where_the_file_declares_another():
+    model, feeds = ml_node("Scaler", [X.astype("f8")], {"offset": [1.0], "scale": [2.0]})
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    session = samediff.InferenceSession(model.SerializeToString())
+
+    assert session.run(None, feeds)[0].dtype == np.float32
+    assert session.get_outputs()[0].type == "tensor(float)"
+
+
 def test_a_session_describes_maps_as_onnxruntime_does():
     (x,) = samediff.InferenceSession(VECTORIZER.SerializeToString()).get_inputs()
     (y,) = samediff.InferenceSession(ZIPPED[0].SerializeToString()).get_outputs()

@@ -39,6 +39,7 @@ from ._refused import *  # noqa: F403
 
 DeviceReset = EngineError = EPFail = ModelLoaded = NeverRaised
 ModelRequiresCompilation = NoModel = NotFound = NeverRaised
+SessionIOBinding = IOBinding
 
 
 def get_all_providers() -> list[str]:
