@@ -93,7 +93,7 @@ def _output_shapes(function: Function, arrays: Sequence[Any]) -> tuple[tuple[int
     return tuple(shape or () for shape in shapes)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))  # type: ignore[untyped-decorator]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _run(function: Function, shapes: Any, number: Any, arrays: tuple[Any, ...]) -> Any:
     dtypes = [jax.dtypes.canonicalize_dtype(y.dtype) for y in function.outputs]
 

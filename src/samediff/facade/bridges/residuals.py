@@ -81,7 +81,8 @@ class _Opened(RewritingGraph):
         kinds = [x.type for x in inputs]
         inner: DynamicCustomOp = op
         while isinstance(inner, Gradient):
-            inner, kinds = inner.op, kinds[: len(inner.wanted)]
+            kinds = kinds[: len(inner.wanted)]
+            inner = inner.op
         has_codes = any(kind.dtype.itemsize == 1 and kind.dtype != BOOL for kind in kinds)
         is_around = not isinstance(inner, _DEAR) and not has_codes and _is_dear(inner, kinds)
         return None if is_around or isinstance(inner, While) else self.add_as_is(op, inputs)

@@ -21,12 +21,9 @@ def array_of(tensor: Any) -> Array:
         raise FeedError(
             f"a tensor is on {tensor.device}, but the model runs on the CPU. Use cpu()."
         )
-    array: Array
     if tensor.dtype == torch.bfloat16:  # which NumPy lacks
-        array = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    else:
-        array = tensor.numpy(force=True)
-    return array
+        return array_of(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+    return np.asarray(tensor.numpy(force=True))
 
 
 def tensor_of(array: Array) -> Any:
@@ -53,6 +50,7 @@ class LentWeight(Weight):
     def tensor_for(cls, weight: Weight, tensor: Any) -> Any:
         """The tensor that `weight` is lent to: `tensor`, which takes its value, if it has none."""
         if not isinstance(weight, cls):
+            tensor_of(np.empty(0, weight.array.dtype))  # a refusal must leave the weight whole
             array = vars(weight).pop("array")
             weight.__class__ = cls  # programs and trainers know a weight by its identity
             assert isinstance(weight, cls)
