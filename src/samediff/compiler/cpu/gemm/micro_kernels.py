@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samediff.compiler.llvm.builder import KernelBuilder
+from samediff.compiler.llvm.builder import Function, KernelBuilder
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Value, in_pieces
 from samediff.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8, DataType
-from samediff.core.sizes import Function, Size
+from samediff.core.sizes import Size
 
 # Each row takes a general register for its address; x86-64 has none left for a ninth.
 _MOST_ROWS = 8

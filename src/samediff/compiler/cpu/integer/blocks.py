@@ -17,10 +17,9 @@ from samediff.compiler.cpu.gemm.inner_loop import Accumulators, micro_rows
 from samediff.compiler.cpu.gemm.micro_kernels import INT16, MicroKernel, MicroTile, int16_pairs
 from samediff.compiler.ir.buffers import BYTE
 from samediff.compiler.llvm.bounds_checks import CheckedBuilder
-from samediff.compiler.llvm.builder import KernelBuilder, Variable
+from samediff.compiler.llvm.builder import Function, KernelBuilder, Variable
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import BOOL, INT32, INT64, DataType
-from samediff.core.sizes import Function
 
 # The int32 fields of an entry of the list.
 ENTRY_FIELDS = 3
