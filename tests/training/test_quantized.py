@@ -229,6 +229,37 @@ def test_a_quantized_lstm_keeps_a_scale_for_each_column(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "q, s, z = DynamicQuantizeLinear(x)",
+        """p = QuantizeLinear(x, step, zero)  s = Identity(wide)  z = Identity(zero)
+        q = QLinearConv(p, step, zero, w, w_scale, w_zero, wide, zero, bias)""",
+    ],
+    ids=["dynamic-scale", "shared"],
+)
+def test_a_bias_that_stands_for_no_one_float_stays_frozen(first, tmp_path):
+    original = parsed(
+        f"""(float[96, 2, 4, 4] x) => (float[96, 2, 4, 4] y) {{
+            {first}
+            r = QLinearConv(q, s, z, w, w_scale, w_zero, wide, zero, bias)
+            y = DequantizeLinear(r, wide, zero) }}""",
+        w=np.int8([[60, -20], [10, 40]]).reshape(2, 2, 1, 1),
+        w_zero=np.array(0, np.int8),
+        bias=np.int32([900, -400]),
+        zero=np.array(128, np.uint8),
+        **{k: np.array(v, "f") for k, v in {"w_scale": 0.01, "step": 0.03, "wide": 0.05}.items()},
+    )
+    graph = samediff.load(original, backend="reference")
+
+    (w,) = graph.make_trainable()
+    w.value = -w.value
+
+    written = tensors(saved(graph, tmp_path))
+    np.testing.assert_array_equal(written["w"], -tensors(original)["w"])
+    np.testing.assert_array_equal(written["bias"], [900, -400])
+
+
 def test_weights_are_found_behind_a_lookup_and_inside_a_branch(tmp_path):
     codes = np.random.default_rng(0).integers(-64, 65, (2, 4, 4), np.int8)
     codes[1, 0, 0] = 64  # at 8 bits, ONNX Runtime's sums may saturate

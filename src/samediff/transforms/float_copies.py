@@ -20,6 +20,7 @@ from samediff.ops.nn.requantization import PackedLayer, Requantize, Rescale
 from samediff.transforms.quantized_weights import (
     Place,
     QuantizedWeight,
+    is_own_bias,
     is_stored,
     quantized_weights,
     stored_value,
@@ -91,10 +92,9 @@ def _give_copy(
 
 
 def _can_follow(bias: SDVariable, source: QuantizedWeight | Place) -> bool:
-    has_scale = is_stored(source.value) if isinstance(source, Place) else source.may_be_rescaled
-    return (
-        has_scale and bias.weight is not None and len(bias.consumers) == 1 and bias.dtype == INT32
-    )
+    if isinstance(source, Place):
+        return is_own_bias(bias, source.value)
+    return source.may_be_rescaled and is_own_bias(bias, source.readings[0].scale.value)
 
 
 def _give_bias_copy(

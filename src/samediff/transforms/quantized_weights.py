@@ -84,6 +84,12 @@ def is_stored(x: SDVariable) -> bool:
     return all(source.weight is not None for source in sources_of([x]))
 
 
+def is_own_bias(bias: SDVariable, input_scale: SDVariable) -> bool:
+    """Whether its integers count steps of one fixed size, and so stand for floats."""
+    is_codes = bias.weight is not None and bias.dtype == INT32
+    return is_codes and len(bias.consumers) == 1 and is_stored(input_scale)
+
+
 def stored_value(x: SDVariable) -> Array:
     sources = sources_of([x])
     arrays = [source.weight.array for source in sources if source.weight is not None]

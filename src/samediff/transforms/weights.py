@@ -34,7 +34,7 @@ from samediff.ops.primitives.transcendental import Cos, Sin, Sqrt
 from samediff.ops.primitives.windows import Sliding
 from samediff.transforms.globs import matching
 from samediff.transforms.group_norms import group_norm_input
-from samediff.transforms.quantized_weights import quantized_weights
+from samediff.transforms.quantized_weights import is_own_bias, quantized_weights
 from samediff.transforms.tables import computed_tables, is_ladder
 from samediff.transforms.walking import Body, bodies_of
 
@@ -58,9 +58,8 @@ def find_weights(
     for reading in (reading for weight in quantized.values() for reading in weight.readings):
         stored.pop(reading.scale.value, None)
     if with_codes:
-        biases = (
-            each.bias[0].value for w in quantized.values() for each in w.readings if each.bias
-        )
+        pairs = (each.bias for w in quantized.values() for each in w.readings if each.bias)
+        biases = (bias.value for bias, scale in pairs if is_own_bias(bias.value, scale.value))
         stored |= {x: x.weight.array for x in (*quantized, *biases) if x.weight}
     if (declared := getattr(graph.source, "trainable", None)) is not None:
         found = {x for x in stored if x.weight in declared}
