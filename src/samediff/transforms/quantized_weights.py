@@ -21,6 +21,9 @@ from samediff.ops.primitives.logic import Cast
 from samediff.ops.primitives.shapes import Identity, Reshape
 from samediff.transforms.walking import bodies_of, steps_within
 
+# The position of `g_idx` among the inputs of `MatMulNBits`.
+_GROUP_INDEX = 4
+
 
 class Place(NamedTuple):
     """One input of one node."""
@@ -128,7 +131,7 @@ class _Search:
                         outer = {p: Place(node, offset + i) for i, p in enumerate(parameters)}
                         inner = self.uses(parameters[place.position - offset], is_moved)
                         yield from (use and _seen_from_outside(use, place, outer) for use in inner)
-            elif place.position == 0 and [y.dtype for y in node.outputs] == [x.dtype] != [INT32]:
+            elif _passes_codes_on(place):
                 yield from self.uses(node.outputs[0], is_moved or type(node.op) is not Identity)
             else:
                 yield None
@@ -147,6 +150,12 @@ def _places_of(x: SDVariable) -> list[Place]:
     return [Place(node, i) for node in x.consumers for i, v in enumerate(node.inputs) if v is x]
 
 
+def _passes_codes_on(place: Place) -> bool:
+    """As a lookup or a reshape does. An int32 that is treated so may as well be an index."""
+    dtype, results = place.value.dtype, [y.dtype for y in place.node.outputs]
+    return place.position == 0 and results == [dtype] and dtype != INT32
+
+
 def _holds(node: Node, op_class: type) -> bool:
     steps = steps_within(node.op, [x.type for x in node.inputs])
     return isinstance(node.op, op_class) or any(isinstance(step.op, op_class) for step in steps)
@@ -157,7 +166,7 @@ def _reading(form: QuantizedInput, codes: Place, is_moved: bool) -> Reading | No
     scale = _factor_after(node, codes.value) if form.scale is None else place_in(node, form.scale)
     if scale is None or (is_moved and scale.value.shape not in ((), (1,))):
         return None
-    if form.packed and place_in(node, 4):
+    if form.packed and place_in(node, _GROUP_INDEX):
         return None  # its blocks are not in order
     if form.block_size and not form.packed and codes.value.dtype == UINT8 and form.scale != 1:
         return None  # a table that is packed into bytes
@@ -173,8 +182,9 @@ def _factor_after(product: Node, codes: SDVariable) -> Place | None:
     while len(y.consumers) == 1 and len(found) < 2:
         (node,) = y.consumers
         if len(node.inputs) == 2 and _is_only(node, Multiply) and is_float(y.dtype):
-            found += _stored_factors(Place(node, int(node.inputs[0] is y)))
-            if node.inputs[node.inputs[0] is y].weight is None and found:
+            factor = Place(node, 1 if node.inputs[0] is y else 0)
+            found += _stored_factors(factor)
+            if factor.value.weight is None and found:
                 break
         elif not _is_only(node, Cast):
             break

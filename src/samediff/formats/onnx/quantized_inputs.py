@@ -7,7 +7,6 @@ from samediff.ops.nn.quantization import QuantizedInput as Codes
 
 _FIRST = Codes(0, 1, 2)
 _SECOND = Codes(3, 4, 5, axis=-1)
-_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
 
 
 def quantized_inputs_of(op_type: str, attributes: Mapping[str, Any]) -> tuple[Codes, ...]:
@@ -21,6 +20,10 @@ def quantized_inputs_of(op_type: str, attributes: Mapping[str, Any]) -> tuple[Co
             return _FIRST, _SECOND._replace(axis=0 if attributes.get("transB") else 1, bias=(6, 1))
         case "QLinearMatMul" | "QLinearAdd" | "QLinearMul":
             return _FIRST._replace(axis=-2), _SECOND
+        case "QLinearLeakyRelu" | "QLinearSigmoid" | "QLinearSoftmax":
+            return (_FIRST,)
+        case "QLinearAveragePool" | "QLinearGlobalAveragePool":
+            return (_FIRST,)
         case "QLinearWhere":
             return Codes(1, 2, 3), Codes(4, 5, 6)
         case "QLinearConcat":  # it may have any number, and nobody joins more
@@ -44,4 +47,4 @@ def quantized_inputs_of(op_type: str, attributes: Mapping[str, Any]) -> tuple[Co
             return (Codes(1, 2, 3, 1, block_size, packed=layout),)
         case "GatherBlockQuantized":
             return (Codes(0, 2, 3, attributes.get("quantize_axis", 1), block_size or 128),)
-    return (_FIRST,) if op_type.removeprefix("QLinear") in _UNARY and op_type[0] == "Q" else ()
+    return ()
