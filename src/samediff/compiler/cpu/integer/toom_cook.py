@@ -43,7 +43,9 @@ def matrices(filtering: Filtering) -> Matrices:
 
     # For each point, the polynomial that vanishes at all the others, and its value there.
     inputs = [
-        functools.reduce(np.convolve, [(-p, q) for p, q in points if (p, q) != point]).tolist()
+        functools.reduce(
+            np.convolve, np.array([(-p, q) for p, q in points if (p, q) != point])
+        ).tolist()
         for point in points
     ]
     values = [int(np.dot(row, at)) for row, at in zip(inputs, powers(len(points)))]
