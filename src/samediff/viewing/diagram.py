@@ -24,7 +24,7 @@ from samediff.ops.control.conditional import ControlFlow
 from samediff.ops.control.loop import While
 from samediff.viewing.arithmetic import Count, MultiplyAdds
 from samediff.viewing.facts import element_count, op_label, trainable_weights
-from samediff.viewing.idioms import Idiom, norms, preparations
+from samediff.viewing.motifs import Motif, norms, preparations
 from samediff.viewing.node_texts import given_name, has_bodies, inner_name, properties, shortened
 from samediff.viewing.repeated_blocks import FEW, Item, Vertex, folded, leaves
 from samediff.viewing.sizes import PlainSizes, readable
@@ -154,41 +154,41 @@ class Diagram:
     def _has_weights(self, node: Node) -> bool:
         return any(self._tensor(x) in self._learned for x in node.inputs)
 
-    def _steps(self, graph: Graph, drawn: list[Node], ends: set[SDVariable]) -> list[Idiom]:
-        """The drawn nodes in order, each by itself or in an idiom."""
+    def _steps(self, graph: Graph, drawn: list[Node], ends: set[SDVariable]) -> list[Motif]:
+        """The drawn nodes in order, each by itself or in a motif."""
         # A preparation reads no other step, and only the end of a norm is read by one.
-        at: dict[Node, Idiom] = {}
+        at: dict[Node, Motif] = {}
         if len(drawn) > FEW and graph is self._graph:
             found = preparations(drawn, lambda node: self._has_weights(node) or has_bodies(node))
-            at = {idiom.nodes[0]: idiom for idiom in found}
-        inside = {node for idiom in at.values() for node in idiom.nodes}
+            at = {motif.nodes[0]: motif for motif in found}
+        inside = {node for motif in at.values() for node in motif.nodes}
         others = {node: None for node in drawn if node not in inside and len(drawn) > FEW}
         for norm in norms(others, lambda x: self._tensor(x) in self._data):
             if all(ends.isdisjoint(node.outputs) for node in norm.nodes[:-1]):
                 at[norm.nodes[-1]] = norm
                 inside.update(norm.nodes)
-        return [at.get(n) or Idiom(op_label(n), [n]) for n in drawn if n in at or n not in inside]
+        return [at.get(n) or Motif(op_label(n), [n]) for n in drawn if n in at or n not in inside]
 
     def _folded(
         self,
         graph: Graph,
-        steps: Sequence[Idiom],
+        steps: Sequence[Motif],
         numbers: Mapping[Node, int],
         outputs: Sequence[tuple[str, SDVariable]] = (),
     ) -> list[int]:
         place = {node: at for at, step in enumerate(steps) for node in step.nodes}
 
-        def vertex(at: int, step: Idiom) -> Vertex:
+        def vertex(at: int, step: Motif) -> Vertex:
             producers = (x.producer for node in step.nodes for x in node.inputs)
             reads = [place[p] for p in producers if p in place and place[p] != at]
             return Vertex(step.title, reads, self._has_weights(step.nodes[0]))
 
-        def box(step: Idiom) -> int:
+        def box(step: Motif) -> int:
             if len(step.nodes) == 1:
                 return numbers[step.nodes[0]]
-            inner = [Idiom(op_label(node), [node]) for node in step.nodes]
+            inner = [Motif(op_label(node), [node]) for node in step.nodes]
             members = [self.boxes[numbers[node]] for node in step.nodes]
-            return self._fold("idiom", step.title, members, self._folded(graph, inner, numbers))
+            return self._fold("motif", step.title, members, self._folded(graph, inner, numbers))
 
         last = [place[y.producer] for _, y in outputs if y.producer in place]
         items = folded(list(itertools.starmap(vertex, enumerate(steps))), last)

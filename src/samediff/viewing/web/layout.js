@@ -22,7 +22,7 @@ function captionOf(box) {
   if (box.kind === "end") return { title: name, time: "", lines: [] };
   if (box.isOpen) return { title: joined(title, whichOf(box)), time, lines: [] };
   if (box.kind === "node") return { title, time, lines: [name] };
-  if (box.kind === "idiom") return { title, time, lines: [name || counted(nodes, "node")] };
+  if (box.kind === "motif") return { title, time, lines: [name || counted(nodes, "node")] };
   const ops = (box.ops ?? []).map(([op, count]) => (count > 1 ? `${count} ${op}` : op));
   const sizes = [counted(nodes, "node"), parameters && `${amount(parameters)} parameters`];
   const lines = [name || whichOf(box), clipped(ops.join(", "), 38), joined(...sizes)];

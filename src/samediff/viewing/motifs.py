@@ -20,12 +20,12 @@ _OTHER = re.compile(r"pow(er)?|square|(real|true_?)?div(ide)?|reciprocal", re.IG
 _LONGEST_NORM, _SHORTEST_PREPARATION = 10, 3
 
 
-class Idiom(NamedTuple):
+class Motif(NamedTuple):
     title: str
     nodes: Sequence[Node]
 
 
-def norms(drawn: Collection[Node], is_data: Callable[[SDVariable], bool]) -> Iterator[Idiom]:
+def norms(drawn: Collection[Node], is_data: Callable[[SDVariable], bool]) -> Iterator[Motif]:
     """Layer and RMS norms that an exporter spelled out, with their scales and biases."""
 
     def data_of(node: Node) -> set[SDVariable]:
@@ -67,10 +67,10 @@ def norms(drawn: Collection[Node], is_data: Callable[[SDVariable], bool]) -> Ite
         if all(r in members or r not in drawn for r in readers) and taken.isdisjoint(members):
             taken.update(members)
             is_centred = any(_is(node, _SUBTRACTION) for node in members)
-            yield Idiom("LayerNorm" if is_centred else "RMSNorm", members)
+            yield Motif("LayerNorm" if is_centred else "RMSNorm", members)
 
 
-def preparations(drawn: Sequence[Node], has_weights: Callable[[Node], bool]) -> Iterator[Idiom]:
+def preparations(drawn: Sequence[Node], has_weights: Callable[[Node], bool]) -> Iterator[Motif]:
     """What is done to inputs before any weight meets them, as to an attention mask."""
     groups: dict[Node, list[Node]] = {}
     is_drawn = set(drawn)
@@ -83,7 +83,7 @@ def preparations(drawn: Sequence[Node], has_weights: Callable[[Node], bool]) -> 
             groups.update((member, group) for other in (*smaller, [node]) for member in other)
     for group in {id(group): group for group in groups.values()}.values():
         if _SHORTEST_PREPARATION <= len(group) < len(drawn) / 2:
-            yield Idiom("Preparation", sorted(group, key=lambda node: node.position))
+            yield Motif("Preparation", sorted(group, key=lambda node: node.position))
 
 
 def _is(node: Node, *kinds: re.Pattern[str]) -> bool:
