@@ -40,7 +40,10 @@ def whole(blocks):
     return np.einsum("ab,aij->aibj", np.eye(len(blocks), dtype=blocks.dtype), blocks)
 
 
-@pytest.mark.parametrize(("name", "backend"), [("recurrent", "reference"), ("loop", "compiled")])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [pytest.param("recurrent", "reference", marks=pytest.mark.slow), ("loop", "compiled")],
+)
 def test_each_derivative_matches_pytorch_here_and_exported(name, backend, tmp_path):
     torch = pytest.importorskip("torch")
     build, formula = MODELS[name]
