@@ -22,7 +22,7 @@ def array_of(tensor: Any) -> Array:
             f"a tensor is on {tensor.device}, but the model runs on the CPU. Use cpu()."
         )
     if tensor.dtype == torch.bfloat16:  # which NumPy lacks
-        return array_of(tensor.detach().view(torch.int16)).view(np.dtype(ml_dtypes.bfloat16))
+        return np.asarray(tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return np.asarray(tensor.numpy(force=True))
 
 
