@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from samediff.graph.evaluation import evaluate_op
-from samediff.graph.graph import nodes_needed_for
+from samediff.graph.graph import Graph, nodes_needed_for
 from samediff.graph.subgraph import SubgraphStep
 from samediff.ops.control.conditional import If
 
-if TYPE_CHECKING:
-    from samediff.facade.samediff import SameDiff
 
+def branches_run(
+    graph: Graph, compute: Callable[[list[str]], Mapping[str, Any]]
+) -> dict[int, bool]:
+    """Whether each branch ran, by the `id` of its subgraph. Those within loops are left out.
 
-def branches_run(graph: SameDiff, feeds: Mapping[str, Any]) -> dict[int, bool]:
-    """Whether each branch ran, by the `id` of its subgraph. Those within loops are left out."""
+    `compute` gives that run's values of the named variables.
+    """
     ran: dict[int, bool] = {}
 
     def enter(op: If, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -31,7 +33,7 @@ def branches_run(graph: SameDiff, feeds: Mapping[str, Any]) -> dict[int, bool]:
 
     nodes = [node for node in nodes_needed_for(graph.outputs) if isinstance(node.op, If)]
     if names := list({x.name: None for node in nodes for x in node.inputs}):
-        values = graph.output(feeds, names)
+        values = compute(names)
         for node in nodes:
             assert isinstance(node.op, If)
             enter(node.op, [values[x.name] for x in node.inputs])

@@ -69,7 +69,8 @@ def _timed(graph: SameDiff, given: Mapping[str, Array]) -> tuple[Run | None, str
     try:
         feeds = {x.name: made_up(x) for x in missing} | dict(given)
         with working("Compiling and timing"):
-            run = Run(feeds, graph.explain(feeds), branches_run(graph, feeds))
+            ran = branches_run(graph, lambda names: graph.output(feeds, names))
+            run = Run(feeds, graph.explain(feeds), ran)
     except (SameDiffError, MemoryError) as error:
         cause = error.reason if isinstance(error, SameDiffError) else "memory ran out."
         note(f"Warning: the page has no times, since the model did not run: {cause}")
