@@ -181,13 +181,90 @@ def test_each_group_of_weights_has_its_own_updater_and_decay(accumulation, backe
     [
         (["maker/*"], "no glob fits 'critic/w'"),
         (["*", "maker/*"], "Put it before"),
-        (["makr/*", "*"], "no trainable weight is named 'makr"),
+        (["makr/*", "*"], "no weight is named 'makr"),
         ([], "dict of them"),
     ],
 )
 def test_groups_that_cannot_be_meant_are_refused(globs, message):
     with pytest.raises(SameDiffError, match=message):
         wgan().trainer(TrainingConfig("maker_loss", dict.fromkeys(globs, Sgd()))).fit_batch(FEEDS)
+
+
+@pytest.mark.parametrize("glob", ["maker/w", "m*w", "*/w"])
+def test_a_weight_keeps_its_updater_when_it_is_renamed(glob):
+    graph = wgan()
+    graph.training_config = TrainingConfig("maker_loss", {glob: Sgd(0.5), "*": Adam(0.01)})
+    graph.fit_batch(FEEDS)
+    w = graph["maker/w"].rename("first[0]")
+    expected = w.value - 0.5 * graph.calculate_gradients(FEEDS, w)["first[0]"]
+    graph.fit_batch(FEEDS)
+    np.testing.assert_allclose(w.value, expected)
+
+
+def test_a_whole_group_may_be_frozen():
+    graph = wgan()
+    graph.training_config = TrainingConfig("maker_loss", {"critic/*": Adam(), "*": Sgd(0.5)})
+    graph.convert_to_constants(["critic/w", "critic/v"])
+    expected = START["maker/b"] - 0.5 * graph.calculate_gradients(FEEDS, "maker/b")["maker/b"]
+    graph.fit_batch(FEEDS)
+    np.testing.assert_allclose(graph["maker/b"].value, expected)
+
+
+def normed_gan(momentum=None):
+    """The critic applies one batch norm three times, and has a gradient penalty."""
+    graph = SameDiff(backend="reference")
+    w, b, cw, cv = (graph.var(name, array) for name, array in START.items())
+    z, real, mix = (graph.placeholder(k, ("n", x.shape[1]), "float64") for k, x in FEEDS.items())
+    stored = graph.constant("critic/mean", np.zeros(5)), graph.constant("critic/var", np.ones(5))
+    fake = z @ w + b
+    between = mix * real + (1 - mix) * fake
+    scores = [
+        graph.math.tanh(graph.nn.batch_norm(x @ cw, *stored, momentum=momentum)) @ cv
+        for x in (real, fake, between)
+    ]
+    (slope,) = graph.grad((scores[2] ** 2).sum(), [between])
+    (scores[1].mean() - scores[0].mean() + (slope * slope).mean()).rename("critic_loss")
+    (-scores[1].mean()).rename("maker_loss")
+    return graph
+
+
+def normed_trainers(graph):
+    return [
+        graph.trainer(TrainingConfig(f"{side}_loss", batch_statistics=True), f"{side}/*")
+        for side in ("critic", "maker")
+    ]
+
+
+def test_trainers_share_a_batch_norm_and_a_gradient_sees_the_batchs_statistics():
+    asked, graph = normed_gan(momentum=0.9), normed_gan()
+    expected = take_turns(normed_trainers(asked))
+    np.testing.assert_allclose(take_turns(normed_trainers(graph)), expected)
+    assert_same_weights(graph, {name: asked[name].value for name in START})
+    for each in (graph, asked):
+        assert {x.name for x in each.variables if x.weight} == {*START, "critic/mean", "critic/var"}
+    np.testing.assert_allclose(graph["critic/mean"].value, asked["critic/mean"].value)
+    np.testing.assert_allclose(
+        *(each.output_single(FEEDS, "critic_loss", training=True) for each in (graph, asked))
+    )
+
+
+def test_trainers_that_track_statistics_go_on_from_a_file(tmp_path):
+    graph, rebuilt = normed_gan(), normed_gan()
+    take_turns(trainers := normed_trainers(graph), rounds=1)
+    loaded, waiting = through_a_file(graph, tmp_path), normed_trainers(rebuilt)
+    rebuilt.resume_from(loaded)
+    expected = take_turns(trainers)
+    np.testing.assert_allclose(take_turns(normed_trainers(loaded)), expected)
+    np.testing.assert_allclose(take_turns(waiting), expected)
+    assert list(loaded.trainers) == ["critic/*", "maker/*"]
+
+
+def test_a_jacobian_is_refused_rather_than_given_the_stored_statistics():
+    graph = normed_gan()
+    jacobian = graph.jacobian("maker_loss", "z")
+    normed_trainers(graph)
+    with pytest.raises(SameDiffError, match="cannot track statistics"):
+        graph.output(FEEDS, jacobian, training=True)
 
 
 def test_a_run_as_in_training_drops_and_differentiates_the_same_elements(backend):
@@ -218,7 +295,13 @@ def test_a_run_as_in_training_gives_batch_norm_what_a_step_would(backend, tmp_pa
         np.testing.assert_allclose(found, standard * [2, 3] + [1, 0], atol=1e-5)
         found = graph.calculate_gradients({"x": x}, "g", training=True)["g"]
         np.testing.assert_allclose(found, standard.sum(0), atol=1e-5)
-    np.testing.assert_allclose(graph.output_single({"x": x}), x * [2, 3] + [1, 0], atol=1e-5)
+    loss = (graph["y"] ** 3).sum()
+    np.testing.assert_allclose(
+        graph.output_single({"x": x}, graph.grad(loss, "x")[0], training=True),
+        graph.calculate_gradients({"x": x}, "x", loss, training=True)["x"],
+        atol=1e-4,
+    )
+    np.testing.assert_allclose(graph.output_single({"x": x}, "y"), x * [2, 3] + [1, 0], atol=1e-5)
 
 
 def test_accumulated_batches_count_by_their_labels_that_are_not_ignored():

@@ -40,10 +40,15 @@ class Runner(Part):
         self.options, self.lock = options, GraphLock()
         self.run_numbers = itertools.count(first_run)
         self.has_prepared = False
-        # Whether a run with `training` gives every batch norm the batch's own statistics.
-        self.batch_statistics = False
+        # The keys of the trainings whose configuration has `batch_statistics`.
+        self.tracking: set[object] = set()
         self.takes_inner_feeds = True
         self.drop_programs()
+
+    @property
+    def batch_statistics(self) -> bool:
+        """Whether a run with `training` gives every batch norm the batch's own statistics."""
+        return bool(self.tracking)
 
     def drop_programs(self) -> None:
         # Unlike `programs`, these may be from before an edit.

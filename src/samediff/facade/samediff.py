@@ -432,8 +432,9 @@ class SameDiff(Nd4jNames, Builder):
 
         This graph must have been built as the checkpoint's was, with the same names.
         """
-        self._trainer.resume_from(checkpoint._trainer)
-        self._trainers.restore_others(*checkpoint._trainers.snapshot())
+        if not isinstance(checkpoint, SameDiff):
+            raise ArgumentError("it takes a graph. Pass samediff.load(path).", "resume_from")
+        self._trainers.resume_from(checkpoint._trainers)
 
     def calc_regularization_score(self) -> float:
         """The sum of the configured penalties, over the trainable weights as they are now."""

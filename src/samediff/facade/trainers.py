@@ -134,7 +134,7 @@ class Trainers(Part, MutableMapping[str, Trainer]):
         raise ArgumentError(f"to add one, call graph.trainer(..., name={name!r}).", "trainers")
 
     def __delitem__(self, name: str) -> None:
-        self[name]._training.drop_programs()
+        self[name]._training.close()
         del self._others[name]
         self._unclaimed.discard(name)
 
@@ -159,9 +159,10 @@ class Trainers(Part, MutableMapping[str, Trainer]):
             raise ArgumentError("it takes a TrainingConfig, and a string as its name.", "trainer")
         given = as_list("*" if match is None else match)
         new = Training(self._graph, self._runner, self._variables(given))
-        new.set_config(config)
         with self._runner.lock.held():
+            new.set_config(config)
             if (saved := self._saved_like(new, name)) is not None:
+                new.close()
                 self._unclaimed.remove(saved)
                 self._others[saved].set_config(config)
                 return self[saved]
@@ -194,8 +195,12 @@ class Trainers(Part, MutableMapping[str, Trainer]):
 
     def _saved_like(self, new: Training, name: str | None) -> str | None:
         """An unclaimed trainer of the same variables, with this name or else the same losses."""
+        from samediff.training.step.batch_statistics import is_statistic
+
         for saved, old in self._others.items():
-            if saved not in self._unclaimed or old.weights != new.weights:
+            # Tracking has since made variables of statistics, which the same globs may now fit.
+            differing = set(old.weights) ^ set(new.weights)
+            if saved not in self._unclaimed or not all(map(is_statistic, differing)):
                 continue
             if saved == name or (name is None and old.default_losses() == new.default_losses()):
                 return saved
@@ -220,8 +225,6 @@ class Trainers(Part, MutableMapping[str, Trainer]):
         for name, chosen, config, state in contents:
             training = self.own if name is None else self._restored(name, chosen or [])
             training.config = config
-            if name is None and config is not None:
-                self._runner.batch_statistics = config.batch_statistics
             if state is not None:
                 training.state = state
 
@@ -240,9 +243,18 @@ class Trainers(Part, MutableMapping[str, Trainer]):
 
     def restore(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         self.own.restore({k: v for k, v in document.items() if k != "trainers"}, arrays)
-        self.restore_others(document, arrays)
+        self._restore_others(document, arrays)
 
-    def restore_others(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    def resume_from(self, checkpoint: Trainers) -> None:
+        from samediff.training.step.batch_statistics import store_statistics
+
+        for name, saved in checkpoint._others.items():
+            if name in self._others:
+                store_statistics(self._others[name].default_losses(), saved.required_config())
+        self.own.resume_from(checkpoint.own)
+        self._restore_others(*checkpoint.snapshot())
+
+    def _restore_others(self, document: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         try:
             for i, entry in enumerate(document.get("trainers", ())):
                 prefix = f"trainers/{i}/"

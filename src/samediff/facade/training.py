@@ -43,7 +43,16 @@ class Training(Part):
         super().__init__(graph)
         self._runner, self.chosen = runner, chosen
         self._key = object()  # among the programs, which must not lead back to the runner
-        self.config: TrainingConfig | None = None
+        self._config: TrainingConfig | None = None
+
+    @property
+    def config(self) -> TrainingConfig | None:
+        return self._config
+
+    @config.setter
+    def config(self, config: TrainingConfig | None) -> None:
+        self._config, tracking = config, self._runner.tracking
+        (tracking.add if config and config.batch_statistics else tracking.discard)(self._key)
 
     @property
     def weights(self) -> list[SDVariable]:
@@ -56,6 +65,11 @@ class Training(Part):
 
     def drop_programs(self) -> None:
         self._runner.programs.steppers.pop(self._key, None)
+
+    def close(self) -> None:
+        """Take back all that the runner holds of it."""
+        self.drop_programs()
+        self._runner.tracking.discard(self._key)
 
     def set_config(self, config: TrainingConfig | None) -> None:
         from samediff.training.config import TrainingConfig
@@ -71,8 +85,6 @@ class Training(Part):
         for stepper in self._steppers.values():
             stepper.config = config or stepper.config
         self.config = config
-        if self.chosen is None:
-            self._runner.batch_statistics = config is not None and config.batch_statistics
 
     @cached_property
     def state(self) -> TrainingState:
@@ -99,6 +111,10 @@ class Training(Part):
             fields = ("loss", "feature_mapping", "label_mapping")
             config = config.replace(**{key: renamed(getattr(config, key)) for key in fields})
         yield
+        if config is not None and isinstance(config.updater, Mapping) and variable.weight:
+            stored = [x.name for x in graph.variables if x.weight]
+            config = config.replace(updater=config.groups_after_rename(stored, before, name))
+            self.drop_programs()
         self.config = config
         if self.has_state:
             self.state.follow_rename(before, name)

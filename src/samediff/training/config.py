@@ -14,7 +14,7 @@ from samediff.training.settings import decoded
 from samediff.training.updaters.optimizers import Adam, Updater
 from samediff.training.updaters.regularization import Regularization
 from samediff.training.updaters.schedules import Scheduled, WithSchedules
-from samediff.transforms.globs import matching
+from samediff.transforms.globs import fits, matching
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,10 @@ class TrainingConfig(WithSchedules):
     feature_mapping, label_mapping: the placeholders that the items of a tuple batch are fed to.
     """
 
-    _plumbing = (*WithSchedules._plumbing, "losses", "regularizers", "updaters", "groups_of")
+    _plumbing = (
+        *WithSchedules._plumbing,
+        *("losses", "regularizers", "updaters", "groups_of", "groups_after_rename"),
+    )
 
     loss: Reference | Sequence[Reference] | None = None
     updater: Updater | Mapping[str, Updater] = field(default_factory=Adam)
@@ -99,10 +102,10 @@ class TrainingConfig(WithSchedules):
         return tuple(self._groups.values())
 
     def groups_of(self, names: Sequence[str], trained: Sequence[str]) -> dict[str, int]:
-        """Which of `updaters` each of `trained` gets. Those are among the variables' `names`."""
+        """Which of `updaters` each of `trained` gets. `names` has the frozen weights too."""
         found: dict[str, int] = {}
         for group, glob in enumerate(self._groups):
-            fitting = matching({name: [name] for name in names}, glob, "trainable weight")
+            fitting = matching({name: [name] for name in names}, glob, "weight")
             if glob != "*" and found.keys() >= set(fitting):
                 raise ArgumentError(
                     f"earlier globs take every weight that fits {glob!r}. Put it before them.",
@@ -116,6 +119,19 @@ class TrainingConfig(WithSchedules):
                 "updater",
             )
         return found
+
+    def groups_after_rename(self, names: Sequence[str], old: str, new: str) -> dict[str, Updater]:
+        """Globs that give each weight the updater that it had. `names` are those of afterwards."""
+        groups = dict(self._groups)
+        before, after = (next((x for x in groups if fits(name, x)), None) for name in (old, new))
+        if before is None or before == after:
+            return groups
+        groups = {new: groups[before]} | {glob: x for glob, x in groups.items() if glob != new}
+        if before != "*" and not any(
+            next((glob for glob in groups if fits(name, glob)), None) == before for name in names
+        ):
+            del groups[before]
+        return groups
 
     @property
     def form(self) -> tuple[Any, ...]:

@@ -9,6 +9,11 @@ from samediff.core.errors import ArgumentError, UnknownNameError
 T = TypeVar("T")
 
 
+def fits(name: str, glob: str) -> bool:
+    """A name fits itself, whatever brackets it has."""
+    return name == glob or fnmatch.fnmatchcase(name, glob)
+
+
 def matching(
     names: Mapping[T, Sequence[str]], match: str | Iterable[str] | None, kind: str
 ) -> list[T]:
@@ -19,11 +24,7 @@ def matching(
     for pattern in [match] if isinstance(match, str) or not isinstance(match, Iterable) else match:
         if not isinstance(pattern, str):
             raise ArgumentError(f"match takes globs, such as 'encoder.*', not {pattern!r}.")
-        fitting = {
-            thing
-            for thing, own in names.items()
-            if pattern in own or any(fnmatch.fnmatchcase(name, pattern) for name in own)
-        }
+        fitting = {thing for thing, own in names.items() if any(fits(x, pattern) for x in own)}
         if not fitting:
             known = dict.fromkeys(name for own in names.values() for name in own)
             raise UnknownNameError.among(kind, pattern, known)

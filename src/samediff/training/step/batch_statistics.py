@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from samediff.core.errors import ArgumentError, NotKnownYetError, UnsupportedError
@@ -10,6 +11,7 @@ from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
+from samediff.graph.reverse import Gradient, backpropagate, or_zeros
 from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import Node, SDVariable, VariableType, Weight
 from samediff.ops.nn.normalization import BatchNorm, TrackingBatchNorm
@@ -35,7 +37,8 @@ class _Norm(NamedTuple):
 def store_statistics(losses: Sequence[SDVariable], config: TrainingConfig) -> None:
     """Make each statistic that training will move a variable that serves nothing else.
 
-    A frozen one is parted from any trained weight that it was merged with.
+    A frozen one is parted from any trained weight that it was merged with. Those of a layer that
+    is also applied outside the loss stay shared, as do those that its gradients read.
     """
     norms = _norms(losses, config)
     if config.batch_statistics and not norms:
@@ -49,7 +52,12 @@ def store_statistics(losses: Sequence[SDVariable], config: TrainingConfig) -> No
         given = x = node.inputs[position]
         while x.producer is not None and type(x.producer.op) is Identity:
             x = x.producer.inputs[0]
-        readers = {(n, i) for n in x.consumers for i, read in enumerate(n.inputs) if read is x}
+        readers = {
+            (reader, i)
+            for reader, i in _reads_of(x)
+            if reader not in x.graph.gradient_nodes
+            and (reader in norms or not _is_same_layer(reader, node))
+        }
         if (node, position) in frozen:
             is_weight = any(type(n.op) is not Identity for n, _ in readers - frozen)
             if is_weight and x.variable_type is VariableType.VARIABLE:
@@ -59,12 +67,28 @@ def store_statistics(losses: Sequence[SDVariable], config: TrainingConfig) -> No
                 f"batch norm {node.name!r} cannot track {given.name!r}, which stores no value. "
                 "Make its mean and variance with constant() or var()."
             )
-        elif (
-            not readers <= uses
-        ):  # an exporter has merged it with another that happened to be equal
+        elif not readers <= uses:  # an exporter has merged it with another that was equal
             _store_apart(node, position, x, VariableType.VARIABLE)
         elif x.variable_type is VariableType.CONSTANT:
             node.graph.convert_to_variables(x)
+
+
+def is_statistic(x: SDVariable) -> bool:
+    """Whether it is the mean or the variance of a batch norm."""
+    norms = ((_norm(reader, batch_statistics=False), i) for reader, i in _reads_of(x))
+    return any(norm is not None and i in norm.positions for norm, i in norms)
+
+
+def _reads_of(x: SDVariable) -> list[tuple[Node, int]]:
+    return [(node, i) for node in x.consumers for i, read in enumerate(node.inputs) if read is x]
+
+
+def _is_same_layer(other: Node, node: Node) -> bool:
+    def stored(inputs: Sequence[SDVariable]) -> list[SDVariable]:
+        return [x for x in inputs[1:] if x.weight is not None]
+
+    is_norm = _norm(other, batch_statistics=False) is not None
+    return is_norm and stored(other.inputs) == stored(node.inputs)
 
 
 def _store_apart(node: Node, position: int, x: SDVariable, origin: VariableType) -> None:
@@ -96,6 +120,8 @@ class TrainingCopy:
                 self.statistics.update(inputs[i] for i in norm.positions)
             if norm is not None and norm.is_tracked:
                 results = self._tracking(norm, inputs, node.name)
+            elif config.batch_statistics and (norm := _norm_differentiated_by(node)):
+                results = self._in_training(node.op, norm, inputs)
             else:
                 names = [y.name for y in node.outputs]
                 results = self.graph.add_node(
@@ -107,9 +133,7 @@ class TrainingCopy:
         def apply(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
             if step is not norm.step:
                 return self.graph.add_node(step.op, xs).outputs
-            op, stored = step.op, xs[1:3]
-            if isinstance(op, BatchNorm):
-                op = TrackingBatchNorm(axes=op.axes, epsilon=op.epsilon, momentum=self._momentum)
+            op, stored = self._tracker(step.op), xs[1:3]
             # A layer that is applied twice moves its statistics twice.
             xs[1:3] = [self.new_statistics.get(x, x) for x in stored]
             names = [self.graph.unused_name(f"{name}:{i}") for i in range(3)]
@@ -119,29 +143,67 @@ class TrainingCopy:
 
         return norm.body.replay(inputs, apply)
 
+    def _tracker(self, op: DynamicCustomOp) -> DynamicCustomOp:
+        if not isinstance(op, BatchNorm):
+            return op
+        return TrackingBatchNorm(axes=op.axes, epsilon=op.epsilon, momentum=self._momentum)
+
+    def _in_training(
+        self, op: DynamicCustomOp, norm: _Norm, inputs: Sequence[SDVariable]
+    ) -> Sequence[SDVariable]:
+        """The norm, or a `Gradient` of it of any order, with the batch's own statistics."""
+
+        def apply(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
+            return self.graph.add_node(self._tracker(step.op), xs).outputs[: step.output_count]
+
+        if not isinstance(op, Gradient):
+            return norm.body.replay(inputs, apply)
+        xs = [Identity()(x) if is_wanted else x for x, is_wanted in zip(inputs, op.wanted)]
+        ys = compress(self._in_training(op.op, norm, xs), op.seeded)
+        wrt = list(compress(xs, op.wanted))
+        return list(map(or_zeros, backpropagate(zip(ys, inputs[len(xs) :]), wrt, given=xs), wrt))
+
 
 def _norms(outputs: Sequence[SDVariable], config: TrainingConfig) -> dict[Node, _Norm]:
-    def is_tracked(step: SubgraphStep, source: object) -> bool:
-        is_asked = isinstance(step.op, TrackingBatchNorm) and source is None
-        return isinstance(step.op, BatchNorm | TrackingBatchNorm) and (
-            is_asked or config.batch_statistics
-        )
-
     found = {}
     for node in nodes_needed_for(outputs):
-        if body := _body(node):
-            for step in body.steps:
-                is_norm = isinstance(step.op, BatchNorm | TrackingBatchNorm)
-                if is_norm and max(step.inputs[1:3]) < body.input_count:
-                    found[node] = _Norm(body, step, is_tracked(step, node.source))
-        if node not in found and _holds_layers(node.op):
-            within = steps_within(node.op, [x.type for x in node.inputs])
-            if any(is_tracked(x.step, x.step.source) for x in within):
+        if norm := _norm(node, config.batch_statistics):
+            found[node] = norm
+        elif _holds_layers(node.op):
+            within = (x.step for x in steps_within(node.op, [x.type for x in node.inputs]))
+            if any(_is_tracked(x.op, x.source, config.batch_statistics) for x in within):
                 raise UnsupportedError(
                     f"a batch norm inside the branch, loop or composite {node.name!r} cannot "
                     "track statistics. Move it outside, or leave them frozen."
                 )
     return found
+
+
+def _norm(node: Node, batch_statistics: bool) -> _Norm | None:
+    if body := _body(node):
+        for step in reversed(body.steps):
+            is_norm = isinstance(step.op, BatchNorm | TrackingBatchNorm)
+            if is_norm and max(step.inputs[1:3]) < body.input_count:
+                return _Norm(body, step, _is_tracked(step.op, node.source, batch_statistics))
+    return None
+
+
+def _norm_differentiated_by(node: Node) -> _Norm | None:
+    op, inputs = node.op, node.inputs
+    if not isinstance(op, Gradient):
+        return None
+    while isinstance(op, Gradient):
+        op, inputs = op.op, inputs[: len(op.wanted)]
+    forward = (n for n in inputs[0].consumers if n.inputs == inputs and n.op == op)
+    return next((_norm(n, batch_statistics=True) for n in forward), None)
+
+
+def _is_tracked(op: DynamicCustomOp, source: object, batch_statistics: bool) -> bool:
+    if isinstance(op, TrackingBatchNorm):
+        return batch_statistics or source is None
+    while isinstance(op, Gradient):
+        op = op.op
+    return batch_statistics and isinstance(op, BatchNorm)
 
 
 def _holds_layers(op: DynamicCustomOp) -> bool:

@@ -30,7 +30,6 @@ from samediff.training.step.loss_formula import LossFormulas
 from samediff.training.updaters.clipping import clipping_factors
 from samediff.training.updaters.schedules import value_at
 from samediff.transforms.reach import describe_unreached, reached_weights
-from samediff.transforms.weights import trainable
 
 Group: TypeAlias = dict[SDVariable, SDVariable]
 Gradients: TypeAlias = dict[SDVariable, WeightGradient]
@@ -74,9 +73,8 @@ class Programs:
             x for own, x in copies.items() if own in trained and x not in self.statistics
         )
         self.formulas = LossFormulas(self.losses, config.loss_is_sum)
-        groups = config.groups_of(
-            [x.name for x in trainable(losses[0].graph)], [w.name for w in self.gradients]
-        )
+        stored = [x.name for x in losses[0].graph.variables if x.weight]
+        groups = config.groups_of(stored, [w.name for w in self.gradients])
         self.slots = {
             w: state.slots_for(w.weight, config.updaters[groups[w.name]])
             for w in self.gradients
