@@ -77,6 +77,10 @@ SPELLED = """
     turned = Transpose<perm=[0,2,1,3]>(heads)
     y = Reshape(turned, join)
 """
+SWITCH = """
+    is_long = Greater(count, limit)
+    long_or_short = Where(is_long, other_sin, sin)
+    y, KEYS"""
 RETURN = "KEYS = Identity(keys) VALUES = Identity(values)"
 TRIM = "KEYS = Slice(keys, last5, end, axis2) VALUES = Slice(values, last5, end, axis2)"
 ROUND = """
@@ -100,6 +104,9 @@ BODIES = {
         *(BRANCH.format(WHOLE.format(x).replace("logits", "l")) for x in (APPEND, FRESH))
     ),
     "fused": PROJECT + FUSED.replace("MORE", "") + HEAD,
+    "switching": PROJECT
+    + FUSED.replace("MORE", "").replace(" sin)", " long_or_short)").replace("y, KEYS", SWITCH)
+    + HEAD,
     "sliding": PROJECT
     + FUSED.replace("MORE", ", local_window_size=5, sliding_window_cache=1")
     + HEAD,
@@ -112,10 +119,10 @@ def stored():
     shapes |= {"head": (8, TOKENS), "places": (CONTEXT, 32), "angles": (CONTEXT, 8)}
     floats = {name: random.normal(0, 0.6, shape) for name, shape in shapes.items()}
     floats |= {"cos": np.cos(floats["angles"]), "sin": np.sin(floats.pop("angles"))}
-    floats |= {"scale": 0.25, "nothing": 0, "never": -np.inf}
+    floats |= {"other_sin": -floats["sin"], "scale": 0.25, "nothing": 0, "never": -np.inf}
     whole = {"zero": 0, "one": 1, "axis1": [1], "axis2": [2], "four": [4], "around": [1, 3]}
     whole |= {"split": [0, 0, -1, 16], "join": [0, 0, 64], "twice": [1, 1, 2, 1, 1]}
-    whole |= {"last5": [-5], "end": [2**62]}
+    whole |= {"last5": [-5], "end": [2**62], "limit": 300}
     return {k: np.array(x, "f4") for k, x in floats.items()} | {
         k: np.int64(x) for k, x in whole.items()
     }

@@ -60,6 +60,14 @@ def test_a_long_prompt_goes_in_pieces_and_the_cache_grows(model):
     assert exactly(other, IDS[:2], 270) == decoders.greedy("spelled", IDS[:2], 270)
 
 
+def test_a_text_that_passes_longropes_limit_is_read_again(tmp_path):
+    model = samediff.LanguageModel(decoders.write(tmp_path, "switching"))
+    # Across the limit, beyond it at once, back to another long text, and back to a short one.
+    for ids in (IDS[:298], IDS[1:500], IDS[1:100] + IDS[:300], IDS[1:50]):
+        tokens = exactly(model, ids, 5)
+        assert tokens == [decoders.greedy("switching", ids + tokens[:i], 1)[0] for i in range(5)]
+
+
 def test_a_conversation_computes_only_what_is_new(model, monkeypatch):
     answer, counts, advance = exactly(model, IDS[:40], 4), [], model._decoder._advance
     monkeypatch.setattr(

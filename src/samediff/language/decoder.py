@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from samediff.core.dtypes import INT64, Array
 from samediff.facade.samediff import SameDiff
 from samediff.graph.task import Task
 from samediff.language.signature import Signature
-from samediff.language.step import Step, step_of, stored_type
+from samediff.language.step import Step, length_limits, step_of, stored_type
 
 # A longer prompt goes in pieces, so that a run's memory stays small beside the cache.
 _MOST_AT_ONCE = 256
@@ -28,6 +29,8 @@ class Cache:
         self.ids: list[int] = []
         self.states, self.edition = states, edition
         self.capacity = 0
+        # The greatest of the graph's length limits that the text had passed when these were made.
+        self.passed = 0
         # Whether it still has what it had after fewer ids.
         self.can_rewind = True
 
@@ -55,10 +58,10 @@ class Decoder:
         try:
             cache = self._idle.pop()
         except IndexError:
-            return self._empty(edition)
+            return Cache(self._no_states(), edition)
         same = [*map(operator.eq, cache.ids, ids[:-1]), False].index(False)
         if cache.edition != edition or not (cache.can_rewind or same == len(cache.ids)):
-            return self._empty(edition)
+            return Cache(self._no_states(), edition)
         # A merged decoder's branch for a past takes one token at a time, so the other is quicker.
         starts_anew = self._signature.cache_switch and cache.can_rewind and same < len(ids) - 1
         del cache.ids[0 if starts_anew else same :]
@@ -71,6 +74,9 @@ class Decoder:
     def logits(self, cache: Cache, ids: Sequence[int]) -> Array:
         """Those of the token after `ids`, which begin with the ids of `cache`."""
         signature = self._signature
+        passed = max((limit for limit in self._limits() if limit < len(ids)), default=0)
+        if passed != cache.passed:
+            cache.states, cache.ids, cache.capacity, cache.passed = self._no_states(), [], 0, passed
         while True:
             past = len(cache.ids)
             program = self._program(past > 0 or not signature.cache_switch)
@@ -78,16 +84,19 @@ class Decoder:
             if signature.states and (declared == 1 or (signature.cache_switch and past)):
                 count = 1
             elif signature.states and not signature.cache_switch:
-                count //= -(-count // _MOST_AT_ONCE)
+                count = max(count // -(-count // _MOST_AT_ONCE), passed + 1 - past)
             if len(ids) > cache.capacity:
                 self._grow(cache, program, len(ids) + max(len(ids) // 4, _SPARE_ROWS))
             logits = self._advance(cache, program, ids[past : past + count])
             if past + count == len(ids):
                 return logits
 
-    def _empty(self, edition: Hashable) -> Cache:
-        graph, states = self._graph, self._signature.states
-        return Cache([x.empty(1).astype(stored_type(graph, x)) for x in states], edition)
+    def _no_states(self) -> list[Array]:
+        return [x.empty(1).astype(stored_type(self._graph, x)) for x in self._signature.states]
+
+    def _limits(self) -> list[int]:
+        find = functools.partial(length_limits, self._graph, self._signature)
+        return self._graph._runner.programs.program("length limits", find)
 
     def _program(self, has_past: bool) -> _Program:
         runner = self._graph._runner

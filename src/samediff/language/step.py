@@ -24,6 +24,7 @@ from samediff.transforms.copying import copy_into
 # The ops of a head that treat each position by itself, besides the elementwise primitives.
 _PRODUCTS = ("MatMul", "MatMulNBits", "MatMulInteger")
 _ELEMENTWISE = ("Cast", "Div")
+_COMPARISONS = ("Greater", "GreaterOrEqual")
 
 
 class Step(NamedTuple):
@@ -54,6 +55,21 @@ def stored_type(graph: Graph, state: State) -> DataType:
     readers = graph[state.past].consumers
     kinds = {node.outputs[0].dtype if _name(node) == "Cast" else state.dtype for node in readers}
     return kind if len(kinds) == 1 and is_half(kind := kinds.pop()) else state.dtype
+
+
+def length_limits(graph: Graph, signature: Signature) -> list[int]:
+    """The lengths beyond which the graph treats every token otherwise, as LongRoPE does.
+
+    It compares the whole text's length, or its last position, with each of them.
+    """
+    counters = {graph[name] for name in (signature.mask, signature.positions) if name}
+    limits = set()
+    for node in graph.nodes:
+        if _name(node) in _COMPARISONS and node.outputs[0].shape in ((), (1,)):
+            length, limit = node.inputs[0], node.inputs[1].tensor_type.constant
+            if limit is not None and counters.intersection(sources_of([length])):
+                limits.add(int(limit.item()))
+    return sorted(limit for limit in limits if limit > 1)
 
 
 def _step(graph: Graph, signature: Signature, has_past: bool, appended: Sequence[bool]) -> Step:
