@@ -1,6 +1,7 @@
 """`LanguageModel.fit`, and the folders that keep what it has learned."""
 
 import json
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import samediff as sd
 from samediff.language.tuning import loss
 from samediff.language.tuning.modules import pytorch_modules
+from samediff.training.adapters.peft import Share, load_adapters, save_adapters
 
 FACTS = {"a?": "17", "b?": "42", "c?": "9"}
 START = 1
@@ -38,6 +40,7 @@ def turn(role, text):
         ({"text": "a</s>"}, [*ids_of("a</s>"), END], range(1, 6)),
         ([5, 9, 7], [5, 9, 7], [1, 2]),
         ({"prompt": "ab", "completion": " c"}, [*ids_of("ab c"), END], [2, 3, 4]),
+        ({"text": "x", "prompt": "ab", "completion": "c"}, [*ids_of("abc"), END], [2, 3]),
         (chat("<s>", "xy"), turn("u", "<s>") + turn("a", "xy"), [8, 9, 10]),
         (
             {"messages": chat("a", "b") + chat("c", "d")},
@@ -199,6 +202,30 @@ def test_adapters_are_written_and_read_as_peft_has_them(bits, tmp_path):
 
 def test_a_joined_projection_is_three_modules_in_pytorch():
     config = {"session_options": {}, "type": "llama", "num_key_value_heads": 3, "head_size": 64}
-    assert pytorch_modules(config, "model.layers.0.attn.qkv_proj", 960) == {
-        f"model.layers.0.self_attn.{part}_proj": n for part, n in zip("qkv", (576, 192, 192))
-    }
+    assert pytorch_modules(config, "model.layers.0.attn.qkv_proj", 960) == [
+        Share(f"model.layers.0.self_attn.{part}_proj", n) for part, n in zip("qkv", (576, 192, 192))
+    ]
+
+
+def test_two_layers_of_phi3_are_one_module_in_pytorch(tmp_path):
+    def halves():
+        graph = sd.SameDiff()
+        x = graph.placeholder("x", (None, 3))
+        gate, up = (
+            graph.var(f"mlp.{name}_proj.weight", np.zeros((3, 4))) for name in ("gate", "up")
+        )
+        graph.outputs = [(x.cast_to("f8") @ w).rename(name) for w, name in zip((gate, up), "gu")]
+        return graph
+
+    graph, again, rng = halves(), halves(), np.random.default_rng(0)
+    for factor in graph.add_lora(rank=2, alpha=6):
+        factor.value = rng.normal(size=factor.shape)
+    modules = partial(pytorch_modules, {"session_options": {}, "type": "phi3"})
+    save_adapters(graph, tmp_path, modules)
+    load_adapters(again, tmp_path, modules)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    a, b = (tensors[f"base_model.model.mlp.gate_up_proj.lora_{side}.weight"] for side in "AB")
+    for each in (graph, again):
+        found = np.hstack([*each.output({"x": np.eye(3, dtype="f4")}).values()])
+        np.testing.assert_allclose(found, (b @ a).T * config["lora_alpha"] / config["r"], 1e-5)

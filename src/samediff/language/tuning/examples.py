@@ -61,14 +61,14 @@ class Encoder:
         match example:
             case Encoded():
                 return [example]
-            case str(text) | {"text": str(text)}:
-                return [Encoded.of(self._ended(self._ids(text)))]
+            case {"messages": [*messages]}:
+                return self._chat(messages)
             case {"prompt": str(prompt), "completion": str(completion)}:
                 return [self._completion(prompt, completion)]
             case {"prompt": [*prompt], "completion": [*completion]}:
                 return self._chat([*prompt, *completion], first=len(prompt))
-            case {"messages": [*messages]}:
-                return self._chat(messages)
+            case str(text) | {"text": str(text)}:
+                return [Encoded.of(self._ended(self._ids(text)))]
             case [Mapping(), *_]:
                 return self._chat(example)
             case [*_] | np.ndarray(ndim=1) if all(isinstance(i, Integral) for i in example):

@@ -8,11 +8,10 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samediff.core.dtypes import Array
 from samediff.core.errors import (
     ArgumentError,
     FileError,
@@ -26,22 +25,32 @@ from samediff.graph.variable import SDVariable
 from samediff.training.adapters.editing import Factors, attach
 from samediff.training.adapters.layers import Layer, layers_in
 
-# From a layer's name and its number of outputs, PyTorch's modules in it and the outputs of each.
-Modules: TypeAlias = Callable[[str, int], Mapping[str, int]]
+
+class Share(NamedTuple):
+    """So many `outputs` of a PyTorch module, which may have others `before` and `after` them."""
+
+    module: str
+    outputs: int
+    before: int = 0
+    after: int = 0
+
+
+# From a layer's name and its number of outputs, the shares of modules that it consists of.
+Modules: TypeAlias = Callable[[str, int], Sequence[Share]]
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-def one_module(name: str, outputs: int) -> dict[str, int]:
-    return {name: outputs}
+def one_module(name: str, outputs: int) -> list[Share]:
+    return [Share(name, outputs)]
 
 
 def save_adapters(
     graph: Graph, path: str | os.PathLike[str], modules: Modules = one_module, **settings: Any
 ) -> None:
-    tensors, ranks, common = {}, {}, None
+    parts, kernels = dict[str, list[Factors]](), {}
     for layer in layers_in(graph):
         if layer.adapter is None:
             continue
@@ -52,19 +61,21 @@ def save_adapters(
             )
         a, b = (x.value for x in layer.adapter.inputs[-2:])
         up, down = (a, b) if layer.has_outputs_first else (b.T, a.T)
-        scale = layer.adapter.op.scale  # type: ignore[attr-defined]
-        common, start = common or scale or 1.0, 0
-        if layer.kernel:
-            down = down.reshape(len(down), -1, *layer.kernel)
-            up = up.reshape(*up.shape, *[1] * len(layer.kernel))
-        for module, count in modules(name, len(up)).items():
-            parts = {"A": down, "B": up[start : start + count] * (scale / common)}
-            for side, x in parts.items():
-                key = f"base_model.model.{module}.lora_{side}.weight"
-                tensors[key] = np.ascontiguousarray(x)
-            ranks[module], start = len(down), start + count
-    if common is None:
+        scale, start = layer.adapter.op.scale, 0  # type: ignore[attr-defined]
+        for module, count, before, after in modules(name, len(up)):
+            rows = np.pad(up[start : start + count], [(before, after), (0, 0)])
+            parts.setdefault(module, []).append(Factors(rows, down, scale))
+            kernels[module], start = layer.kernel, start + count
+    if not parts:
         raise ArgumentError("the graph has no adapters. Call add_lora, and train them.")
+    tensors, ranks, common = {}, {}, next(iter(parts.values()))[0].scale or 1.0
+    for module, (up, down, scale) in zip(parts, map(_joined, parts.values())):
+        if kernel := kernels[module]:
+            down = down.reshape(len(down), -1, *kernel)
+            up = up.reshape(*up.shape, *[1] * len(kernel))
+        for side, x in {"A": down, "B": up * (scale / common)}.items():
+            tensors[f"base_model.model.{module}.lora_{side}.weight"] = np.ascontiguousarray(x)
+        ranks[module] = len(down)
     rank = next(iter(ranks.values()))
     others = {module: own for module, own in ranks.items() if own != rank}
     config = {"peft_type": "LORA", **settings, "r": rank, "lora_alpha": common * rank}
@@ -80,19 +91,22 @@ def load_adapters(
     graph: Graph, path: str | os.PathLike[str], modules: Modules = one_module
 ) -> list[SDVariable]:
     pairs, factors = _read(Path(os.path.expanduser(path))), {}
+    unused = set(pairs)
     for layer in layers_in(graph):
         outputs, inputs = layer.shape if layer.has_outputs_first else layer.shape[::-1]
         name, start, parts = _module_name(layer), 0, []
-        for module, count in modules(name, outputs).items() if name else ():
+        for module, count, before, after in modules(name, outputs) if name else ():
             if (key := _key_for(module, pairs)) is not None:
-                up, down, scale = pairs.pop(key)
-                if (len(up), down.shape[1]) != (count, inputs) or up.shape[1] != len(down):
+                (up, down, scale), shape = pairs[key], [before + count + after, inputs]
+                unused.discard(key)
+                if [len(up), down.shape[1]] != shape or up.shape[1] != len(down):
                     raise ShapeError(
                         f"its {key!r} is {list(up.shape)} @ {list(down.shape)}, but the layer is "
-                        f"{[count, inputs]}. It was made for another model.",
+                        f"{shape}. It was made for another model.",
                         str(path),
                     )
-                parts.append((np.pad(up, [(start, outputs - start - count), (0, 0)]), down, scale))
+                rows = np.pad(up[before:][:count], [(start, outputs - start - count), (0, 0)])
+                parts.append(Factors(rows, down, scale))
             start += count
         if parts and layer.adapter:
             raise ArgumentError(f"{name!r} has an adapter already. Load the model again first.")
@@ -100,15 +114,15 @@ def load_adapters(
             up, down, scale = _joined(parts)
             a, b = (up, down) if layer.has_outputs_first else (down.T, up.T)
             factors[layer] = Factors(a, b, scale)
-    if pairs:
-        reason = f"the graph has no layer for {some_quoted(pairs)}. It was made for another model."
-        raise FileError(reason, str(path))
+    if unused:
+        reason = f"the graph has no layer for {some_quoted(sorted(unused))}."
+        raise FileError(f"{reason} It was made for another model.", str(path))
     return attach(graph, factors)
 
 
-def _joined(parts: Sequence[tuple[Array, Array, float]]) -> Factors:
-    """One adapter for the modules that an exporter made one layer of."""
-    _, down, common = parts[0]
+def _joined(parts: Sequence[Factors]) -> Factors:
+    """One adapter that adds what all of these add."""
+    down, common = parts[0].b, next((part.scale for part in parts if part.scale), 0)
     ups = [up * (scale / common if scale != common else 1) for up, _, scale in parts]
     if all(np.array_equal(down, other) for _, other, _ in parts):
         return Factors(np.sum(ups, 0), down, common)
