@@ -73,6 +73,13 @@ def test_a_text_ends_before_a_stop_string(model, says, stops, expected):
     assert "".join(model.stream("x", stop_strings=stops)) == expected
 
 
+def test_a_control_token_can_be_a_stop_string(model, monkeypatch):
+    answer = iter([*b"ab", TURN, *b"cd", END])
+    rows = np.eye(decoders.TOKENS, dtype="f4")
+    monkeypatch.setattr("samediff.language.decoder.Decoder.logits", lambda *_: rows[next(answer)])
+    assert model.generate("x", stop_strings="<turn>") == "ab"
+
+
 def test_end_tokens_can_be_replaced_and_put_off(model, says):
     says("abc")
     assert model.generate("x", eos_token_id=ord("c")) == "ab"
@@ -163,6 +170,31 @@ def test_only_a_name_that_says_so_goes_to_the_hub(folder, monkeypatch):
     assert not asked
     assert package.LanguageModel("hf://owner/name").encode("a") == [ord("a")]
     assert [pattern for pattern in asked if ".onnx" in pattern] == ["onnx/model.onnx*"]
+
+
+def test_the_tokenizer_and_the_settings_are_found_around_a_folder_named_onnx(folder, monkeypatch):
+    inner = decoders.write(folder / "onnx")
+    (inner / "tokenizer.json").unlink()
+    monkeypatch.chdir(inner)
+    assert package.LanguageModel("model.onnx").encode("a") == [ord("a")]
+    for name in ("tokenizer.json", "config.json"):
+        (folder / name).unlink()
+    assert package.LanguageModel(inner).context_length == decoders.CONTEXT
+
+
+@pytest.mark.parametrize("left", ["model.onnx", "chat_template.jinja"])
+def test_a_model_is_not_saved_where_anothers_files_would_be_read(samediff, folder, tmp_path, left):
+    (folder / "model.onnx").rename(folder / "model_q4.onnx")
+    model, out = package.LanguageModel(folder), tmp_path / "tuned"
+    for _ in range(2):
+        model.save(out)
+    (out / left).write_text("an earlier run's")
+    with pytest.raises(FileError, match=f"{left}' of another model"):
+        model.save(out)
+    (data := tmp_path / "data.txt").write_text("some text")
+    printed = samediff("finetune", folder, data, "-o", out, status=1).err
+    assert "another model" in printed
+    assert "Training" not in printed
 
 
 def pipe(monkeypatch, content):

@@ -15,7 +15,11 @@ from samediff.core.errors import ArgumentError, FileError, UnsupportedError, som
 
 _HUB = "hf://"
 # Where a folder has several graphs, the first of these.
-_GRAPH_NAMES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
+USUAL_GRAPHS = tuple(
+    f"{folder}{name}.onnx"
+    for name in ("model", "decoder_model_merged", "decoder_model")
+    for folder in ("", "onnx/")
+)
 _SUFFIXES = (".onnx", ".samediff")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 
@@ -47,8 +51,10 @@ class ModelFolder:
             found = [*path.glob("*"), *path.glob("onnx/*")]
             path /= _graph_among([file.relative_to(path).as_posix() for file in found], name)
         root = path.parent
-        if root.name == "onnx" and not (root / "tokenizer.json").exists():
-            root = root.parent
+        if root.absolute().name == "onnx" and not (root / "tokenizer.json").exists():
+            above = root.parent if root.name else root.absolute().parent
+            if (above / "tokenizer.json").exists() or not any(root.glob("*config.json")):
+                root, path = above, above / "onnx" / path.name
         folder = cls(root, path)
         if folder.config.get("is_encoder_decoder"):
             raise UnsupportedError(ENCODER_DECODER, name)
@@ -117,10 +123,9 @@ def _graph_among(files: list[str], where: str) -> str:
     )
     if any(PurePosixPath(file).name.startswith("encoder_model") for file in graphs):
         raise UnsupportedError(ENCODER_DECODER, where)
-    for name in _GRAPH_NAMES:
-        for file in (name, f"onnx/{name}"):
-            if file in graphs:
-                return file
+    for file in USUAL_GRAPHS:
+        if file in graphs:
+            return file
     if len(graphs) == 1:
         return graphs[0]
     if graphs:

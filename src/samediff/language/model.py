@@ -95,12 +95,13 @@ class LanguageModel:
             raise UnknownNameError.among("setting", name, known)
         chosen, ids = Settings(**settings), self._checked(self.encode(prompt))
         ends = self._end_ids(chosen, is_chat=not (isinstance(prompt, str) or _are_ids(prompt)))
-        tokens = self._tokens(ids, chosen, ends)
         if _are_ids(prompt):
             if chosen.stops:
                 raise ArgumentError("stop_strings needs a text. With ids, use eos_token_id.")
-            return tokens
-        spoken = (token for token in tokens if token not in ends)
+            return self._tokens(ids, chosen, ends)
+        # A control token is not spelled in the text, where the other stops are looked for.
+        ends = [*ends, *self._tokenizer.control_ids(chosen.stops)]
+        spoken = (token for token in self._tokens(ids, chosen, ends) if token not in ends)
         pieces = self._tokenizer.pieces(spoken, after=ids if isinstance(prompt, str) else ())
         return until_stop(pieces, chosen.stops)
 

@@ -59,6 +59,10 @@ class Tokenizer:
         token = self.named_tokens.get("eos_token")
         return None if token is None else self._inner.token_to_id(token)
 
+    def control_ids(self, texts: Iterable[str]) -> list[int]:
+        """The ids of those `texts` that spell a control token."""
+        return [self._control_ids[text] for text in texts if text in self._control_ids]
+
     def encode(self, text: str, *, control_tokens: bool = True, framed: bool = True) -> list[int]:
         """The ids of `text`. Without `control_tokens`, the spelling of one is ordinary text.
 

@@ -34,7 +34,7 @@ from samediff.core.errors import ArgumentError, FeedError, quoted
 from samediff.language.folder import ModelFolder
 from samediff.language.tuning.classifier import add_missing_head, labelled_records
 from samediff.language.tuning.data_files import is_text_file
-from samediff.language.tuning.saving import save_folder
+from samediff.language.tuning.saving import require_no_other_model, save_folder
 from samediff.language.tuning.tuner import DEFAULT_RANK, DEFAULT_RATE
 from samediff.training.adapters.editing import attach, initial_factors
 from samediff.training.adapters.layers import layers_in
@@ -160,6 +160,7 @@ def finetune(
     is_decoder = is_text and labelled_records(data) is None
     if folder and (is_decoder or out.suffix.lower() not in MODEL_SUFFIXES):
         checkpoint = require_folder(out, folder.root).with_suffix(f"{out.suffix}{_CHECKPOINT}")
+        require_no_other_model(out, folder)
     else:
         require_target(out, MODEL_SUFFIXES, [model, data])
         checkpoint = out.with_suffix(_CHECKPOINT)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
+from pathlib import Path
 
-from samediff.core.errors import ArgumentError, FileError
+from samediff.core.errors import ArgumentError, FileError, some_quoted
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import made_folder, replacing
-from samediff.language.folder import ModelFolder
+from samediff.language.folder import USUAL_GRAPHS, ModelFolder
 from samediff.training.classifiers.head import recorded_classes
 
 # By name, since a model may lie among files that are nobody else's business.
@@ -20,6 +22,25 @@ _COMPANIONS = (
 )
 
 
+def require_no_other_model(path: Path, source: ModelFolder) -> None:
+    """Refuse a folder with files that would stay, and be read in the place of those saved."""
+    root, own = path.expanduser(), _graph_name(source)
+    if root.exists() and source.root.exists() and root.samefile(source.root):
+        return
+    graphs = itertools.takewhile(lambda name: name != own, USUAL_GRAPHS)
+    others = (name for name in _COMPANIONS if not (source.root / name).exists())
+    if found := [name for name in (*graphs, *others) if (root / name).exists()]:
+        raise FileError(
+            f"it has {some_quoted(found)} of another model, which would be taken for this one's. "
+            "Name another folder, or empty this one.",
+            str(path),
+        )
+
+
+def _graph_name(source: ModelFolder) -> str:
+    return source.graph_file.relative_to(source.root).with_suffix(".onnx").as_posix()
+
+
 def save_folder(
     graph: SameDiff, source: ModelFolder, path: str | os.PathLike[str], keep_signature: bool = True
 ) -> None:
@@ -29,7 +50,8 @@ def save_folder(
             str(path),
         )
     root = made_folder(path)
-    file = root / source.graph_file.relative_to(source.root).with_suffix(".onnx")
+    require_no_other_model(Path(root), source)
+    file = root / _graph_name(source)
     made_folder(file.parent)
     graph.save(file, keep_signature=keep_signature)
     for name in _COMPANIONS:
