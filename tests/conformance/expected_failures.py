@@ -36,8 +36,8 @@ NO_RANK = """
 
 # ONNX has no such op.
 NOT_IN_ONNX = """
-    betainc/rank1_float32 betainc/rank2_float32 betainc/rank2_float64 digamma/float32
-    digamma/float64 igamma/float32 igamma/float64 igammac/float32 lgamma/float32 lgamma/float64
+    betainc/rank1_float32 betainc/rank2_float32 betainc/rank2_float64
+    igamma/float32 igamma/float64 igammac/float32
     misc/zeta_rank3 polygamma/float32 polygamma/float64 svd/rank2_3,3_full_noUv
     svd/rank2_3,3_full_uv svd/rank2_3,3_noFull_noUv svd/rank2_3,3_noFull_uv svd/rank2_4,3_full_uv
     svd/rank2_4,3_noFull_noUv svd/rank2_4,3_noFull_uv svd/rank3_2,3,3_full_noUv

@@ -309,3 +309,20 @@ def test_random_values_differ_from_run_to_run(tmp_path):
     draws = [session.run(None, {})[0] for _ in range(2)]
     assert not np.array_equal(*draws)
     assert abs(np.sort(draws[0]) - np.linspace(0, 1, 2000)).max() < 0.1
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-12)])
+def test_lgamma_and_its_derivatives(dtype, tolerance, tmp_path):
+    graph = SameDiff(backend="reference")
+    x = graph.placeholder("x", ("n",), dtype)
+    graph.outputs = [graph.math.lgamma(x)]
+    for _ in range(3):
+        graph.outputs = [*graph.outputs, *graph.grad(graph.outputs[-1], x)]
+    points = np.array([-20.3, -2.25, -0.4, 1e-6, 0.3, 1, 2, 3.7, 150, 1e20, np.inf, np.nan], dtype)
+    wide = points.astype("float64")
+    expected = [scipy.special.gammaln(wide), *(scipy.special.polygamma(n, wide) for n in range(3))]
+
+    model = saved(graph, tmp_path)
+    for found, right in zip(run(model, {x: points}), expected, strict=True):
+        np.testing.assert_allclose(found, right.astype(dtype), rtol=tolerance, atol=1e-37)
+    assert (run(model, {x: np.array([0, -3], dtype)})[0] == np.inf).all()

@@ -18,7 +18,7 @@ CASES = [
 # The ops that ONNX cannot express. A row that needs one must be refused, by that op's name.
 NO_FORM = {
     *("cofactors", "pinv", "qr", "svd", "count_ngrams", "normalize_strings", "soft_suppression"),
-    *("betainc", "digamma", "erfinv", "igamma", "igammac", "lgamma", "ndtri", "polygamma", "zeta"),
+    *("betainc", "erfinv", "igamma", "igammac", "ndtri", "polygamma", "zeta"),
     *("bessel_i0", "bessel_i1", "bessel_i0e", "bessel_i1e", "parameter_slope", "self_adjoint_eig"),
     "tokenize",
 }

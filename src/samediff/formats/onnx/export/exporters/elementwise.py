@@ -238,7 +238,7 @@ def erf(op: DynamicCustomOp, x: SDVariable) -> Exported:
     if x.dtype != FLOAT64:
         return Onnx("Erf", x)
     terms = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
-    series = 2 / math.sqrt(math.pi) * x * _polynomial(terms, x * x)
+    series = 2 / math.sqrt(math.pi) * x * polynomial(terms, x * x)
     return where(abs(x) < 0.5, series, 1 - transcendental.Erfc()(x))
 
 
@@ -248,7 +248,7 @@ def erfc(op: DynamicCustomOp, x: SDVariable) -> Exported:
     wide = x.cast_to(FLOAT64)
     t = 2 / (2 + abs(wide))
     terms = _scaled_erfc_terms(27 if x.dtype == FLOAT64 else 13)
-    tail = t * exp(-(wide * wide)) * _polynomial(terms, 2 * t - 1)
+    tail = t * exp(-(wide * wide)) * polynomial(terms, 2 * t - 1)
     return where(wide < 0, 2 - tail, tail).cast_to(x.dtype)
 
 
@@ -261,7 +261,7 @@ def _scaled_erfc_terms(degree: int) -> list[float]:
     return list(map(float, chebyshev.cheb2poly(fit)))
 
 
-def _polynomial(terms: list[float], x: SDVariable) -> SDVariable:
+def polynomial(terms: list[float], x: SDVariable) -> SDVariable:
     total = terms[-1] * x + terms[-2]
     for term in terms[-3::-1]:
         total = total * x + term
