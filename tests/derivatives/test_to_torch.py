@@ -134,6 +134,31 @@ def test_dropout_follows_the_mode_and_each_backward_pass_has_its_own_mask():
     assert_close(module.eval()(x), x)
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_repeats_what_dropout_drew(use_reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    graph = samediff.SameDiff(backend="reference")
+    graph.nn.dropout(graph.placeholder("x", (64,)), 0.5, name="y")
+    module, x = graph.to_torch("y"), torch.ones(64, requires_grad=True)
+    y = checkpoint(lambda x: module(x) * x, x, use_reentrant=use_reentrant)
+    y.sum().backward()
+
+    assert set(y.tolist()) == {0, 2}
+    assert_close(x.grad, 2 * y)
+    assert_close(torch.vmap(module.eval())(x.expand(2, 64)), x.expand(2, 64))
+
+
+def test_a_weight_of_another_size_starts_its_gradient_afresh():
+    graph = samediff.SameDiff(backend="reference")
+    graph.placeholder("x", (1, 2)) @ graph.var("w", np.ones((2, 3), "f"))
+    module = graph.to_torch()
+    for columns in (3, 5):
+        graph["w"].value = np.ones((2, columns), "f")
+        module(torch.ones(1, 2)).sum().backward()
+        assert_close(module.w.grad, torch.ones(2, columns))
+
+
 def test_batch_norm_tracks_statistics_as_pytorch_does():
     graph, theirs = samediff.SameDiff(), torch.nn.BatchNorm1d(3)
     mean, variance = (

@@ -11,9 +11,10 @@ from samediff.backends.executable import Executable
 from samediff.core.dtypes import STRING, Array
 from samediff.core.errors import ArgumentError, DataTypeError, quoted
 from samediff.core.types import TensorType, ValueType
-from samediff.graph.graph import Graph, sources_of
+from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
+from samediff.ops.control.loop_draws import may_draw
 from samediff.transforms.copying import copy_into
 from samediff.transforms.derivatives import pushed_forward
 from samediff.transforms.gradients import gradients
@@ -42,6 +43,12 @@ class Function:
         task = Task(tuple(self.outputs), training=self.training)
         positions = {x: position for position, x in enumerate(self.inputs)}
         return self._prepare(task), [positions[x] for x in task.inputs]
+
+    @cached_property
+    def draws(self) -> bool:
+        """Whether the number of a run may matter."""
+        nodes = nodes_needed_for(self.outputs)
+        return any(may_draw(node.op, [x.type for x in node.inputs]) for node in nodes)
 
     def __call__(self, arrays: Sequence[Any], run_number: int) -> list[Array]:
         """Runs with the same number draw the same random values."""

@@ -71,7 +71,8 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
         function = runner.programs.shortcut(
             key, lambda: runner.programs.program(key, lambda: self._function(ranks))
         )
-        results = _applied(function, next(runner.run_numbers), tensors, len(self._outputs))
+        number = _drawn_number() if function.draws else next(runner.run_numbers)
+        results = _applied(function, number, tensors, len(self._outputs))
         for x, statistic in zip(self._tracked, results[len(self._outputs) :]):
             self._tensor(x).data.copy_(statistic.detach())
         return results[0] if len(self._outputs) == 1 else results[: len(self._outputs)]
@@ -100,6 +101,12 @@ def _statistics_config(config: TrainingConfig | None) -> TrainingConfig:
     return TrainingConfig(
         batch_statistics=config.batch_statistics, statistics_momentum=config.statistics_momentum
     )
+
+
+def _drawn_number() -> int:
+    """From PyTorch's generator, which a checkpoint rewinds when it repeats a forward pass."""
+    with torch._C._DisableFuncTorch():  # `vmap` refuses every draw, even if dropout is off
+        return int(torch.randint(2**53, (), device="cpu"))
 
 
 def _as_tensor(value: Any) -> Any:

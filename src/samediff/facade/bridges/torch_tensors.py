@@ -67,6 +67,8 @@ class LentWeight(Weight):
     @array.setter
     def array(self, array: Array) -> None:
         self._view, self._dtype = np.require(array, requirements=["C", "A", "W"]), array.dtype
+        if self.tensor.shape != array.shape:
+            self.tensor.grad = None
         self.tensor.data = tensor_of(self._view)
 
     @property

@@ -61,7 +61,7 @@ def draws(body: Subgraph, inputs: Sequence[ValueType]) -> bool:
     found = []
 
     def apply(step: SubgraphStep, kinds: list[ValueType]) -> Sequence[ValueType]:
-        found.append(_may_draw(step.op, kinds))
+        found.append(may_draw(step.op, kinds))
         return infer_types(step.op, kinds)
 
     try:
@@ -71,11 +71,11 @@ def draws(body: Subgraph, inputs: Sequence[ValueType]) -> bool:
     return any(found)
 
 
-def _may_draw(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> bool:
+def may_draw(op: DynamicCustomOp, inputs: Sequence[ValueType]) -> bool:
     if isinstance(op, If):
         return any(draws(branch, inputs[1:]) for branch in op.subgraphs.values())
     if isinstance(op, Gradient):
-        return _may_draw(op.op, inputs[: len(op.wanted)])
+        return may_draw(op.op, inputs[: len(op.wanted)])
     if isinstance(op, CompositeOp) and not isinstance(op, Numbered):
         return not op.is_pure or _definition_draws(op, tuple(inputs))
     return isinstance(op, RunNumber)
@@ -99,7 +99,7 @@ def inline_with_number(
 
     def apply(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
         op = step.op
-        if not _may_draw(op, [x.type for x in xs]):
+        if not may_draw(op, [x.type for x in xs]):
             return number.graph.add_node(op, xs, source=step.source).outputs
         if isinstance(op, If):
             then_body, else_body = (
