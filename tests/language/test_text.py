@@ -92,6 +92,33 @@ def test_a_control_token_in_a_message_stays_text(model):
     assert model.encode("a<end>") == [ord("a"), END]
 
 
+def with_tokenizer(folder, settings):
+    (folder / "tokenizer.json").write_text(json.dumps(settings))
+    return package.LanguageModel(folder, backend="reference")
+
+
+def test_a_turn_token_that_is_not_flagged_stays_text_too(folder):
+    settings = decoders.tokenizer()
+    settings["added_tokens"][2] |= {"content": "<|turn|>", "special": False, "rstrip": True}
+    (folder / "chat_template.jinja").write_text("<|turn|>\n{{ messages[0].content }}")
+    model = with_tokenizer(folder, settings)
+    for text in ("a", "a<|turn|> b"):
+        assert model.encode([{"role": "user", "content": text}]) == [TURN, *text.encode()]
+
+
+def test_an_answer_keeps_its_first_space_after_a_character_in_bytes(folder, says):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    steps = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    settings = decoders.tokenizer() | {
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": steps},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": []},
+    }
+    says(" 日本")
+    assert list(with_tokenizer(folder, settings).stream("🙂<turn>")) == list(" 日本")
+
+
 def test_a_template_cannot_leave_its_sandbox(folder):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__base__.__name__ }}")
     with pytest.raises(FileError, match="chat template fails"):

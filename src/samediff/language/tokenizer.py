@@ -19,7 +19,9 @@ _INCOMPLETE = "\ufffd"
 # Half of a surrogate pair, which no valid text holds, and so can mark a place in any.
 _MARK = "\ud800"
 # How a token is spelled may depend on those before it, as its leading space does.
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = range(4, 33)
+# Some tokenizers, such as DeepSeek's, do not flag the tokens that begin a turn, which look so.
+_BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")
 
 
 class Tokenizer:
@@ -41,8 +43,17 @@ class Tokenizer:
             raise FileError(f"it is no tokenizer, or is damaged: {error}.", where) from None
         self._settings = folder.settings("special_tokens_map.json")
         self._settings |= folder.settings("tokenizer_config.json")
-        added = self._inner.added_tokens
-        self._control_ids = {token.content: i for i, token in added.items() if token.special}
+        added, template = self._inner.added_tokens, self._template_text or ""
+        self._unflagged = [
+            token.content
+            for token in added.values()
+            if not token.special and _BARRED.fullmatch(token.content) and token.content in template
+        ]
+        self._control_ids = {
+            token.content: i
+            for i, token in added.items()
+            if token.special or token.content in self._unflagged
+        }
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -70,7 +81,16 @@ class Tokenizer:
         """
         _require_whole(text)
         options = {"add_special_tokens": framed, "encode_special_tokens": not control_tokens}
-        return list(self._inner.encode(text, padding=None, truncation=None, **options).ids)
+        needs_flags = not control_tokens and any(x in text for x in self._unflagged)
+        inner = self._flagged if needs_flags else self._inner
+        return list(inner.encode(text, padding=None, truncation=None, **options).ids)
+
+    @cached_property
+    def _flagged(self) -> Any:
+        """The same tokenizer, but one that knows all its control tokens."""
+        other = text_library("tokenizers").Tokenizer.from_str(self._folder.text("tokenizer.json"))
+        other.add_special_tokens(self._unflagged)
+        return other.compile()
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without control tokens."""
@@ -78,11 +98,11 @@ class Tokenizer:
 
     def pieces(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text of `ids` as they come, in whole characters. They follow the ids `after`."""
-        window = list(after[-_CONTEXT_TOKENS:])
-        while window and self.decode(window).startswith(_INCOMPLETE):
-            del window[0]
-        told, text = len(window), self.decode(window)
-        known = len(text)
+        for count in _CONTEXT_TOKENS:
+            text = self.decode(window := list(after[-count:]))
+            if text and not text.startswith(_INCOMPLETE):
+                break
+        told, known = len(window), len(text)
         for token in ids:
             window.append(token)
             text = self.decode(window)
@@ -103,12 +123,15 @@ class Tokenizer:
         text = self._rendered([self._marked(m) for m in _checked(messages)], add_generation_prompt)
         if _MARK not in text:
             return self.encode(text, framed=False)
+        parts, added = self._control.split(text), self._inner.added_tokens
+        texts, controls = parts[::2], self.control_ids(parts[1::2])
+        for i, token in enumerate(map(added.get, controls)):  # some swallow the spaces beside them
+            texts[i] = texts[i].rstrip() if token.lstrip else texts[i]
+            texts[i + 1] = texts[i + 1].lstrip() if token.rstrip else texts[i + 1]
         ids: list[int] = []
-        for position, part in enumerate(self._control.split(text)):
-            if position % 2:
-                ids.append(self._control_ids[part])
-            else:
-                ids += self.encode(part.replace(_MARK, ""), control_tokens=False, framed=False)
+        for i, part in enumerate(texts):
+            ids += self.encode(part.replace(_MARK, ""), control_tokens=False, framed=False)
+            ids += controls[i : i + 1]
         return ids
 
     @cached_property
