@@ -70,3 +70,15 @@ def test_neither_library_is_imported_before_it_is_asked_for():
         "import sys, samediff; samediff.SameDiff(); assert not {'jax', 'torch'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("make_key", ["key", "PRNGKey"])
+def test_a_key_decides_what_is_drawn(make_key):
+    graph = samediff.SameDiff(backend="reference")
+    graph.nn.dropout(graph.placeholder("x", (64,)), 0.5, name="y")
+    function, ones = graph.to_jax("y"), np.ones(64, "float32")
+    first, second = jax.random.split(getattr(jax.random, make_key)(0))
+    dropped = jax.jit(lambda key: function(ones, training=True, seed=key))
+
+    assert (dropped(first) == function(ones, training=True, seed=first)).all()
+    assert (dropped(first) != dropped(second)).any()

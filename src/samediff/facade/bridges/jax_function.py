@@ -46,7 +46,7 @@ class GraphFunction:
     ) -> Any:
         """`weights` take the place of stored values, and so have gradients.
 
-        The integer `seed` decides what random ops draw. Without it, each call or trace draws anew.
+        `seed`, a key or an integer, decides what is drawn. Otherwise each call or trace draws anew.
         """
         runner, weights = self.graph._runner, weights or {}
         stored = self.graph.resolve(weights)
@@ -57,7 +57,7 @@ class GraphFunction:
         function = runner.programs.program(
             (self._key, training, *stored), lambda: self._function(stored, training)
         )
-        number = next(runner.run_numbers) if seed is None else seed
+        number = next(runner.run_numbers) if seed is None else _number_of(seed)
         if any(isinstance(x, jax.core.Tracer) for x in (number, *arrays)):
             results = _run(function, _output_shapes(function, arrays), number, arrays)
         else:
@@ -73,6 +73,14 @@ class GraphFunction:
         kinds = {x: x.tensor_type.without_elements() for x in fed}
         outputs = [copies[y] for y in self._outputs]
         return Function(*copy_fed(kinds, outputs), training, runner.prepare)
+
+
+def _number_of(seed: Any) -> Any:
+    """`PRNGKey` gives a vector of integers, and `key` a scalar of a type of its own."""
+    is_key = isinstance(seed, jax.Array) and (
+        seed.ndim or jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    )
+    return jax.random.bits(seed, dtype="uint32") if is_key else seed
 
 
 def _output_shapes(function: Function, arrays: Sequence[Any]) -> tuple[tuple[int, ...], ...]:

@@ -193,7 +193,8 @@ def _norm_differentiated_by(node: Node) -> _Norm | None:
     if not isinstance(op, Gradient):
         return None
     while isinstance(op, Gradient):
-        op, inputs = op.op, inputs[: len(op.wanted)]
+        inputs = inputs[: len(op.wanted)]
+        op = op.op
     forward = (n for n in inputs[0].consumers if n.inputs == inputs and n.op == op)
     return next((_norm(n, batch_statistics=True) for n in forward), None)
 

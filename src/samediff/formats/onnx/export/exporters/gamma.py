@@ -61,7 +61,7 @@ def _polygamma(n: int, x: SDVariable) -> SDVariable:
     reflection = Polynomial([0, math.pi])
     for _ in range(n):
         reflection = reflection.deriv() * Polynomial([-math.pi, 0, -math.pi])
-    mirrored = -y - polynomial(reflection.coef.tolist(), Cos()(angle) / Sin()(angle))
+    mirrored = -y - polynomial(reflection.coef.astype(float).tolist(), Cos()(angle) / Sin()(angle))
     at_poles = where(angle.eq(0), math.inf * (-1) ** (n + 1) if n else math.nan, mirrored)
     return where(x < 0, at_poles, y if n % 2 else -y).cast_to(x.dtype)
 
