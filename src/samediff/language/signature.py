@@ -88,27 +88,6 @@ class Signature:
         }
         return cls(ids, logits, mask, positions, switch, states, zeros, kinds)
 
-    def feeds(self, ids: Array, mask: Array | None = None, past: int = 0) -> dict[str, Array]:
-        """All but the states, for ids [batch, length] that follow `past` tokens.
-
-        `mask` [batch, past + length] is 0 at the padding, if there is any.
-        """
-        batch, length = ids.shape
-        feeds: dict[str, Any] = {self.ids: ids}
-        if self.mask:
-            feeds[self.mask] = np.ones((batch, past + length)) if mask is None else mask
-        if self.positions and mask is None:
-            feeds[self.positions] = np.tile(np.arange(past, past + length), (batch, 1))
-        elif self.positions and mask is not None:
-            feeds[self.positions] = np.maximum(mask.cumsum(1) - 1, 0)[:, past:]
-        if self.cache_switch:
-            feeds[self.cache_switch] = np.full((1,) * self.inputs[self.cache_switch][1], past > 0)
-        for name in self.zeros:
-            feeds[name] = np.zeros(
-                (1,) * self.inputs[name][1] if name in KEPT_LOGITS else ids.shape
-            )
-        return {name: np.asarray(x, self.inputs[name][0], order="C") for name, x in feeds.items()}
-
 
 def _present(name: str, outputs: list[str]) -> str | None:
     if not _PAST.match(name):

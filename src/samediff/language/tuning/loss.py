@@ -15,7 +15,7 @@ from samediff.graph.graph import Graph, sources_of
 from samediff.graph.reverse import backpropagate, or_zeros
 from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import SDVariable, VariableType
-from samediff.language.signature import Signature
+from samediff.language.signature import KEPT_LOGITS, Signature
 from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import build_while
 from samediff.ops.nn.losses import SparseSoftmaxCrossEntropy
@@ -80,19 +80,20 @@ def head_weights(logits: SDVariable) -> list[SDVariable]:
 
 
 def _without_past(model: Graph, signature: Signature, ids: SDVariable) -> dict[str, SDVariable]:
-    """What `Signature.feeds` would feed, in terms of the ids."""
-    graph, ones = ids.graph, full_like(ids, 1)
+    """What stands for each input, when the ids are the whole text."""
+    graph = ids.graph
     fed: dict[str, SDVariable] = {}
-    for name, example in signature.feeds(np.zeros((1, 1), int)).items():
+    for name, (dtype, rank) in signature.inputs.items():
         if name == signature.ids:
-            value = ids
+            fed[name] = ids.cast_to(dtype)
         elif name == signature.mask:
-            value = ones
+            fed[name] = full_like(ids, 1).cast_to(dtype)
         elif name == signature.positions:
-            value = iota(ids.dim(1), ids).broadcast_to(ids.sizes)
-        else:
-            value = zeros_like(ids) if example.ndim == 2 else graph.literal(example)
-        fed[name] = value.cast_to(model[name].dtype)
+            fed[name] = iota(ids.dim(1), ids).broadcast_to(ids.sizes).cast_to(dtype)
+        elif name == signature.cache_switch or name in KEPT_LOGITS:  # of which 0 keeps all
+            fed[name] = graph.literal(np.zeros((1,) * rank, dtype))
+        elif name in signature.zeros:
+            fed[name] = zeros_like(ids).cast_to(dtype)
     for state in signature.states:
         sizes = [ids.dim(0) if size is None else size for size in state.empty_shape]
         fed[state.past] = graph.literal(0, state.dtype).broadcast_to(sizes)
