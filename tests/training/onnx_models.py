@@ -41,12 +41,11 @@ def classifier(path, batch="batch", head="gemm", softmax=False, channels=3, clas
         ]
     else:
         stored["fc.weight"] = rng.normal(0, 0.3, (classes, 6))
-        if (
-            head == "stuck"
-        ):  # the batch size is in a tensor's shape, where it cannot be made dynamic
-            stored["shift"] = np.zeros((batch, 0))
+        if head == "stuck":  # the batch size is in a tensor's shape, so it cannot be made dynamic
+            every_row = numpy_helper.from_array(np.ones((batch, 1), bool))
+            nodes += [node("Constant", [], ["rows"], value=every_row)]
             nodes += [node("Flatten", ["pool"], ["part"])]
-            nodes += [node("Concat", ["part", "shift"], ["flat"], axis=1)]
+            nodes += [node("Where", ["rows", "part", "part"], ["flat"])]
         else:
             nodes += [node("Flatten", ["pool"], ["flat"])]
         nodes += [node("Gemm", ["flat", "fc.weight", "fc.bias"], ["logits"], "/fc/Gemm", transB=1)]
