@@ -197,3 +197,8 @@ def test_threads_may_be_negative_or_of_numpy(threads):
         return ort.InferenceSession(SCALED, options).run(None, {"x": X})
 
     on_both(script)
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(AttributeError, match="intra_op_threads"):
+        samediff.SessionOptions().intra_op_threads = 1

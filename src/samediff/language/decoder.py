@@ -15,7 +15,7 @@ from samediff.core.dtypes import INT64, Array
 from samediff.facade.samediff import SameDiff
 from samediff.graph.task import Task
 from samediff.language.signature import Signature
-from samediff.language.step import Step, length_limits, step_of, stored_type
+from samediff.language.step import DecoderStep, length_limits, step_of, stored_type
 
 # A longer prompt goes in pieces, so that a run's memory stays small beside the cache.
 _MOST_AT_ONCE = 256
@@ -36,7 +36,7 @@ class Cache:
 
 
 class _Program(NamedTuple):
-    step: Step
+    step: DecoderStep
     run: Executable
     # Picks the executable's inputs from the ids, the count of the past, and the states.
     order: Sequence[int]

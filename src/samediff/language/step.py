@@ -27,7 +27,7 @@ _ELEMENTWISE = ("Cast", "Div")
 _COMPARISONS = ("Greater", "GreaterOrEqual")
 
 
-class Step(NamedTuple):
+class DecoderStep(NamedTuple):
     """`ids` are [1, length], and `past` counts the tokens before them.
 
     An input for a state that is `appended` to has room to spare along its axis, and its output has
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     appended: Sequence[bool]
 
 
-def step_of(graph: Graph, signature: Signature, has_past: bool) -> Step:
+def step_of(graph: Graph, signature: Signature, has_past: bool) -> DecoderStep:
     """It is in a graph of its own, which shares the weights. `has_past` chooses a merged branch."""
     appended = [state.axis is not None for state in signature.states]
     step = _step(graph, signature, has_past, appended)
@@ -72,7 +72,9 @@ def length_limits(graph: Graph, signature: Signature) -> list[int]:
     return sorted(limit for limit in limits if limit > 1)
 
 
-def _step(graph: Graph, signature: Signature, has_past: bool, appended: Sequence[bool]) -> Step:
+def _step(
+    graph: Graph, signature: Signature, has_past: bool, appended: Sequence[bool]
+) -> DecoderStep:
     target, capacity = Graph.scratch(), Symbol("capacity").size
     declared = graph[signature.ids].shape
     length = declared[1] if declared and isinstance(declared[1], int) else Symbol("length").size
@@ -101,7 +103,7 @@ def _step(graph: Graph, signature: Signature, has_past: bool, appended: Sequence
             rows = new_rows(present, axis) if _agree(present.dims[axis], expected) else None
         grew.append(rows is not None)
         new_states.append((present if rows is None else rows).cast_to(x.dtype))
-    return Step(ids, past_input, states, _at_last(logits), new_states, grew)
+    return DecoderStep(ids, past_input, states, _at_last(logits), new_states, grew)
 
 
 def _narrowing(start: Dim, count: Dim) -> Callable[[SDVariable, int], SDVariable]:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from samediff.core.errors import ArgumentError, FileError, SameDiffError
 from samediff.language.folder import ModelFolder, text_library
+from samediff.language.tokenizer_library import ready_to_encode
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -37,7 +38,7 @@ class Tokenizer:
             )
         library = text_library("tokenizers")
         try:
-            self._inner = library.Tokenizer.from_str(text).compile()
+            self._inner = ready_to_encode(library.Tokenizer.from_str(text))
         except Exception as error:  # it raises nothing narrower
             where = str(folder.root / "tokenizer.json")
             raise FileError(f"it is no tokenizer, or is damaged: {error}.", where) from None
@@ -90,7 +91,7 @@ class Tokenizer:
         """The same tokenizer, but one that knows all its control tokens."""
         other = text_library("tokenizers").Tokenizer.from_str(self._folder.text("tokenizer.json"))
         other.add_special_tokens(self._unflagged)
-        return other.compile()
+        return ready_to_encode(other)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without control tokens."""

@@ -90,7 +90,7 @@ class RunOptions:
         raise errors.also(UnsupportedError(NO_ADAPTERS), errors.NotImplemented)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True, weakref_slot=True)
 class SessionOptions:
     """`intra_op_num_threads` sets the threads; 0 is one for each core.
 
