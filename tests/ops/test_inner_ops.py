@@ -12,7 +12,8 @@ from samediff.ops.widening import ImplicitCast
 
 
 def filters_gradient(graph, x, w, grad):
-    return graph.grad((graph.cnn.conv1d(x, w) * grad).sum(), [w])[0]
+    y = graph.cnn.conv1d(x, w.reshape((3, 3, 4)))  # only the images may have dynamic dimensions
+    return graph.grad((y * grad).sum(), [w])[0]
 
 
 def filters_gradient_by_hand(x, w, grad):
