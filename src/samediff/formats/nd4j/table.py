@@ -24,6 +24,9 @@ from samediff.graph.variable import SDVariable
 Translation: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Translation)
 
+# Reading a function's annotations is slow, and a user's op gets a new function each time.
+_importer_of = functools.lru_cache(1024)(Importer)
+
 CUSTOM: dict[str, Translation] = {}
 LEGACY: dict[tuple[OpType, int], Translation] = {}
 
@@ -90,7 +93,7 @@ class OpContext:
         return None if axes in ((), (_ALL_AXES,)) else axes
 
     def run(self, translation: Translation, inputs: Sequence[Any]) -> list[Any]:
-        importer = Importer(translation)
+        importer = _importer_of(translation)
         try:
             _, *arguments = importer.signature.bind(self, *inputs).arguments.items()
         except TypeError:
