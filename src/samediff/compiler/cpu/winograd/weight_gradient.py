@@ -6,7 +6,9 @@ a sum over those patches, and the points are transformed to taps while they are 
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from dataclasses import dataclass
 
 from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
@@ -141,6 +143,9 @@ class _Writer:
         c, k, writer, width = self.c, self.k, self.readers[0], self.width
         kernel, columns = c.patches.kernel, self.panels * width
         guard = writer.transform_back("filters", self.products + row * width, self.product_stride)
+        # An outlier in the images swamps the columns that have no gradient beside it.
+        is_swamped, outliers = self.has_outlier[channel].ne(0), guard.outliers
+        is_unusual = is_swamped | outliers.any() | ~guard.is_finite
         with writer.positions(kernel) as (taps, point):
             position = part
             for tap, count in zip([*taps, channel], [*kernel, self.channels]):
@@ -151,11 +156,11 @@ class _Writer:
             # ordinary size, nothing is lost by taking noise for one.
             is_noise = guard.may_be_noise(found)
             total = k.variable(is_noise.select(0.0, found))
-            is_lost = guard.is_dwarfed(found) | (is_noise & guard.outliers).any()
-            # An outlier in the images swamps the columns that have no gradient beside it.
-            is_lost |= guard.is_small(found).any() & self.has_outlier[channel].ne(0)
-            with k.when(is_lost | ~guard.is_finite):
-                total.value = self._summed_directly(point, channel, panel, patches, guard)
+            is_dwarfed = guard.is_dwarfed(found)
+            with k.when(is_dwarfed | is_unusual):
+                is_lost = (is_noise & outliers).any() | (guard.is_small(found).any() & is_swamped)
+                with k.when(is_lost | is_dwarfed | ~guard.is_finite):
+                    total.value = self._summed_directly(point, channel, panel, patches, guard)
             with k.when(~is_first):
                 total.value += target.load(width)
             target.store(total.value)
@@ -167,17 +172,19 @@ class _Writer:
         k, (images, gradients), dtype = self.k, self.readers, self.c.micro.dtype
         left, outputs = panel * self.width, [f.outputs for f in self.c.patches.filterings]
         mask = k.lane_numbers(self.width) < self.columns - left
-        total = k.variable(k.constant(0, dtype).splat(self.width))
+        # One for each output along the last axis, so that no multiply-add waits for another.
+        totals = [k.variable(k.constant(0, dtype).splat(self.width)) for _ in range(outputs[-1])]
         with (
             k.loop(patches) as row,
             k.when(self.peaks[row * self.channels + channel].ne(0) | ~guard.is_finite),
-            images.positions(outputs) as (_, point),
+            images.positions([*outputs[:-1], 1]) as (_, first),
         ):
-            address = gradients.pixels(row)[point]
-            with k.when(address.ne(gradients.zeros.address)):  # else it is beyond the outputs
-                x = Pointer(images.pixels(row)[point + tap], dtype)[channel]
+            for step, total in enumerate(totals):
+                address = gradients.pixels(row)[first + step]
+                x = Pointer(images.pixels(row)[first + step + tap], dtype)[channel]
+                is_output = address.ne(gradients.zeros.address)
                 grad = (Pointer(address, dtype) + left).load(
                     self.width, mask if self.columns % self.width else None
                 )
-                total.value = grad.multiply_add(x, total.value)
-        return total.value
+                total.value = grad.multiply_add(is_output.select(x, 0.0), total.value)
+        return functools.reduce(operator.add, (total.value for total in totals))
