@@ -35,7 +35,6 @@ from samediff.compiler.cpu.integer.winograd import IntegerWinogradSpec, emit_int
 from samediff.compiler.cpu.kernel import Kernel, Launch
 from samediff.compiler.cpu.loops.emitter import emit_loops
 from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
-from samediff.compiler.cpu.loops.operations import has_machine_code
 from samediff.compiler.cpu.packed.lowering import PackedProducts
 from samediff.compiler.cpu.packed.packing import PackSpec, emit_pack
 from samediff.compiler.cpu.packed.products import (
@@ -58,6 +57,7 @@ from samediff.compiler.ir.specs import InTurn, KernelSpec, LoopSpec, TiledSpec, 
 from samediff.compiler.ir.steps import Compute, Step
 from samediff.compiler.llvm.storage import is_native
 from samediff.compiler.llvm.target import Target
+from samediff.compiler.loops.operations import has_machine_code
 from samediff.core.dtypes import DataType
 from samediff.ops.nn.convolution import Convolve, ConvolveWeightGradient
 from samediff.ops.nn.quantization import IntegerConvolution, IntegerMatMul

@@ -20,7 +20,7 @@ from samediff.core.errors import UnsupportedError
 from samediff.core.locks import LLVM_LOCK
 
 # What LLVM calls in place of an instruction that the CPU lacks. On Windows it also calls __chkstk.
-_IMPLIED = [name + suffix for name in ("floor", "rint", "fmod") for suffix in ("", "f")]
+_IMPLIED = [name + suffix for name in ("floor", "rint") for suffix in ("", "f")]
 
 _MANY_FUNCTIONS = 16
 # Each takes 46 kB and two mappings of memory. Linux gives a process 65,530 of those.

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.kernel import KernelWriter
-from samediff.compiler.cpu.loops.axes import Axis, coordinates
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
+from samediff.compiler.loops.axes import Axis, coordinates
 from samediff.core.dtypes import FLOAT32
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv, product
 from samediff.ops.primitives.windows import Sliding

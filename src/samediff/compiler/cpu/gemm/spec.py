@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
-from samediff.compiler.cpu.loops.axes import Axis, merged
 from samediff.compiler.ir.buffers import estimate
 from samediff.compiler.ir.expressions import Expr, Load, extent
 from samediff.compiler.ir.specs import Epilogue, KernelSpec
 from samediff.compiler.llvm.target import CACHE_LINE
+from samediff.compiler.loops.axes import Axis, merged
 from samediff.core.sizes import (
     Size,
     Substitution,

@@ -44,7 +44,7 @@ def _cannot_be_nan(x: Value) -> bool:
 def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """The quotient is derived from the exact remainder, so that the two agree."""
     a, b = a.matched(b)
-    rest = a.k.pure(f"frem {a}, {b.name}", a.dtype, a.lanes, a, b)
+    rest = vector_math.from_library("fmod", a, b)
     crosses = rest.ne(0) & ((rest < 0) ^ (b < 0))
     quotient = ((a - rest) / b).intrinsic("rint") - crosses.convert(a.dtype)
     rest = crosses.select(rest + b, rest).intrinsic("copysign", b)
