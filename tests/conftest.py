@@ -22,7 +22,7 @@ def backend(request):
 def no_cached_programs(monkeypatch):
     """For a test that watches or changes the compiler's passes, which a cached program skips."""
     for method in ("read", "write"):
-        monkeypatch.setattr(f"samediff.backends.cpu.ProgramEntry.{method}", lambda *_: None)
+        monkeypatch.setattr(f"samediff.compiler.cache.ProgramEntry.{method}", lambda *_: None)
 
 
 @pytest.fixture

@@ -8,40 +8,29 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from samediff.backends.allocation import Recycler, unshared
-from samediff.backends.diagnosis import Diagnosis
+from samediff.backends.compiling import MOST_SHAPES, CompilingExecutable, remember
 from samediff.backends.feeds import checked_values
-from samediff.backends.loaded import DENSE, EDITED, Loaded
+from samediff.backends.loaded import DENSE, Loaded
 from samediff.backends.options import Options
 from samediff.backends.plan import Plan, Trace, plan_from
-from samediff.backends.reference import ReferenceExecutable
-from samediff.backends.specialisation import SizePattern, Specialisation, inputs_to_pin, specialise
+from samediff.backends.specialisation import SizePattern, Specialisation
 from samediff.backends.workspace import Workspace
-from samediff.compiler.cache import ProgramEntry
 from samediff.compiler.cpu.backend import CpuBackend
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
 from samediff.compiler.cpu.target import current_target
-from samediff.compiler.passes.lowering import lower
-from samediff.compiler.program import build_program
+from samediff.compiler.ir.ops import Region
+from samediff.compiler.program import Program, build_program
 from samediff.core.dtypes import Array
-from samediff.core.errors import GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock
-from samediff.core.sizes import Substitution
+from samediff.core.sizes import Substitution, Symbol
 from samediff.core.types import TensorType
-from samediff.graph.evaluation import Run, running
 from samediff.graph.task import Task
-from samediff.graph.variable import SDVariable
-
-T = TypeVar("T")
-
-_MOST_SHAPES = 256
-_MOST_PROGRAMS = 32
-_MOST_PARTS = 8
 
 
 class Call(NamedTuple):
@@ -66,22 +55,17 @@ class _Latest:
         return SizePattern(self.specialisation)
 
 
-class CompiledExecutable:
+class CompiledExecutable(CompilingExecutable[Program, Loaded]):
+    _backend: CpuBackend
+
     def __init__(
         self, task: Task, options: Options, lock: GraphLock, fixes_sizes: bool = False
     ) -> None:
-        self.task, self._options, self._lock = task, options, lock
-        self._graph_versions = {y.graph.handle: y.graph.version for y in task.results}
+        super().__init__(task, options, lock, fixes_sizes)
         self._backend = CpuBackend(current_target())
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
-        self._changing = [x.weight for x in task.new_values if x.weight is not None]
-        self._pinned: frozenset[int] = frozenset()
-        self._fixes_sizes = fixes_sizes
-        self._programs: dict[Hashable, Loaded] = {}
         self._calls: dict[Hashable, Call] = {}
         self._latest: _Latest | None = None
-        # They compute the values that a diagnosis has asked for.
-        self._parts: dict[Hashable, CompiledExecutable] = {}
         self._recyclers: defaultdict[int, Recycler] = defaultdict(Recycler)
         # The workspace of the last timed run.
         self._tracing: dict[Loaded, Workspace] = {}
@@ -163,28 +147,11 @@ class CompiledExecutable:
         sizes = Substitution(dict(zip(call.loaded.program.symbols, call.sizes)))
         return plan_from(call.loaded.program, traces, sizes, self._threads)
 
-    @functools.cached_property
-    def _assuming_less(self) -> CompiledExecutable | ReferenceExecutable:
-        """Fixed sizes leave nothing to assume, unless others depend on data."""
-        with self._lock.held():
-            self._require_unedited()
-            if self._fixes_sizes:
-                return ReferenceExecutable(self.task, self._lock)
-            return CompiledExecutable(self.task, self._options, self._lock, fixes_sizes=True)
-
     def _call_for(self, values: Sequence[Any], run_number: int) -> Call:
-        pinned = self._pinned
-        key, _, sizes = specialisation = specialise(
-            self.task.inputs, values, pinned, self._fixes_sizes
-        )
-        if (loaded := self._programs.get(key)) is None:
-            with self._lock.held():
-                if key not in self._programs and pinned is self._pinned:
-                    self._compile(specialisation, values, run_number)
-                return self._call_for(values, run_number)
-        call = self._sized(loaded, list(sizes.values()))
-        if not pinned and None not in (signature := tuple(map(_signature, values))):
-            _remember(self._calls, signature, call, _MOST_SHAPES)
+        loaded, specialisation = self._program_for(values, run_number)
+        call = self._sized(loaded, list(specialisation.sizes.values()))
+        if not self._pinned and None not in (signature := tuple(map(_signature, values))):
+            remember(self._calls, signature, call, MOST_SHAPES)
             if all(isinstance(kind, TensorType) for kind in specialisation.kinds):
                 self._latest = _Latest(loaded, specialisation, [*zip(*signature)][1:])
         return call
@@ -196,7 +163,7 @@ class CompiledExecutable:
         shapes, *others = zip(*signature)
         if others != latest.others or (sizes := latest.pattern.sizes_of(shapes)) is None:
             return None
-        _remember(self._calls, signature, call := self._sized(latest.loaded, sizes), _MOST_SHAPES)
+        remember(self._calls, signature, call := self._sized(latest.loaded, sizes), MOST_SHAPES)
         return call
 
     def _sized(self, loaded: Loaded, sizes: list[int]) -> Call:
@@ -211,62 +178,11 @@ class CompiledExecutable:
         ]
         return Call(loaded, sizes, makers, shapes)
 
-    def _compile(
-        self, specialisation: Specialisation, values: Sequence[Any], run_number: int
-    ) -> None:
-        """Add a program, or else pin the inputs whose values it needs."""
-        self._require_unedited()
-        key, kinds, sizes = specialisation
-        entry = ProgramEntry(self.task, kinds, self._backend)
-        if (program := entry.read()) is None:
-            try:
-                region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._backend)
-            except SameDiffError as error:
-                self._raise_cause(values, run_number, error)
-            if more := inputs_to_pin(region, values) - self._pinned:
-                self._pinned |= more
-                return
-            program = build_program(
-                region, list(sizes), self._changing, self._backend, self.task.recompute
-            )
-            entry.write(program)
-        loaded = Loaded(program, self._changing, self._threads, self.task.training, self._lock)
-        _remember(self._programs, key, loaded, _MOST_PROGRAMS)
+    def _built(self, region: Region, symbols: Sequence[Symbol]) -> Program:
+        return build_program(region, symbols, self._changing, self._backend, self.task.recompute)
 
-    def _require_unedited(self) -> None:
-        if any(graph().version != version for graph, version in self._graph_versions.items()):
-            raise GraphError(EDITED)
-
-    def _raise_cause(
-        self, values: Sequence[Any], run_number: int, error: Exception | None = None
-    ) -> NoReturn:
-        """Machine code knows only that something is wrong. This says what, and where."""
-        with self._lock.held():
-            self._require_unedited()
-            diagnosis = Diagnosis(self.task)
-        fed = dict(zip(self.task.inputs, values))
-
-        def compute(wanted: tuple[SDVariable, ...]) -> list[Any]:
-            if (part := self._parts.get(wanted)) is None:
-                with self._lock.held():
-                    self._require_unedited()
-                    task = Task(wanted, training=self.task.training)
-                    part = CompiledExecutable(task, self._options, self._lock)
-                _remember(self._parts, wanted, part, _MOST_PARTS)
-            return part([fed[x] for x in part.task.inputs], run_number)
-
-        try:
-            with running(Run(run_number, self.task.training)):
-                diagnosis.raise_cause(values, compute)
-        except SameDiffError as cause:
-            raise cause from None
-        raise error or ShapeError("a size or an index within the graph does not fit these feeds.")
-
-
-def _remember(table: dict[Hashable, T], key: Hashable, value: T, most: int) -> None:
-    if len(table) >= most:
-        table.clear()
-    table[key] = value
+    def _loaded(self, program: Program) -> Loaded:
+        return Loaded(program, self._changing, self._threads, self.task.training, self._lock)
 
 
 def _signature(value: Any) -> Hashable:

@@ -21,7 +21,7 @@ from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.steps import Boxed
 from samediff.compiler.program import Program
 from samediff.core.dtypes import Array
-from samediff.core.errors import GraphError
+from samediff.core.errors import EDITED, GraphError
 from samediff.core.locks import GraphLock
 from samediff.core.sizes import Shape
 from samediff.graph.variable import Weight
@@ -29,8 +29,6 @@ from samediff.graph.variable import Weight
 # NumPy's flags: C_CONTIGUOUS and ALIGNED, and with them WRITEABLE.
 DENSE = 0x101
 _WRITABLE = DENSE | 0x400
-
-EDITED = "the graph was edited while this call was under way. Make the call again."
 
 # Taking memory anew costs a run its page faults, so a few programs that alternate keep theirs:
 # say a training step's two halves, and validation.

@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from types import FunctionType
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
@@ -26,7 +26,6 @@ from samediff.compiler.backend import Backend
 from samediff.compiler.ir.buffers import RUN_NUMBER, THREADS
 from samediff.compiler.ir.printing import is_dumping
 from samediff.compiler.llvm import disk_cache
-from samediff.compiler.program import Program
 from samediff.core.types import ValueType
 from samediff.graph.contract import registry
 from samediff.graph.editing import weight_type
@@ -38,7 +37,10 @@ from samediff.graph.variable import Weight
 _KNOWN_PACKAGES = ("samediff", "numpy", "ml_dtypes", "builtins")
 
 
-class ProgramEntry:
+Program = TypeVar("Program")
+
+
+class ProgramEntry(Generic[Program]):
     """The place in the cache of one task, for inputs of these types."""
 
     def __init__(self, task: Task, kinds: Sequence[ValueType], backend: Backend) -> None:

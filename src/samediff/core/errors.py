@@ -8,6 +8,8 @@ from samediff.core.text import printable_lines
 # Comparing two names takes time in the product of their lengths.
 _LONGEST_COMPARED = 200
 
+EDITED = "the graph was edited while this call was under way. Make the call again."
+
 
 class SameDiffError(Exception):
     """Base of every error raised on purpose.

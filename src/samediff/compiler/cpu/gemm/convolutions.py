@@ -6,11 +6,12 @@ import functools
 import math
 import operator
 
-from samediff.compiler.cpu.gemm.lowering import as_gemm, as_reduction, is_vector_product
+from samediff.compiler.cpu.gemm.lowering import as_gemm
 from samediff.compiler.ir.buffers import estimate
 from samediff.compiler.ir.ops import RowMajor, Stored
 from samediff.compiler.llvm.storage import is_native, register_type
 from samediff.compiler.llvm.target import Target
+from samediff.compiler.passes.contractions import as_reduction, is_vector_product
 from samediff.core.dtypes import FLOAT32
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import as_dims, smaller

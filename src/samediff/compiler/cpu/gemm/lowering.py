@@ -16,13 +16,14 @@ from samediff.compiler.ir.ops import Gemm, RowMajor
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands, by_size
 from samediff.compiler.llvm.storage import is_native, register_type
 from samediff.compiler.llvm.target import Target
+from samediff.compiler.passes.contractions import as_reduction, is_vector_product, with_even_k
 from samediff.core.sizes import Symbol, product
 from samediff.core.types import TensorType, ValueType
-from samediff.graph.variable import Dim, Node, SDVariable
+from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import dim_product
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.padding import pad_axis
-from samediff.ops.primitives.shapes import Permute, Reshape, move_axis
+from samediff.ops.primitives.shapes import Permute, move_axis
 
 # A batch of this many products is work enough for the threads.
 _LEAST_ENTRIES = 4
@@ -125,28 +126,3 @@ def in_panels(b: SDVariable, leading_axes: int, width: int) -> SDVariable:
     panels = (columns + width - 1) // width
     b = pad_axis(b.reshape([*leading, columns]), -1, 0, panels * width - columns)
     return b.reshape([*leading, panels, width])
-
-
-def is_vector_product(op: Contract, b: SDVariable) -> bool:
-    """With one column, or a K of 1, no micro-kernel pays, and a loop nest does better."""
-    shared = op.batch_axes + op.summed_axes
-    return 1 in (product(b.dims[shared:]), product(b.dims[op.batch_axes : shared]))
-
-
-def as_reduction(op: Contract, a: SDVariable, b: SDVariable) -> SDVariable:
-    batch, shared = op.batch_axes, op.batch_axes + op.summed_axes
-    rows = a.ndim - shared
-    left = a.reshape([*a.sizes, *[1] * (b.ndim - shared)])
-    right = b.reshape([*b.sizes[:batch], *[1] * rows, *b.sizes[batch:]])
-    return (left * right).sum(range(batch + rows, a.ndim))
-
-
-def with_even_k(a: SDVariable) -> SDVariable:
-    """Axes that were merged out of order need a copy. Asked for here, it joins their producer."""
-    match a.producer:
-        case Node(op=Permute() as permute, inputs=[x]):
-            return permute(with_even_k(x))
-        case Node(op=Reshape(), inputs=[SDVariable(producer=Node(op=Permute())) as x, _]):
-            merges = a.ndim - a.dims.count(1) < x.ndim - x.dims.count(1)
-            return RowMajor()(a) if merges else a
-    return a

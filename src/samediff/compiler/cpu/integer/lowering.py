@@ -12,7 +12,7 @@ import numpy as np
 
 from samediff.compiler.cpu.depthwise.lowering import lower_depthwise
 from samediff.compiler.cpu.gemm.convolutions import padded_windows
-from samediff.compiler.cpu.gemm.lowering import gemm_operands, in_panels, with_even_k
+from samediff.compiler.cpu.gemm.lowering import gemm_operands, in_panels
 from samediff.compiler.cpu.gemm.micro_kernels import INT8, INT16, MicroTile, micro_kernels_for
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.integer import toom_cook
@@ -26,6 +26,7 @@ from samediff.compiler.ir.expressions import Load
 from samediff.compiler.ir.ops import Anchor, Gemm, RowMajor, WholeToInt
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands
 from samediff.compiler.llvm.target import Target
+from samediff.compiler.passes.contractions import with_even_k
 from samediff.core.dtypes import FLOAT32, INT32, UINT8
 from samediff.core.sizes import Shape
 from samediff.core.types import ABSENT, TensorType, ValueType
