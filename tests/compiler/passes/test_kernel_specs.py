@@ -17,7 +17,9 @@ from samediff.compiler.llvm.target import Target
 from samediff.compiler.passes.lowering import lower
 from samediff.compiler.schedule.order import Scheduler
 from samediff.core.dtypes import INT32, UINT8
+from samediff.core.sizes import Substitution, as_symbol
 from samediff.graph.task import Task
+from samediff.ops.nn.attention import Attention
 from samediff.ops.nn.convolution import Convolution
 
 AVX2 = Target("x86_64", "haswell", "", 32, 16, ("sse2", "avx2"))
@@ -111,3 +113,17 @@ def test_the_graph_is_dumped_after_each_pass_even_if_it_is_cached(monkeypatch, c
     titles = [line for line in capsys.readouterr().err.splitlines() if line.startswith("==")]
     passes = ["lowering", "hoisting", "fusion", "tiled fusion", "layout"]
     assert titles == [f"== {name} ==" for name in passes]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 6000, 16), ("batch", 4, "length", 16)])
+@pytest.mark.parametrize("is_spelled_out", [False, True])
+def test_attention_s_backward_pass_takes_memory_in_proportion_to_the_length(shape, is_spelled_out):
+    graph = samediff.SameDiff()
+    q, k, v = (graph.placeholder(name, shape) for name in "qkv")
+    y = graph.nn.softmax(q @ k.permute(0, 1, 3, 2)) @ v if is_spelled_out else Attention()(q, k, v)
+    sizes = Substitution(dict(zip(map(as_symbol, q.dims), (1, 4, 6000))))
+
+    steps = planned(*graph.grad((y * y).sum(), [q, k, v]))
+
+    buffers = [buffer for step in steps for buffer in step.spec.outline[1]]
+    assert max(sizes(buffer.bytes) for buffer in buffers) < 6000 * 6000 * 4 / 20

@@ -44,7 +44,7 @@ def test_attention_and_its_gradients(extra, is_cut, batch, length, monkeypatch):
         y = attention(graph, batch, length, extra)
         outputs.append([y, *graph.grad((y * y).sum(), [graph[name] for name in "qkv"])])
 
-    for sizes in [(3, 101)] if batch == 3 else [(1, 1), (0, 5), (2, 0), (1, 49), (2, 7)]:
+    for sizes in [(3, 101)] if batch == 3 else [(1, 1), (0, 5), (2, 0), (1, 49), (2, 7), (3, 200)]:
         feeds = feeds_for(*sizes)
         found, expected = (graph.output(feeds, ys).values() for graph, ys in zip(graphs, outputs))
         for a, b in zip(found, expected):
@@ -61,6 +61,19 @@ def test_neither_pass_stores_the_scores(cpu_level):
     plan = graph.explain(feeds, outputs)
 
     assert max(step.bytes for step in plan.kernels) < 2 * 4 * 200 * 200 * 4
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 1000), ("batch", "length")])
+def test_the_gradients_of_a_long_text_are_summed_over_tiles(batch, length):
+    feeds, found = feeds_for(1, 1000), []
+    for options in {"backend": "reference"}, {"threads": 1}, {"threads": 3}:
+        graph = samediff.SameDiff(**options)
+        y = attention(graph, batch, length, lambda scores: scores)
+        outputs = graph.grad((y * y).sum(), [graph[name] for name in "qkv"])
+        found.append(list(graph.output(feeds, outputs).values()))
+
+    np.testing.assert_allclose(found[1], found[0], atol=1e-5)
+    np.testing.assert_array_equal(found[1], found[2])
 
 
 def test_weights_that_are_asked_for_are_stored():

@@ -103,7 +103,7 @@ class Anchor(Lowered):
 
 @dataclass(frozen=True)
 class Gemm(Anchor):
-    """A `Contract` with one axis of `columns`, whose right operand is packed.
+    """A `Contract` with one axis of `columns`, whose B is [*batch, panel, *summed, width].
 
     Its batch and its rows can be cut into tiles.
     """

@@ -28,6 +28,7 @@ from samediff.compiler.ir.tiles import Tile, TileBuffer
 from samediff.core.sizes import (
     Atom,
     FunctionAtom,
+    Shape,
     Size,
     SizeExpr,
     Substitution,
@@ -155,6 +156,8 @@ class TiledSpec(KernelSpec):
 
     tile: Tile
     stages: Sequence[KernelSpec]
+    # So many neighbours along the last axis add to the same memory, and so go in order.
+    in_order: Size = 1
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -209,6 +212,9 @@ class Operands(Protocol):
 
     def element(self, x: SDVariable, index: Index) -> Expr:
         """An element of `x`: a `Load`, if `x` is in memory or a plain view of what is."""
+
+    def terms(self, sizes: Shape) -> Index:
+        """An index over as much of a GEMM's summed axes as this kernel adds up."""
 
     def copied(self, x: SDVariable) -> Buffer:
         """A row-major copy of as much of `x` as this kernel's tile covers."""

@@ -66,10 +66,6 @@ class Tile:
             for size, start, length in zip(self.axes, self.corner, self.lengths)
         )
 
-    @property
-    def count(self) -> Size:
-        return product(self.grid.values())
-
     def total(self, each: Size) -> Size:
         """An amount for all tiles together, from that for the first."""
         first = Substitution(dict.fromkeys(self.grid, 0))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from samediff.compiler.ir.buffers import Buffer, estimate_count, flat_index
@@ -21,8 +19,7 @@ from samediff.compiler.ir.expressions import (
 )
 from samediff.compiler.ir.indexing import Index, loop_index, loop_symbols
 from samediff.compiler.ir.ops import Anchor, Result, RowMajor, Standalone
-from samediff.compiler.ir.specs import Epilogue, InTurn, KernelSpec, LoopSpec, TiledSpec, by_size
-from samediff.compiler.ir.tiles import OutsideTileError
+from samediff.compiler.ir.specs import Epilogue, InTurn, KernelSpec, LoopSpec, by_size
 from samediff.compiler.passes.element_rules import through_indices
 from samediff.compiler.passes.elements import Elements
 from samediff.compiler.passes.fusion import Group
@@ -35,7 +32,6 @@ from samediff.compiler.passes.layout import (
 )
 from samediff.compiler.passes.row_cache import RowCache, worth_caching
 from samediff.compiler.passes.spec_builder import SpecBuilder
-from samediff.compiler.passes.tiled_fusion import Chain
 from samediff.core.dtypes import FLOAT32, FLOAT64, DataType
 from samediff.core.sizes import Size, symbols_in
 from samediff.graph.variable import Node, SDVariable
@@ -51,7 +47,7 @@ _COMBINING = {"add": Add(), "multiply": Multiply(), "maximum": Maximum(), "minim
 class GroupSpecBuilder(SpecBuilder):
     def result_of(self, node: Node, group: Group) -> Buffer:
         if group.anchor is not None:
-            return self._anchored(node, group.anchor, group.views)
+            return self._anchored(node, group.anchor, group)
         match node.op:
             case Standalone() as op:
                 buffer = Buffer.row_major(node.outputs[0].dtype, node.outputs[0].dims)
@@ -65,20 +61,28 @@ class GroupSpecBuilder(SpecBuilder):
                 return self._accumulated(op, node.inputs[0])
         return self._looped(node, group)
 
-    def _anchored(self, node: Node, anchor: Node, views: Sequence[Node]) -> Buffer:
+    def _anchored(self, node: Node, anchor: Node, group: Group) -> Buffer:
         """The result of `node`, computed in the epilogue of its `anchor`."""
-        y, product = node.outputs[0], anchor.outputs[0]
-        index = self.tile.index(product.dims)
-        result = Accumulated(product.dtype, index)
+        product = anchor.outputs[0]
+        result = Accumulated(product.dtype, self.tile.index(product.dims))
+        buffer, store = self.after_anchor(node, group, result.index, result)
+        self.specs.append(
+            cast(Anchor, anchor.op).spec(self, Epilogue(result, store), *anchor.inputs)
+        )
+        return buffer
+
+    def after_anchor(
+        self, node: Node, group: Group, index: Index, result: Expr
+    ) -> tuple[Buffer, Store]:
+        """A buffer for `node`, and what fills it, given its anchor's `result` at each `index`."""
+        y, product = node.outputs[0], cast(Node, group.anchor).outputs[0]
         elements = Elements(self.buffers, {product: result})
-        probe, place = loop_index(y.dims), through_views(index, views)
-        order = flat_index(before_views(probe, views), product.dims)
+        probe, place = loop_index(y.dims), through_views(index, group.views)
+        order = flat_index(before_views(probe, group.views), product.dims)
         buffer = buffer_for(y, probe, None if isinstance(node.op, RowMajor) else order)
         buffer = self.room.holding(buffer)
-        value = elements.at(y, place) if node is anchor else elements.computed(node, place)
-        epilogue = Epilogue(result, Store(y.dtype, buffer, buffer.offset(place), (value,)))
-        self.specs.append(cast(Anchor, anchor.op).spec(self, epilogue, *anchor.inputs))
-        return buffer
+        value = result if node is group.anchor else elements.computed(node, place)
+        return buffer, Store(y.dtype, buffer, buffer.offset(place), (value,))
 
     def _looped(self, node: Node, group: Group) -> Buffer:
         y, index = node.outputs[0], self.tile.index(node.outputs[0].dims)
@@ -171,20 +175,3 @@ def _running_totals(op: Cumulative, buffer: Buffer, element: Callable[[Index], E
 
 def _cast(value: Expr, dtype: DataType) -> Expr:
     return Apply(dtype, Cast(dtype), (value,))
-
-
-def chain_spec(
-    chain: Chain, groups: Mapping[Node, Group], buffers: MutableMapping[SDVariable, Buffer]
-) -> TiledSpec | None:
-    """The stages that have no `buffers` yet as one kernel, if some way to cut the values holds."""
-    stages = [node for node in chain.stages if node.outputs[0] not in buffers]
-    for tile in chain.tiles(groups):
-        inner, specs = ChainMap({}, buffers), []
-        with contextlib.suppress(OutsideTileError):
-            for node in stages:
-                builder = GroupSpecBuilder(inner, tile, stores=node in chain.ends)
-                inner[node.outputs[0]] = builder.result_of(node, groups[node])
-                specs += builder.specs
-            buffers.update((y, inner[y]) for end in chain.ends for y in end.outputs)
-            return TiledSpec(tile, specs)
-    return None

@@ -13,7 +13,7 @@ from samediff.compiler.ir.strides import period_along
 from samediff.compiler.ir.tiles import WHOLE, Tile
 from samediff.compiler.passes.elements import Elements
 from samediff.compiler.passes.layout import whole_buffer
-from samediff.core.sizes import Size, as_symbol
+from samediff.core.sizes import Shape, Size, as_symbol
 from samediff.graph.variable import SDVariable
 
 
@@ -32,6 +32,9 @@ class SpecBuilder:
 
     def element(self, x: SDVariable, index: Index) -> Expr:
         return Elements(self.buffers).at(x, index)
+
+    def terms(self, sizes: Shape) -> Index:
+        return loop_index(sizes)
 
     def copied(self, x: SDVariable) -> Buffer:
         copy = self.tile.holding(Buffer.row_major(x.dtype, x.dims))

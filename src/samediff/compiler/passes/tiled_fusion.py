@@ -25,6 +25,7 @@ from samediff.graph.variable import Node
 _LEAST_TILES = 8
 # How many times longer than the sum both sides of the product must be.
 _LEAST_GROWTH = 1.5
+_MOST_IN_CACHE = 2**16
 
 
 @dataclass(eq=False)
@@ -45,6 +46,11 @@ class Chain:
             count = estimate_count(list(tile.grid.values()))
             if len(tile.axes) <= most_axes and count >= _LEAST_TILES:
                 yield tile
+
+    def is_long(self, groups: Mapping[Node, Group]) -> bool:
+        """Whether the values of one batch entry may be too large for the cache."""
+        count = product(_domain(self.stages[0], groups)[len(self.batch) :])
+        return not isinstance(count, int) or count > _MOST_IN_CACHE
 
 
 def find_chains(

@@ -24,9 +24,10 @@ from samediff.compiler.ir.steps import (
     Repeat,
     Step,
 )
+from samediff.compiler.passes.chain_specs import chain_specs
 from samediff.compiler.passes.commits import commit_spec
 from samediff.compiler.passes.fusion import Group
-from samediff.compiler.passes.group_specs import GroupSpecBuilder, chain_spec
+from samediff.compiler.passes.group_specs import GroupSpecBuilder
 from samediff.compiler.passes.hoisting import Level, Levels
 from samediff.compiler.passes.partition import partition
 from samediff.compiler.passes.placement import needed_nodes, needs_host, place_for, updates_in_place
@@ -185,10 +186,11 @@ class Scheduler:
     def _chain(self, chain: Chain, groups: Mapping[Node, Group]) -> list[Step]:
         """One kernel or, if no way to cut the values holds, the stages' own."""
         stages = [node for node in chain.stages if node.outputs[0] not in self.places]
-        if (spec := chain_spec(chain, groups, self._buffers)) is None:
+        if (specs := chain_specs(chain, groups, self._buffers)) is None:
             return [step for node in stages for step in self._steps_for(node, groups[node], False)]
         members = [member for node in stages for member in groups[node].in_order(node)]
-        return [Compute(spec, _origin(members, stages[0]))]
+        origin = _origin(members, stages[0])
+        return [Compute(spec, origin, i > 0) for i, spec in enumerate(specs)]
 
     def _place_outputs(self, node: Node) -> tuple[list[Place], list[Symbol]]:
         """New places, and the symbols that they bring, which count as known from now on."""

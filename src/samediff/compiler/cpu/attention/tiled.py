@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter, first_argument
 from samediff.compiler.cpu.runtime.frame import ARGUMENTS, STATUS
@@ -13,7 +14,7 @@ from samediff.compiler.llvm.builder import KernelBuilder
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.loops.axes import Axis, coordinates
 from samediff.core.dtypes import INT64
-from samediff.core.sizes import product
+from samediff.core.sizes import ceildiv, product
 
 
 def emit_tiled(target: Target, spec: TiledSpec, stages: Sequence[Kernel]) -> Kernel:
@@ -28,9 +29,15 @@ def emit_tiled(target: Target, spec: TiledSpec, stages: Sequence[Kernel]) -> Ker
         x: k.scratch(x.dtype, product(x.shape)) if isinstance(x, TileBuffer) else k.pointer(x)
         for x in buffers
     }
-    axes = [Axis(symbol, count) for symbol, count in spec.tile.grid.items()]
-    with k.loop(k.begin, k.end) as item:
+    *axes, last = (Axis(symbol, count) for symbol, count in spec.tile.grid.items())
+    in_order = spec.in_order
+    axes.append(Axis(last.symbol, ceildiv(last.extent, in_order)))
+    with k.loop(k.begin, k.end) as item, ExitStack() as loops:
         place = coordinates(item, axes, [k.size(axis.extent) for axis in axes])
+        if in_order != 1:
+            start = place[last.symbol] * k.size(in_order)
+            end = (start + k.size(in_order)).min(k.size(last.extent))
+            place[last.symbol] = loops.enter_context(k.loop(start, end))
         for stage in stages:
             for cell, x in enumerate(stage.arguments, first):
                 frame[cell] = memory[x].address if isinstance(x, Buffer) else k.size(x.size, place)
@@ -39,4 +46,4 @@ def emit_tiled(target: Target, spec: TiledSpec, stages: Sequence[Kernel]) -> Ker
     for cell in reports:
         with k.when(frame[cell].ne(0)):
             k.report(cell, frame[cell])
-    return k.kernel(spec, spec.tile.count)
+    return k.kernel(spec, product(axis.extent for axis in axes))

@@ -11,7 +11,7 @@ from samediff.compiler.cpu.gemm.small_k import MOST_K, suits_small_k
 from samediff.compiler.cpu.gemm.spec import BlockedGemmSpec, SmallKGemmSpec, can_read_in_place
 from samediff.compiler.ir.buffers import estimate, estimate_count
 from samediff.compiler.ir.expressions import Load
-from samediff.compiler.ir.indexing import loop_index, loop_symbols
+from samediff.compiler.ir.indexing import loop_symbols
 from samediff.compiler.ir.ops import Gemm, RowMajor
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands, by_size
 from samediff.compiler.llvm.storage import is_native, register_type
@@ -32,8 +32,6 @@ _SHORTEST_PART, _MOST_PARTS = 512, 16
 
 @dataclass(frozen=True)
 class PackedGemm(Gemm):
-    """B is [*batch, panel, *summed, micro.nr]."""
-
     micro: MicroTile
 
     def infer(self, a: TensorType, b: TensorType) -> Sequence[ValueType]:
@@ -56,7 +54,7 @@ def gemm_operands(
     adjacent: bool = False,
 ) -> tuple[list[Symbol], list[Symbol], list[Symbol], Symbol, Load, Load]:
     """The loops and loads of a `GemmSpec`. A is copied if it must be, also to make K `adjacent`."""
-    index, summed = epilogue.result.index, loop_index(a.dims[a.ndim - op.summed_axes :])
+    index, summed = epilogue.result.index, operands.terms(a.dims[a.ndim - op.summed_axes :])
     left, along_k = operands.element(a, index[:-1] + summed), loop_symbols(summed)
     if not can_read_in_place(left, along_k, adjacent):
         copy = operands.copied(a)
