@@ -83,3 +83,53 @@ def test_a_training_step_at_an_unusual_size_is_made_once(graph):
     graph.training_config = samediff.TrainingConfig(loss=w * slope, updater=samediff.Sgd(1.0))
     graph.fit_batch({"x": np.zeros(5, "f4")})
     assert w.value == -1
+
+
+SQUEEZES = {
+    "all": ("s = Squeeze(x)", np.squeeze),
+    # As PyTorch exports x.squeeze(1).
+    "axis": (
+        """size = Shape<start = 1, end = 2>(x)
+        is_one = Equal(size, one)
+        s = If(is_one) <
+            then_branch = t () => (float a) { a = Squeeze(x, one) },
+            else_branch = e () => (float b) { b = Identity(x) }
+        >""",
+        lambda x: x[:, 0] if x.shape[1] == 1 else x,
+    ),
+    "computed": (
+        "rest = Slice(x, one, end, one)\ns = Squeeze(rest)",
+        lambda x: np.squeeze(x[:, 1:]),
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "squeeze"), SQUEEZES.values(), ids=SQUEEZES)
+def test_what_follows_a_squeeze_of_dynamic_sizes_is_compiled(text, squeeze):
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 18]>
+        g (float[n,c,4] x, float[4,4] w) => (float y)
+        <int64[1] one = {{1}}, int64[1] end = {{9}}> {{
+            {text}
+            product = MatMul(s, w)
+            y = Tanh(product)
+        }}"""
+    )
+    for branch in (a.g for node in model.graph.node for a in node.attribute if a.g.node):
+        branch.output[0].type.tensor_type.ClearField("shape")
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    graph, rng = samediff.load(model), np.random.default_rng(0)
+    for n, c in [(3, 4), (3, 1), (5, 1), (1, 1), (2, 2), (0, 3), (5, 3)]:
+        feeds = {"x": rng.standard_normal((n, c, 4), "f4"), "w": rng.standard_normal((4, 4), "f4")}
+        expected = np.tanh(squeeze(feeds["x"]) @ feeds["w"])
+        np.testing.assert_allclose(graph.output_single(feeds), expected, atol=1e-5, strict=True)
+    for shape in (3, 1, 4), (3, 4, 4):
+        assert not graph.explain(feeds | {"x": np.ones(shape, "f4")}).host_steps
+
+
+def test_a_computed_size_of_one_may_be_what_the_graph_needs_squeezed(graph):
+    x = graph.placeholder("x", ("n", 4))
+    y = x[2:].squeeze() * 2
+    y = graph.concat([y, graph.constant("seven", np.float32([7]))], 0)
+    found = y.eval({x: np.ones((3, 4), "f4")})
+    assert found.tolist() == [2, 2, 2, 2, 7]

@@ -15,6 +15,7 @@ from samediff.compiler.backend import Backend
 from samediff.compiler.cache import ProgramEntry
 from samediff.compiler.ir.ops import Region
 from samediff.compiler.passes.lowering import lower
+from samediff.compiler.passes.ranks import has_ranks_from_sizes
 from samediff.core.errors import EDITED, GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock
 from samediff.core.sizes import Symbol
@@ -41,7 +42,7 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         self._graph_versions = {y.graph.handle: y.graph.version for y in task.results}
         self._changing = [x.weight for x in task.new_values if x.weight is not None]
         self._pinned: frozenset[int] = frozenset()
-        self._fixes_sizes = fixes_sizes
+        self._fixes_sizes, self._fixes_ones = fixes_sizes, has_ranks_from_sizes(task)
         self._programs: dict[Hashable, LoadedT] = {}
         # They compute the values that a diagnosis has asked for.
         self._parts: dict[Hashable, CompilingExecutable[ProgramT, LoadedT]] = {}
@@ -71,7 +72,9 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         self, values: Sequence[Any], run_number: int
     ) -> tuple[LoadedT, Specialisation]:
         pinned = self._pinned
-        specialisation = specialise(self.task.inputs, values, pinned, self._fixes_sizes)
+        specialisation = specialise(
+            self.task.inputs, values, pinned, self._fixes_sizes, self._fixes_ones
+        )
         if (loaded := self._programs.get(specialisation.key)) is not None:
             return loaded, specialisation
         with self._lock.held():

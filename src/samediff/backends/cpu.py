@@ -163,6 +163,8 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
         shapes, *others = zip(*signature)
         if others != latest.others or (sizes := latest.pattern.sizes_of(shapes)) is None:
             return None
+        if self._fixes_ones and 1 in sizes:
+            return None
         remember(self._calls, signature, call := self._sized(latest.loaded, sizes), MOST_SHAPES)
         return call
 

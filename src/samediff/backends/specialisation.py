@@ -24,9 +24,15 @@ class Specialisation(NamedTuple):
 
 
 def specialise(
-    inputs: Sequence[SDVariable], values: Sequence[Any], pinned: Collection[int], fixes_sizes: bool
+    inputs: Sequence[SDVariable],
+    values: Sequence[Any],
+    pinned: Collection[int],
+    fixes_sizes: bool,
+    fixes_ones: bool,
 ) -> Specialisation:
     """Sizes stay dynamic, unless declared or `fixes_sizes`. The `pinned` inputs become constants.
+
+    With `fixes_ones`, so does each size that is 1.
 
     A name in a file does not prove that two sizes are equal, but when they also are, they share
     a symbol here. A run in which they differ gets a program of its own.
@@ -49,6 +55,10 @@ def specialise(
             declared = None if x.shape is None else x.shape[axis]
             if isinstance(declared, int):
                 shape.append(declared)
+                continue
+            if fixes_ones and found == 1:
+                shape.append(1)
+                key.append(None)
                 continue
             symbol = as_symbol(declared)
             name = symbol.name if symbol else "?"

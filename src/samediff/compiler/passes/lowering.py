@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,9 +13,10 @@ from samediff.compiler.passes.caches import CACHE_RULES
 from samediff.compiler.passes.group_norms import GROUP_NORM_RULES
 from samediff.compiler.passes.long_products import multiply_within_range
 from samediff.compiler.passes.quantization import QUANTIZATION_RULES
+from samediff.compiler.passes.ranks import has_ranks_from_sizes, rules_for_usual_ranks
 from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import INT64
-from samediff.core.errors import IndexRangeError, ShapeError
+from samediff.core.errors import IndexRangeError, SameDiffError, ShapeError
 from samediff.core.limits import MOST_ELEMENTS
 from samediff.core.sizes import Shape, next_serial, product
 from samediff.core.types import TensorType, ValueType, either, forget_symbols_after
@@ -39,12 +41,20 @@ Tapes: TypeAlias = dict[DynamicCustomOp, TapedWhile]  # by their loops
 class LoweredGraph(RewritingGraph):
     """In this graph, `node.source` is the name of the user's node that a node came from."""
 
-    def __init__(self, backend: Backend, training: bool, taped: Tapes, origin: str = "") -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        training: bool,
+        taped: Tapes,
+        assuming: Sequence[Rule],
+        origin: str = "",
+    ) -> None:
         """`taped` gains the loops that are differentiated. Those in it get their tapes at once."""
         super().__init__(
             [
                 Rule((DynamicCustomOp,), self._read_sizes),
                 *SIMPLIFICATIONS,
+                *assuming,
                 multiply_within_range,
                 *GROUP_NORM_RULES,
                 *CACHE_RULES,
@@ -62,7 +72,7 @@ class LoweredGraph(RewritingGraph):
         )
         self.checks = []
         self._counted: set[Shape] = set()
-        self._settings, self._origin = (backend, training, taped), origin
+        self._settings, self._origin = (backend, training, taped, assuming), origin
         self._taped = taped
 
     def add_node(
@@ -151,10 +161,21 @@ class LoweredGraph(RewritingGraph):
 
 def lower(task: Task, kinds: Mapping[SDVariable, ValueType], backend: Backend) -> Region:
     """The task for inputs of these types. It gives the outputs, then any commit's condition."""
+    if has_ranks_from_sizes(task):
+        # If the rest of the graph does not fit the usual ranks, the feeds must have others.
+        with contextlib.suppress(SameDiffError):
+            return _with_tapes(task, kinds, backend, rules_for_usual_ranks(kinds.values()))
+    return _with_tapes(task, kinds, backend, ())
+
+
+def _with_tapes(
+    task: Task, kinds: Mapping[SDVariable, ValueType], backend: Backend, assuming: Sequence[Rule]
+) -> Region:
     taped: Tapes = {}
-    region = _lowered(task, kinds, LoweredGraph(backend, task.training, taped))
+    settings = backend, task.training, taped, assuming
+    region = _lowered(task, kinds, LoweredGraph(*settings))
     # Knowing which loops need tapes, the forward pass can fill them, and run only once.
-    return _lowered(task, kinds, LoweredGraph(backend, task.training, taped)) if taped else region
+    return _lowered(task, kinds, LoweredGraph(*settings)) if taped else region
 
 
 def _lowered(task: Task, kinds: Mapping[SDVariable, ValueType], graph: LoweredGraph) -> Region:
