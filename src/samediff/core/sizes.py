@@ -1,21 +1,24 @@
 """Symbolic sizes: integer polynomials over symbols, floor divisions, minima and maxima.
 
 One algebra serves tensor shapes and the compiler's loop indices. An expression is kept in a
-canonical form, so that sizes that are equal by ordinary algebra compare equal.
+canonical form, so that sizes that are equal by ordinary algebra compare equal. Calls are
+interned and simplified once, so the cost of an operation does not grow with their depth.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
 from samediff.core.errors import DataTypeError
+from samediff.core.lazy import lazy
 
 # No axis is longer. A bound lets `min(n, INT64_MAX)`, an exporter's "to the end", simplify to n.
 LONGEST_AXIS = 2**40
@@ -25,10 +28,14 @@ Bounds: TypeAlias = tuple[float, float]
 
 # A product of sums that would have more terms is left unexpanded, since they multiply.
 _MOST_TERMS = 64
+_HUGE = 2**512
 
 _USE_DIM = "To compute with it, use x.dim(axis) for x.shape[axis], and x.shape_of() for x.shape."
 
 _serials = itertools.count()
+_serial = operator.attrgetter("serial")
+_remembered = functools.lru_cache(maxsize=2**13, typed=True)
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 def next_serial() -> int:
@@ -41,11 +48,13 @@ class Atom:
 
     bounds: Bounds
     symbols: frozenset[Symbol]
+    # How many calls lie inside each other.
+    depth = 0
 
     def __init__(self) -> None:
         self.serial = next_serial()
 
-    @property
+    @lazy
     def size(self) -> SizeExpr:
         return SizeExpr({(self,): 1})
 
@@ -65,6 +74,10 @@ class Symbol(Atom):
     def __reduce__(self) -> tuple[Any, ...]:
         return Symbol, (self.name, self.signed, self.extent)  # a copy needs a serial of its own
 
+    def anew(self) -> Symbol:
+        """Another unknown of the same sort."""
+        return Symbol(self.name, self.signed, self.extent)
+
     def __str__(self) -> str:
         return self.name
 
@@ -77,7 +90,11 @@ class FunctionAtom(Atom):
         self.function, self.arguments = function, arguments
         self.symbols = symbols_in(*arguments)
         self.bounds = _call_bounds(function, [bounds(argument) for argument in arguments])
-        self.depth: int = 1 + max(map(depth_of, arguments))
+        self.depth = 1 + max((atom.depth for atom in atoms_in(*arguments)), default=0)
+
+    def applied_to(self, arguments: Iterable[Size]) -> Size:
+        """The same function of other arguments."""
+        return _FUNCTIONS[self.function](*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _interned, (self.function, self.arguments)
@@ -104,32 +121,34 @@ class SizeExpr:
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
 
-    @cached_property
+    @lazy
     def atom(self) -> Atom | None:
         """The atom that this expression consists of, if it is no more than that."""
-        (monomial, coefficient), *others = self.terms.items()
-        return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
+        if len(self.terms) > 1:
+            return None
+        ((monomial, coefficient),) = self.terms.items()
+        return monomial[0] if coefficient == 1 and len(monomial) == 1 else None
 
-    @cached_property
+    @lazy
     def symbols(self) -> frozenset[Symbol]:
-        return frozenset().union(*(atom.symbols for term in self.terms for atom in term))
+        return _union([atom.symbols for monomial in self.terms for atom in monomial])
 
-    @cached_property
+    @lazy
     def bounds(self) -> Bounds:
         low: float = 0
         high: float = 0
         for monomial, coefficient in self.terms.items():
             term: Bounds = (coefficient, coefficient)
             for atom in monomial:
-                corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
-                term = (_saturated(min(corners)), _saturated(max(corners)))
+                term = _product_bounds(term, atom.bounds)
             low, high = low + term[0], high + term[1]
         return low, high
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
-        if isinstance(self.atom, Symbol) and self.atom.name != "?":
-            return hash(self.atom.name)
+        # Indices all have the same name, and no user meets them.
+        if isinstance(atom := self.atom, Symbol) and atom.name != "?" and atom.extent is None:
+            return hash(atom.name)
         return hash(frozenset(self.terms.items()))
 
     def __hash__(self) -> int:
@@ -144,19 +163,32 @@ class SizeExpr:
         return isinstance(other, str) and str(self) == other
 
     def __add__(self, other: Size) -> Size:
-        terms = dict(self.terms)
-        for monomial, coefficient in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + coefficient
-        return from_terms(terms)
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Size) -> Size:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Size, factor: int) -> Size:
+        if type(other) is int and not other:
+            return self
+        terms = self.terms.copy()
+        _accumulate(terms, other, factor)
+        return _from_nonzero_terms(terms)
 
     def __mul__(self, other: Size) -> Size:
-        counts = len(self.terms), len(terms_of(other))
-        if min(counts) > 1 and math.prod(counts) > _MOST_TERMS:
+        if not isinstance(other, SizeExpr):
+            if (factor := _whole(other)) in (0, 1):
+                return self if factor else 0
+            return SizeExpr({monomial: c * factor for monomial, c in self.terms.items()})
+        counts = len(self.terms), len(other.terms)
+        if counts[0] * counts[1] > _MOST_TERMS and min(counts) > 1:
             return as_one_atom(self) * as_one_atom(other)
         terms: dict[Monomial, int] = {}
-        for right, factor in terms_of(other).items():
+        for right, factor in other.terms.items():
             for left, coefficient in self.terms.items():
-                monomial = tuple(sorted(left + right, key=_serial)) if right else left
+                monomial = left + right
+                if left and right and left[-1].serial > right[0].serial:
+                    monomial = tuple(sorted(monomial, key=_serial))
                 terms[monomial] = terms.get(monomial, 0) + coefficient * factor
         return from_terms(terms)
 
@@ -164,9 +196,6 @@ class SizeExpr:
 
     def __neg__(self) -> Size:
         return self * -1
-
-    def __sub__(self, other: Size) -> Size:
-        return self + -other
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -214,14 +243,26 @@ def terms_of(size: Size) -> Mapping[Monomial, int]:
 
 
 def _whole(number: Any) -> int:
-    if isinstance(number, int | np.integer | np.bool_):
+    if isinstance(number, (int, np.integer, np.bool_)):
         return int(number)
     raise DataTypeError(f"a size from a shape combines with integers, not {number!r}. {_USE_DIM}")
 
 
 def from_terms(terms: Mapping[Monomial, int]) -> Size:
-    kept = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
-    return SizeExpr(kept) if any(kept) else kept.get((), 0)
+    return _from_nonzero_terms({monomial: c for monomial, c in terms.items() if c})
+
+
+def _from_nonzero_terms(terms: dict[Monomial, int]) -> Size:
+    return SizeExpr(terms) if any(terms) else terms.get((), 0)
+
+
+def _accumulate(terms: dict[Monomial, int], size: Size, factor: int = 1) -> None:
+    """Add `factor * size`, and drop the terms that cancel."""
+    for monomial, coefficient in terms_of(size).items():
+        if total := terms.get(monomial, 0) + factor * coefficient:
+            terms[monomial] = total
+        else:
+            terms.pop(monomial, None)
 
 
 def bounds(size: Size) -> Bounds:
@@ -229,7 +270,17 @@ def bounds(size: Size) -> Bounds:
 
 
 def symbols_in(*sizes: object) -> frozenset[Symbol]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, SizeExpr)))
+    return _union([size.symbols for size in sizes if isinstance(size, SizeExpr)])
+
+
+def _union(sets: list[frozenset[Symbol]]) -> frozenset[Symbol]:
+    return sets[0] if len(sets) == 1 else _NO_SYMBOLS.union(*sets)
+
+
+def atoms_in(*sizes: object) -> list[Atom]:
+    """Those that the sizes are polynomials in, as they are met."""
+    expressions = (size.terms for size in sizes if isinstance(size, SizeExpr))
+    return [atom for terms in expressions for monomial in terms for atom in monomial]
 
 
 def calls_within(size: Size, is_done: Callable[[FunctionAtom], bool]) -> list[FunctionAtom]:
@@ -237,10 +288,11 @@ def calls_within(size: Size, is_done: Callable[[FunctionAtom], bool]) -> list[Fu
     found: set[FunctionAtom] = set()
     pending = [size]
     while pending:
-        for atom in itertools.chain.from_iterable(terms_of(pending.pop())):
-            if isinstance(atom, FunctionAtom) and atom not in found and not is_done(atom):
-                found.add(atom)
-                pending += atom.arguments
+        for monomial in terms_of(pending.pop()):
+            for atom in monomial:
+                if isinstance(atom, FunctionAtom) and atom not in found and not is_done(atom):
+                    found.add(atom)
+                    pending += atom.arguments
     return sorted(found, key=_serial)
 
 
@@ -272,9 +324,11 @@ def is_nonnegative(size: Size) -> bool:
 
 def coefficient_of(size: Size, symbol: Symbol) -> Size | None:
     """How much `size` grows when `symbol` grows by one; None if it is not linear in `symbol`."""
+    if not isinstance(size, SizeExpr) or symbol not in size.symbols:
+        return 0
     slope = {}
-    for monomial, coefficient in terms_of(size).items():
-        others = tuple(atom for atom in monomial if symbol not in atom.symbols)
+    for monomial, coefficient in size.terms.items():
+        others = tuple([atom for atom in monomial if symbol not in atom.symbols])
         if len(others) < len(monomial):
             if len(others) + 1 < len(monomial) or symbol not in monomial:
                 return None
@@ -289,6 +343,11 @@ def floordiv(a: Size, b: Size) -> Size:
             return a // b if b else 0
         if b < 0:
             return floordiv(-a, -b)
+    return _quotient(a, b)
+
+
+@_remembered
+def _quotient(a: Size, b: Size) -> Size:
     quotient, rest = _divide_terms(a, b)
     if rest == 0 or (is_nonnegative(rest) and is_nonnegative(b - 1 - rest)):
         return quotient
@@ -310,7 +369,10 @@ def ceildiv(a: Size, b: Size) -> Size:
     return floordiv(a + b - 1, b)
 
 
+@_remembered
 def minimum(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
     if is_nonnegative(b - a) or _is_call_on(a, "min", b) or _is_call_on(b, "max", a):
         return a
     if is_nonnegative(a - b) or _is_call_on(b, "min", a) or _is_call_on(a, "max", b):
@@ -318,6 +380,7 @@ def minimum(a: Size, b: Size) -> Size:
     return _call("min", _in_order([a, b]))
 
 
+@_remembered
 def maximum(a: Size, b: Size) -> Size:
     smaller = minimum(a, b)
     return b if smaller == a else a if smaller == b else _call("max", _in_order([a, b]))
@@ -364,27 +427,31 @@ _FUNCTIONS: dict[Function, Callable[..., Size]] = {
 
 
 class Substitution:
-    """Replaces symbols by sizes. It remembers the calls it has seen, which expressions share."""
+    """Replaces atoms by sizes. It remembers the calls it has seen, which expressions share."""
 
-    def __init__(self, values: Mapping[Symbol, Size]) -> None:
-        self._symbols = frozenset(values)
+    def __init__(self, values: Mapping[Symbol, Size] | Mapping[Atom, Size]) -> None:
         self._values: dict[Atom, Size] = dict(values.items())
+        self._symbols = _union([atom.symbols for atom in values])
 
     def __call__(self, size: Size) -> Size:
         if not isinstance(size, SizeExpr) or size.symbols.isdisjoint(self._symbols):
             return size
-        for call in calls_within(size, self._is_done):
-            self._values[call] = _FUNCTIONS[call.function](*map(self, call.arguments))
-        total: Size = 0
+        values = self._values
+        if size.atom in values:
+            return values[size.atom]
+        terms: dict[Monomial, int] = {}
         for monomial, coefficient in size.terms.items():
-            total += product([coefficient, *map(self._of_atom, monomial)])
-        return total
+            term: Size = coefficient
+            for atom in monomial:
+                if atom.depth and not self._is_done(atom):
+                    for call in calls_within(atom.size, self._is_done):
+                        values[call] = call.applied_to(map(self, call.arguments))
+                term = term * (values[atom] if atom in values else atom.size)
+            _accumulate(terms, term)
+        return _from_nonzero_terms(terms)
 
-    def _is_done(self, call: FunctionAtom) -> bool:
+    def _is_done(self, call: Atom) -> bool:
         return call in self._values or call.symbols.isdisjoint(self._symbols)
-
-    def _of_atom(self, atom: Atom) -> Size:
-        return self._values.get(atom, atom.size)
 
 
 _calls: weakref.WeakValueDictionary[object, FunctionAtom] = weakref.WeakValueDictionary()
@@ -405,6 +472,12 @@ def _interned(function: Function, arguments: tuple[Size, ...]) -> FunctionAtom:
     return call
 
 
+def _product_bounds(first: Bounds, second: Bounds) -> Bounds:
+    corners = [a * b if a and b else 0 for a in first for b in second]
+    low, high = min(corners), max(corners)
+    return (low, high) if low >= -_HUGE and high <= _HUGE else (_saturated(low), _saturated(high))
+
+
 def _call_bounds(function: Function, arguments: list[Bounds]) -> Bounds:
     lows, highs = zip(*arguments)
     if function != "floordiv":
@@ -420,6 +493,12 @@ def _call_bounds(function: Function, arguments: list[Bounds]) -> Bounds:
 
 def _divide_terms(a: Size, b: Size) -> tuple[Size, Size]:
     """q and r with a = q b + r, where q takes every term of a that b visibly divides."""
+    if isinstance(b, int):
+        terms = sorted(terms_of(a).items(), key=lambda term: _term_order(term[0]), reverse=True)
+        return (
+            from_terms({monomial: c // b for monomial, c in terms if c % b == 0}),
+            from_terms({monomial: c for monomial, c in terms_of(a).items() if c % b}),
+        )
     divisor = terms_of(b)
     lead = max(divisor, key=_term_order)
     quotient: Size = 0
@@ -441,10 +520,6 @@ def _is_call_on(size: Size, function: Function, argument: Size) -> bool:
     )
 
 
-def _serial(atom: Atom) -> int:
-    return atom.serial
-
-
 def _term_order(monomial: Monomial) -> tuple[int, list[int]]:
     return len(monomial), [atom.serial for atom in reversed(monomial)]
 
@@ -457,14 +532,9 @@ def _in_order(sizes: Iterable[Size]) -> tuple[Size, ...]:
     )
 
 
-def depth_of(size: Size) -> int:
-    atoms = (atom for monomial in terms_of(size) for atom in monomial)
-    return max((atom.depth for atom in atoms if isinstance(atom, FunctionAtom)), default=0)
-
-
 def _saturated(bound: float) -> float:
     """Keeps products of bounds within what a float can be added to."""
-    return math.copysign(math.inf, 1 if bound > 0 else -1) if abs(bound) > 2**512 else bound
+    return math.copysign(math.inf, 1 if bound > 0 else -1) if abs(bound) > _HUGE else bound
 
 
 def _bracketed(size: Size) -> str:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -13,10 +12,11 @@ import numpy as np
 from samediff.core.checks import shape_text
 from samediff.core.dtypes import FLOAT32, STRING, Array, DataType, dtype_name
 from samediff.core.errors import DataTypeError, NotKnownYetError, ShapeError
+from samediff.core.lazy import lazy
 from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.lists import TensorList, common_sizes
 from samediff.core.maps import Maps
-from samediff.core.sizes import Shape, Size, Substitution, Symbol, fresh_size, symbols_in
+from samediff.core.sizes import Shape, Size, Symbol, fresh_size, symbols_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class TensorType:
     def rank(self) -> int:
         return len(self.dims)
 
-    @cached_property
+    @lazy
     def static_shape(self) -> tuple[int, ...] | None:
         """The shape, if every size in it is an integer."""
         if self.shape is None or not all(isinstance(size, int) for size in self.shape):
@@ -96,7 +96,7 @@ class TensorType:
             raise NotKnownYetError("the number of sizes is not known until the graph runs.")
         return tuple(Symbol(signed=True).size if e is None else e for e in self.elements.flat)
 
-    @cached_property
+    @lazy
     def symbols(self) -> frozenset[Symbol]:
         symbolic = self.known is not None and self.constant is None
         return symbols_in(*(self.shape or ()), *(self.elements.flat if symbolic else ()))
@@ -104,7 +104,7 @@ class TensorType:
     def without_elements(self) -> TensorType:
         return self if self.known is None else TensorType(self.dtype, self.shape)
 
-    @cached_property
+    @lazy
     def _identity(self) -> tuple[object, ...]:
         if self.known is None:
             return self.dtype, self.shape
@@ -112,7 +112,7 @@ class TensorType:
         elements = tuple(self.known.flat) if self.known.dtype == STRING else self.known.tobytes()
         return self.dtype, self.shape, elements
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         return hash(self._identity)
 
@@ -231,24 +231,34 @@ def either(a: ValueType, b: ValueType) -> ValueType:
     raise DataTypeError(f"one value cannot be both {a} and {b}. Convert one with cast_to.")
 
 
-def renamed(kinds: Iterable[ValueType], others: Mapping[Symbol, Symbol]) -> list[ValueType]:
-    """The types with other symbols in the place of some."""
-    substitute: Any = Substitution({symbol: other.size for symbol, other in others.items()})
+def with_sizes(kinds: Iterable[ValueType], substitute: Callable[[Any], Any]) -> list[ValueType]:
+    """The types after a substitution in their sizes and elements."""
 
     def one(kind: ValueType) -> ValueType:
-        if kind.symbols.isdisjoint(others):
+        if not kind.symbols:
             return kind
         if isinstance(kind, ListType):
             return replace(kind, element_shape=tuple(map(substitute, kind.element_shape or ())))
         if isinstance(kind, OptionalType) and kind.element is not None:
             return OptionalType(cast(TensorType | ListType, one(kind.element)))
         assert isinstance(kind, TensorType)
-        known = kind.known
-        if known is not None:
-            known = np.array([*map(substitute, known.flat)], object).reshape(known.shape)
-        return TensorType(kind.dtype, tuple(map(substitute, kind.dims)), known)
+        if kind.known is None:
+            return TensorType(kind.dtype, tuple(map(substitute, kind.dims)))
+        elements = np.array([*map(substitute, kind.known.flat)], object)
+        return TensorType.holding(kind.dtype, elements.reshape(kind.known.shape))
 
     return list(map(one, kinds))
+
+
+def sizes_in(kind: ValueType) -> Sequence[Size | None]:
+    """Its dimensions and its elements, if any is symbolic."""
+    if not kind.symbols:
+        return ()
+    if isinstance(kind, TensorType):
+        return kind.dims if kind.known is None else kind.known.ravel().tolist()
+    if isinstance(kind, ListType):
+        return kind.element_shape or ()
+    return sizes_in(cast(ValueType, cast(OptionalType, kind).element))
 
 
 def forget_symbols_after(serial: int, kind: ValueType) -> ValueType:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +14,7 @@ from samediff.core.checks import assume_nonnegative, collecting_checks
 from samediff.core.dtypes import BOOL, INT32, INT64, STRING, Array, DataType
 from samediff.core.errors import SameDiffError
 from samediff.core.limits import MOST_FOLDED_CHARACTERS, require_possible
-from samediff.core.sizes import Size, SizeExpr, next_serial, symbols_in, terms_of
+from samediff.core.sizes import Size, SizeExpr, Symbol, fresh_size, next_serial, symbols_in, terms_of
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.evaluation import evaluate_op, has_ops_inside
 
@@ -39,15 +41,32 @@ def infer_types(
         needed: list[Size] = []
         with collecting_checks(needed):
             answer = _inferred(op, inputs), needed
-        symbols = symbols_in(*needed).union(*(kind.symbols for kind in answer[0]))
+        symbols = symbols_in(*needed).union(*[kind.symbols for kind in answer[0]])
         # A size that depends on data needs a symbol of its own in each node.
-        if all(symbol.serial < serial for symbol in symbols) and (inputs or _is_tiny(answer[0])):
+        if own := {symbol for symbol in symbols if symbol.serial > serial}:
+            answer = _with_plain_dimensions(answer[0], own), needed
+        elif inputs or _is_tiny(answer[0]):
             if len(_remembered) >= _MOST_REMEMBERED:
                 _remembered.clear()
             _remembered[key] = answer
     if checks is not None:
         checks += answer[1]
     return answer[0]
+
+
+def _with_plain_dimensions(outputs: Sequence[ValueType], own: set[Symbol]) -> Sequence[ValueType]:
+    """A dimension that was read from data is not negative, whatever else the data might have held.
+
+    Each later reshape would otherwise allow for a -1, in an expression that grows with the network.
+    """
+    signed = {symbol for symbol in own if symbol.signed}
+    plain: defaultdict[Size, Size] = defaultdict(fresh_size)
+    return [
+        replace(kind, shape=tuple(plain[n] if signed & symbols_in(n) else n for n in kind.shape))
+        if isinstance(kind, TensorType) and kind.shape and signed & kind.symbols
+        else kind
+        for kind in outputs
+    ]
 
 
 def _is_tiny(outputs: Sequence[ValueType]) -> bool:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from samediff.core.dtypes import DataType
 from samediff.core.sizes import (
+    Atom,
     Shape,
     Size,
-    Substitution,
     Symbol,
+    calls_within,
     floordiv,
     maximum,
     minimum,
     product,
-    symbols_in,
 )
 
 BYTE: DataType = np.dtype(np.uint8)
@@ -30,6 +33,7 @@ TILE_NUMBERS = tuple(Symbol("tile") for _ in range(6))
 # A size that is known only at run time is guessed to be this, in choices that affect only speed.
 _TYPICAL_SIZE = 64
 _GUESSES = {THREADS: 2} | dict.fromkeys(TILE_NUMBERS, 0)
+_guessed_calls: weakref.WeakKeyDictionary[Atom, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +86,18 @@ def spare_threads(blocks: Size, most: int) -> Size:
     return minimum(maximum(floordiv(THREADS.size, blocks), 1), most)
 
 
+@functools.lru_cache(maxsize=4096)
 def estimate(size: Size) -> int:
     """A guess at a size, for choices that affect only speed."""
     if isinstance(size, int):
         return size
-    guess = Substitution({s: _GUESSES.get(s, _TYPICAL_SIZE) for s in symbols_in(size)})(size)
-    assert isinstance(guess, int)
-    return guess
+    for call in calls_within(size, _guessed_calls.__contains__):
+        _guessed_calls[call] = cast(int, call.applied_to(map(estimate, call.arguments)))
+    return sum(math.prod(map(_guessed, atoms), start=c) for atoms, c in size.terms.items())
+
+
+def _guessed(atom: Atom) -> int:
+    return _GUESSES.get(atom, _TYPICAL_SIZE) if isinstance(atom, Symbol) else _guessed_calls[atom]
 
 
 def estimate_count(shape: Sequence[Size]) -> int:

@@ -23,16 +23,9 @@ from samediff.core.errors import (
     SameDiffError,
     UnsupportedError,
 )
-from samediff.core.sizes import (
-    Size,
-    Substitution,
-    Symbol,
-    depth_of,
-    fresh_size,
-    symbols_in,
-    terms_of,
-)
-from samediff.core.types import ABSENT, TensorType, ValueType, renamed, type_of
+from samediff.core.sizes import Size, Substitution, Symbol, fresh_size, symbols_in, terms_of
+from samediff.core.stand_ins import stand_ins_for
+from samediff.core.types import ABSENT, TensorType, ValueType, sizes_in, type_of, with_sizes
 from samediff.graph.contract.op import DynamicCustomOp, Gradients, input_counts
 from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.contract.registry import op_named
@@ -40,9 +33,6 @@ from samediff.graph.graph import Graph
 from samediff.graph.seeds import holds_drawn_seed, seed_or_drawn, seeds_from
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.variable import Node, SDVariable
-
-# Renaming takes time with the depth of a size, which grows through a network of convolutions.
-_DEEPEST_RENAMED = 2
 
 
 @dataclass(frozen=True)
@@ -126,8 +116,10 @@ class CompositeOp(DynamicCustomOp):
             expansion, own = _remembered(self, inputs)
         except NotKnownYetError:
             return self.infer_unexpanded(*inputs)
+        if not own:
+            return expansion.types
         # Sizes that depend on data differ from node to node, so each needs symbols of its own.
-        return renamed(expansion.types, {s: Symbol(s.name, s.signed) for s in own})
+        return with_sizes(expansion.types, Substitution({s: s.anew().size for s in own}))
 
     def infer_unexpanded(self, *inputs: ValueType) -> Sequence[ValueType]:
         """What can be said of the outputs while `decompose` has to wait: only their data types."""
@@ -238,20 +230,23 @@ class _Remembered(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def _remembered(op: CompositeOp, inputs: tuple[ValueType, ...]) -> _Remembered:
-    """Layers that differ only in their symbols, as a decoder's caches make them, expand once."""
-    symbols = _in_order(inputs)
-    sizes = (size for kind in inputs for size in getattr(kind, "shape", None) or ())
-    if not symbols or any(depth_of(size) > _DEEPEST_RENAMED for size in sizes):
+    """Layers that differ only in their dynamic dimensions, however deep those are, expand once."""
+    stand_ins = stand_ins_for(size for kind in inputs for size in sizes_in(kind))
+    if all(atom is other for atom, other in stand_ins.items()):
         return _expanded_once(op, inputs)
-    stand_ins = {s: _stand_in(i, s.name, s.signed) for i, s in enumerate(symbols)}
-    (subgraph, kinds, checks), own = _expanded_once(op, tuple(renamed(inputs, stand_ins)))
-    originals = {other: symbol for symbol, other in stand_ins.items()}
-    restore = Substitution({other: symbol.size for other, symbol in originals.items()})
+    hide = Substitution({atom: other.size for atom, other in stand_ins.items()})
+    try:
+        (subgraph, kinds, checks), own = _expanded_once(op, tuple(with_sizes(inputs, hide)))
+    except NotKnownYetError:
+        raise
+    except SameDiffError:
+        return _expanded_once(op, inputs)  # for a message with the real sizes
+    restore = Substitution({other: atom.size for atom, other in stand_ins.items()})
     checks = [
         Assumption(dict(terms_of(restore(size)))) if isinstance(size, Assumption) else restore(size)
         for size in checks
     ]
-    return _Remembered(_Expansion(subgraph, renamed(kinds, originals), checks), own)
+    return _Remembered(_Expansion(subgraph, with_sizes(kinds, restore), checks), own)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -266,11 +261,6 @@ def _in_order(kinds: Iterable[ValueType]) -> list[Symbol]:
     """Their symbols, as first met."""
     each = (sorted(kind.symbols, key=lambda s: (s.name, s.serial)) for kind in kinds)
     return list(dict.fromkeys(itertools.chain.from_iterable(each)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _stand_in(position: int, name: str, signed: bool) -> Symbol:
-    return Symbol(name, signed)
 
 
 def require_present(call: inspect.BoundArguments) -> None:

@@ -195,7 +195,8 @@ def _ratio(a: Sequence[Size], b: Sequence[Size]) -> Size:
     """The quotient of two products, in which zeros cancel although only a run shows them."""
     above, below = (sum(sizes.is_less(size, 1) for size in side) for side in (a, b))
     quotient = sizes.floordiv(*(product([sizes.maximum(n, 1) for n in side]) for side in (a, b)))
-    return (1 - sizes.is_less(above, below) - sizes.is_less(below, above)) * quotient
+    # The maximum changes no value, but shows in the bounds that the size is not negative.
+    return sizes.maximum(sizes.is_equal(above, below), 0) * quotient
 
 
 def _without_common_factors(a: Sequence[Size], b: Sequence[Size]) -> tuple[list[Size], list[Size]]:
