@@ -14,6 +14,7 @@ import numpy as np
 
 from samediff.backends.allocation import making_room_for
 from samediff.backends.options import BackendName, Precision
+from samediff.core.collector import collecting_seldom
 from samediff.core.dtypes import Array
 from samediff.core.errors import ArgumentError, FileError, OutOfMemoryError, SameDiffError
 from samediff.core.limits import unpacking
@@ -71,7 +72,7 @@ def fill(
     **shaping: Any,
 ) -> None:
     """Read a model into an empty graph. `seeds` decides those that its random ops lack."""
-    with making_room_for(graph), unpacking(), seeds_from(seeds):
+    with making_room_for(graph), unpacking(), seeds_from(seeds), collecting_seldom():
         if _is_model_proto(source):
             _importer(Format.ONNX, signature, supply)(graph, source, outputs, **shaping)
         else:

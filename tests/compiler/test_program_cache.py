@@ -1,5 +1,6 @@
 """A graph that was compiled before needs no pass, and one that only looks like it does."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from formats.onnx.models import parsed
 
 import samediff
-from samediff.backends import cpu
+from samediff.backends import compiling, cpu
 from samediff.compiler import cache
 from samediff.graph.contract import registry
 
@@ -105,6 +106,34 @@ def test_a_cached_program_takes_odd_inputs(text, runs, programs, built):
         graph = samediff.load(parsed(text, 20, word=np.array(["b"], object)))
         np.testing.assert_allclose(graph.output(feeds)["y"], expected, atol=1e-5)
     assert len(built) == programs
+
+
+def test_a_cached_program_with_a_pinned_input_is_found_without_lowering(built, monkeypatch):
+    model = parsed("(int64[1] a, float[n, 20] x) => (y) { y = ReduceSum <keepdims = 0> (x, a) }")
+    samediff.load(model).output({"x": X, "a": [1]})
+    monkeypatch.setattr(compiling, "lower", None)
+    found = samediff.load(model).output({"x": X, "a": [1]})["y"]
+    np.testing.assert_allclose(found, X.sum(1), atol=1e-5)
+
+
+def noise(graph, x):
+    return x + graph.random.uniform(0, 1, (20, 20)) - graph.random.uniform(0, 1, (20, 20))
+
+
+def noise_in_a_loop(graph, x):
+    return graph.while_loop([0, x], lambda i, _: i < 2, lambda i, y: (i + 1, noise(graph, y)))[1]
+
+
+@pytest.mark.parametrize("build", [noise, noise_in_a_loop])
+def test_a_cached_program_draws_with_the_seeds_of_its_own_graph(build, built):
+    graphs, results = [], []
+    for seed, backend in itertools.product((1, 2), ("compiled", "reference")):
+        np.random.seed(seed)
+        graphs.append(graph := samediff.SameDiff(backend=backend))
+        results.append(build(graph, graph.placeholder("x", ("rows", 20))).eval({"x": X}))
+    np.testing.assert_allclose(results[::2], results[1::2], atol=1e-5)
+    assert not np.allclose(results[0], results[2])
+    assert len(built) == 1
 
 
 def test_another_version_of_onnx_may_define_an_op_otherwise(built, monkeypatch):

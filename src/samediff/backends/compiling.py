@@ -10,12 +10,13 @@ from samediff.backends.diagnosis import Diagnosis
 from samediff.backends.options import Options
 from samediff.backends.plan import Plan
 from samediff.backends.reference import ReferenceExecutable
-from samediff.backends.specialisation import Specialisation, inputs_to_pin, specialise
+from samediff.backends.specialisation import Pinnable, Specialisation, pinnable_inputs, specialise
 from samediff.compiler.backend import Backend
 from samediff.compiler.cache import ProgramEntry
 from samediff.compiler.ir.ops import Region
 from samediff.compiler.passes.lowering import lower
 from samediff.compiler.passes.ranks import has_ranks_from_sizes
+from samediff.core.collector import collecting_seldom
 from samediff.core.errors import EDITED, GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock
 from samediff.core.sizes import Symbol
@@ -79,7 +80,8 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
             return loaded, specialisation
         with self._lock.held():
             if specialisation.key not in self._programs and pinned is self._pinned:
-                self._compile(specialisation, values, run_number)
+                with collecting_seldom():
+                    self._compile(specialisation, values, run_number)
             return self._program_for(values, run_number)
 
     def _compile(
@@ -88,17 +90,26 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         """Add a program, or else pin the inputs whose values it needs."""
         self._require_unedited()
         key, kinds, sizes = specialisation
-        entry = ProgramEntry[ProgramT](self.task, kinds, self._backend)
-        if (program := entry.read()) is None:
+        entry = ProgramEntry[ProgramT | Pinnable](self.task, kinds, self._backend)
+        program = entry.read()
+        if isinstance(program, Pinnable) and self._pins(program, values):
+            return
+        if program is None or isinstance(program, Pinnable):
             try:
                 region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._backend)
             except SameDiffError as error:
                 self._raise_cause(values, run_number, error)
-            if more := inputs_to_pin(region, values) - self._pinned:
-                self._pinned |= more
+            if self._pins(pinnable := pinnable_inputs(region), values):
+                entry.write(pinnable)
                 return
             entry.write(program := self._built(region, list(sizes)))
         remember(self._programs, key, self._loaded(program), _MOST_PROGRAMS)
+
+    def _pins(self, pinnable: Pinnable, values: Sequence[Any]) -> bool:
+        """Whether that has pinned another input."""
+        if more := pinnable.among(values) - self._pinned:
+            self._pinned |= more
+        return bool(more)
 
     def _require_unedited(self) -> None:
         if any(graph().version != version for graph, version in self._graph_versions.items()):

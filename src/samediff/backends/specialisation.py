@@ -98,8 +98,15 @@ class SizePattern:
         return sizes if fits and len(set(zip(self._names, sizes))) == len(sizes) else None
 
 
-def inputs_to_pin(region: Region, values: Sequence[Any]) -> set[int]:
-    """The small fed integers, such as axes, that keep ranks unknown or composites in one piece."""
+class Pinnable(frozenset[int]):
+    """The fed integers, such as axes, that keep ranks unknown or composites in one piece."""
+
+    def among(self, values: Sequence[Any]) -> set[int]:
+        """Those that are small enough to pin."""
+        return {i for i in self if values[i].ndim <= 1 and values[i].size <= _MOST_PINNED}
+
+
+def pinnable_inputs(region: Region) -> Pinnable:
     stuck = [
         node
         for node in region.graph.nodes
@@ -114,8 +121,4 @@ def inputs_to_pin(region: Region, values: Sequence[Any]) -> set[int]:
             pending += (
                 x.producer.inputs if x.producer and not hasattr(x.producer.op, "regions") else ()
             )
-    return {
-        position
-        for position, (x, value) in enumerate(zip(region.parameters, values))
-        if x in seen and value.ndim <= 1 and value.size <= _MOST_PINNED
-    }
+    return Pinnable(position for position, x in enumerate(region.parameters) if x in seen)

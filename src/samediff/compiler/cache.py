@@ -29,6 +29,7 @@ from samediff.compiler.llvm import disk_cache
 from samediff.core.types import ValueType
 from samediff.graph.contract import registry
 from samediff.graph.editing import weight_type
+from samediff.graph.seeds import FIRST_DRAWN, is_drawn
 from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.task import Task
 from samediff.graph.variable import Weight
@@ -46,7 +47,7 @@ class ProgramEntry(Generic[Program]):
     def __init__(self, task: Task, kinds: Sequence[ValueType], backend: Backend) -> None:
         weights = {x: cast(Weight, x.weight) for x in task.stored}
         # What a program refers to but does not own.
-        self._outside = [THREADS, RUN_NUMBER, *weights.values()]
+        self._outside: list[object] = [THREADS, RUN_NUMBER, *weights.values()]
         self._key: str | None = None
         # All that lowering can see. Of a weight that is its type, with a small constant's elements.
         identity = (
@@ -80,12 +81,20 @@ class ProgramEntry(Generic[Program]):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, outside: Sequence[object]) -> None:
+    def __init__(self, file: io.BytesIO, outside: list[object]) -> None:
         super().__init__(file)
+        self._outside = outside
         self._numbers = {id(x): number for number, x in enumerate(outside)}
 
     def persistent_id(self, x: object) -> int | None:
+        if type(x) is int and x >= FIRST_DRAWN and is_drawn(x):
+            return self._number_of_seed(x)
         return self._numbers.get(id(x))
+
+    def _number_of_seed(self, seed: int) -> int:
+        if seed not in self._outside:
+            raise pickle.PicklingError("it may be derived from a seed that the key leaves out")
+        return self._outside.index(seed)
 
     def reducer_override(self, x: Any) -> Any:
         if isinstance(x, SubgraphStep):  # without its source, which only an exporter reads
@@ -95,6 +104,12 @@ class _Pickler(pickle.Pickler):
 
 class _Outliner(_Pickler):
     """Its output is only hashed. It leaves out what objects have cached, which varies."""
+
+    def _number_of_seed(self, seed: int) -> int:
+        """Each process draws others, so only which of them are equal counts."""
+        if seed not in self._outside:
+            self._outside.append(seed)
+        return super()._number_of_seed(seed)
 
     def reducer_override(self, x: Any) -> Any:
         if isinstance(x, type | FunctionType):

@@ -446,7 +446,7 @@ class Substitution:
                 if atom.depth and not self._is_done(atom):
                     for call in calls_within(atom.size, self._is_done):
                         values[call] = call.applied_to(map(self, call.arguments))
-                term = term * (values[atom] if atom in values else atom.size)
+                term = term * values.get(atom, atom.size)
             _accumulate(terms, term)
         return _from_nonzero_terms(terms)
 

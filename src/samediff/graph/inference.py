@@ -14,7 +14,15 @@ from samediff.core.checks import assume_nonnegative, collecting_checks
 from samediff.core.dtypes import BOOL, INT32, INT64, STRING, Array, DataType
 from samediff.core.errors import SameDiffError
 from samediff.core.limits import MOST_FOLDED_CHARACTERS, require_possible
-from samediff.core.sizes import Size, SizeExpr, Symbol, fresh_size, next_serial, symbols_in, terms_of
+from samediff.core.sizes import (
+    Size,
+    SizeExpr,
+    Symbol,
+    fresh_size,
+    next_serial,
+    symbols_in,
+    terms_of,
+)
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.evaluation import evaluate_op, has_ops_inside
 

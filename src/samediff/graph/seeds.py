@@ -20,7 +20,8 @@ import numpy as np
 
 T = TypeVar("T")
 
-_DRAWN = range(2**64, 2**64 + 2**63)
+FIRST_DRAWN = 2**64
+_DRAWN = range(FIRST_DRAWN, FIRST_DRAWN + 2**63)
 
 _series: ContextVar[Iterator[int] | None] = ContextVar("seeds", default=None)
 

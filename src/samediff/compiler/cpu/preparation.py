@@ -17,6 +17,7 @@ from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.steps import Conditional, Step
 from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import Target
+from samediff.compiler.passes.seeds import SeedWeight
 from samediff.core.dtypes import BOOL
 from samediff.graph.variable import Weight
 
@@ -94,7 +95,7 @@ def _jobs(launches: Sequence[Launch]) -> list[list[Launch]]:
 def _source_recipe(weight: Weight, is_stored: bool) -> Recipe:
     return (
         Recipe(b"", (weight,))
-        if is_stored
+        if is_stored or isinstance(weight, SeedWeight)
         else Recipe(hashlib.sha256(weight.array.tobytes()).digest(), ())
     )
 

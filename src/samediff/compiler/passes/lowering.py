@@ -14,6 +14,7 @@ from samediff.compiler.passes.group_norms import GROUP_NORM_RULES
 from samediff.compiler.passes.long_products import multiply_within_range
 from samediff.compiler.passes.quantization import QUANTIZATION_RULES
 from samediff.compiler.passes.ranks import has_ranks_from_sizes, rules_for_usual_ranks
+from samediff.compiler.passes.seeds import SeedWeight
 from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import INT64
 from samediff.core.errors import IndexRangeError, SameDiffError, ShapeError
@@ -23,13 +24,13 @@ from samediff.core.types import TensorType, ValueType, either, forget_symbols_af
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.subgraph import Subgraph
 from samediff.graph.task import Task
-from samediff.graph.variable import Node, SDVariable
+from samediff.graph.variable import Node, SDVariable, VariableType
 from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import TapedWhile, While, settled_types
 from samediff.ops.ml.labels import Labelling
 from samediff.ops.primitives.padding import PadConstant
 from samediff.ops.primitives.shapes import Reshape
-from samediff.ops.primitives.sources import IsTraining, RunNumber
+from samediff.ops.primitives.sources import DrawnSeed, IsTraining, RunNumber
 from samediff.transforms.copying import copy_into
 from samediff.transforms.rewriting import Replacement, RewritingGraph, Rule
 from samediff.transforms.simplify import SIMPLIFICATIONS
@@ -58,6 +59,7 @@ class LoweredGraph(RewritingGraph):
                 multiply_within_range,
                 *GROUP_NORM_RULES,
                 *CACHE_RULES,
+                Rule((DrawnSeed,), self._stored_seed),
                 Rule((IsTraining,), lambda op: self.literal(training)),
                 Rule(
                     (RunNumber,),
@@ -109,6 +111,9 @@ class LoweredGraph(RewritingGraph):
             return variable
         op = Sizes(kind.dtype, kind.elements.shape, tuple(kind.elements.flat))
         return self.add_node(op, []).outputs[0]
+
+    def _stored_seed(self, op: DrawnSeed) -> Replacement:
+        return self.add_stored(SeedWeight(op), VariableType.VARIABLE, None)
 
     def _read_sizes(self, op: DynamicCustomOp, *inputs: SDVariable) -> Replacement:
         """Sizes that depend on data get symbols before an op uses them."""

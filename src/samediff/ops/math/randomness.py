@@ -28,7 +28,7 @@ from samediff.graph.contract.calling import as_variable
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.graph import Graph
-from samediff.graph.seeds import seed_or_drawn
+from samediff.graph.seeds import is_drawn, seed_or_drawn
 from samediff.graph.variable import SDVariable
 from samediff.ops.dims import as_dim
 from samediff.ops.math.special import IncompleteBeta
@@ -37,7 +37,7 @@ from samediff.ops.primitives.gather_scatter import Gather
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.reductions import CumSum
 from samediff.ops.primitives.shapes import shape_of
-from samediff.ops.primitives.sources import Iota, RunNumber
+from samediff.ops.primitives.sources import DrawnSeed, Iota, RunNumber
 from samediff.ops.primitives.transcendental import Cos, Log1p, erf, exp, sqrt
 from samediff.ops.widening import float_limits
 
@@ -91,7 +91,10 @@ class RandomOp(Seeded):
     def bits(self, shape: SDVariable, stream: int = 0) -> SDVariable:
         """Uniform uint64s. Each `stream` is independent of the others."""
         graph = shape.graph
-        key = graph.literal(np.uint64(self.seed % 2**64))
+        if is_drawn(self.seed):
+            key = graph.add_node(DrawnSeed.holding(self.seed), []).outputs[0]
+        else:
+            key = graph.literal(np.uint64(self.seed % 2**64))
         for part in (graph.literal(stream), run_number(graph)):
             key = hashed(key) + part.cast_to(UINT64)
         sizes = shape_of(graph.literal(0).broadcast_to(shape))  # which refuses negative ones

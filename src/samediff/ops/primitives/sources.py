@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from samediff.graph.contract.arguments import d_arg, i_arg
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.evaluation import current_run
+from samediff.graph.seeds import FIRST_DRAWN
 
 
 @op_dataclass
@@ -47,6 +49,17 @@ class Literal(DynamicCustomOp):
 
     def __repr__(self) -> str:
         return f"Literal({np.array2string(self.array, threshold=8, separator=', ')}, {self.dtype})"
+
+
+class DrawnSeed(Literal):
+    """The bits of a seed that the user did not choose. A compiled program reads them as data."""
+
+    @classmethod
+    def holding(cls, seed: int) -> Literal:
+        return cls.of(np.array(seed - FIRST_DRAWN, np.uint64))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DrawnSeed.holding, (FIRST_DRAWN + self.array.item(),)
 
 
 @op_dataclass
