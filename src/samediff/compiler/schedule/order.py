@@ -57,7 +57,7 @@ class Scheduler:
         self.preparation: list[Step] = []
         self._bound, self._changing = set(given), set(changing)
         self._in_place: set[Node] = set()
-        # The program's own `Result` nodes, and the buffers that none of them has taken yet.
+        # The `Result` nodes that end regions, and the buffers that none of them has taken yet.
         self._returned: set[Node | None] = set()
         self._spare: dict[SDVariable, Buffer] = {}
         self._levels = Levels()
@@ -72,7 +72,6 @@ class Scheduler:
             inputs.append(Boxed() if isinstance(place, Linked) else place)
             if isinstance(place, Linked):
                 steps.append(HostStep(Identity(), inputs[-1:], [place], [place.handle], x.name))
-        self._returned = {y.producer for y in region.results}
         steps += self._block(region)[1]
         dump("layout", lambda: steps_text([*self.preparation, *steps]))
         if recompute or self._changing:
@@ -96,6 +95,7 @@ class Scheduler:
         `invariant` are the symbols that such a loop leaves as they are.
         """
         nodes = needed_nodes(region, self._bound)
+        self._returned.update(y.producer for y in region.results)
         self._hold_weights(region, nodes)
         on_host, groups, chains = partition(
             nodes, self._backend, self._levels, invariant, self._is_nested
@@ -180,7 +180,7 @@ class Scheduler:
         return [*(Compute(x, origin, i > 0) for i, x in enumerate(builder.specs)), *steps]
 
     def _can_hand_on(self, x: SDVariable) -> bool:
-        """Whether the memory that this run computed `x` in can be the caller's, with no copy."""
+        """Whether the memory that a region computed `x` in can be its result, with no copy."""
         return x in self._spare and self._levels[x] is Level.ALWAYS
 
     def _chain(self, chain: Chain, groups: Mapping[Node, Group]) -> list[Step]:

@@ -42,6 +42,11 @@ _ACTIVATIONS: dict[Activation, Callable[[SDVariable, float, float], SDVariable]]
 }
 
 
+def first_step_last(sequence: SDVariable, reverse: bool = False) -> SDVariable:
+    """The order in which `unroll` wants it. That is cheaper to have before a product than after."""
+    return sequence if reverse else Reverse((0,))(sequence)
+
+
 def unroll(
     step: Callable[..., Sequence[SDVariable]],
     sequence: SDVariable,
@@ -50,7 +55,9 @@ def unroll(
     reverse: bool = False,
     lengths: SDVariable | None = None,
 ) -> tuple[list[SDVariable], list[SDVariable]]:
-    """Loop `step(sequence[t], *state)` over time. Gives the `kept` sequences and the last state.
+    """Loop `step(item, *state)` over time. Gives the `kept` sequences and the last state.
+
+    The items are those of `sequence`, which lies `first_step_last`.
 
     A step gives values shaped like `state[0]`: the next state, then any others. The first `kept`
     of them are stacked. Past an example's length its state stands still, and those are zeros.
@@ -69,7 +76,7 @@ def unroll(
             outputs = [where(running, y, 0) for y in outputs]
         return [done + 1 < count, done + 1, pending, *new, *map(Push(), stacks, outputs)]
 
-    pending = UnstackList()(sequence if reverse else Reverse((0,))(sequence))  # Pop takes the last
+    pending = UnstackList()(sequence)
     start, stacks = graph.literal(0), [empty_list_for(graph, like.type) for _ in range(kept)]
     ends = build_while(start < count, [start, pending, *state, *stacks], body)[2:]
     stacked = [
@@ -143,6 +150,7 @@ class RecurrentLayer(FloatLayer):
             self.require_integer(lengths.dtype)
             # Whatever pads a short example, NaN too, must stay out of the weights' gradients.
             x = where(positions_along(x, 0) < lengths.cast_to(INT64).expand_dims(1), x, 0)
+        x = first_step_last(x, self.reverse)
         return x @ w if bias is None else x @ w + bias
 
     def by_gate(self, x: SDVariable, r: SDVariable) -> list[SDVariable]:

@@ -10,7 +10,7 @@ from samediff.graph.contract.arguments import i_arg, t_arg
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.activations import Sigmoid, clamp
-from samediff.ops.nn.recurrent import Activation, Lstm, initial_state, unroll
+from samediff.ops.nn.recurrent import Activation, Lstm, first_step_last, initial_state, unroll
 from samediff.ops.primitives.shapes import inverse_permutation, move_axis
 from samediff.ops.primitives.slicing import Stack, concat, split_sizes
 from samediff.ops.primitives.transcendental import tanh
@@ -149,7 +149,9 @@ class LstmBlock(LstmBlockStep):
     ) -> list[SDVariable]:
         self.require_rank(x.dims, ", ".join(self.data_format))
         x = x.permute(order := _time_major(self.data_format))
-        driving, r = self.split_weights(x, w, bias, peeks := [peek_i, peek_f, peek_o])
+        driving, r = self.split_weights(
+            first_step_last(x), w, bias, peeks := [peek_i, peek_f, peek_o]
+        )
 
         def step(driven: SDVariable, c: SDVariable, h: SDVariable) -> list[SDVariable]:
             i, c, f, o, z, squashed, h = self.step(driven + h @ r, c, peeks)
@@ -286,5 +288,5 @@ class Sru(FloatLayer):
         def step(driven: SDVariable, c: SDVariable) -> list[SDVariable]:
             return [driven[0] * c + driven[1]]
 
-        (c,), _ = unroll(step, Stack(1)(f, (1 - f) * candidate), [c0])
+        (c,), _ = unroll(step, first_step_last(Stack(1)(f, (1 - f) * candidate)), [c0])
         return [move_axis(y, 0, 2) for y in (r * tanh(c) + (1 - r) * x, c)]

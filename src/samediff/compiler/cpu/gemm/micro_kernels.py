@@ -162,7 +162,8 @@ class MicroTile:
             return cls(target, kernel, 2)
         if rows in (1, 2):  # only a wide one has accumulators enough to fill the pipeline
             vectors = -(-columns // target.lanes(kernel.accumulator))
-            return cls(target, kernel, min(max(vectors, 1), 4))
+            most = 4 if kernel.k_step > 1 else 8 // rows
+            return cls(target, kernel, min(max(vectors, 1), most))
         choices = [cls(target, kernel, vectors) for vectors in (4, 2, 3, 1)]
         return min(
             (x for x in choices if x.mr >= 4 or x.vectors == 1), key=lambda x: x._time(columns)
@@ -187,9 +188,12 @@ class MicroTile:
 
     @property
     def mr(self) -> int:
-        """Beside the accumulators, one row of B and one element of A need registers."""
+        """Beside the accumulators, one row of B and one element of A need registers.
+
+        A single row uses each vector of B once, straight from memory.
+        """
         spare = self.target.registers - self.vectors - 1 - self.kernel.temporaries
-        return min(spare // self.vectors, _MOST_ROWS)
+        return min(max(spare // self.vectors, 1), _MOST_ROWS)
 
     def __str__(self) -> str:
         return f"{self.kernel}, {self.mr} by {self.nr}"
