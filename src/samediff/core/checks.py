@@ -1,7 +1,6 @@
 """Conditions on sizes: refused if false, dropped if proved, and otherwise left for run time."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 
 from samediff.core.errors import ShapeError
@@ -10,14 +9,17 @@ from samediff.core.sizes import Shape, Size, SizeExpr, bounds, broadcast, is_non
 _pending: ContextVar[list[Size] | None] = ContextVar("pending checks", default=None)
 
 
-@contextmanager
-def collecting_checks(checks: list[Size] | None) -> Iterator[None]:
+class collecting_checks:
     """Append to `checks` each size that inference needs to be non-negative but cannot prove so."""
-    token = _pending.set(checks)
-    try:
-        yield
-    finally:
-        _pending.reset(token)
+
+    def __init__(self, checks: list[Size] | None) -> None:
+        self._checks = checks
+
+    def __enter__(self) -> None:
+        self._token = _pending.set(self._checks)
+
+    def __exit__(self, *_: object) -> None:
+        _pending.reset(self._token)
 
 
 def may_be_nonnegative(size: Size) -> bool:

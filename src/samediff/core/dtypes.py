@@ -28,6 +28,7 @@ FLOAT32: DataType = np.dtype(np.float32)
 FLOAT64: DataType = np.dtype(np.float64)
 STRING: DataType = np.dtype(object)  # each element is a Python str
 
+_COMMON = frozenset(map(type, (BOOL, INT32, INT64, FLOAT32, FLOAT64)))
 _PLAIN = (list, tuple, str, bytes)
 _FLAT = (str, bytes, bytearray, memoryview, range)
 _MOST_AXES = 64  # NumPy's limit, which also ends the search of a list that holds itself
@@ -35,6 +36,8 @@ _MOST_AXES = 64  # NumPy's limit, which also ends the search of a list that hold
 
 def as_dtype(spec: DataTypeLike) -> DataType:
     """The data type that a name, a Python type or a dtype stands for, in native byte order."""
+    if type(spec) in _COMMON and spec.isnative:  # type: ignore[union-attr]
+        return spec  # type: ignore[return-value]
     if isinstance(spec, str) and spec == "string":
         return STRING
     try:

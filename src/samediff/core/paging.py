@@ -7,10 +7,12 @@ a model's own file would not do: a later save would change the weights, or crash
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
+import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
@@ -51,23 +53,42 @@ class Pager(contextlib.ExitStack):
         """`source.read(size)`. Without room for a file, that costs memory and nothing else."""
         start, total = source.tell(), os.fstat(source.fileno()).st_size
         if size >= mmap.PAGESIZE and is_worth_paging(total):
-            counts = (min(size - at, _BYTES_PER_READ) for at in range(0, size, _BYTES_PER_READ))
             with contextlib.suppress(OSError):
-                return self.written(map(source.read, counts), size, total)
+                return self._filled(functools.partial(_copy, source, size), size, total)
             source.seek(start)
         return source.read(size)
 
     def written(self, parts: Iterable[Raw], size: int, total: int) -> memoryview:
         """A read-only copy of `size` bytes in `parts`, out of about `total` that will come."""
+        return self._filled(functools.partial(_write, parts), size, total)
+
+    def _filled(self, fill: Callable[[BinaryIO], None], size: int, total: int) -> memoryview:
         room, self._room = self._room, 0  # a file that failed is not used again
         if self._file is None or room < size + _ALIGNMENT:
             self._file = self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
             room = self._file.truncate(max(size, total + total // 32) + _ALIGNMENT)
             self._mapped = memoryview(PagedFile(self._file.fileno(), room, access=mmap.ACCESS_READ))
         start = self._file.seek(-self._file.tell() % _ALIGNMENT, os.SEEK_CUR)
-        for part in parts:
-            rest = memoryview(part)
-            while rest:
-                rest = rest[self._file.write(rest) :]
+        fill(self._file)
         self._room = len(self._mapped) - self._file.tell()
         return self._mapped[start : self._file.tell()]
+
+
+def _write(parts: Iterable[Raw], file: BinaryIO) -> None:
+    for part in parts:
+        rest = memoryview(part)
+        while rest:
+            rest = rest[file.write(rest) :]
+
+
+def _copy(source: BinaryIO, size: int, file: BinaryIO) -> None:
+    """Linux copies from file to file by itself, in half the time."""
+    position, end = source.tell(), source.tell() + size
+    with contextlib.suppress(OSError):
+        while sys.platform == "linux" and position < end:
+            if not (count := os.sendfile(file.fileno(), source.fileno(), position, end - position)):
+                break
+            position += count
+    source.seek(position)
+    counts = (min(end - at, _BYTES_PER_READ) for at in range(position, end, _BYTES_PER_READ))
+    _write(map(source.read, counts), file)

@@ -19,18 +19,16 @@ class Names(dict[str, T]):
 
     def unused(self, base: str, also_taken: Container[str] = (), outputs: int = 0) -> str:
         """A free name that also leaves `name:0`, `name:1`, ... free for so many `outputs`."""
-        name = base
+        name, counts, reserved = base, self._counts, self.reserved
         while (
-            name in also_taken
-            or self._is_taken(name)
-            or any(self._is_taken(f"{name}:{i}") for i in range(outputs))
+            name in self
+            or name in also_taken
+            or name in reserved
+            or any(f"{name}:{i}" in self or f"{name}:{i}" in reserved for i in range(outputs))
         ):
-            count = self._counts[base] = self._counts.get(base, 0) + 1
+            count = counts[base] = counts.get(base, 0) + 1
             name = f"{base}_{count}"
         return name
-
-    def _is_taken(self, name: str) -> bool:
-        return name in self or name in self.reserved
 
     def require_unused(self, name: str) -> None:
         if name in self:

@@ -144,14 +144,14 @@ class SDVariable(HidesPlumbing):
 
     def dim(self, axis: int) -> Dim:
         """The size of an axis, to compute with: an integer if fixed, else a scalar variable."""
-        size_at = op_named("size_at", dimension=axis)
-        size = self.dims[size_at.require_axis(axis, self.dims)]
+        size_at, dims = op_named("size_at", dimension=axis), self.dims
+        size = dims[size_at.require_axis(axis, dims)]
         return size if isinstance(size, int) else size_at(self)
 
     @property
     def sizes(self) -> tuple[Dim, ...]:
         """`dim` of every axis."""
-        return tuple(map(self.dim, range(self.ndim)))
+        return tuple([n if type(n) is int else self.dim(i) for i, n in enumerate(self.dims)])
 
     def fixed_dim(self, axis: int) -> int:
         """The size of an axis, for an op that must wait until it is an integer."""

@@ -39,6 +39,7 @@ class RewritingGraph(Graph):
     def __init__(self, rules: Iterable[Rule]) -> None:
         super().__init__()
         self.rules = tuple(rules)
+        self._rules_by_class: dict[type, list[Rule]] = {}
         self._results: dict[tuple[DynamicCustomOp, tuple[SDVariable, ...]], Node] = {}
         self._composites: dict[SDVariable, list[Node]] = defaultdict(list)
 
@@ -47,12 +48,12 @@ class RewritingGraph(Graph):
     ) -> Node:
         """The result stands for the op as it was asked for; its outputs have other producers."""
         key = (op, tuple(inputs))
-        if key not in self._results:
+        if (node := self._results.get(key)) is None:
             outputs = tuple(map(self.settled, self._rewritten(*key)))
-            self._results[key] = Node(op, key[1], outputs, op.op_name, self, self.mark())
+            node = self._results[key] = Node(op, key[1], outputs, op.op_name, self, self.mark())
             if isinstance(op, CompositeOp) and len(outputs) == 1:
-                self._composites[outputs[0]].append(self._results[key])
-        return self._results[key]
+                self._composites[outputs[0]].append(node)
+        return node
 
     def add_as_is(self, op: DynamicCustomOp, inputs: Sequence[SDVariable]) -> Sequence[SDVariable]:
         return super().add_node(op, inputs).outputs
@@ -65,14 +66,15 @@ class RewritingGraph(Graph):
         return self.literal(constant)
 
     def _rewritten(self, op: DynamicCustomOp, inputs: Sequence[SDVariable]) -> Sequence[SDVariable]:
-        for rule in self.rules:
-            if isinstance(op, rule.op_classes):
-                try:
-                    result = rule.function(op, *inputs)
-                except NotKnownYetError:
-                    continue
-                if result is not None:
-                    return [result] if isinstance(result, SDVariable) else result
+        if (kind := type(op)) not in self._rules_by_class:
+            self._rules_by_class[kind] = [r for r in self.rules if issubclass(kind, r.op_classes)]
+        for rule in self._rules_by_class[kind]:
+            try:
+                result = rule.function(op, *inputs)
+            except NotKnownYetError:
+                continue
+            if result is not None:
+                return [result] if isinstance(result, SDVariable) else result
         if not isinstance(op, CompositeOp):
             return self.add_as_is(op, inputs)
         try:

@@ -6,6 +6,7 @@ A family of kernels adds its own subclass of `KernelSpec`, which its back end kn
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +41,8 @@ from samediff.core.sizes import (
     symbols_in,
 )
 from samediff.graph.variable import SDVariable
+
+_KNOWN_BY_IDENTITY = (Buffer, Expr, Atom)
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,32 +236,41 @@ def _outline(root: object) -> tuple[Hashable, list[Buffer]]:
     pending: list[Any] = [root]
     while pending:
         x = pending.pop()
-        if isinstance(x, Buffer | Expr | Atom):
+        if (kind := type(x)) is int:
+            key.append((int, x))
+            continue
+        if isinstance(x, _KNOWN_BY_IDENTITY):
             if x in numbers:
                 key.append(numbers[x])
                 continue
             numbers[x] = len(numbers)
         if (parts := _parts(x)) is None:  # as text, 0.0 is not -0.0
-            key.append((type(x), repr(x) if isinstance(x, float | np.floating) else x))
+            key.append((kind, repr(x) if isinstance(x, (float, np.floating)) else x))
         else:
-            key.append((type(x), len(parts)))
+            key.append((kind, len(parts)))
             pending += parts
     return tuple(key), [x for x in numbers if isinstance(x, Buffer)]
 
 
-def _parts(x: Any) -> list[Any] | None:
+def _parts(x: Any) -> Sequence[Any] | None:
     """None for what stands for itself, as does a size that comes from outside the kernel."""
-    match x:
-        case int() | Symbol(extent=None):
-            return None
-        case tuple() | list():
-            return list(x)
-        case SizeExpr():
-            return [part for atoms, factor in x.terms.items() for part in (*atoms, factor)]
-        case Symbol():
-            return [x.extent, x.signed]
-        case FunctionAtom():
-            return [x.function, *x.arguments]
-    if dataclasses.is_dataclass(type(x)):
-        return [getattr(x, field.name) for field in dataclasses.fields(x)]
-    return None
+    if isinstance(x, (tuple, list)):
+        return x
+    if isinstance(x, SizeExpr):
+        return [part for atoms, factor in x.terms.items() for part in (*atoms, factor)]
+    if isinstance(x, Symbol):
+        return None if x.extent is None else [x.extent, x.signed]
+    if isinstance(x, FunctionAtom):
+        return [x.function, *x.arguments] if _has_indices(x) else None
+    kind: type = type(x)
+    names = _field_names(kind)
+    return None if names is None else [getattr(x, name) for name in names]
+
+
+def _has_indices(call: FunctionAtom) -> bool:
+    return any(symbol.extent is not None for symbol in call.symbols)
+
+
+@functools.cache
+def _field_names(kind: type) -> list[str] | None:
+    return [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None

@@ -114,13 +114,16 @@ class KernelBuilder:
 
     def pure(self, text: str, dtype: DataType, lanes: int, *operands: Value) -> Value:
         """An instruction that may run earlier than asked, and whether or not it is needed."""
-        depth = max((operand.depth for operand in operands), default=0)
+        depth = 0
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         # LLVM's integers have no sign, so one text may stand for two types.
         block, key = self._blocks[depth], (text, dtype)
-        if key not in block.known:
+        if (value := block.known.get(key)) is None:
             block.known[key] = value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, depth)
             block.lines.append(f"{value.name} = {text}")
-        return block.known[key]
+        return value
 
     def effect(self, text: str, dtype: DataType, lanes: int = 1) -> Value:
         value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, len(self._blocks) - 1)

@@ -45,8 +45,14 @@ def size_value(
     if isinstance(size, int):
         return k.index(size)
 
-    @functools.cache
+    values: dict[Atom, Value] = {}
+
     def of_atom(atom: Atom) -> Value:
+        if atom not in values:
+            values[atom] = computed(atom)
+        return values[atom]
+
+    def computed(atom: Atom) -> Value:
         if isinstance(atom, Symbol) and atom in bindings:
             return bindings[atom]
         if atom.symbols.isdisjoint(bindings) and (value := outside(atom)) is not None:

@@ -22,6 +22,7 @@ _FOLDED: dict[str, Callable[[Any, Any], int]] = {
     "mul": operator.mul,
     "icmp slt": operator.lt,
 }
+_OPCODE_POSITIONS = {"f": 0, "i": 1}
 _lanes = operator.attrgetter("lanes")
 
 
@@ -121,13 +122,12 @@ class Value:
 
     def _instruction(self, other: Number, *opcodes: str, dtype: DataType | None = None) -> Value:
         """Opcodes are for floats, then signed integers, then (if they differ) unsigned ones."""
-        a, b = self.matched(other)
-        opcode = opcodes[{"f": 0, "i": 1}.get(a.dtype.kind, -1)]
-        if (
-            opcode in _FOLDED
-            and (a.dtype, a.lanes) == (INT64, 1)
-            and None not in (a.number, b.number)
-        ):
+        a, b = self, self.like(other)
+        if a.lanes != b.lanes:
+            a, b = a.matched(b)
+        opcode = opcodes[_OPCODE_POSITIONS.get(a.dtype.kind, -1)]
+        is_fixed = a.number is not None and b.number is not None
+        if is_fixed and opcode in _FOLDED and (a.dtype, a.lanes) == (INT64, 1):
             result = _FOLDED[opcode](a.number, b.number)
             if abs(result) < 2**63:
                 return self.k.constant(result, dtype or INT64)

@@ -117,6 +117,8 @@ class LoweredGraph(RewritingGraph):
 
     def _read_sizes(self, op: DynamicCustomOp, *inputs: SDVariable) -> Replacement:
         """Sizes that depend on data get symbols before an op uses them."""
+        if not op.size_inputs:
+            return None
         read = list(inputs)
         for position in (position for position in op.size_inputs if position < len(inputs)):
             kind = inputs[position].type

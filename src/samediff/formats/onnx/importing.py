@@ -41,6 +41,7 @@ from samediff.graph.variable import SDVariable, VariableType, Weight
 from samediff.ops.primitives.sources import Absent
 
 Values: TypeAlias = dict[Key, SDVariable]
+StoredKeys: TypeAlias = Sequence[tuple[Key, str]]
 
 
 def import_onnx(
@@ -60,7 +61,8 @@ def import_onnx(
         raise UnknownNameError.among("tensor", name, names)
 
     needed = set(names) if outputs is None else _names_needed_for(outputs, proto)
-    translator = _translator_for(source.model, arrays)
+    keys = _stored_keys(proto)
+    translator = _translator_for(source.model, keys, arrays)
     nodes = translator.translate(n for n in proto.node if not needed.isdisjoint(n.output))
     translator.require_complete()
 
@@ -68,12 +70,13 @@ def import_onnx(
     graph.pruned_inputs.update(declared.keys() - needed)
     inputs = {name: _type_of(name, kind) for name, kind in declared.items() if name in needed}
     wanted = {name: _reshaped(graph, name, kind, shapes or {}) for name, kind in inputs.items()}
-    stored = _stored_values(proto, arrays, {*needed, *(key for n in nodes for key in n.reads)})
+    read = {*needed, *(key for n in nodes for key in n.reads)}
+    stored = _stored_values(proto, keys, arrays, read)
     results = [y.name for y in proto.output] if outputs is None else outputs
     plan = _Plan(names, stored, nodes, results)
     values = build_with_shapes(graph, plan.build, inputs, wanted, trust_shapes)
 
-    source.stored = [values.get(key) for key, _ in _stored_keys(proto)]
+    source.stored = [values.get(key) for key, _ in keys]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
     graph.metadata.update((entry.key, entry.value) for entry in source.model.metadata_props)
     graph.unclaimed_weights = {x.weight for x in graph.variables if x.weight}
@@ -104,7 +107,7 @@ class _Plan:
         return values
 
 
-def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:
+def _translator_for(model: ModelProto, keys: StoredKeys, arrays: Sequence[Array]) -> Translator:
     opsets = opsets_meant(model)
     if opsets.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
@@ -112,7 +115,7 @@ def _translator_for(model: ModelProto, arrays: Sequence[Array]) -> Translator:
             f"describes is {newest}. Upgrade onnx, or export the model with an older opset."
         )
     constants: dict[Key, Array | None] = dict(enumerate(arrays))
-    constants.update(zip((name for name, _ in own_tensors(model.graph)), arrays))
+    constants.update(zip((key for key, _ in keys), arrays))
     functions = {function_key(function): function for function in model.functions}
     return Translator(opsets, functions, ChainMap(constants))
 
@@ -167,7 +170,7 @@ def _reshaped(
     return TensorType(kind.dtype, shape)
 
 
-def _stored_keys(proto: onnx.GraphProto) -> list[tuple[Key, str]]:
+def _stored_keys(proto: onnx.GraphProto) -> StoredKeys:
     """Each stored value's key and name. Only those of the top-level graph go by their names."""
     own_count = sum(1 for _ in own_tensors(proto))
     names = enumerate(name for name, _ in all_tensors(proto))
@@ -175,9 +178,9 @@ def _stored_keys(proto: onnx.GraphProto) -> list[tuple[Key, str]]:
 
 
 def _stored_values(
-    proto: onnx.GraphProto, arrays: Sequence[Array], needed: Collection[Key]
+    proto: onnx.GraphProto, keys: StoredKeys, arrays: Sequence[Array], needed: Collection[Key]
 ) -> dict[Key, tuple[str, Array]]:
-    stored = {key: (name, array) for (key, name), array in zip(_stored_keys(proto), arrays)}
+    stored = {key: (name, array) for (key, name), array in zip(keys, arrays)}
     for sparse in proto.sparse_initializer:
         stored[sparse.values.name] = sparse.values.name, dense_array(sparse)
     return {key: entry for key, entry in stored.items() if key in needed}
@@ -185,18 +188,18 @@ def _stored_values(
 
 def _add_node(graph: Graph, source: NodeSource, adapt: Adapt, values: Values) -> None:
     proto = source.proto
-    inputs = [_defined(values, key, describe(proto)) for key in source.reads]
-    given = listed(proto.output)
+    where, given = describe(proto), listed(proto.output[:])
+    inputs = [_defined(values, key, where) for key in source.reads]
     names = [name or graph.unused_name(f"{given[-1]}.unused_{i}") for i, name in enumerate(given)]
     try:
         op = adapt(names[0], source.op, inputs)
         node = graph.add_node(op, inputs, proto.name or names[0], output_names=names, source=source)
     except SameDiffError as error:
         found = ", ".join(f"{x.name!r} {x.type}" for x in inputs[: len(proto.input)])
-        error.where = describe(proto) + (f" of {found}" if found else "")
+        error.where = where + (f" of {found}" if found else "")
         raise
     if len(node.outputs) != len(names):
-        raise FileError(f"it gives {len(node.outputs)} outputs, not {len(names)}.", describe(proto))
+        raise FileError(f"it gives {len(node.outputs)} outputs, not {len(names)}.", where)
     values.update(zip(names, node.outputs))
 
 

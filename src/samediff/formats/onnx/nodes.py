@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import graphlib
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,6 +49,8 @@ from samediff.graph.seeds import seed_or_drawn
 from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.variable import SDVariable
 from samediff.ops.primitives.sources import Absent
+
+_BULKY = (AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,6 +118,8 @@ class Translator:
     # The function's inputs that the call left out.
     omitted: Collection[str] = ()
     missing: Counter[str] = field(default_factory=Counter)
+    # The ops that follow from a node's type and attributes alone. Most nodes repeat another's.
+    plain: dict[Hashable, DynamicCustomOp] = field(default_factory=dict)
 
     def require_complete(self) -> None:
         require_supported("ONNX", self.missing, "onnx_name")
@@ -134,12 +138,21 @@ class Translator:
         return _sorted(sources)
 
     def _source(self, node: NodeProto) -> NodeSource:
-        reads: list[Key] = [*listed("" if x in self.omitted else x for x in node.input)]
-        domain, protos = domain_of(node), self._resolved(node.attribute)
+        reads: list[Key] = [*listed("" if x in self.omitted else x for x in node.input[:])]
+        domain, protos = domain_of(node), self._resolved(node.attribute[:])
         if not 0 < self.opsets.get(domain, 0) < 2**31:
             raise FileError(
                 f"the model imports no opset for its domain {node.domain!r}. It may be cut short."
             )
+        if (domain, node.op_type) == ("", "Split") and not all(node.output):
+            raise FileError("one of its outputs has no name, but none of them is optional.")
+        count = max(len(listed(node.output[:])), 1)
+        spelling = None
+        if reads and all(a.type not in _BULKY for a in protos):
+            written = (a.SerializeToString() for a in protos)
+            spelling = (domain, node.op_type, self.opsets[domain], count, *written)
+            if spelling in self.plain:
+                return NodeSource(node, self.plain[spelling], tuple(reads))
         attributes = attribute_values(protos, node.op_type, self.opsets[domain], domain)
         captured: list[Key] = []
         if graphs := {a.name: a.g for a in protos if a.type == AttributeProto.GRAPH}:
@@ -151,12 +164,10 @@ class Translator:
             captured = list(dict.fromkeys(key for body in bodies.values() for key in body.captured))
             attributes |= {name: body.subgraph(captured) for name, body in bodies.items()}
             reads += [""] * (max(len(node.input), 2 * is_loop) - len(reads)) + captured
-        if (domain, node.op_type) == ("", "Split") and not all(node.output):
-            raise FileError("one of its outputs has no name, but none of them is optional.")
-        count = max(len(listed(node.output)), 1)
         importer = translation.find(domain, node.op_type, self.opsets[domain])
         if importer and "seed" in importer.attribute_names:  # or two such nodes would draw alike
             attributes.setdefault("seed", seed_or_drawn(None))
+            spelling = None
         generic = OnnxOp(
             node.op_type,
             tuple(attributes.items()),
@@ -167,6 +178,8 @@ class Translator:
         )
         override = overriding_class(domain, node.op_type)
         op = None if override and not is_built_in(override) else _tabled(generic)
+        if op is not None and spelling and op.is_pure:
+            self.plain[spelling] = op
         if op is None and override:
             op, reads = overriding_op(override, generic, reads, self.constants)
         if op is None and (function := self.functions.get(function_key(node))):

@@ -29,7 +29,9 @@ def function_key(proto: NodeProto | FunctionProto) -> FunctionKey:
 
 
 def subgraphs_of(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    if not (attributes := node.attribute):  # going through a repeated field ends in an exception
+        return []
+    return [attribute.g for attribute in attributes[:] if attribute.HasField("g")]
 
 
 def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

@@ -37,20 +37,20 @@ def read_model(
     source: str | os.PathLike[str] | ModelProto, supply: Supply | None = None
 ) -> tuple[ModelSource, list[Array]]:
     """The skeleton, and the array of each stored value by number."""
-    model, path, raw_data, version = ModelProto(), None, {}, None
+    model, path, raw_data, version, names_files = ModelProto(), None, {}, None, False
     if isinstance(source, ModelProto):
         model.CopyFrom(source)
     else:
         path = Path(source)
         with located(str(path)):
             version = _version_of(path)
-            raw_data = _parse(model, path)
+            raw_data, names_files = _parse(model, path)
     if not model.HasField("graph"):
         raise FileError("it holds no graph, so it is cut short or no ONNX model.")
     require_text(model)
     require_within_limits(model)
     require_distinct("initializer", initializer_names(model.graph))
-    if path is not None:
+    if path and names_files:
         _require_checksums(model, path)
     arrays: list[Array] = []
     external = set()
@@ -66,7 +66,7 @@ def read_model(
                 arrays.append(array_of(tensor, path, data, pager) if given is None else given)
             make_hollow(tensor, len(arrays) - 1)
             remember_elements(tensor, arrays[-1])
-    if path is not None:
+    if path and names_files:
         for tensor in _external_tensors(model):  # those that are no stored values
             tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, path), tensor.name))
         # A save replaces the model before its data, so this notices data of another save.
@@ -82,8 +82,11 @@ def _version_of(path: Path) -> tuple[int, int]:
     return status.st_ino, status.st_mtime_ns
 
 
-def _parse(model: ModelProto, path: Path) -> dict[int, Raw]:
-    """Fill `model`, but for the `raw_data` of large initializers, which are returned."""
+def _parse(model: ModelProto, path: Path) -> tuple[dict[int, Raw], bool]:
+    """Fill `model`, but for the `raw_data` of large initializers.
+
+    It returns those, and whether any tensor may name a data file.
+    """
     try:
         with path.open("rb") as file:
             count_file(path)
@@ -91,7 +94,7 @@ def _parse(model: ModelProto, path: Path) -> dict[int, Raw]:
         model.ParseFromString(rest)
     except (DecodeError, FileError):
         raise FileError("it is no ONNX model, or it is damaged or cut short.") from None
-    return raw_data
+    return raw_data, b"location" in rest
 
 
 def data_files_of(path: Path) -> set[Path]:

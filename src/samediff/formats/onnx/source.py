@@ -142,8 +142,10 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
     """The value of a tensor-valued `Constant` node. None for any other node."""
     if node.op_type != "Constant" or domain_of(node) or len(node.output) != 1:
         return None
-    values = [a.t for a in node.attribute if a.name == "value" and not a.ref_attr_name]
-    return values[0] if len(values) == len(node.attribute) == 1 else None
+    if len(attributes := node.attribute) != 1:
+        return None
+    only = attributes[0]
+    return only.t if only.name == "value" and not only.ref_attr_name else None
 
 
 def own_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from google.protobuf.message import Message
 from onnx import FunctionProto, ModelProto, NodeProto
 
 from samediff.core.errors import FileError
@@ -19,14 +21,23 @@ _PROSE = {"doc_string", "producer_name", "producer_version", "denotation", "valu
 
 def require_text(message: Any) -> None:
     """Where a string is not UTF-8, protobuf gives bytes instead of an error."""
-    for field, value in message.ListFields():
-        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _PROSE:
-            is_one = isinstance(value, str | bytes) or hasattr(value, "ListFields")
-            for item in [value] if is_one else value:
-                if isinstance(item, bytes):
-                    raise FileError(f"the {field.name} {item!r:.60} is not UTF-8. It is damaged.")
-                if not isinstance(item, str):
-                    require_text(item)
+    pending = [message]
+    while pending:
+        for field, value in pending.pop().ListFields():
+            if (holds := _holds(field)) is Message:
+                pending += [value] if isinstance(value, Message) else value
+            elif holds is str and type(value) is not str:
+                for item in [value] if isinstance(value, bytes) else value:
+                    if isinstance(item, bytes):
+                        raise FileError(
+                            f"the {field.name} {item!r:.60} is not UTF-8. It is damaged."
+                        )
+
+
+@functools.cache
+def _holds(field: Any) -> type | None:
+    kinds = {field.TYPE_STRING: str, field.TYPE_MESSAGE: Message}
+    return None if field.name in _PROSE else kinds.get(field.type)
 
 
 def require_distinct(kind: str, names: list[Any]) -> None:

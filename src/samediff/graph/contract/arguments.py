@@ -15,9 +15,11 @@ A field's annotation decides how it is checked and how it is spelled in its list
 import dataclasses
 import enum
 import functools
+import inspect
 import json
 import math
 import operator
+import sys
 import types
 import typing
 from collections import deque
@@ -106,7 +108,7 @@ class _Tuple(Codec):
     item: Codec
 
     def check(self, value: Any) -> Any:
-        items = value if isinstance(value, Sequence) or np.ndim(value) else [value]
+        items = value if isinstance(value, (tuple, list, Sequence)) or np.ndim(value) else [value]
         return tuple(map(self.item.check, items))
 
     def write(self, value: Any, last: bool) -> list[Any]:
@@ -227,7 +229,7 @@ def properties_of(op_class: type) -> tuple[Property, ...]:
         raise ArgumentError(f"{name} has properties, so put @dataclass(frozen=True) above it.")
     if not (fields := dataclasses.fields(op_class)):
         return ()  # without evaluating the annotations of the class variables, which is slow
-    hints = typing.get_type_hints(op_class)
+    hints = {field.name: _annotation(op_class, field.name) for field in fields}
     return tuple(
         Property(
             field.name,
@@ -238,6 +240,14 @@ def properties_of(op_class: type) -> tuple[Property, ...]:
         )
         for field in fields
     )
+
+
+def _annotation(op_class: type, name: str) -> Any:
+    """`typing.get_type_hints` would evaluate those of all the class variables too."""
+    owner = next(c for c in op_class.__mro__ if name in inspect.get_annotations(c))
+    alone = types.SimpleNamespace(__annotations__={name: inspect.get_annotations(owner)[name]})
+    module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    return typing.get_type_hints(alone, dict(vars(owner)), module)[name]
 
 
 def properties_in(op_class: type, list_name: ListName) -> list[Property]:

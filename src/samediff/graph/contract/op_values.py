@@ -49,10 +49,10 @@ def is_built_in(op_class: type) -> bool:
 def are_equal(a: object, b: object) -> bool:
     """As dataclasses compare, except that 0.0 is not -0.0: a division could tell them apart."""
     kind: type = type(a)
+    if type(b) is not kind or a is b:
+        return a is b
     compared = _compared(kind)
-    if type(b) is not kind:
-        return False
-    mine, theirs = map(compared, (a, b))
+    mine, theirs = compared(a), compared(b)
     return mine == theirs and _signs(mine) == _signs(theirs)
 
 

@@ -27,6 +27,9 @@ _builders: list[type[Graph]] = []
 Evaluator: TypeAlias = "Callable[[DynamicCustomOp, Sequence[Any]], list[Any]]"
 _evaluators: list[Evaluator] = []
 
+# Equal values of these types mean the same, which 0.0 and -0.0 do not.
+_EXACT = (int, bool, str)
+
 B = TypeVar("B", bound="type[Graph]")
 
 
@@ -81,9 +84,11 @@ def op_class(name: str) -> type[DynamicCustomOp]:
 
 def op_named(name: str, /, **properties: Any) -> DynamicCustomOp:
     """An op from its properties, for the layers that cannot import its class."""
-    return _classes[name](**properties) if properties else _plain(name)
+    if all(type(value) in _EXACT for value in properties.values()):
+        return _shared(name, **properties)
+    return _classes[name](**properties)
 
 
-@functools.cache
-def _plain(name: str) -> DynamicCustomOp:
-    return _classes[name]()
+@functools.lru_cache(maxsize=1024, typed=True)
+def _shared(name: str, /, **properties: Any) -> DynamicCustomOp:
+    return _classes[name](**properties)
