@@ -3,30 +3,33 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from samediff import ops
-from samediff.core.errors import SameDiffError
-from samediff.facade.samediff import SameDiff
-from samediff.formats.nd4j.named_ops import make_op
-from samediff.graph.contract.arguments import b_arg, d_arg, i_arg, t_arg
-from samediff.graph.contract.composite import CompositeOp
-from samediff.graph.contract.foreign import Attributes, Input, Onnx, TensorFlow
-from samediff.graph.contract.identity import OpType
-from samediff.graph.contract.op import DynamicCustomOp
-from samediff.graph.variable import Node, SDVariable, VariableType
-from samediff.loading import load, load_array
-from samediff.ops.namespaces.eager import (
-    base,
-    bitwise,
-    cnn,
-    image,
-    linalg,
-    loss,
-    math,
-    nn,
-    random,
-    rnn,
-)
-from samediff.ops.namespaces.tensor_array import TensorArray
+from samediff.core.collector import collecting_seldom
+
+with collecting_seldom():
+    from samediff import ops
+    from samediff.core.errors import SameDiffError
+    from samediff.facade.samediff import SameDiff
+    from samediff.formats.nd4j.named_ops import make_op
+    from samediff.graph.contract.arguments import b_arg, d_arg, i_arg, t_arg
+    from samediff.graph.contract.composite import CompositeOp
+    from samediff.graph.contract.foreign import Attributes, Input, Onnx, TensorFlow
+    from samediff.graph.contract.identity import OpType
+    from samediff.graph.contract.op import DynamicCustomOp
+    from samediff.graph.variable import Node, SDVariable, VariableType
+    from samediff.loading import load, load_array
+    from samediff.ops.namespaces.eager import (
+        base,
+        bitwise,
+        cnn,
+        image,
+        linalg,
+        loss,
+        math,
+        nn,
+        random,
+        rnn,
+    )
+    from samediff.ops.namespaces.tensor_array import TensorArray
 
 if TYPE_CHECKING:
     from samediff.language.model import LanguageModel

@@ -1,6 +1,10 @@
 """A graph that was compiled before needs no pass, and one that only looks like it does."""
 
 import itertools
+import math
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +13,8 @@ import pytest
 from formats.onnx.models import parsed
 
 import samediff
-from samediff.backends import compiling, cpu
-from samediff.compiler import cache
+from samediff.backends import cpu
+from samediff.compiler import cache, source
 from samediff.graph.contract import registry
 
 rng = np.random.default_rng(0)
@@ -111,7 +115,7 @@ def test_a_cached_program_takes_odd_inputs(text, runs, programs, built):
 def test_a_cached_program_with_a_pinned_input_is_found_without_lowering(built, monkeypatch):
     model = parsed("(int64[1] a, float[n, 20] x) => (y) { y = ReduceSum <keepdims = 0> (x, a) }")
     samediff.load(model).output({"x": X, "a": [1]})
-    monkeypatch.setattr(compiling, "lower", None)
+    monkeypatch.setattr("samediff.compiler.passes.lowering.lower", None)
     found = samediff.load(model).output({"x": X, "a": [1]})["y"]
     np.testing.assert_allclose(found, X.sum(1), atol=1e-5)
 
@@ -145,11 +149,44 @@ def test_another_version_of_onnx_may_define_an_op_otherwise(built, monkeypatch):
 
 def test_a_process_that_is_older_than_its_source_caches_no_program(built, monkeypatch):
     monkeypatch.setattr(registry, "BEGUN_AT", 0)
-    digest = cache._compiler_digest.__wrapped__
-    monkeypatch.setattr(cache, "_compiler_digest", digest)
+    monkeypatch.setattr(cache, "source_digest", source.source_digest.__wrapped__)
     for _ in range(2):
         np.testing.assert_array_equal(run(lambda g, x: -x), -X)
     assert len(built) == 2
+
+
+def test_the_digest_follows_an_edit_that_keeps_a_files_size_and_date(built, monkeypatch, tmp_path):
+    monkeypatch.setattr(source, "_PACKAGE", str(package := tmp_path / "package"))
+    monkeypatch.setattr(registry, "BEGUN_AT", math.inf)
+    package.mkdir()
+    digests = []
+    for text in ("a = 1", "a = 2", "a = 1"):
+        (package / "module.py").write_text(text)
+        os.utime(package / "module.py", (0, 0))
+        digests.append(source.source_digest.__wrapped__())
+    assert digests[0] == digests[2] != digests[1]
+
+
+def test_a_warm_start_imports_no_pass_and_no_scipy(tmp_path):
+    onnx.save(
+        parsed("(float[n, 20] x) => (y) { t = MatMul (x, w) y = Erf (t) }", w=W), tmp_path / "m"
+    )
+    script = """if True:
+        import sys, numpy, samediff
+        samediff.load("m").output({"x": numpy.ones((2, 20), "f")})
+        print(*sys.modules)
+    """
+    environment = {**os.environ, "SAMEDIFF_CACHE_DIR": str(tmp_path)}
+    cold, warm = (
+        subprocess.check_output(
+            [sys.executable, "-c", script], cwd=tmp_path, env=environment
+        ).split()
+        for _ in range(2)
+    )
+    passes = {b"samediff.compiler.passes.lowering", b"samediff.compiler.cpu.backend"}
+    assert passes <= set(cold)
+    assert passes.isdisjoint(warm)
+    assert b"scipy" not in cold
 
 
 def test_a_cached_training_step_changes_its_own_graph(built):

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 from samediff.backends.diagnosis import Diagnosis
 from samediff.backends.options import Options
 from samediff.backends.plan import Plan
 from samediff.backends.reference import ReferenceExecutable
 from samediff.backends.specialisation import Pinnable, Specialisation, pinnable_inputs, specialise
-from samediff.compiler.backend import Backend
 from samediff.compiler.cache import ProgramEntry
-from samediff.compiler.ir.ops import Region
-from samediff.compiler.passes.lowering import lower
 from samediff.compiler.passes.ranks import has_ranks_from_sizes
 from samediff.core.collector import collecting_seldom
 from samediff.core.errors import EDITED, GraphError, SameDiffError, ShapeError
@@ -23,6 +20,10 @@ from samediff.core.sizes import Symbol
 from samediff.graph.evaluation import Run, running
 from samediff.graph.task import Task
 from samediff.graph.variable import SDVariable
+
+if TYPE_CHECKING:
+    from samediff.compiler.backend import Backend
+    from samediff.compiler.ir.ops import Region
 
 T = TypeVar("T")
 ProgramT = TypeVar("ProgramT")
@@ -53,6 +54,10 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
 
     def explain(self, values: Sequence[Any], run_number: int) -> Plan:
         raise NotImplementedError
+
+    def _machine(self) -> Hashable:
+        """All that programs depend on of the back end, besides its source."""
+        return self._backend
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> ProgramT:
         raise NotImplementedError
@@ -90,11 +95,13 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         """Add a program, or else pin the inputs whose values it needs."""
         self._require_unedited()
         key, kinds, sizes = specialisation
-        entry = ProgramEntry[ProgramT | Pinnable](self.task, kinds, self._backend)
+        entry = ProgramEntry[ProgramT | Pinnable](self.task, kinds, self._machine())
         program = entry.read()
         if isinstance(program, Pinnable) and self._pins(program, values):
             return
         if program is None or isinstance(program, Pinnable):
+            from samediff.compiler.passes.lowering import lower  # a cached program needs no pass
+
             try:
                 region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._backend)
             except SameDiffError as error:

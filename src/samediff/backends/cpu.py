@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,17 +20,19 @@ from samediff.backends.options import Options
 from samediff.backends.plan import Plan, Trace, plan_from
 from samediff.backends.specialisation import SizePattern, Specialisation
 from samediff.backends.workspace import Workspace
-from samediff.compiler.cpu.backend import CpuBackend
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
 from samediff.compiler.cpu.target import current_target
-from samediff.compiler.ir.ops import Region
 from samediff.compiler.program import Program, build_program
 from samediff.core.dtypes import Array
 from samediff.core.locks import GraphLock
 from samediff.core.sizes import Substitution, Symbol
 from samediff.core.types import TensorType
 from samediff.graph.task import Task
+
+if TYPE_CHECKING:
+    from samediff.compiler.cpu.backend import CpuBackend
+    from samediff.compiler.ir.ops import Region
 
 
 class Call(NamedTuple):
@@ -56,13 +58,11 @@ class _Latest:
 
 
 class CompiledExecutable(CompilingExecutable[Program, Loaded]):
-    _backend: CpuBackend
-
     def __init__(
         self, task: Task, options: Options, lock: GraphLock, fixes_sizes: bool = False
     ) -> None:
         super().__init__(task, options, lock, fixes_sizes)
-        self._backend = CpuBackend(current_target())
+        self._target = current_target()
         self._threads = min(options.threads or default_threads(), MOST_THREADS)
         self._calls: dict[Hashable, Call] = {}
         self._latest: _Latest | None = None
@@ -179,6 +179,15 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
             for i, (y, shape) in enumerate(zip(loaded.program.allocated, shapes))
         ]
         return Call(loaded, sizes, makers, shapes)
+
+    @functools.cached_property
+    def _backend(self) -> CpuBackend:  # type: ignore[override]
+        from samediff.compiler.cpu.backend import CpuBackend  # a cached program needs no emitter
+
+        return CpuBackend(self._target)
+
+    def _machine(self) -> Hashable:
+        return self._target
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> Program:
         return build_program(region, symbols, self._changing, self._backend, self.task.recompute)

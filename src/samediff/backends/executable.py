@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from samediff.backends.options import Options
 from samediff.backends.reference import ReferenceExecutable
+from samediff.core.collector import collecting_seldom
 from samediff.core.locks import GraphLock
 from samediff.graph.task import Task
 
@@ -27,6 +28,7 @@ def prepare(task: Task, options: Options, lock: GraphLock | None = None) -> Exec
 
 
 def compiled(task: Task, options: Options, lock: GraphLock | None = None) -> "CompiledExecutable":
-    from samediff.backends.cpu import CompiledExecutable  # loads llvmlite
+    with collecting_seldom():
+        from samediff.backends.cpu import CompiledExecutable  # loads llvmlite
 
     return CompiledExecutable(task, options, lock or GraphLock())

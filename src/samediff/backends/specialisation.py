@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from samediff.compiler.ir.ops import Region
 from samediff.core.sizes import Size, Symbol, as_symbol
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.variable import SDVariable
+
+if TYPE_CHECKING:
+    from samediff.compiler.ir.ops import Region
 
 # More elements than this are data, and not a list of axes or sizes.
 _MOST_PINNED = 16

@@ -7,27 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import io
 import pickle
 import sys
-import time
 import zlib
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Hashable, Sequence
 from types import FunctionType
 from typing import Any, Generic, TypeVar, cast
 
-import ml_dtypes
-import numpy as np
-
-from samediff.compiler.backend import Backend
 from samediff.compiler.ir.buffers import RUN_NUMBER, THREADS
 from samediff.compiler.ir.printing import is_dumping
 from samediff.compiler.llvm import disk_cache
+from samediff.compiler.source import is_source_as_imported, source_digest
 from samediff.core.types import ValueType
-from samediff.graph.contract import registry
 from samediff.graph.editing import weight_type
 from samediff.graph.seeds import FIRST_DRAWN, is_drawn
 from samediff.graph.subgraph import Subgraph, SubgraphStep
@@ -44,7 +37,7 @@ Program = TypeVar("Program")
 class ProgramEntry(Generic[Program]):
     """The place in the cache of one task, for inputs of these types."""
 
-    def __init__(self, task: Task, kinds: Sequence[ValueType], backend: Backend) -> None:
+    def __init__(self, task: Task, kinds: Sequence[ValueType], machine: Hashable) -> None:
         weights = {x: cast(Weight, x.weight) for x in task.stored}
         # What a program refers to but does not own.
         self._outside: list[object] = [THREADS, RUN_NUMBER, *weights.values()]
@@ -55,12 +48,12 @@ class ProgramEntry(Generic[Program]):
             [(x.name, kind) for x, kind in zip(task.inputs, kinds)],
             [(x.name, w, weight_type(w, x.variable_type)) for x, w in weights.items()],
             (len(task.outputs), [len(group) for group in task.updates], task.recompute),
-            (backend, task.training),
+            (machine, task.training),
             # Its schemas define some ops, and it is loaded wherever a graph has one of those.
             getattr(sys.modules.get("onnx"), "__version__", None),
         )
         with contextlib.suppress(pickle.PicklingError, RecursionError, OSError):
-            if (compiler := _compiler_digest()) is not None:
+            if (compiler := source_digest()) is not None:
                 outline = self._pickled(_Outliner, identity)
                 self._key = hashlib.sha256(compiler + outline).hexdigest()
 
@@ -71,7 +64,7 @@ class ProgramEntry(Generic[Program]):
         return cast(Program, unpickler.load())
 
     def write(self, program: Program) -> None:
-        if self._key is not None:
+        if self._key is not None and is_source_as_imported():
             with contextlib.suppress(pickle.PicklingError, RecursionError):
                 disk_cache.write(self._key, zlib.compress(self._pickled(_Pickler, program), 1))
 
@@ -127,18 +120,3 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, number: int) -> object:
         return self._outside[number]
-
-
-@functools.cache
-def _compiler_digest() -> bytes | None:
-    """Of the package's source, and of the versions that fold constants and read pickles.
-
-    None if an upgrade or an edit has come since the import: that is not the code that runs.
-    """
-    digest = hashlib.sha256(f"{sys.version} {np.__version__} {ml_dtypes.__version__}".encode())
-    for path in (here := Path(__file__), *sorted(here.parents[1].rglob("*.py"))):
-        digest.update(path.read_bytes())
-        status = path.stat()
-        if any(registry.BEGUN_AT < at <= time.time() for at in (status.st_mtime, status.st_ctime)):
-            return None
-    return digest.digest()

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
-from samediff.compiler.cpu.backend import CpuBackend
 from samediff.compiler.cpu.driver import Driver
 from samediff.compiler.cpu.preparation import Preparation, build_preparation
-from samediff.compiler.ir.ops import Region
 from samediff.compiler.ir.steps import Boxed, OpStep
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.schedule.scheduled import Signature, scheduled
 from samediff.core.sizes import Symbol
 from samediff.graph.variable import Weight
+
+if TYPE_CHECKING:
+    from samediff.compiler.cpu.backend import CpuBackend
+    from samediff.compiler.ir.ops import Region
 
 
 @dataclass(frozen=True)

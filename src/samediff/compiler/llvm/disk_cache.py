@@ -7,8 +7,6 @@ import re
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 MOST_BYTES = 2**28
 # Listing the folder takes longer than compiling does, so it is done about once for this many bytes.
 BYTES_PER_TRIM = 2**22
@@ -79,5 +77,8 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 
 def _folder() -> Path:
-    folder = os.environ.get("SAMEDIFF_CACHE_DIR") or platformdirs.user_cache_dir("samediff")
+    if not (folder := os.environ.get("SAMEDIFF_CACHE_DIR")):
+        import platformdirs
+
+        folder = platformdirs.user_cache_dir("samediff")
     return Path(os.path.expanduser(folder), "code")

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from samediff.compiler.backend import Backend
 from samediff.compiler.ir.buffers import RUN_NUMBER, Buffer
-from samediff.compiler.ir.ops import Region
 from samediff.compiler.ir.steps import Boxed, Keep, Place, Step, all_steps, with_computes
-from samediff.compiler.schedule.order import Scheduler
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
 from samediff.ops.ml.labels import Labelling
+
+if TYPE_CHECKING:
+    from samediff.compiler.backend import Backend
+    from samediff.compiler.ir.ops import Region
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def scheduled(
     recompute: bool = False,
 ) -> Scheduled:
     """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits."""
+    from samediff.compiler.schedule.order import Scheduler  # a cached program needs no pass
+
     scheduler = Scheduler(backend, [*symbols, RUN_NUMBER], changing)
     inputs, steps = scheduler.program(region, recompute)
     emit = backend.emitter()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -18,9 +19,10 @@ def op_dataclass(cls: type[T], /) -> type[T]: ...
 def op_dataclass(*, kw_only: bool) -> Callable[[type[T]], type[T]]: ...
 @dataclass_transform(frozen_default=True)
 def op_dataclass(cls: Any = None, /, *, kw_only: bool = False) -> Any:
-    """`dataclass(frozen=True)`, but with one `==`, `hash` and `repr` for all classes.
+    """`dataclass(frozen=True)`, but it writes no method until the class is first used.
 
-    Writing those again for each of our ops would take a tenth of the package's import.
+    Writing those of all our ops would take a third of the package's import. All classes share one
+    `==`, `hash` and `repr`.
     """
     if cls is None:
         return functools.partial(op_dataclass, kw_only=kw_only)
@@ -28,7 +30,51 @@ def op_dataclass(cls: Any = None, /, *, kw_only: bool = False) -> Any:
     for name, method in (("__eq__", are_equal), ("__hash__", hash_of), ("__repr__", text_of)):
         if name not in vars(cls):
             setattr(cls, name, method)
-    return dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, kw_only=kw_only)
+    if not dataclasses.is_dataclass(cls):  # the root of the ops
+        return dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
+    _add_fields(cls, kw_only)
+    cls.__init__ = _LateInit(cls)
+    cls.__setattr__ = cls.__delattr__ = _refuse_change
+    return cls
+
+
+def _add_fields(cls: Any, kw_only: bool) -> None:
+    """`dataclass` reads them off a bare class, for which it need write no method."""
+    annotations = inspect.get_annotations(cls)
+    given = {name: getattr(cls, name) for name in annotations if hasattr(cls, name)}
+    about = {"__annotations__": annotations, "__module__": cls.__module__, "__doc__": "Fields."}
+    bare = type(cls.__name__, (), given | about)
+    dataclasses.dataclass(bare, init=False, eq=False, repr=False, kw_only=kw_only)
+    fields: dict[str, dataclasses.Field[Any]] = {}
+    for base in (*reversed(cls.__mro__[1:]), bare):
+        fields |= getattr(base, "__dataclass_fields__", {})
+    cls.__dataclass_fields__ = fields
+    cls.__match_args__ = tuple(f.name for f in dataclasses.fields(cls) if not f.kw_only)
+    for name in (name for name, x in given.items() if isinstance(x, dataclasses.Field)):
+        if name in vars(bare):
+            setattr(cls, name, vars(bare)[name])  # its default
+        else:
+            delattr(cls, name)
+
+
+class _LateInit:
+    """Gives way to the `__init__` that `dataclass` writes for a subclass with no more fields."""
+
+    def __init__(self, op_class: Any) -> None:
+        self._class = op_class
+
+    def __get__(self, op: object, kind: type | None = None) -> Any:
+        about = {"__module__": self._class.__module__, "__doc__": "The same."}
+        twin: Any = type(self._class.__name__, (self._class,), about)
+        dataclasses.dataclass(twin, frozen=True, eq=False, repr=False)
+        self._class.__init__ = twin.__init__
+        return twin.__init__.__get__(op, kind)
+
+
+def _refuse_change(op: Any, name: str, *_: object) -> None:
+    if is_built_in(type(op)) or name in op.__dataclass_fields__:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+    Immutable.__setattr__(op, name, None)
 
 
 class Immutable:
