@@ -43,6 +43,11 @@ CONVOLUTIONS = [
     pytest.param((3, 19, 7, 21), (38, 1, 3, 9), 1, 2, 4, "depthwise", id="depthwise-multiplied"),
     pytest.param((2, 17, 301), (17, 1, 31), 3, 1, 15, "depthwise", id="depthwise-1d"),
     pytest.param((1, 16, 4, 5, 6), (16, 1, 3, 3, 3), 1, 1, 1, "depthwise", id="depthwise-3d"),
+    pytest.param((2, 16, 14, 23), (16, 1, 5, 5), 2, 2, 3, "depthwise", id="depthwise-gaps"),
+    pytest.param((1, 16, 7, 8, 20), (16, 1, 2, 3, 2), 3, 1, 0, "depthwise", id="depthwise-skips"),
+    pytest.param((2, 32, 9, 19), (2, 32, 3, 9), 2, 1, 1, "depthwise", id="narrow-strided"),
+    pytest.param((2, 48, 11, 21), (1, 48, 3, 3), 1, 2, 2, "depthwise", id="narrow-to-one"),
+    pytest.param((2, 19, 7, 9), (2, 19, 1, 1), 1, 1, 0, "contraction", id="narrow-pointwise"),
     pytest.param((2, 22, 9, 19), (22, 2, 3, 9), 1, 2, 4, "depthwise", id="groups-of-two"),
     pytest.param((2, 20, 11, 21), (20, 4, 3, 3), 2, 1, 1, None, id="groups-of-four"),
     pytest.param((2, 24, 9, 23), (4, 12, 3, 5), 1, 2, 3, "contraction", id="to-two-channels"),
@@ -90,8 +95,20 @@ def test_convolution_and_its_gradients(
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(
     ("channels", "filters"),
-    [(24, (24, 8, 2, 3)), (18, (18, 2, 2, 3)), (17, (7, 17, 2, 3)), (17, (2, 17, 2, 3))],
-    ids=["groups-of-eight", "groups-of-two", "to-seven-channels", "to-two-channels"],
+    [
+        (24, (24, 8, 2, 3)),
+        (18, (18, 2, 2, 3)),
+        (17, (7, 17, 2, 3)),
+        (17, (2, 17, 2, 3)),
+        (16, (2, 16, 2, 3)),
+    ],
+    ids=[
+        "groups-of-eight",
+        "groups-of-two",
+        "to-seven-channels",
+        "to-two-channels",
+        "whole-vectors",
+    ],
 )
 def test_one_program_convolves_few_channels_at_any_size(channels, filters, level, monkeypatch):
     monkeypatch.setenv("SAMEDIFF_CHECK", "1")
@@ -107,6 +124,26 @@ def test_one_program_convolves_few_channels_at_any_size(channels, filters, level
         np.testing.assert_allclose(y.eval({"x": x}), convolved(x, w, *geometry, groups), atol=1e-4)
         counts.add(compiled_count())
     assert len(counts) == 1
+
+
+@pytest.mark.parametrize("pads", [(1, 1, 1, 1), (0, 4, 3, 0)])
+def test_one_program_gives_a_strided_depthwise_gradient_at_any_size(pads, monkeypatch):
+    monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+    w, graphs, gradients = rng.standard_normal((17, 1, 3, 3), dtype=np.float32), [], []
+    for backend in "reference", "compiled":
+        graph = samediff.SameDiff(backend=backend, threads=2)
+        x = graph.placeholder("x", ("n", 17, "h", "w"))
+        y = Convolution((2, 2), pads=pads, groups=17)(x, w)
+        gradients += graph.grad((y * y).sum(), [x])
+        graphs.append(graph)
+    for batch, *sizes in [(1, 1, 1), (0, 2, 5), (1, 4, 8), (2, 7, 19)]:
+        feeds = {"x": rng.standard_normal((batch, 17, *sizes), dtype=np.float32)}
+        feeds["x"][:1, 5, -1, -1] = np.nan
+        expected, found = (dx.eval(feeds) for dx in gradients)
+        np.testing.assert_allclose(found, expected, atol=1e-4, strict=True)
+    assert [step.kind for step in graph.explain(feeds, gradients[1:]).kernels].count(
+        "depthwise"
+    ) == 2
 
 
 def test_a_wide_dilation_to_few_channels_takes_no_extra_products():

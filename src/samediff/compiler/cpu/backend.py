@@ -23,7 +23,12 @@ from samediff.compiler.cpu.depthwise.emitter import (
     emit_depthwise,
     emit_depthwise_gradient,
 )
-from samediff.compiler.cpu.depthwise.lowering import lower_depthwise
+from samediff.compiler.cpu.depthwise.lowering import (
+    lower_depthwise,
+    lower_to_few_channels,
+    lower_transposed_depthwise,
+)
+from samediff.compiler.cpu.depthwise.narrow import NarrowSpec, emit_narrow
 from samediff.compiler.cpu.gemm.blocked import emit_blocked_gemm
 from samediff.compiler.cpu.gemm.convolutions import lower_narrow_convolution, lower_to_implicit_gemm
 from samediff.compiler.cpu.gemm.lowering import lower_contraction
@@ -59,7 +64,7 @@ from samediff.compiler.llvm.storage import is_native
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.loops.operations import has_machine_code
 from samediff.core.dtypes import DataType
-from samediff.ops.nn.convolution import Convolve, ConvolveWeightGradient
+from samediff.ops.nn.convolution import Convolve, ConvolveStridedTransposed, ConvolveWeightGradient
 from samediff.ops.nn.quantization import IntegerConvolution, IntegerMatMul
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.elementwise import Elementwise
@@ -78,6 +83,7 @@ EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
     IntegerGemmSpec: emit_integer_gemm,
     IntegerWinogradSpec: emit_integer_winograd,
     DepthwiseSpec: emit_depthwise,
+    NarrowSpec: emit_narrow,
     DepthwiseGradientSpec: emit_depthwise_gradient,
     ManyQueriesSpec: emit_many_queries,
     FewQueriesSpec: emit_few_queries,
@@ -102,6 +108,10 @@ class CpuBackend:
             Rule((IntegerConvolution,), functools.partial(lower_integer_convolution, target)),
             Rule(convolutions, functools.partial(lower_to_winograd, target, training)),
             Rule(convolutions, functools.partial(lower_depthwise, target)),
+            Rule(
+                (ConvolveStridedTransposed,), functools.partial(lower_transposed_depthwise, target)
+            ),
+            Rule(convolutions, functools.partial(lower_to_few_channels, target)),
             Rule((Convolve,), functools.partial(lower_narrow_convolution, target)),
             Rule(convolutions, functools.partial(lower_to_implicit_gemm, target)),
             *PackedProducts(target, training).rules,

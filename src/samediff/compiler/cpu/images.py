@@ -29,8 +29,10 @@ class Images(NamedTuple):
     @classmethod
     def of(cls, operands: Operands, x: SDVariable, zero: SDVariable | None = None) -> Images:
         index = loop_index(x.dims)
-        element, (channel,) = operands.element(x, index), loop_symbols(index[-1:])
-        if not isinstance(element, Load) or coefficient_of(element.offset, channel) != 1:
+        element, channels = operands.element(x, index), loop_symbols(index[-1:])
+        if not isinstance(element, Load) or any(
+            coefficient_of(element.offset, channel) != 1 for channel in channels
+        ):
             element = Load(x.dtype, operands.row_major(x), flat_index(index, x.dims))
         return cls(element, index, x.dims, None if zero is None else operands.element(zero, ()))
 

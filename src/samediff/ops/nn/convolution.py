@@ -17,7 +17,14 @@ from samediff.ops.dims import as_dims
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.primitives.slicing import Reverse
-from samediff.ops.primitives.windows import Padding, Unfold, Windows, place_windows, spatial_axes
+from samediff.ops.primitives.windows import (
+    Fold,
+    Padding,
+    Unfold,
+    Windows,
+    place_windows,
+    spatial_axes,
+)
 
 
 @op_dataclass
@@ -163,6 +170,23 @@ class ConvolveWeightGradient(OnWindows):
         ]
 
 
+@op_dataclass
+class ConvolveStridedTransposed(CompositeOp):
+    """The adjoint of a strided `Convolve` in its images, given the offsets and their sizes."""
+
+    op_name = "convolve_windows_transposed"
+    same_type_inputs = (0, 1)
+    size_inputs = (2, 3)
+
+    windows: Fold = i_arg(0)
+
+    def decompose(
+        self, images: SDVariable, weights: SDVariable, before: SDVariable, sizes: SDVariable
+    ) -> SDVariable:
+        taps = Contract(1, 1)(images, move_axis(weights, -1, 1))
+        return self.windows(move_axis(taps, -1, images.ndim - 1), before, sizes)
+
+
 def convolve(windows: Windows, images: SDVariable, weights: SDVariable) -> SDVariable:
     return Convolve(windows.unfolding())(images, weights, windows.before, windows.counts)
 
@@ -180,8 +204,8 @@ def convolve_transposed(windows: Windows, images: SDVariable, weights: SDVariabl
         mirrored = windows._replace(before=before, counts=windows.sizes, overhangs=overhangs)
         turned = move_axis(Reverse(tuple(range(1, rank + 1)))(weights), -1, -2)
         return convolve(mirrored, images, turned)
-    taps = Contract(1, 1)(images, move_axis(weights, -1, 1))
-    return windows.fold(move_axis(taps, -1, rank + 2))
+    op = ConvolveStridedTransposed(windows.folding())
+    return op(images, weights, windows.before, windows.sizes)
 
 
 def _may_crop(amount: Dim) -> bool:

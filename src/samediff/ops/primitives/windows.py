@@ -168,9 +168,11 @@ class Windows(NamedTuple):
     def unfold(self, x: SDVariable, fill: float = 0) -> SDVariable:
         return self.unfolding(fill)(x, self.before, self.counts)
 
+    def folding(self) -> Fold:
+        return Fold(self.axes, self.kernel, self.strides, self.dilations)
+
     def fold(self, windows: SDVariable) -> SDVariable:
-        op = Fold(self.axes, self.kernel, self.strides, self.dilations)
-        return op(windows, self.before, self.sizes)
+        return self.folding()(windows, self.before, self.sizes)
 
     @property
     def tap_axes(self) -> list[int]:

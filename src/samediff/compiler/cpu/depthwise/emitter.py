@@ -6,9 +6,9 @@ that an input is loaded once for all the taps that fall on it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from samediff.compiler.cpu.depthwise.strips import Strips, StripWriter, fetch_share
 from samediff.compiler.cpu.images import Images, bindings_of
@@ -23,11 +23,9 @@ from samediff.compiler.loops.axes import Axis
 from samediff.compiler.loops.scope import Scope
 from samediff.core.sizes import Size, as_symbol, ceildiv, symbols_in
 
-_PRODUCTS_PER_ITEM = 2**15
-
 
 @dataclass(frozen=True, eq=False)
-class _OverStrips(KernelSpec):
+class OverStrips(KernelSpec):
     kind = "depthwise"
 
     strips: Strips
@@ -43,24 +41,33 @@ class _OverStrips(KernelSpec):
 
 
 @dataclass(frozen=True, eq=False)
-class DepthwiseSpec(_OverStrips):
+class DepthwiseSpec(OverStrips):
     # Row-major [*kernel, member, channel].
     weights: Buffer
     epilogue: Epilogue
 
 
 @dataclass(frozen=True, eq=False)
-class DepthwiseGradientSpec(_OverStrips):
+class DepthwiseGradientSpec(OverStrips):
+    """If `gradients` has fewer channels than `images`, each of them is multiplied with all."""
+
     gradients: Images
     sums: Buffer
+
+    @property
+    def columns(self) -> int:
+        return cast(int, self.sums.shape[1])
+
+    @property
+    def multiply_adds(self) -> Size:
+        return super().multiply_adds * self.columns
 
 
 def emit_depthwise(target: Target, c: DepthwiseSpec) -> Kernel:
     k, channels, dtype = KernelWriter(target), c.images.channels, c.weights.dtype
     writer = StripWriter(k, c.strips, c.images)
     lanes, length = k.target.lanes(dtype), c.strips.length
-    strip_products = math.prod(c.strips.filter_shape) * channels * length
-    per_item = max(_PRODUCTS_PER_ITEM // strip_products, 1)
+    per_item = c.strips.per_item(channels)
     index = c.epilogue.result.index
     loads = c.epilogue.streams(symbols_in(*index[:-1]), *symbols_in(index[-1]))
     with k.loop(k.begin * per_item, (k.end * per_item).min(k.size(c.strips.count))) as strip:
@@ -74,12 +81,8 @@ def emit_depthwise(target: Target, c: DepthwiseSpec) -> Kernel:
             for stream in streams:
                 fetch_share(stream, length, start, lanes)
             sums = [k.variable(k.constant(0, dtype).splat(lanes)) for _ in range(length)]
-            with k.loop(writer.rows) as row:
-                weights = k.pointer(c.weights) + channel + row * (writer.taps * channels)
-                for taps in writer.tap_groups():
-                    factors = {tap: (weights + tap * channels).load(lanes) for tap in taps}
-                    for x, output, tap in writer.products(row, channel, lanes, range(length), taps):
-                        sums[output].value = x.multiply_add(factors[tap], sums[output].value)
+            with writer.each_row() as row:
+                writer.add_row(sums, k.pointer(c.weights), row, channel, lanes)
             _finish(k, c, corner, count, channel, sums)
     return k.kernel(c, ceildiv(c.strips.count, per_item))
 
@@ -120,17 +123,21 @@ def emit_depthwise_gradient(target: Target, c: DepthwiseGradientSpec) -> Kernel:
     strips, images, gradients, sums = c.strips, c.images, c.gradients, c.sums
     k, channels, lanes = KernelWriter(target), images.channels, target.lanes(sums.dtype)
     writer, parts = StripWriter(k, strips, images), sums.shape[0]
-    part_size, whole = writer.rows * writer.taps * channels, channels - channels % lanes
+    filter_size, whole = writer.rows * writer.taps * channels, channels - channels % lanes
+    part_size, is_narrow = c.columns * filter_size, gradients.channels < channels
 
     def add(totals: Pointer, corner: Sequence[Value], outputs: range) -> None:
         grads = [gradients.pixel(k, [k.index(0), *corner[:-1], corner[-1] + o]) for o in outputs]
         for start, width in [(0, lanes)] + [(whole, channels - whole)] * (whole < channels):
-            with k.loop(start, channels - width + 1, width) as channel:
+            with k.loop(start, channels - width + 1, width) as channel, k.loop(c.columns) as column:
                 writer.fetch(channel, width)
-                fetch_share(grads[-1] + channels, len(outputs), channel, width)
-                factors = {o: (grad + channel).load(width) for o, grad in zip(outputs, grads)}
+                if is_narrow:
+                    factors = {o: grad[column].splat(width) for o, grad in zip(outputs, grads)}
+                else:
+                    fetch_share(grads[-1] + channels, len(outputs), channel, width)
+                    factors = {o: (grad + channel).load(width) for o, grad in zip(outputs, grads)}
                 with k.loop(writer.rows) as row:
-                    line = totals + channel + row * (writer.taps * channels)
+                    line = totals + column * filter_size + channel + row * (writer.taps * channels)
                     for taps in writer.tap_groups():
                         new = {tap: (line + tap * channels).load(width) for tap in taps}
                         for x, output, tap in writer.products(row, channel, width, outputs, taps):
