@@ -27,9 +27,13 @@ TestCases = checks(CASES)
 
 
 def ops_checked():
-    """Cases are built in float64, where the squares of a `Spread` are not widened."""
+    """Cases are built in float64, where the squares of a `Spread` are not widened.
+
+    Nor do their graphs hold the ops of a gradient.
+    """
     graph = samediff.SameDiff()
     Spread((0,), 0.0).outputs(graph.placeholder("x", (2,)))
+    graph.grad(graph["x"].prod(), ["x"])
     return graph
 
 
@@ -151,6 +155,30 @@ def test_second_derivatives_of_a_product_at_zeros(product, backend):
         expected = [np.delete(point, [i, j]).prod() * (i != j) for j in range(4)]
         found = row.eval({x: point, direction: np.eye(4)[i]})
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+def test_higher_derivatives_of_a_product_at_zeros(product, backend):
+    graph = samediff.SameDiff(backend=backend)
+    x = graph.placeholder("x", (4,))
+    derivative = product(graph, x)
+    for i in (3, 1):
+        derivative = graph.grad(derivative, [x])[0][i]
+    (third,) = graph.grad(derivative, [x])
+
+    for zeros in itertools.product([0, 1], repeat=4):
+        point = np.float32([2, 3, 5, 7]) * zeros
+        np.testing.assert_allclose(third.eval({x: point}), [point[2], 0, point[0], 0], atol=1e-5)
+
+
+def test_the_last_derivative_of_a_product_of_zeros_is_one():
+    graph = samediff.SameDiff(backend="reference")
+    x = graph.placeholder("x", (4,))
+    derivative = x.prod()
+    for i in (2, 0, 3, 1):
+        derivative = graph.grad(derivative, [x])[0][i]
+
+    assert derivative.eval({x: np.zeros(4)}) == 1
 
 
 def standardized(x, axes):

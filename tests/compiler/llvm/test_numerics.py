@@ -113,6 +113,48 @@ def test_long_running_sums_keep_their_digits(reverse, backend):
         np.testing.assert_allclose(totals.eval({"x": x})[1], expected, rtol=2e-7)
 
 
+def scattered_in_a_loop(graph, table, ids, rows):
+    return graph.while_loop(
+        [graph.literal(0), table],
+        lambda i, total: i < 1,
+        lambda i, total: (i + 1, graph.scatter_add(total, ids, rows)),
+    )[1]
+
+
+@pytest.mark.parametrize("backend", ["compiled", "reference"])
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda graph, table, ids, rows: graph.scatter_add(table, ids, rows),
+        lambda graph, table, ids, rows: table + graph.unsorted_segment_sum(rows, ids, table.dim(0)),
+        lambda graph, table, ids, rows: table + graph.grad(table[ids] * rows, [table])[0],
+        scattered_in_a_loop,
+    ],
+    ids=["scatter", "segments", "gradient", "in_place"],
+)
+def test_many_repeats_of_an_index_keep_their_digits(add, backend):
+    graph = samediff.SameDiff(backend=backend)
+    inputs = graph.placeholder("table", ("m", 2)), graph.placeholder("ids", ("n",), "int64")
+    totals = add(graph, *inputs, graph.placeholder("rows", ("n", 2)))
+    for size, count in ((3, 5), (3, 30_000), (10**6, 200_000)):
+        table, rows = np.ones((size, 2), np.float32), np.full((count, 2), 0.1, np.float32)
+        expected = table.astype(float)
+        expected[1] += count * float(rows[0, 0])
+        found = totals.eval({"table": table, "ids": np.ones(count, int), "rows": rows})
+        np.testing.assert_allclose(found, expected, rtol=2e-7)
+
+
+def test_a_training_step_sums_many_repeats_of_an_id():
+    graph = samediff.SameDiff()
+    table = graph.var("table", np.zeros((2000, 2), np.float32))
+    loss = (graph.gather(table, graph.placeholder("ids", ("n",), "int64")) * 0.1).sum()
+    graph.training_config = samediff.TrainingConfig(loss, updater=samediff.Sgd(1.0))
+
+    graph.fit_batch({"ids": np.full(200_000, 7)})
+
+    np.testing.assert_allclose(table.value[6:8], [[0, 0], [-20_000, -20_000]], rtol=2e-7)
+
+
 @pytest.mark.parametrize("position", [0, 5, 36])
 def test_nan_wins_a_maximum_wherever_it_is(position):
     x = np.arange(37, dtype=np.float32)

@@ -33,7 +33,7 @@ from samediff.compiler.passes.layout import (
 from samediff.compiler.passes.row_cache import RowCache, worth_caching
 from samediff.compiler.passes.spec_builder import SpecBuilder
 from samediff.core.dtypes import FLOAT32, FLOAT64, DataType
-from samediff.core.sizes import Size, symbols_in
+from samediff.core.sizes import Size, is_less, product, symbols_in
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.primitives.arithmetic import Add, Maximum, Minimum, Multiply
 from samediff.ops.primitives.gather_scatter import Scatter
@@ -121,22 +121,49 @@ class GroupSpecBuilder(SpecBuilder):
             leading = leading_offset(self.reader(updates)(index), index)
             buffer = buffer_for(x, index, leading)
         self.fill(buffer, whole, self.reader(x))
-        self.scatter_into(buffer, op, x, indices, updates)
+        self.scatter_into(buffer, op, x, indices, updates, is_in_place=False)
         return buffer
 
     def scatter_into(
-        self, buffer: Buffer, op: Scatter, x: SDVariable, indices: SDVariable, updates: SDVariable
+        self,
+        buffer: Buffer,
+        op: Scatter,
+        x: SDVariable,
+        indices: SDVariable,
+        updates: SDVariable,
+        *,
+        is_in_place: bool = True,
     ) -> None:
-        """Apply the updates to `buffer`, which holds `x`."""
+        """Apply the updates to `buffer`, which holds `x`. In place, it touches no other element."""
         elements, index = Elements(self.buffers), loop_index(updates.dims)
         symbol, size, given, place = through_indices(op, elements.at, index, x, indices)
-        offset, value = buffer.offset(place), elements.at(updates, index)
-        if op.mode != "update":
-            value = Apply(x.dtype, _COMBINING[op.mode], (Load(x.dtype, buffer, offset), value))
-        statement = Indexed(x.dtype, symbol, given, size, Store(x.dtype, buffer, offset, (value,)))
+        offset, update = buffer.offset(place), elements.at(updates, index)
         symbols = loop_symbols([index[a] for a in buffer.order] if len(index) == x.ndim else index)
         in_order = [s for s in symbols if s not in symbols_in(offset)]
-        self.specs.append(LoopSpec(symbols, [statement], in_order))
+
+        def stored(target: Buffer, value: Expr) -> LoopSpec:
+            store = Store(target.dtype, target, offset, (value,))
+            return LoopSpec(symbols, [Indexed(target.dtype, symbol, given, size, store)], in_order)
+
+        def combined(target: Buffer, value: Expr) -> LoopSpec:
+            operands = Load(target.dtype, target, offset), value
+            return stored(target, Apply(target.dtype, _COMBINING[op.mode], operands))
+
+        def converted(source: Buffer, target: Buffer) -> LoopSpec:
+            if is_in_place:
+                return stored(target, _cast(Load(source.dtype, source, offset), target.dtype))
+            flat = loop_index([product(x.dims)])
+            value = _cast(Load(source.dtype, source, flat[0]), target.dtype)
+            return LoopSpec(loop_symbols(flat), [Store(target.dtype, target, flat[0], (value,))])
+
+        spec: KernelSpec = (stored if op.mode == "update" else combined)(buffer, update)
+        if x.dtype == FLOAT32 and op.rounds:
+            excess = op.excess_terms(x.dims, indices.dims)
+            wide = Buffer.row_major(FLOAT64, (is_less(0, excess) * product(x.dims),))
+            total = combined(wide, _cast(update, FLOAT64))
+            long = InTurn([converted(buffer, wide), total, converted(wide, buffer)])
+            spec = by_size(excess, 0, spec, long)
+        self.specs.append(spec)
 
     def _accumulated(self, op: Cumulative, x: SDVariable) -> Buffer:
         index, element, length = loop_index(x.dims), self.reader(x), x.dims[op.axis]

@@ -18,6 +18,7 @@ from samediff.core.dtypes import (
     working_type,
 )
 from samediff.core.errors import ShapeError
+from samediff.core.limits import MOST_ELEMENTS
 from samediff.core.sizes import Shape
 from samediff.core.types import TensorType
 from samediff.graph.contract.arguments import b_arg, i_arg
@@ -31,6 +32,7 @@ from samediff.ops.primitives.chain_rule import over, times
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.shapes import shape_of
 from samediff.ops.primitives.sources import Iota
+from samediff.ops.primitives.zero_factors import Product
 from samediff.ops.widening import widened
 
 
@@ -96,7 +98,7 @@ class ReduceSum(Reduce):
         return [self.with_axes_kept(grad, x).broadcast_to(shape_of(x))]
 
 
-class ReduceProd(Reduce):
+class ReduceProd(Reduce, Product):
     """The product."""
 
     op_name = "reduce_prod"
@@ -116,6 +118,9 @@ class ReduceProd(Reduce):
         return [np.where(is_sound, direct, rough).astype(x.dtype)]
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        return [self.exact_factor_gradients(node, grad)]
+
+    def factor_gradients(self, node: Node, grad: SDVariable, rest: SDVariable) -> SDVariable:
         # The product of all other elements, with zeros set apart so that nothing divides by one.
         (x,) = node.inputs
         is_zero = x.eq(0)
@@ -124,7 +129,14 @@ class ReduceProd(Reduce):
         only_other_zero = where(other_zeros.eq(1), zeros.sum(self.axes, True) - zeros, 0)
         others = factors.prod(self.axes, True) / factors
         of_zeros = where(other_zeros.eq(0), 1, only_other_zero)
-        return [times(self.with_axes_kept(grad, x), others * of_zeros)]
+        result = times(self.with_axes_kept(grad, x), others * of_zeros)
+        return result + where(other_zeros > 1, rest, 0)
+
+    def first_zeros(self, *inputs: SDVariable) -> tuple[SDVariable, SDVariable]:
+        (x,) = inputs
+        turn = turns_of(x)
+        is_first = where(x.eq(0), turn, MOST_ELEMENTS).min(self.axes, True).eq(turn)
+        return is_first, where(is_first, x, 0).sum(self.axes, True)
 
 
 class ReduceExtremum(Reduce):
@@ -182,6 +194,11 @@ class ReduceMean(CompositeReduction):
             return TruncateDivide()(total, self.count(wide)).cast_to(x.dtype)
         total = widened(x).sum(self.axes, self.keepdims)
         return (total / self.count(x)).cast_to(x.dtype)
+
+
+def turns_of(x: SDVariable) -> SDVariable:
+    """Each element's place in row-major order."""
+    return Iota()(as_scalar(dim_product(x.sizes), x)).reshape(shape_of(x))
 
 
 def positions_along(x: SDVariable, axis: int) -> SDVariable:
@@ -298,15 +315,18 @@ class CumSum(Cumulative):
         return [self.replace(reverse=not self.reverse)(grad)]
 
 
-class CumProd(Cumulative):
+class CumProd(Cumulative, Product):
     """The running product."""
 
     op_name = "cumprod"
     function = np.multiply
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
+        return [self.exact_factor_gradients(node, grad)]
+
+    def factor_gradients(self, node: Node, grad: SDVariable, rest: SDVariable) -> SDVariable:
         # A factor is divided out of the products that hold it, but a zero is left out of them
-        # instead. The second zero's gradient is 0, yet changes with the first. Later ones do not.
+        # instead. The second zero's gradient is 0, yet changes with the first.
         (x,), (y,) = node.inputs, node.outputs
         onwards = CumSum(self.exclusive, not self.reverse, self.axis)
         is_zero = x.eq(0)
@@ -316,4 +336,9 @@ class CumProd(Cumulative):
             is_left_out = is_zero & zeros_before.eq(rank)
             without = onwards(times(grad, self(where(is_left_out, 1, x))))
             result = where(is_left_out, without, result)
-        return [where(is_zero & (zeros_before > 1), 0, result)]
+        return where(is_zero & (zeros_before > 1), rest, result)
+
+    def first_zeros(self, *inputs: SDVariable) -> tuple[SDVariable, SDVariable]:
+        (x,) = inputs
+        is_first = x.eq(0) & CumSum(True, self.reverse, self.axis)(x.eq(0).cast_to(INT64)).eq(0)
+        return is_first, where(is_first, x, 0).sum(self.axis, True)
