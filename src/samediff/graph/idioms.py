@@ -56,11 +56,18 @@ def idiom_by_operands(recogniser: Recogniser) -> Recogniser:
 
 def idiom_at(node: Node, kept: Container[SDVariable] = ()) -> Idiom | None:
     """The idiom that `node` ends, unless it would pass over one of the `kept` variables."""
-    if (idiom := _recognised(node)) is None:
-        return None
+    idiom = _recognised(node)
+    return None if idiom is None or any(x in kept for x in _between(node, idiom)) else idiom
+
+
+def passed_over(nodes: Iterable[Node]) -> set[SDVariable]:
+    """The values in the middle of the idioms that these nodes end."""
+    return {x for node in nodes if (idiom := _recognised(node)) for x in _between(node, idiom)}
+
+
+def _between(node: Node, idiom: Idiom) -> set[SDVariable]:
     parts = nodes_needed_for(node.outputs, given=idiom.operands)
-    between = {x for part in parts for x in part.inputs}.difference(idiom.operands)
-    return None if any(x in kept for x in between) else idiom
+    return {x for part in parts for x in part.inputs}.difference(idiom.operands)
 
 
 def _recognised(node: Node) -> Idiom | None:

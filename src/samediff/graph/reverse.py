@@ -14,7 +14,7 @@ from samediff.graph.contract.composite import CompositeOp, deferred_gradients
 from samediff.graph.contract.op import DynamicCustomOp, Gradients
 from samediff.graph.contract.registry import op_named
 from samediff.graph.graph import describe, nodes_needed_for
-from samediff.graph.idioms import Idiom, idiom_at
+from samediff.graph.idioms import Idiom, idiom_at, passed_over
 from samediff.graph.relaxation import Relaxed, codes_from
 from samediff.graph.variable import Node, SDVariable
 
@@ -38,6 +38,13 @@ def backpropagate(
 
     seeds, given = list(seeds), set(given)
     nodes = nodes_needed_for((output for output, _ in seeds), given)
+    if any(x.producer and x not in given for x in wrt):
+        # A value in the middle of an idiom needs its parts, which the others must be spared.
+        middle = passed_over(nodes)
+        groups = [x for x in wrt if x in middle], [x for x in wrt if x not in middle]
+        if all(groups):
+            found = {x: g for xs in groups for x, g in zip(xs, backpropagate(seeds, xs, given))}
+            return [found[x] for x in wrt]
     (active, codes), ends = activity(wrt, nodes), given.union(wrt)
     for output, cotangent in seeds:
         accumulate(output, cotangent.cast_to(FLOAT32) if output in codes else cotangent)

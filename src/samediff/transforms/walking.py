@@ -10,6 +10,7 @@ from samediff.core.errors import SameDiffError
 from samediff.core.types import ValueType
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import is_built_in
 from samediff.graph.inference import infer_types
 from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.ops.control.conditional import If
@@ -59,6 +60,15 @@ class Body(NamedTuple):
 
         self.propagate(self.inputs, note)
         return found
+
+
+def is_container(value: object) -> bool:
+    """Whether an op holds steps that a user or a file wrote, whose casts and literals count."""
+    if isinstance(value, CompositeOp) and not is_built_in(type(value)):
+        return True
+    if isinstance(value, DynamicCustomOp):
+        value = tuple(value.properties_for_function().values())
+    return any(map(is_container, value)) if type(value) is tuple else isinstance(value, Subgraph)
 
 
 def bodies_of(op: DynamicCustomOp, kinds: Sequence[ValueType]) -> list[Body]:

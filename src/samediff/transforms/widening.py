@@ -21,7 +21,7 @@ from samediff.core.lists import TensorList
 from samediff.core.types import ABSENT, ListType, OptionalType, TensorType, ValueType, type_of
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
-from samediff.graph.contract.op_values import is_built_in, op_dataclass
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.evaluation import has_ops_inside
 from samediff.graph.graph import Graph, nodes_needed_for, sources_of
 from samediff.graph.inference import infer_types
@@ -38,6 +38,7 @@ from samediff.ops.primitives.shapes import Identity
 from samediff.ops.primitives.sources import Literal
 from samediff.ops.widening import ImplicitCast
 from samediff.transforms.idioms import with_idioms_replaced
+from samediff.transforms.walking import is_container
 
 Kinds = Sequence[ValueType]
 
@@ -145,7 +146,7 @@ class CastContents(DynamicCustomOp):
 def _wide_op(op: DynamicCustomOp, inputs: Kinds, outputs: Kinds) -> DynamicCustomOp | None:
     """The op to apply to widened inputs. None for a primitive that must have its declared types."""
     meets_halves = _has_halves((*inputs, *outputs))
-    if not meets_halves and not (has_ops_inside(op) and _is_container(op)):
+    if not meets_halves and not (has_ops_inside(op) and is_container(op)):
         return op
     match op:
         case Literal():
@@ -175,22 +176,13 @@ def _follows_its_inputs(op: DynamicCustomOp, inputs: Kinds) -> bool:
         return _follows_its_inputs(op.op, inputs[: len(op.wanted)])
     if isinstance(op, Numbered):
         return _follows_its_inputs(op.op, inputs[:-1])
-    if op.needs_declared_types or _is_container(op):
+    if op.needs_declared_types or is_container(op):
         return False
     try:
         declared, found = (infer_types(op, kinds) for kinds in (inputs, list(map(_wide, inputs))))
     except SameDiffError:
         return False
     return [kind.dtype for kind in found] == [_wide(kind).dtype for kind in declared]
-
-
-def _is_container(value: object) -> bool:
-    """Whether an op holds steps that a user or a file wrote, whose casts and literals count."""
-    if isinstance(value, CompositeOp) and not is_built_in(type(value)):
-        return True
-    if isinstance(value, DynamicCustomOp):
-        value = tuple(value.properties_for_function().values())
-    return any(map(_is_container, value)) if type(value) is tuple else isinstance(value, Subgraph)
 
 
 def _hides_halves(op: CompositeOp, inputs: tuple[ValueType, ...]) -> bool:

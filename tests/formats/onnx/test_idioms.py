@@ -100,9 +100,9 @@ IDIOMS = {
 }
 
 
-def loaded(nodes, backend):
-    text = f"g (float[2, 4] x) => (float[] y) {{ {nodes} }}"
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
+def loaded(nodes, backend, functions=""):
+    text = f"g (float[2, 4] x) => (float[] y) {{ {nodes} }} {functions}"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18, "own" : 1]> {text}')
     arrays = {name: np.float32(number) for name, number in NUMBERS.items()}
     for name, array in {**arrays, "last": np.int64([1])}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
@@ -119,6 +119,52 @@ def test_the_whole_gives_the_value_and_the_gradient(nodes, x, value, derivative,
     np.testing.assert_allclose(gradient, derivative(x.astype(float)), 1e-5, 1e-6)
 
 
+# Ways to apply the nodes INNER, from v to w, to x. The square makes a gradient read their value.
+INNER = "p = Sigmoid(v) l = Log(p) w = Mul(l, l)"
+FUNCTION = f'<domain: "own", opset_import: ["" : 18]> f (v) => (w) {{ {INNER} }}'
+BRANCH = f"""m = ReduceMax<keepdims = 0>(x) c = Greater(m, zero) y = If(c) <
+    then_branch = t () => (float[] w) {{ v = Identity(x) {INNER} }},
+    else_branch = e () => (float[] u) {{ u = Neg(x) }}>"""
+LOOP = """n = Constant<value_int = 1>() y = Loop(n, , x) <
+    body = b (int64 i, bool go, float[] v) => (bool on, float[] w) {{ on = Identity(go) {} }}>"""
+BODIES = {
+    "branch": BRANCH,
+    "loop": LOOP.format(INNER),
+    "scan": f"y = Scan(x) <num_scan_inputs = 1, body = b (float[] v) => (float[] w) {{ {INNER} }}>",
+    "function": "y = own.f(x)",
+    "function_in_loop": LOOP.format("w = own.f(v)"),
+}
+
+
+@pytest.mark.parametrize("nodes", BODIES.values(), ids=BODIES)
+def test_the_whole_is_taken_inside_other_ops(nodes, backend):
+    graph, x = loaded(nodes, backend, FUNCTION), LOGITS.astype(float)
+
+    gradients, outputs = graph.calculate_gradients_and_outputs({"x": LOGITS}, ["x"], ["y"], "y")
+
+    np.testing.assert_allclose(outputs["y"], log_expit(x) ** 2, 1e-5, 1e-6)
+    np.testing.assert_allclose(gradients["x"], 2 * log_expit(x) * expit(-x), 1e-5, 1e-6)
+
+
+class SquaredLogSigmoid(samediff.CompositeOp):
+    op_name = "squared_log_sigmoid"
+
+    def decompose(self, x):
+        return x.graph.math.log(x.graph.nn.sigmoid(x)).reshape(x.sizes) ** 2
+
+
+@pytest.mark.parametrize("shape", [(2, 4), None])
+def test_the_whole_is_taken_inside_a_composite(shape, backend):
+    graph, expected = samediff.SameDiff(backend=backend), log_expit(LOGITS.astype(float))
+    x = graph.placeholder("x", shape)
+    y = SquaredLogSigmoid()(x)
+
+    found, gradient = graph.output({x: LOGITS}, [y, *graph.grad(y, [x])]).values()
+
+    np.testing.assert_allclose(found, expected**2, 1e-5, 1e-6)
+    np.testing.assert_allclose(gradient, 2 * expected * expit(-LOGITS), 1e-5, 1e-6)
+
+
 def test_a_part_keeps_its_value_and_its_gradient(backend):
     graph = loaded(IDIOMS["log_sigmoid"][0], backend)
 
@@ -127,6 +173,14 @@ def test_a_part_keeps_its_value_and_its_gradient(backend):
 
     np.testing.assert_allclose(part, expit(FLAT), 1e-6)
     np.testing.assert_allclose([found["p"], found["x"]], [1 / expit(FLAT), expit(-FLAT)], 1e-5)
+
+
+def test_asking_for_the_gradient_of_a_part_spoils_no_other(backend):
+    graph = loaded(IDIOMS["log_sigmoid"][0], backend)
+
+    found = graph.calculate_gradients({"x": LOGITS}, ["x", "p"], "y")
+
+    np.testing.assert_allclose(found["x"], expit(-LOGITS), 1e-5, 1e-6)
 
 
 def test_a_stopped_gradient_is_not_passed_over():
