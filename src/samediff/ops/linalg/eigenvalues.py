@@ -17,7 +17,7 @@ from samediff.ops.shape_checks import side_of_squares
 class SymmetricEigen(MatrixRoutine):
     """Ascending e and orthonormal v for which x is (v * e) @ v.T. It reads the lower triangle."""
 
-    op_name = "self_adjoint_eig"
+    op_name = "eigh"
 
     def calculate_output_data_types(self, x: DataType) -> list[DataType]:
         return [self.require_float(x)] * 2

@@ -19,7 +19,7 @@ CASES = [
 NO_FORM = {
     *("cofactors", "pinv", "qr", "svd", "count_ngrams", "normalize_strings", "soft_suppression"),
     *("betainc", "erfinv", "igamma", "igammac", "ndtri", "polygamma", "zeta"),
-    *("bessel_i0", "bessel_i1", "bessel_i0e", "bessel_i1e", "parameter_slope", "self_adjoint_eig"),
+    *("bessel_i0", "bessel_i1", "bessel_i0e", "bessel_i1e", "parameter_slope", "eigh"),
     "tokenize",
 }
 # Rows whose ranks depend on sizes, which ONNX needs to know.
