@@ -148,3 +148,30 @@ def test_categorical_draws_one_class_or_several():
     logits = np.where(np.eye(3), 0, -np.inf)
     assert samediff.random.categorical(logits).tolist() == [0, 1, 2]
     assert samediff.random.categorical(logits, 2).tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("draw", "good", "bad", "rule"),
+    [
+        (lambda g, x: g.random.exponential(x), 1, -1, "rate must be above 0"),
+        (lambda g, x: g.random.bernoulli(x), 1, 1.5, "p must be from 0 to 1"),
+        (lambda g, x: g.random.bernoulli(x), 0, np.nan, "p must be from 0 to 1"),
+        (lambda g, x: g.random.binomial(3, x), 1, -0.5, "p must be from 0 to 1"),
+        (lambda g, x: g.random.binomial(x, 0.5), 0, 2.5, "n must be a whole number"),
+        (lambda g, x: g.random.binomial(x, 0.5, dtype="int8"), 127, 128, "from 0 to 127"),
+        (lambda g, x: g.random.log_normal(0.0, x), 0, -1, "stddev must be at least 0"),
+        (lambda g, x: g.random.uniform(2.0, x), 2, 1, "high must be at least low"),
+        (lambda g, x: g.random.uniform(x, 2.0), 0, -np.inf, "must be finite"),
+        (lambda g, x: g.random.uniform(2, x, dtype="int32"), 3, 2, "room for an integer"),
+        (lambda g, x: g.random.uniform(0, x, dtype="uint8"), 256, 257, "must fit uint8"),
+        (lambda g, x: g.random.categorical(x[:, None]), 0, -np.inf, "logit of a row"),
+        (lambda g, x: g.nn.dropout(x, x[-1]), 0, 1, "at least 0 and below 1"),
+    ],
+)
+def test_tensors_as_parameters_are_checked(draw, good, bad, rule, backend):
+    graph = samediff.SameDiff(backend=backend)
+    y = draw(graph, graph.placeholder("x", ("n",)))
+
+    assert np.isfinite(graph.output({"x": [good, good]}, [y], training=True)[y.name]).all()
+    with pytest.raises(samediff.SameDiffError, match=f"{rule}.*, not {bad:g}"):
+        graph.output({"x": [good, bad]}, [y], training=True)

@@ -31,6 +31,8 @@ from samediff.graph.graph import Graph
 from samediff.graph.seeds import is_drawn, seed_or_drawn
 from samediff.graph.variable import SDVariable
 from samediff.ops.dims import as_dim
+from samediff.ops.math.checked import Checked
+from samediff.ops.math.functions import IsInf
 from samediff.ops.math.special import IncompleteBeta
 from samediff.ops.primitives.arithmetic import Ceil, maximum, minimum
 from samediff.ops.primitives.gather_scatter import Gather
@@ -44,6 +46,8 @@ from samediff.ops.widening import float_limits
 # The increment and the two multipliers of SplitMix64 (Steele, Lea and Flood; Stafford's mix 13).
 _INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+# The search for a binomial's value has a step for each bit of a tensor of trials.
+_TRIAL_BITS = 32
 
 
 def run_number(graph: Graph) -> SDVariable:
@@ -146,16 +150,26 @@ class RandomUniform(RandomOp):
 
     def _between(self, shape: SDVariable, low: SDVariable, high: SDVariable) -> SDVariable:
         if is_integer(self.dtype):
-            low, high = (
-                (x if is_integer(x.dtype) else Ceil()(x)).cast_to(INT64) for x in (low, high)
-            )
-            offsets = self.bits(shape) % maximum(high - low, 1).cast_to(UINT64)
+            low, high = self._whole_bound(low, 0), self._whole_bound(high, 1)
+            high = Checked("high must leave room for an integer from low on")(high, high <= low)
+            offsets = self.bits(shape) % maximum((high - low).cast_to(UINT64), 1)
             return (low + offsets.cast_to(INT64)).cast_to(self.dtype)
         fractions = self.fractions(shape, self.dtype)
-        low, high = low.cast_to(fractions.dtype), high.cast_to(fractions.dtype)
+        finite = Checked("the bounds must be finite")
+        low, high = (x.cast_to(fractions.dtype) for x in (low, high))
+        low, high = (finite(x, IsInf()(x)) for x in (low, high))
+        high = Checked("high must be at least low")(high, high < low)
         values = (low + (high - low) * fractions).cast_to(self.dtype)
         # As in PyTorch, what rounding carries up to `high` becomes `low`.
         return where(values.eq(high.cast_to(self.dtype)), low.cast_to(self.dtype), values)
+
+    def _whole_bound(self, bound: SDVariable, beyond: int) -> SDVariable:
+        """As int64. It may lie so far `beyond` the largest value of the type."""
+        least, most = extremes(self.dtype)
+        bound = bound if is_integer(bound.dtype) else Ceil()(bound)
+        wide = bound.cast_to(FLOAT64)
+        fits = (wide >= float(least)) & (wide <= float(min(most + beyond, 2**63)))
+        return Checked(f"the bounds must fit {self.dtype}")(bound, ~fits).cast_to(INT64)
 
     def _integers(self, shape: SDVariable) -> SDVariable:
         low, high = math.ceil(self.low), math.ceil(self.high)
@@ -191,6 +205,8 @@ class RandomNormal(RandomOp):
     ) -> SDVariable:
         dtype = working_type(self.require_float(self.dtype))
         standard = self.standard(_shape_with(shape, mean, stddev), dtype)
+        if stddev is not None:
+            stddev = Checked("stddev must be at least 0")(stddev, stddev < 0)
         values = self.parameter(mean, self.mean) + self.parameter(stddev, self.stddev) * standard
         return self.finish(values).cast_to(self.dtype)
 
@@ -233,6 +249,8 @@ class RandomExponential(RandomOp):
 
     def decompose(self, shape: SDVariable, rate: SDVariable | None = None) -> SDVariable:
         fractions = self.fractions(_shape_with(shape, rate), working_type(self.dtype))
+        if rate is not None:
+            rate = Checked("rate must be above 0")(rate, rate <= 0)
         return (Log1p()(-fractions) / -self.parameter(rate, self.rate)).cast_to(self.dtype)
 
 
@@ -248,9 +266,15 @@ class RandomBernoulli(RandomOp):
         if not 0 <= self.p <= 1:
             self.refuse(f"p must be from 0 to 1, not {self.p}.")
 
+    def chance(self, graph: Graph, p: SDVariable | None) -> SDVariable:
+        if p is None:
+            return graph.literal(self.p, FLOAT64)
+        p = p.cast_to(FLOAT64)
+        return Checked("p must be from 0 to 1")(p, ~((p >= 0) & (p <= 1)))
+
     def decompose(self, shape: SDVariable, p: SDVariable | None = None) -> SDVariable:
-        chance = self.p if p is None else p.cast_to(FLOAT64)
-        return (self.fractions(_shape_with(shape, p), FLOAT64) < chance).cast_to(self.dtype)
+        fractions = self.fractions(_shape_with(shape, p), FLOAT64)
+        return (fractions < self.chance(shape.graph, p)).cast_to(self.dtype)
 
 
 @op_dataclass
@@ -271,9 +295,9 @@ class RandomBinomial(RandomBernoulli):
         self, shape: SDVariable, p: SDVariable | None = None, trials: SDVariable | None = None
     ) -> SDVariable:
         graph, shape = shape.graph, _shape_with(shape, p, trials)
-        most = graph.literal(self.trials) if trials is None else trials.cast_to(INT64)
+        most = graph.literal(self.trials) if trials is None else self._counted(trials)
         table = graph.literal(self._chances_below()) if p is None and trials is None else None
-        failure = 1 - (graph.literal(self.p, FLOAT64) if p is None else p.cast_to(FLOAT64))
+        failure = 1 - self.chance(graph, p)
 
         def chance_below(count: SDVariable) -> SDVariable:
             if table is not None:
@@ -283,10 +307,15 @@ class RandomBinomial(RandomBernoulli):
 
         # A binary search of the distribution function, so the work grows with log(trials).
         fractions, count = self.fractions(shape, FLOAT64), graph.literal(0).broadcast_to(shape)
-        for bit in reversed(range(self.trials.bit_length() if trials is None else 32)):
+        for bit in reversed(range(self.trials.bit_length() if trials is None else _TRIAL_BITS)):
             higher = minimum(count + 2**bit, most)
             count = where(chance_below(higher) <= fractions, higher, count)
         return count.cast_to(self.dtype)
+
+    def _counted(self, trials: SDVariable) -> SDVariable:
+        most, n = int(min(extremes(self.dtype)[1], 2**_TRIAL_BITS - 1)), trials.cast_to(FLOAT64)
+        is_count = (n >= 0) & (n <= most) & n.eq(Ceil()(n))
+        return Checked(f"n must be a whole number from 0 to {most}")(n, ~is_count).cast_to(INT64)
 
     def _chances_below(self) -> Array:
         """For each count from 0 to `trials`, the probability of fewer successes."""
@@ -312,7 +341,9 @@ class RandomCategorical(RandomOp):
         self.require_float(logits.dtype)
         self.require_integer(count.dtype)
         logits = logits.cast_to(FLOAT64)
-        totals = CumSum(axis=-1)(exp(logits - logits.max(-1, keepdims=True)))
+        top = logits.max(-1, keepdims=True)
+        top = Checked("the largest logit of a row must be finite")(top, ~(abs(top) < math.inf))
+        totals = CumSum(axis=-1)(exp(logits - top))
         shape = as_variable(logits.graph, [*logits.sizes[:-1], as_dim(count)])
         marks = self.fractions(shape, FLOAT64) * totals[..., -1:]
         passed = totals.expand_dims(-2) <= marks.expand_dims(-1)

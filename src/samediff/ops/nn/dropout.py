@@ -5,10 +5,17 @@ from __future__ import annotations
 from samediff.core.dtypes import BOOL, FLOAT32, DataType, working_type
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.conditional import build_if
+from samediff.ops.math.checked import Checked
 from samediff.ops.math.randomness import RandomUniform, Seeded
 from samediff.ops.nn.normalization import training_flag
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.shapes import shape_of, stop_gradient
+
+_RATE_RULE = "the rate must be at least 0 and below 1"
+
+
+def checked_rate(rate: SDVariable) -> SDVariable:
+    return Checked(_RATE_RULE)(rate, ~((rate >= 0) & (rate < 1)))
 
 
 class Dropout(Seeded):
@@ -30,12 +37,13 @@ class Dropout(Seeded):
         wide = working_type(self.require_float(x.dtype))
         known = rate.tensor_type.constant
         if known is not None and not ((known >= 0) & (known < 1)).all():
-            self.refuse(f"the rate must be at least 0 and below 1, not {known}.")
+            self.refuse(f"{_RATE_RULE}, not {known}.")
         rate = stop_gradient(rate).reshape(())
 
         def dropping() -> list[SDVariable]:
-            kept = RandomUniform(self.seed)(shape_of(x)) >= rate.cast_to(FLOAT32)
-            scaled = x.cast_to(wide) * (1 / (1 - rate.cast_to(wide)))
+            share = checked_rate(rate) if known is None else rate
+            kept = RandomUniform(self.seed)(shape_of(x)) >= share.cast_to(FLOAT32)
+            scaled = x.cast_to(wide) * (1 / (1 - share.cast_to(wide)))
             return [where(kept, scaled.cast_to(x.dtype), 0), kept]
 
         def keeping() -> list[SDVariable]:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samediff.core.dtypes import INT64, Array
+from samediff.core.dtypes import Array
 from samediff.core.errors import FeedError, IndexRangeError
 from samediff.graph.contract.arguments import t_arg
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import Gradients
 from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
-from samediff.ops.primitives.logic import WrapIndex
+from samediff.ops.math.checked import unless_any
 
 # How far rounding may have moved a label that was mixed or resampled, even in bfloat16.
 LABEL_SLACK = 0.01
@@ -34,9 +34,7 @@ class CheckedLabels(CompositeOp):
         wrong = (labels < -LABEL_SLACK) | (labels > self.highest + LABEL_SLACK)
         if weights is not None:
             wrong &= (weights if weights.ndim == labels.ndim else weights[..., None]).neq(0)
-        # Only 0 fits an axis of size 1. Unlike an `Assert`, this check is machine code.
-        zero = WrapIndex()(wrong.cast_to(INT64).sum(), 1)
-        return labels + zero.cast_to(labels.dtype)
+        return unless_any(wrong, labels)
 
     def do_diff(self, node: Node, grad: SDVariable) -> Gradients:
         return [grad]

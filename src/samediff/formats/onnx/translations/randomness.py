@@ -10,6 +10,7 @@ from samediff.formats.onnx.table import translation
 from samediff.graph.variable import SDVariable
 from samediff.ops.control.conditional import build_if
 from samediff.ops.math.randomness import RandomCategorical, RandomNormal, RandomUniform
+from samediff.ops.nn.dropout import checked_rate
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.shapes import full_like, shape_of
 
@@ -75,6 +76,7 @@ def dropout(
 
     def thinned() -> list[SDVariable]:
         rate = x.graph.literal(0.5) if ratio is None else ratio.reshape(()).cast_to(FLOAT32)
+        rate = checked_rate(rate)
         kept = RandomUniform(seed)(shape_of(x)) >= rate
         return [where(kept, x / (1 - rate).cast_to(x.dtype), 0), kept]
 

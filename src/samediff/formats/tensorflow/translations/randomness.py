@@ -31,10 +31,7 @@ _enter("TruncatedNormal", randomness.RandomTruncatedNormal)
 def draw_integers(
     shape: SDVariable, low: SDVariable, high: SDVariable, *, seed: int = 0, seed2: int = 0
 ) -> SDVariable:
-    wide = randomness.RandomUniform(_seed(seed, seed2), INT64, 0, 2**62)(shape)
-    return (low.cast_to(INT64) + wide % (high.cast_to(INT64) - low.cast_to(INT64))).cast_to(
-        low.dtype
-    )
+    return randomness.RandomUniform(_seed(seed, seed2), low.dtype)(shape, low, high)
 
 
 @translation("Multinomial")
