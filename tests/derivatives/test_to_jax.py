@@ -82,3 +82,19 @@ def test_a_key_decides_what_is_drawn(make_key):
 
     assert (dropped(first) == function(ones, training=True, seed=first)).all()
     assert (dropped(first) != dropped(second)).any()
+
+
+def test_draws_that_jit_would_repeat_need_a_seed():
+    graph = samediff.SameDiff(backend="reference")
+    x, ones = graph.placeholder("x", (64,)), np.ones(64, "float32")
+    dropped, noisy = (
+        graph.to_jax([graph.nn.dropout(x, 0.5)]),
+        graph.to_jax([graph.random.normal(x)]),
+    )
+
+    for function in (noisy, lambda x: dropped(x, training=True)):
+        with pytest.raises(samediff.SameDiffError, match="seed="):
+            jax.jit(function)(ones)
+        gradient = jax.grad(lambda x, function=function: (function(x) ** 2).sum())
+        assert (gradient(ones) != gradient(ones)).any()
+    assert (jax.jit(dropped)(ones) == 1).all()

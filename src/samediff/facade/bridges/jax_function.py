@@ -21,8 +21,13 @@ from samediff.facade.bridges.function import (
     in_order,
     placeholders_for,
 )
+from samediff.graph.graph import nodes_needed_for
+from samediff.ops.control.conditional import If
+from samediff.ops.control.loop_draws import may_draw
+from samediff.ops.math.randomness import RandomOp
 from samediff.training.config import TrainingConfig
 from samediff.training.step.batch_statistics import TrainingCopy
+from samediff.transforms.walking import steps_within
 
 if TYPE_CHECKING:
     from samediff.facade.samediff import SameDiff
@@ -46,7 +51,8 @@ class GraphFunction:
     ) -> Any:
         """`weights` take the place of stored values, and so have gradients.
 
-        `seed`, a key or an integer, decides what is drawn. Otherwise each call or trace draws anew.
+        `seed`, a key or an integer, decides what is drawn. Otherwise each call draws anew, which
+        a call under `jit` cannot.
         """
         runner, weights = self.graph._runner, weights or {}
         stored = self.graph.resolve(weights)
@@ -57,6 +63,11 @@ class GraphFunction:
         function = runner.programs.program(
             (self._key, training, *stored), lambda: self._function(stored, training)
         )
+        if seed is None and _is_staged() and _draws(self.graph.resolve(self._outputs), training):
+            raise ArgumentError(
+                "the graph draws random values, and under `jit` or in a JAX loop each call would "
+                "draw the same. Pass a new key to each call as seed=."
+            )
         number = next(runner.run_numbers) if seed is None else _number_of(seed)
         if any(isinstance(x, jax.core.Tracer) for x in (number, *arrays)):
             results = _run(function, _output_shapes(function, arrays), number, arrays)
@@ -73,6 +84,22 @@ class GraphFunction:
         kinds = {x: x.tensor_type.without_elements() for x in fed}
         outputs = [copies[y] for y in self._outputs]
         return Function(*copy_fed(kinds, outputs), training, runner.prepare)
+
+
+def _is_staged() -> bool:
+    """Whether JAX records this call, to repeat it. Only then is even a constant's copy traced."""
+    return isinstance(jax.lax.neg(np.float32(0)), jax.core.Tracer)
+
+
+def _draws(outputs: Variables, training: bool) -> bool:
+    """Outside training, what draws in a branch is taken to be dropout, which then does not."""
+    for node in nodes_needed_for(outputs):
+        if may_draw(node.op, kinds := [x.type for x in node.inputs]):
+            ops = [node.op, *(step.op for step in steps_within(node.op, kinds))]
+            is_certain = any(isinstance(op, RandomOp) for op in ops)
+            if training or (is_certain and not any(isinstance(op, If) for op in ops)):
+                return True
+    return False
 
 
 def _number_of(seed: Any) -> Any:
