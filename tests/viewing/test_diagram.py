@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 from viewing.specimens import Builder, bert, looping, resnet50, transformer
@@ -45,6 +46,33 @@ def test_a_transformer_folds_into_its_layers(layers, options):
 def test_spelled_out_norms_and_the_masks_preparation_are_one_box_each():
     found = [op for op in outline(bert()) if op not in ("input", "output")]
     assert found == ["Preparation", "Cast", "Gather", "Add", "LayerNorm", "Block A x6"]
+
+
+def test_a_chain_of_identities_is_a_wire():
+    graph = samediff.SameDiff()
+    y = graph.placeholder("x", (2,))
+    for function in [graph.math.tanh, *[graph.identity] * 20, graph.math.exp, graph.identity]:
+        y = function(y)
+    graph.outputs = [y]
+
+    diagram = Diagram(graph)
+
+    drawn = [diagram.boxes[i] for i in diagram.top]
+    assert [box["op"] for box in drawn] == ["input", "tanh", "exp", "output"]
+    assert [box["reads"] for box in drawn[1:]] == [box["writes"] for box in drawn[:-1]]
+    assert {box["owner"] for box in diagram.boxes if box["op"] == "identity"} == {diagram.top[2]}
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".samediff"])
+@pytest.mark.parametrize(("x", "ran"), [(1, [True, False]), (-1, [True, True]), (0, [False, True])])
+def test_branches_within_a_loop_are_marked(x, ran, suffix, command):
+    looping().save(f"loop{suffix}")
+    model = onnx.load("loop.onnx") if suffix == ".onnx" else samediff.load("loop.samediff")
+    np.save("x.npy", np.full((2, 4), x, np.float32))
+
+    command("view", model, "--input", "x.npy")
+
+    assert [box["ran"] for box in written()["boxes"] if box["kind"] == "branch"] == ran
 
 
 def test_an_rms_norm_is_folded_unless_its_inside_is_read():

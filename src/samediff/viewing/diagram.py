@@ -23,7 +23,8 @@ from samediff.graph.variable import Node, SDVariable
 from samediff.ops.control.conditional import ControlFlow
 from samediff.ops.control.loop import While
 from samediff.viewing.arithmetic import Count, MultiplyAdds
-from samediff.viewing.facts import element_count, op_label, trainable_weights
+from samediff.viewing.branches import BodyPath
+from samediff.viewing.facts import element_count, is_copy, maker_of, op_label, trainable_weights
 from samediff.viewing.motifs import Motif, norms, preparations
 from samediff.viewing.node_texts import given_name, has_bodies, inner_name, properties, shortened
 from samediff.viewing.repeated_blocks import FEW, Item, Vertex, folded, leaves
@@ -42,17 +43,17 @@ _MOST_ELEMENTS_SHOWN = 8
 
 
 class Diagram:
-    """A node that only prepares sizes or weights is not drawn, but listed under its first reader.
+    """A node that only prepares sizes or weights, or copies data, is listed under its first reader.
 
-    Multiply-adds are counted at the sizes of `feeds`, if there are any. `ran` tells, by its
-    `id`, whether a branch ran on them.
+    Multiply-adds are counted at the sizes of `feeds`, if there are any. `ran` tells whether
+    a branch ran on them.
     """
 
     def __init__(
         self,
         graph: Graph,
         feeds: Mapping[str, Any] | None = None,
-        ran: Mapping[int, bool] | None = None,
+        ran: Mapping[BodyPath, bool] | None = None,
     ) -> None:
         self.tensors: list[Entry] = []
         self.boxes: list[Entry] = []
@@ -64,6 +65,7 @@ class Diagram:
         self.multiply_adds = Count.sum(map(self._multiply_adds, graph.nodes))
         self._numbers: dict[SDVariable, int] = {}
         self._letters: dict[tuple[Graph, int], str] = {}
+        self._paths: dict[Node, BodyPath] = {}
         self._part_numbers = itertools.count(1)
         # The tensors that depend on a feed's elements, and the others that depend on weights.
         self._data: set[int] = set()
@@ -128,14 +130,16 @@ class Diagram:
     ) -> list[int]:
         """The boxes that draw a graph or a subgraph."""
         ends = {y for _, y in outputs}
+        ends.update(y for end in [*ends] if (maker := maker_of(end)) for y in maker.outputs)
         numbers = {node: self._node(node) for node in graph.nodes if not _is_absence(node)}
         is_drawn = {node: self._is_drawn(node, ends) for node in numbers}
         drawn = [node for node in numbers if is_drawn[node]]
-        owners = {node: node for node in drawn}
+        owners: dict[Node | None, Node] = {node: node for node in drawn}
         for node in reversed(numbers):
             if not is_drawn[node]:
                 readers = (owners[c] for y in node.outputs for c in y.consumers if c in owners)
-                if owner := min(readers, key=lambda reader: reader.position, default=None):
+                source = maker_of(node.inputs[0]) if is_copy(node) else None
+                if owner := min(readers, key=lambda x: x.position, default=owners.get(source)):
                     owners[node] = owner
                     self.boxes[numbers[node]]["owner"] = numbers[owner]
                 elif inputs:  # nothing needs it, but a search should still find it
@@ -179,7 +183,7 @@ class Diagram:
         place = {node: at for at, step in enumerate(steps) for node in step.nodes}
 
         def vertex(at: int, step: Motif) -> Vertex:
-            producers = (x.producer for node in step.nodes for x in node.inputs)
+            producers = (maker_of(x) for node in step.nodes for x in node.inputs)
             reads = [place[p] for p in producers if p in place and place[p] != at]
             return Vertex(step.title, reads, self._has_weights(step.nodes[0]))
 
@@ -190,7 +194,7 @@ class Diagram:
             members = [self.boxes[numbers[node]] for node in step.nodes]
             return self._fold("motif", step.title, members, self._folded(graph, inner, numbers))
 
-        last = [place[y.producer] for _, y in outputs if y.producer in place]
+        last = [place[maker] for _, y in outputs if (maker := maker_of(y)) in place]
         items = folded(list(itertools.starmap(vertex, enumerate(steps))), last)
         boxes = list(map(box, steps))
         return [self._item(item, graph, boxes) for item in items]
@@ -201,12 +205,16 @@ class Diagram:
         is_computed = not self._learned.isdisjoint(reads) and not (
             _RESTATING.fullmatch(op_label(node)) or _MEASURING.fullmatch(op_label(node))
         )
+        if writes in reads:
+            return False  # a copy, for which the wire stands
         return writes in self._data or is_computed or not ends.isdisjoint(node.outputs)
 
     def _node(self, node: Node) -> int:
         op, label = node.op, op_label(node)
         reads = [self._tensor(x) for x in node.inputs if x.type != ABSENT]
-        writes = [self._tensor(y) for y in node.outputs]
+        if is_wire := is_copy(node) and not self._data.isdisjoint(reads):
+            self._numbers[node.outputs[0]] = reads[0]
+        writes = [] if is_wire else [self._tensor(y) for y in node.outputs]
         if not _MEASURING.fullmatch(label):
             if not self._data.isdisjoint(reads) or not op.is_pure or has_bodies(node):
                 self._data.update(writes)
@@ -235,18 +243,19 @@ class Diagram:
 
     def _bodies(self, node: Node) -> Iterator[int]:
         op, kinds = node.op, [x.type for x in node.inputs]
+        path = self._paths.get(node, (node.name,))
         try:
             if isinstance(op, While):
-                yield from self._body(op.body, node.inputs[1:], node.outputs, is_loop=True)
+                yield from self._body(op.body, (*path, 0), node.inputs[1:], node.outputs, True)
             elif isinstance(op, CompositeOp):
-                yield from self._body(op.definition(kinds), node.inputs, node.outputs)
+                yield from self._body(op.definition(kinds), (*path, 0), node.inputs, node.outputs)
             elif isinstance(op, ControlFlow):
-                for name, body in op.subgraphs.items():
+                for number, (name, body) in enumerate(op.subgraphs.items()):
                     try:
-                        children = self._body(body, node.inputs[1:], node.outputs)
+                        children = self._body(body, (*path, number), node.inputs[1:], node.outputs)
                     except SameDiffError:
                         continue  # the condition may be what keeps these sizes from this branch
-                    title, ran = name.removesuffix("_branch"), self._ran.get(id(body))
+                    title, ran = name.removesuffix("_branch"), self._ran.get((*path, number))
                     yield self._box("branch", op=title, children=children, ran=ran)
         except SameDiffError:
             return  # until a rank is known, there is nothing to show
@@ -254,6 +263,7 @@ class Diagram:
     def _body(
         self,
         body: Subgraph,
+        path: BodyPath,
         inputs: Sequence[SDVariable],
         outputs: Sequence[SDVariable],
         is_loop: bool = False,
@@ -262,10 +272,13 @@ class Diagram:
         graph, state = Graph.scratch(), outputs if is_loop else ()
         carried = [graph.add_input(y.type, f"state {i}") for i, y in enumerate(state)]
         shared = {graph.add_input(x.type): x for x in inputs[len(state) :]}
+        numbers = itertools.count()
 
         def add(step: SubgraphStep, xs: list[SDVariable]) -> Sequence[SDVariable]:
             name = graph.unused_name(step.name) if step.name else None
-            return graph.add_node(step.op, xs, name, source=step.source).outputs
+            node = graph.add_node(step.op, xs, name, source=step.source)
+            self._paths[node] = (*path, next(numbers))
+            return node.outputs
 
         results = body.replay([*carried, *shared], add)
         self._numbers.update((inner, self._tensor(x)) for inner, x in shared.items())

@@ -18,6 +18,18 @@ def op_label(node: Node) -> str:
     return name if hasattr(node.op, "attributes") and isinstance(name, str) else node.op.op_name
 
 
+def is_copy(node: Node) -> bool:
+    """Whether it only hands on its input, as the identities around each TensorFlow call do."""
+    return op_label(node).lower() == "identity" and len(node.inputs) == 1
+
+
+def maker_of(x: SDVariable) -> Node | None:
+    """The node that computes the values of `x`, through any copies."""
+    while (node := x.producer) is not None and is_copy(node):
+        x = node.inputs[0]
+    return node
+
+
 def trainable_weights(graph: Graph) -> list[SDVariable]:
     """What `make_trainable` would choose. It looks in a copy, since the search edits a graph."""
     copy = Graph.scratch()

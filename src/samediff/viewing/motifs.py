@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from samediff.graph.variable import Node, SDVariable
-from samediff.viewing.facts import op_label
+from samediff.viewing.facts import maker_of, op_label
 
 _MEAN = re.compile(r"(reduce_?)?mean", re.IGNORECASE)
 _ROOT = re.compile(r"r?sqrt", re.IGNORECASE)
@@ -75,7 +75,7 @@ def preparations(drawn: Sequence[Node], has_weights: Callable[[Node], bool]) -> 
     groups: dict[Node, list[Node]] = {}
     is_drawn = set(drawn)
     for node in drawn:
-        before = [x.producer for x in node.inputs if x.producer in is_drawn]
+        before = [maker for maker in map(maker_of, node.inputs) if maker in is_drawn]
         if not has_weights(node) and all(other in groups for other in before):
             joined = {id(groups[other]): groups[other] for other in before if other}.values()
             group, *smaller = sorted([*joined, [node]], key=len, reverse=True)

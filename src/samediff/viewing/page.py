@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from samediff.backends.plan import Plan
 from samediff.core.text import printable
 from samediff.graph.graph import Graph
+from samediff.viewing.branches import BodyPath
 from samediff.viewing.diagram import Diagram, count_entry
 from samediff.viewing.facts import element_count
 from samediff.viewing.timing import node_times
@@ -28,8 +29,8 @@ class Run(NamedTuple):
 
     feeds: Mapping[str, Any]
     plan: Plan
-    # Whether each branch of a conditional ran, by its `id`.
-    ran: Mapping[int, bool]
+    # Whether each branch of a conditional ran.
+    ran: Mapping[BodyPath, bool]
 
 
 def page(graph: Graph, title: str, run: Run | None = None, remark: str = "") -> str:

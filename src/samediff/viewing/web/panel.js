@@ -105,7 +105,8 @@ function overview() {
 /** Says how far a node's time is a measurement. */
 function timeRemark(box) {
   if (wasSkipped(box)) return "It did not run on these inputs.";
-  const taken = box.children.find((branch) => branch.ran);
+  const [taken, other] = box.children.filter((branch) => branch.ran);
+  if (other) return "Both its branches ran on these inputs, on different steps of a loop.";
   if (taken) return `Its “${taken.op}” branch ran on these inputs.`;
   if (!diagram.seconds || box.kind !== "node") return "";
   if (
