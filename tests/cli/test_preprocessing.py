@@ -112,6 +112,35 @@ def test_one_picture_shows_that_a_guess_is_far_out(command, samediff):
     assert "--std 1/255" in samediff(command[0], model, *command[1:], "a.png", status=1).err
 
 
+@pytest.mark.parametrize("command", [["run", "-i"], ["saliency", "-o", "s.png", "--class", 1]])
+def test_a_guess_stands_only_if_the_class_does_not_depend_on_it(command, samediff):
+    # A red of 215 is above this model's border from 0 to 1, and below it from -1 to 1.
+    arguments = command[0], redness_model(lambda p: p / 255), *command[1:], "a.png", *QUICK
+    Image.new("RGB", (4, 4), (215, 0, 0)).save("a.png")
+    assert re.search("answer differs.*--mean.*--std", samediff(*arguments, status=1).err)
+    samediff(*arguments, "--mean", 0, "--std", 1)
+
+    Image.new("RGB", (4, 4), (20, 0, 0)).save("a.png")
+    assert "0.485" in samediff(*arguments).err
+
+
+def test_the_only_convention_that_a_model_responds_to_is_taken(samediff):
+    text = "(float[n, 1, 2, 2] x) => (float[n, 2] y) {f = Flatten(x) y = MatMul(f, w)}"
+    model = write_model("m.onnx", text, w=np.float32([[0.01, -0.01]] * 4))
+    Image.new("L", (2, 2), 200).save("a.png")
+    samediff("run", model, "-i", "a.png", "-o", "y.npy", *QUICK)
+    np.testing.assert_allclose(np.load("y.npy"), [[8, -8]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("options", [[], ["--std", "1/255"], ["--bgr"]])
+def test_a_model_that_is_no_classifier_is_not_run_on_a_guess(options, samediff):
+    model = write_model("m.onnx", "(float[n, 4, 4, 3] x) => (y) {y = Identity(x)}")
+    Image.fromarray(PIXELS[0]).save("a.png")
+    printed = samediff("run", model, "-i", "a.png", "-o", "y.npy", *options, status=1)
+    assert re.search("--mean.*--std", printed.err) and not Path("y.npy").exists()
+    samediff("diff", model, model, "-i", "a.png")
+
+
 @pytest.mark.parametrize("options", [[], ["--mean", 0.485, "--std", 0.229]])
 def test_a_bad_model_is_scored(options, accuracy):
     model = redness_model(lambda p: (p / 255 - 0.485) / 0.229)

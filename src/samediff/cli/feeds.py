@@ -20,7 +20,7 @@ from samediff.graph.variable import SDVariable
 from samediff.loading import load_array
 from samediff.training.classifiers.array_files import read_arrays
 from samediff.training.classifiers.batch_size import baked_batch_size
-from samediff.training.classifiers.conventions import require_usual_range
+from samediff.training.classifiers.conventions import settled_without_labels
 from samediff.training.classifiers.pictures import is_picture_file
 from samediff.training.classifiers.preprocessing import (
     Given,
@@ -34,8 +34,13 @@ _DYNAMIC_SIZE = 64
 _NOTHING = Given()
 
 
-def feeds_from(graph: Graph, options: Sequence[str], given: Given = _NOTHING) -> dict[str, Array]:
-    """The arrays that --input names, with pictures among them preprocessed."""
+def feeds_from(
+    graph: Graph, options: Sequence[str], given: Given = _NOTHING, may_guess: bool = True
+) -> dict[str, Array]:
+    """The arrays that --input names, with pictures among them preprocessed.
+
+    A command that only times or compares models `may_guess` how pixels are scaled.
+    """
     feeds: dict[str, Array] = {}
     has_pictures = False
     for option in options:
@@ -44,7 +49,7 @@ def feeds_from(graph: Graph, options: Sequence[str], given: Given = _NOTHING) ->
             if name in feeds:
                 raise FeedError(f"{name!r} is fed twice. Give one --input for it.")
             if isinstance(value, Path) or _needs_preprocessing(value, graph, name, given):
-                value, has_pictures = _preprocessed(value, graph[name], given), True
+                value, has_pictures = _preprocessed(value, graph[name], given, may_guess), True
             feeds[name] = value
     if given and not has_pictures:
         raise no_pictures_in("--input")
@@ -86,15 +91,17 @@ def _needs_preprocessing(array: Array, graph: Graph, name: str, given: Given) ->
     return is_meant and holds_pictures(array, graph[name], given)
 
 
-def _preprocessed(source: Array | Path, x: SDVariable, given: Given) -> Array:
-    preprocessing = Preprocessing.of(x, given)
-    note(f"Preprocessing: {preprocessing}")
+def _preprocessed(source: Array | Path, x: SDVariable, given: Given, may_guess: bool) -> Array:
+    preprocessing, copies = Preprocessing.of(x, given), 1
     if isinstance(source, Path):
-        if len(x.graph.outputs) == 1:
-            require_usual_range(x.graph.outputs[0], source, preprocessing)
-        return preprocessing.batch([source]).repeat(baked_batch_size([x]) or 1, axis=0)
-    is_one = source.ndim == 3 and len(preprocessing.mean) == 3 and 3 in source.shape[::2]
-    return preprocessing.batch(preprocessing.pictures_in(source[None] if is_one else source))
+        pictures, copies = np.array([source], object), baked_batch_size([x]) or 1
+    else:
+        is_one = source.ndim == 3 and len(preprocessing.mean) == 3 and 3 in source.shape[::2]
+        pictures = preprocessing.pictures_in(source[None] if is_one else source)
+    if not may_guess:
+        preprocessing = settled_without_labels(x.graph.outputs, pictures, preprocessing)
+    note(f"Preprocessing: {preprocessing}")
+    return preprocessing.batch(pictures).repeat(copies, axis=0)
 
 
 def made_up(x: SDVariable, shape: Sequence[int] | None = None) -> Array:

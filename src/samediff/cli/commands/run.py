@@ -73,7 +73,8 @@ def run(
         _require_room(
             save, sum(isinstance(y.type, TensorType | MapType) for y in set(graph.outputs)) or 1
         )
-    feeds = feeds_from(graph, inputs or [], parsed_preprocessing(mean, std, size, is_bgr))
+    given = parsed_preprocessing(mean, std, size, is_bgr)
+    feeds = feeds_from(graph, inputs or [], given, may_guess=False)
     with working("Running"):
         results = graph.output(feeds)
     kinds = {y.name: y.type for y in graph.outputs if isinstance(y.type, MapType)}

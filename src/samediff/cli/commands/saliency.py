@@ -30,7 +30,7 @@ from samediff.core.errors import FeedError, quoted
 from samediff.formats.files import replacing
 from samediff.loading import load
 from samediff.training.classifiers.batch_size import inputs_of
-from samediff.training.classifiers.conventions import require_usual_range
+from samediff.training.classifiers.conventions import settled_without_labels
 from samediff.training.classifiers.preprocessing import Preprocessing
 from samediff.training.classifiers.saliency import saliency_of, scores_to_explain
 
@@ -78,7 +78,7 @@ def saliency(
             backend=backend.value,
             threads=threads,
         )
-    y, others = scores_to_explain(graph, scores), feeds_from(graph, inputs or [])
+    y, others = scores_to_explain(graph, scores), feeds_from(graph, inputs or [], may_guess=False)
     fed = graph.resolve(others)
     if len(free := [x for x in inputs_of(y) if x not in fed]) != 1:
         raise FeedError(
@@ -86,8 +86,8 @@ def saliency(
             "Feed all the others with --input NAME=FILE."
         )
     preprocessing = Preprocessing.of(free[0], parsed_preprocessing(mean, std, size, is_bgr))
+    preprocessing = settled_without_labels([y], np.array([image], object), preprocessing)
     picture = preprocessing.batch([image])
-    require_usual_range(y, image, preprocessing)
     note(f"Preprocessing: {preprocessing}")
     with working("Differentiating"):
         found = saliency_of(y, free[0], picture, preprocessing, others, wanted, smooth)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -70,7 +69,7 @@ def settled_for_scoring(scores: SDVariable, examples: Examples) -> Examples:
     is_beaten = any(trial.beats(usual, 1) for trial in trials if trial.is_in_range)
     is_fit = (usual.is_in_range or is_alike) and not usual.is_stuck and not is_beaten
     if not (is_fit or _is_blind(trials)):
-        raise _unsettled(usual, "none of the usual ways clearly suits it")
+        raise _unsettled(usual.preprocessing, "none of the usual ways clearly suits it")
     return examples.preprocessed(usual.preprocessing)
 
 
@@ -87,19 +86,31 @@ def settled_for_tuning(scores: SDVariable, examples: Examples) -> Examples:
         if trial.is_in_range or _is_blind(trials)
     ]
     if not probes:
-        raise _unsettled(trials[0], "none of the usual ways clearly suits it")
+        raise _unsettled(trials[0].preprocessing, "none of the usual ways clearly suits it")
     return examples.preprocessed(_usual_or_best(probes, _SURE))
 
 
-def require_usual_range(scores: SDVariable, picture: Path, preprocessing: Preprocessing) -> None:
-    """One picture cannot choose among the conventions, but it can show that a guess is far out."""
-    is_classifier = scores.is_differentiable and class_count(scores) > 0
-    if not preprocessing.candidates or not is_classifier or len(inputs_of(scores)) != 1:
-        return
-    rows = Rows(np.array([picture], object), np.arange(1), preprocessing)
-    usual = _trials(scores, Examples({inputs_of(scores)[0].name: rows}, np.arange(1), []))[0]
-    if usual.is_faint:
-        raise _unsettled(usual, "it hardly responds to the most usual way")
+def settled_without_labels(
+    outputs: Sequence[SDVariable], pictures: Array, preprocessing: Preprocessing
+) -> Preprocessing:
+    """A guess stands only if a classifier names the same classes in every way that may suit it.
+
+    `pictures` holds paths, or their pixels.
+    """
+    if not preprocessing.candidates:
+        return preprocessing
+    scores, inputs = outputs[0], inputs_of(outputs[0])
+    is_classifier = len(outputs) == 1 and scores.is_differentiable and class_count(scores) > 1
+    if not is_classifier or len(inputs) != 1:
+        raise _unsettled(preprocessing, "its results cannot show it")
+    rows = Rows(pictures, numbers := np.arange(len(pictures)), preprocessing)
+    trials = _trials(scores, Examples({inputs[0].name: rows}, numbers, []))
+    first, *others = [trial for trial in trials if trial.is_in_range] or trials
+    if others and first is not trials[0]:
+        raise _unsettled(preprocessing, "the most usual way does not suit it")
+    if any((trial.predicted != first.predicted).any() for trial in others):
+        raise _unsettled(preprocessing, "its answer differs among the usual ways")
+    return first.preprocessing
 
 
 def _trials(scores: SDVariable, examples: Examples) -> list[_Trial]:
@@ -161,10 +172,14 @@ def _by_nearest_mean(features: Array, labels: Array) -> Array:
     return np.asarray(classes[distances.argmin(axis=1)])
 
 
-def _unsettled(trial: _Trial, finding: str) -> ArgumentError:
+def _unsettled(guess: Preprocessing, finding: str) -> ArgumentError:
+    in_colour = (
+        " Most ImageNet models take --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225, and --bgr "
+        "swaps red and blue."
+    )
     return ArgumentError(
         f"the model does not record how its pixels are scaled, and {finding}. Give the --mean and "
         "--std that it was trained with: --mean 0 --std 1 for pixels of 0 to 1, --mean 0.5 "
         "--std 0.5 for -1 to 1, or --mean 0 --std 1/255 for 0 to 255."
-        + (" --bgr swaps red and blue." if len(trial.preprocessing.mean) == 3 else "")
+        + (in_colour if len(guess.mean) == 3 else "")
     )

@@ -104,8 +104,8 @@ class Preprocessing:
             usual = (_BYTES,)
         elif not {"mean", "std"} <= settled.keys() and (white := white_level(x, plain.shape)):
             usual = (_BYTES if white == 255 else _UNIT,)
-        found = tuple(plain._under(each._replace(**settled)) for each in usual)
-        is_guess = len(found) > 1 and not settled.keys() & {"mean", "std"}
+        found = tuple(dict.fromkeys(plain._under(each._replace(**settled)) for each in usual))
+        is_guess = len(found) > 1 and not {"mean", "std"} <= settled.keys()
         return replace(found[0], candidates=found if is_guess else ())
 
     def scaled_as(self, other: Preprocessing) -> Preprocessing:
