@@ -40,6 +40,13 @@ class Images(NamedTuple):
     def channels(self) -> int:
         return cast(int, self.shape[-1])
 
+    @property
+    def pixel_stride(self) -> Size:
+        """From a pixel to the next along the last axis, or 0 where that is not even."""
+        along = as_symbol(self.place[-2])
+        stride = along and coefficient_of(self.element.offset, along)
+        return stride if stride and not loop_symbols([stride]) else 0
+
     def zeros(self, k: KernelWriter) -> Pointer:
         """A pixel to stand for those outside the images."""
         pixel = k.scratch(self.element.dtype, self.channels)

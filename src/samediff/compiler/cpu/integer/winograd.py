@@ -87,12 +87,13 @@ class _Writer:
             channel = start.min(channels - lanes) if channels % lanes else start
             target = (self.inputs + row * self.pairs).of(INT16) + channel
 
-            def read(start: Value, step: int) -> Value:
+            def read(start: Value, step: int, part: range) -> Value:
                 pixel = Pointer((self.pixels + start)[step], dtype)
-                return (pixel + channel).load(lanes).convert(INT16) - zero
+                return (pixel + channel + part.start).load(len(part)).convert(INT16) - zero
 
-            def write(start: Value, step: int) -> Pointer:
-                return target + start * (2 * self.input_stride) + step * 2 * self.input_stride
+            def write(start: Value, step: int, part: range) -> Pointer:
+                stride = 2 * self.input_stride
+                return target + start * stride + (step * stride + part.start)
 
             def apply(filtering: Filtering, line: Sequence[Value]) -> list[Value]:
                 return toom_cook.applied(toom_cook.matrices(filtering).inputs, line)
@@ -114,11 +115,12 @@ class _Writer:
     def _finish(self, group: Value, patch: Value, row: Value, panel: Value) -> None:
         c, nr, stride = self.c, self.c.micro.nr, self.product_stride
 
-        def read(start: Value, step: int) -> Value:
-            return (self.products + row * nr + start * stride + step * stride).load(nr)
+        def read(start: Value, step: int, part: range) -> Value:
+            point = self.products + row * nr + start * stride
+            return (point + (step * stride + part.start)).load(len(part))
 
-        def staged(start: Value, step: int = 0) -> Pointer:
-            return self.stage + start * nr + step * nr
+        def staged(start: Value, step: int = 0, part: range = range(nr)) -> Pointer:
+            return self.stage + start * nr + (step * nr + part.start)
 
         def apply(filtering: Filtering, line: Sequence[Value]) -> list[Value]:
             return toom_cook.applied(toom_cook.matrices(filtering).outputs, line)

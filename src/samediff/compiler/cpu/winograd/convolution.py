@@ -10,8 +10,9 @@ import math
 from dataclasses import dataclass
 
 from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
+from samediff.compiler.cpu.images import bindings_of
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
-from samediff.compiler.cpu.loops.epilogue import finish_row
+from samediff.compiler.cpu.loops.epilogue import finish_row, prefetch
 from samediff.compiler.cpu.winograd.guard import Guard, window_product
 from samediff.compiler.cpu.winograd.patches import OverPatches, PatchWriter, spaced_out
 from samediff.compiler.ir.buffers import Buffer, evenly_shared, spare_threads
@@ -19,7 +20,7 @@ from samediff.compiler.ir.specs import Epilogue
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64
-from samediff.core.sizes import ceildiv
+from samediff.core.sizes import ceildiv, symbols_in
 
 # The transformed inputs of a block are read once for each pair of panels, so they should stay in
 # a second-level cache. But each block reads all the weights, so it must not be very small.
@@ -116,6 +117,10 @@ class _Writer:
         self, group: Value, patch: Value, row: Value, panel: Value, products: Pointer
     ) -> None:
         c, k = self.c, self.k
+        *pixel, column = c.epilogue.result.index
+        streams = c.epilogue.streams(symbols_in(*pixel), *symbols_in(column))
+        with self.patches.outputs(group, patch, c.epilogue.result.index) as (scope, _):
+            prefetch(scope.inside(bindings_of([column], [panel * c.micro.nr])), streams, c.micro.nr)
         guard = self.patches.transform_back("outputs", products, self.product_stride)
         with self.patches.outputs(group, patch, c.epilogue.result.index) as (scope, point):
             result = self.patches.staged(point)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -128,28 +129,36 @@ class PatchWalker:
         self,
         extents: Sequence[int],
         apply: Callable[[Filtering, Sequence[Value]], Sequence[Value]],
-        read: Callable[[Value, int], Value],
-        write: Callable[[Value, int], Pointer],
+        read: Callable[[Value, int, range], Value],
+        write: Callable[[Value, int, range], Pointer],
         stage: Pointer,
         lanes: int,
     ) -> None:
         """Transforms lines of these `extents` along one axis after another, through `stage`.
 
-        `read` and `write` get a point's number in two parts, the second fixed.
+        `read` and `write` get a point's number in two parts, the second fixed, and some lanes.
         """
 
-        def staged(start: Value, step: int) -> Pointer:
-            return stage + start * lanes + step * lanes
+        def staged(start: Value, step: int, part: range) -> Pointer:
+            return stage + start * lanes + (step * lanes + part.start)
 
+        def read_staged(start: Value, step: int, part: range) -> Value:
+            return staged(start, step, part).load(len(part))
+
+        # A line of wider vectors would not fit the registers.
+        native = self.k.target.vector_bytes // stage.dtype.itemsize
+        parts = [range(lanes)[first : first + native] for first in range(0, lanes, native)]
         filterings, extents = self._patches.filterings, list(extents)
         for axis, filtering in enumerate(filterings):
             stride, is_last = math.prod(self._sides[axis + 1 :]), axis == len(filterings) - 1
             steps, extents[axis] = range(0, extents[axis] * stride, stride), 1
+            source, target = read_staged if axis else read, write if is_last else staged
             with self.positions(extents) as (_, start):
-                line = [staged(start, i).load(lanes) if axis else read(start, i) for i in steps]
-                results = apply(filtering, line)
-                for i, result in enumerate(results):
-                    (write if is_last else staged)(start, i * stride).store(result)
+                for part in parts:
+                    self.k.forget_loads()
+                    results = apply(filtering, [source(start, i, part) for i in steps])
+                    for i, result in enumerate(results):
+                        target(start, i * stride, part).store(result)
             extents[axis] = len(results)
 
 
@@ -177,21 +186,24 @@ class PatchWriter(PatchWalker):
         """From a tile's width at each point to `staged`. The guard says which results hold."""
         lanes, filterings = self._micro.nr, self._patches.filterings
 
-        def read(start: Value, step: int) -> Value:
-            return (products + start * stride + step * stride).load(lanes)
+        def read(start: Value, step: int, part: range = range(lanes)) -> Value:
+            return (products + start * stride + (step * stride + part.start)).load(len(part))
+
+        def write(start: Value, step: int, part: range) -> Pointer:
+            return self.staged(start, step) + part.start
 
         watched = itertools.product(*(filtering.telling_points for filtering in filterings))
         points = (int(np.ravel_multi_index(point, self._sides)) for point in watched)
         guard = Guard(filterings, stage, (read(self.k.index(0), point) for point in points))
-        self._transform(stage, lanes, read, self.staged)
+        self._transform(stage, lanes, read, write)
         return guard
 
     def _transform(
         self,
         stage: Stage,
         lanes: int,
-        read: Callable[[Value, int], Value],
-        write: Callable[[Value, int], Pointer],
+        read: Callable[[Value, int, range], Value],
+        write: Callable[[Value, int, range], Pointer],
     ) -> None:
         extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
         self.along_each_axis(
@@ -216,22 +228,31 @@ class PatchWriter(PatchWalker):
         """
         k, micro, pixels = self.k, self._micro, self.pixels(row)
         self.locate(stage, group, patch, pixels)
+        # The next patch lies further along the last axis, and has some pixels of this one.
+        last, dilation = self._patches.filterings[-1], self._patches.dilations[-1]
+        ahead = k.size(self._images.pixel_stride * (last.outputs if dilation == 1 else 1))
 
         def transform(channel: Value, lanes: int) -> None:
-            bits = k.variable(k.constant(0, INT32).splat(lanes))
+            zero, width = k.constant(0, INT32), min(lanes, micro.lanes)
+            bits = {lane: k.variable(zero.splat(width)) for lane in range(0, lanes, width)}
 
-            def read(start: Value, step: int) -> Value:
-                value = (Pointer((pixels + start)[step], micro.dtype) + channel).load(lanes)
+            def pixel(start: Value, step: int) -> Pointer:
+                return Pointer((pixels + start)[step], micro.dtype) + channel
+
+            def read(start: Value, step: int, part: range) -> Value:
+                value = (pixel(start, step) + part.start).load(len(part))
                 if peaks is not None:
-                    bits.value = bits.value.max(magnitude(value))
+                    bits[part.start].value = bits[part.start].value.max(magnitude(value))
                 return value
 
-            def write(start: Value, step: int) -> Pointer:
-                return target(channel) + start * point_stride + point_stride * step
+            def write(start: Value, step: int, part: range) -> Pointer:
+                if stage == "inputs" and step >= last.taps - 1 and not part.start:
+                    (pixel(start, step) + ahead).prefetch()
+                return target(channel) + start * point_stride + point_stride * step + part.start
 
             self._transform(stage, lanes, read, write)
-            if peaks is not None:
-                (peaks + channel).store(bits.value)
+            for lane, largest in bits.items() if peaks is not None else ():
+                (cast(Pointer, peaks) + channel + lane).store(largest.value)
 
         channels, done = self._images.channels, 0
         start, stop = span or (k.index(0), k.index(channels))
