@@ -239,6 +239,10 @@ class Scheduler:
     def _branch(self, node: Node, op: Branch, condition: Buffer) -> Step:
         blocks = [self._inner_block(region, [], node.inputs[1:])[1] for region in op.regions]
         results, binds = self._place_outputs(node)
+        for y, place in zip(node.outputs, results):
+            # With sizes that only the run finds, a result is never the caller's own array.
+            if isinstance(place, Buffer) and not symbols_in(*place.shape).isdisjoint(binds):
+                self._spare[y] = place
         for block, region in zip(blocks, op.regions):
             block += self._hand_over(results, region.results, binds)
         return Conditional(condition, blocks[0], blocks[1], binds)

@@ -238,5 +238,5 @@ def emit_join_parts(target: Target, spec: JoinPartsSpec) -> Kernel:
             with k.loop(k.size(parts)) as part:
                 vector = (spec.part(k, batch, query, part, head) + feature).load(lanes)
                 sums.value = vector.multiply_add(shares[part], sums.value)
-            written[feature] = spec.formula.normalised(sums.value, whole)
+            written[feature] = spec.normalised(k, sums.value, whole)
     return k.kernel(spec, batches * length * heads)

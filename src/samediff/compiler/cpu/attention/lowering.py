@@ -75,7 +75,8 @@ def lower_attention(
     if whole is None or not (lanes := _lanes(target, whole)):
         return None
     graph, width = whole.queries.graph, whole.queries.dims[3]
-    shape = (*cast(TensorType, graph.infer_node(op, inputs, None)[0]).dims[:3], width)
+    *entries, rows, _ = cast(TensorType, graph.infer_node(op, inputs, None)[0]).dims
+    shape = (*entries, *[1] * (2 - len(entries)), rows, width)
     if shape[1] != whole.queries.dims[1]:
         return None
     queries = _in_memory(whole.queries).broadcast_to(
@@ -96,7 +97,8 @@ def lower_attention(
     if whole.sinks is not None:
         operands.append(whole.sinks.reshape([heads, 1]))
     fused = FusedAttention(whole.formula, lanes, len(segments), bias is not None)
-    return fused(*operands).permute([0, 2, 1, 3])
+    y = fused(*operands).permute([0, 2, 1, 3])
+    return y if len(entries) == 2 else y.squeeze(1)
 
 
 def _lanes(target: Target, whole: Whole) -> int | None:

@@ -203,7 +203,7 @@ class _Item:
             with k.loop(0, spec.value_width, lanes) as feature:
                 sums = self.sums + column + feature * self.width
                 square = ((sums + i * self.width).load(lanes) for i in range(lanes))
-                means = transposed([spec.formula.normalised(x, total) for x in square])
+                means = transposed([spec.normalised(k, x, total) for x in square])
                 # Lanes past the last query are written to its place, and so go first.
                 for row, mean in reversed(list(zip(rows, means))):
                     row[feature] = mean

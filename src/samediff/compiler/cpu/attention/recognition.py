@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
+from samediff.compiler.cpu.attention.few_queries import MOST_QUERIES
 from samediff.compiler.cpu.attention.spec import Formula, Zeroed
 from samediff.core.dtypes import BOOL, FLOAT32
+from samediff.core.sizes import Size
 from samediff.core.types import ABSENT
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.variable import Node, SDVariable
@@ -20,7 +22,7 @@ from samediff.ops.primitives.arithmetic import Add, Divide, Multiply
 from samediff.ops.primitives.contraction import MatMul
 from samediff.ops.primitives.logic import Where, where
 from samediff.ops.primitives.reductions import positions_along
-from samediff.ops.primitives.shapes import BroadcastTo, Permute, Reshape
+from samediff.ops.primitives.shapes import BroadcastTo, Permute, Reshape, move_axis
 from samediff.ops.primitives.slicing import Concat
 from samediff.ops.primitives.transcendental import Tanh
 from samediff.transforms.rewriting import composite_behind
@@ -46,15 +48,43 @@ class Whole(NamedTuple):
 
 
 def recognised(op: DynamicCustomOp, inputs: Sequence[SDVariable], training: bool) -> Whole | None:
-    """The attention that `op` ends. Values that were appended to others mark a decoder."""
+    """The attention that `op` ends, if its values are a decoder's cache.
+
+    Where heads are merged with the batch, each becomes a batch entry with one head.
+    """
     given = [None if x.type == ABSENT else x for x in inputs]
     if isinstance(op, GroupedAttention):
         return _grouped(op, *given)  # type: ignore[arg-type]
     values = inputs[2 if isinstance(op, Attention) else 1]
-    if training or inputs[0].ndim != 4 or not _is_appended(values := _unrepeated(values)):
+    if training or (rank := inputs[0].ndim) not in (3, 4) or values.ndim != rank:
+        return None
+    values = _unrepeated(values)
+    if not (_is_appended(values) or _is_fed_cache(values, inputs[0].dims[-2])):
         return None
     whole = _single(op, *given) if isinstance(op, Attention) else _spelled_out(op, *inputs)  # type: ignore[arg-type]
-    return whole and whole._replace(keys=_unrepeated(whole.keys), values=values)
+    whole = whole and whole._replace(keys=_unrepeated(whole.keys), values=values)
+    return whole if whole is None or rank == 4 else _with_one_head(whole)
+
+
+def _with_one_head(whole: Whole) -> Whole | None:
+    def headed(x: SDVariable) -> SDVariable:
+        return x.expand_dims(1) if x.ndim == 3 else x
+
+    operands = whole.queries, whole.keys, whole.values
+    if whole.keys.ndim != 3 or (whole.bias is not None and whole.bias.ndim > 3):
+        return None
+    bias = None if whole.bias is None else headed(whole.bias)
+    queries, keys, values = map(headed, operands)
+    return whole._replace(queries=queries, keys=keys, values=values, bias=bias)
+
+
+def _is_fed_cache(values: SDVariable, queries: Size) -> bool:
+    """An encoder's values, which each new token of a decoder reads. Packing would not pay."""
+    source = values
+    while source.producer is not None and isinstance(source.producer.op, Reshape):
+        source = source.producer.inputs[0]
+    is_few = queries <= MOST_QUERIES if isinstance(queries, int) else queries != values.dims[-2]
+    return is_few and source.producer is None and source.weight is None
 
 
 def _is_appended(x: SDVariable) -> bool:
@@ -93,7 +123,7 @@ def _single(
         return None
     bias = _hiding(mask, -math.inf) if mask is not None and mask.dtype == BOOL else mask
     formula = Formula(_scale(op.scale, queries), zeroed="none" if mask is None else "blind")
-    ends = positions_along(queries, 2).reshape([1, queries.dim(2)]) + 1
+    ends = positions_along(queries, -2).reshape([1, queries.dim(-2)]) + 1
     limits = (queries.graph.literal(0), ends) if op.causal else None
     return Whole(formula, queries, keys, values, bias, limits)
 
@@ -110,7 +140,11 @@ def _spelled_out(op: DynamicCustomOp, weights: SDVariable, values: SDVariable) -
             if test is not None and test.inputs[0] is kept and kept.dims == weights.dims:
                 weights, zeroed = kept, "undefined"
     softmax = composite_behind(weights, Softmax)
-    if op != MatMul() or softmax is None or cast(Softmax, softmax.op).axis % 4 != 3:
+    if (
+        op != MatMul()
+        or softmax is None
+        or cast(Softmax, softmax.op).axis not in (-1, weights.ndim - 1)
+    ):
         return None
     whole = _scores(softmax.inputs[0], values, _MOST_STEPS)
     return whole and whole._replace(formula=replace(whole.formula, zeroed=zeroed))
@@ -118,7 +152,7 @@ def _spelled_out(op: DynamicCustomOp, weights: SDVariable, values: SDVariable) -
 
 def _scores(x: SDVariable, values: SDVariable, steps: int) -> Whole | None:
     """The attention whose scores are `x`, if few `steps` lead there from the product."""
-    if not steps or x.dtype != FLOAT32 or x.ndim != 4:
+    if not steps or x.dtype != FLOAT32 or x.ndim != values.ndim:
         return None
     if (product := composite_behind(x, MatMul)) is not None:
         return _product(cast(MatMul, product.op), product.inputs[0], product.inputs[1], values)
@@ -155,7 +189,7 @@ def _scaled(whole: Whole | None, factor: float) -> Whole | None:
 
 
 def _product(op: MatMul, a: SDVariable, b: SDVariable, values: SDVariable) -> Whole | None:
-    if op.transpose_a or op.transpose_result or (a.ndim, b.ndim) != (4, 4):
+    if op.transpose_a or op.transpose_result or not a.ndim == b.ndim == values.ndim:
         return None
     (queries, of_queries), (b, outer) = _unscaled(a), _unscaled(b)
     keys, inner = _unscaled(b if op.transpose_b else _turned(b))
@@ -176,9 +210,9 @@ def _turned(x: SDVariable) -> SDVariable:
     """`x` with its last two axes swapped. Some exporters do that with the others merged."""
     match x.producer:
         case Node(op=Reshape(), inputs=[SDVariable(producer=Node(op=Permute((0, 2, 1)))) as y, _]):
-            if y.dims[1:] == x.dims[2:]:
+            if x.ndim == 4 and y.dims[1:] == x.dims[2:]:
                 return y.permute([0, 2, 1]).reshape([*x.sizes[:2], x.dim(3), x.dim(2)])
-    return x.permute([0, 1, 3, 2])
+    return move_axis(x, -1, -2)
 
 
 def _unrepeated(x: SDVariable) -> SDVariable:
@@ -187,6 +221,6 @@ def _unrepeated(x: SDVariable) -> SDVariable:
         case Node(op=Reshape(), inputs=[SDVariable(producer=Node(op=BroadcastTo()) as node), _]):
             narrow, wide = node.inputs[0], node.outputs[0].dims
             is_repeat = len(wide) == 5 and narrow.dims == (*wide[:2], 1, *wide[3:])
-            if is_repeat and (wide[0], *wide[3:]) == (*x.dims[:1], *x.dims[2:]):
+            if is_repeat and x.ndim == 4 and (wide[0], *wide[3:]) == (*x.dims[:1], *x.dims[2:]):
                 return narrow.reshape([*narrow.sizes[:2], *narrow.sizes[3:]])
     return x

@@ -155,6 +155,10 @@ class AttentionSpec(KernelSpec):
         with k.loop((start - before).max(0), stop, BLOCK) as row:
             yield Block(row, row + before, (stop - row).min(BLOCK))
 
+    def normalised(self, k: KernelWriter, sums: Value, total: Value) -> Value:
+        """A sum over no keys at all is 0 in any formula."""
+        return k.size(self.key_count).eq(0).select(0.0, self.formula.normalised(sums, total))
+
     def written(self, k: KernelWriter, batch: Value, query: Value, head: Value) -> Pointer:
         """Where the result of a query begins."""
         _, length, heads, width = map(k.size, self.result.shape)
