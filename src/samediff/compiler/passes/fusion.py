@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from samediff.compiler.ir.ops import Sizes
 from samediff.compiler.passes.primitives import Pattern, pattern_of, primitive_of
 from samediff.core.sizes import product
 from samediff.graph.variable import Node, SDVariable
@@ -74,6 +75,8 @@ def fuse(
     for node in reversed(nodes):
         row = primitive_of(node.op)
         found = set[Use | Need]().union(*(uses.pop(y, ()) for y in node.outputs))
+        if not found and isinstance(node.op, Sizes):
+            continue  # only inference has read it
         if node not in on_host and found and _can_join(node, found, groups, level):
             for use in found:
                 if isinstance(use, Use):
