@@ -16,6 +16,7 @@ from samediff.compiler.passes.ranks import has_ranks_from_sizes
 from samediff.core.collector import collecting_seldom
 from samediff.core.errors import EDITED, GraphError, SameDiffError, ShapeError
 from samediff.core.locks import GraphLock
+from samediff.core.progress import showing_progress
 from samediff.core.sizes import Symbol
 from samediff.graph.evaluation import Run, running
 from samediff.graph.task import Task
@@ -85,7 +86,7 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
             return loaded, specialisation
         with self._lock.held():
             if specialisation.key not in self._programs and pinned is self._pinned:
-                with collecting_seldom():
+                with collecting_seldom(), showing_progress():
                     self._compile(specialisation, values, run_number)
             return self._program_for(values, run_number)
 

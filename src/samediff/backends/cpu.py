@@ -20,9 +20,11 @@ from samediff.backends.options import Options
 from samediff.backends.plan import Plan, Trace, plan_from
 from samediff.backends.specialisation import SizePattern, Specialisation
 from samediff.backends.workspace import Workspace
+from samediff.compiler.cpu.runtime import calls
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
 from samediff.compiler.cpu.target import current_target
+from samediff.compiler.llvm.linking import link
 from samediff.compiler.program import Program, build_program
 from samediff.core.dtypes import Array
 from samediff.core.locks import GraphLock
@@ -193,6 +195,8 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
         return build_program(region, symbols, self._changing, self._backend, self.task.recompute)
 
     def _loaded(self, program: Program) -> Loaded:
+        drivers = [x.driver for x in (program, program.preparation) if x is not None]
+        link([calls.enter(self._target), *(x.function for x in drivers)], self._threads)
         return Loaded(program, self._changing, self._threads, self.task.training, self._lock)
 
 

@@ -67,6 +67,11 @@ def test_a_convolutions_gradients_get_its_kernels_at_any_order(filters, stride, 
     assert second == {*kernels, "LoopSpec"}
 
 
+def test_a_shape_that_only_inference_reads_gets_no_kernel():
+    x = samediff.SameDiff().placeholder("x", ("n", 6))
+    assert names(planned(-x.reshape([x.dim(0), 2, 3]))) == ["LoopSpec"]
+
+
 def test_a_dynamic_k_has_a_variant_for_when_it_is_long():
     graph = samediff.SameDiff()
     a, b = graph.placeholder("a", (48, "k")), graph.placeholder("b", (None, 32))
@@ -121,7 +126,7 @@ def test_attention_s_backward_pass_takes_memory_in_proportion_to_the_length(shap
     graph = samediff.SameDiff()
     q, k, v = (graph.placeholder(name, shape) for name in "qkv")
     y = graph.nn.softmax(q @ k.permute(0, 1, 3, 2)) @ v if is_spelled_out else Attention()(q, k, v)
-    sizes = Substitution(dict(zip(map(as_symbol, q.dims), (1, 4, 6000))))
+    sizes = Substitution({s: n for s, n in zip(map(as_symbol, q.dims), (1, 4, 6000)) if s})
 
     steps = planned(*graph.grad((y * y).sum(), [q, k, v]))
 

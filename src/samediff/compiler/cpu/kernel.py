@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from samediff.compiler.cpu.runtime.frame import ARGUMENTS, FAILED, STATUS
 from samediff.compiler.ir.buffers import THREADS, Buffer
@@ -103,7 +103,9 @@ class KernelWriter(SpecWriter):
         for memory in self._bounded.values():
             bounds_checks.release(memory)
         arguments = tuple(self._arguments)
-        return Kernel(spec.kind, self.finish(), arguments, items, spec.work, spec.multiply_adds)
+        # That is over a third of LLVM's time, and on x86 only the shared micro-kernels gain by it.
+        function = replace(self.finish(), reduces_strength=not self.target.is_x86)
+        return Kernel(spec.kind, function, arguments, items, spec.work, spec.multiply_adds)
 
     def _within(self, buffer: Buffer, start: Value | int, room: Size) -> Pointer:
         """The part of `buffer` that begins at element `start` and has `room` bytes."""

@@ -35,6 +35,8 @@ class Function:
     target: Target
     callees: tuple[tuple[str, Function], ...] = ()
     optimise: bool = True
+    # Whether LLVM turns the products in its loops' addresses into running sums.
+    reduces_strength: bool = True
 
 
 class Variable:

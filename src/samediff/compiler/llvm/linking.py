@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,8 +37,15 @@ _library_numbers = itertools.count()
 def address_of(function: Function, threads: int = 1) -> int:
     """Where the function's machine code is. It stays there for as long as `function` is kept."""
     with LLVM_LOCK.held():
-        _in_use[id(function)] = function
-        missing = _with_callees([function], known=_libraries)
+        link([function], threads)
+        return int(_libraries[function][ENTRY])
+
+
+def link(functions: Sequence[Function], threads: int) -> None:
+    """Compiling several at once keeps the threads busier."""
+    with LLVM_LOCK.held():
+        _in_use.update((id(function), function) for function in functions)
+        missing = _with_callees(functions, known=_libraries)
         if missing and len(_libraries) + len(missing) > MOST_FUNCTIONS:
             _unlink_unused()
         for each, code in zip(missing, object_codes(missing, threads)):
@@ -46,7 +53,6 @@ def address_of(function: Function, threads: int = 1) -> int:
             _libraries.setdefault(replace(each), _linked(each, code))
         if len(missing) >= _MANY_FUNCTIONS and hasattr(_c_library(), "malloc_trim"):
             _c_library().malloc_trim(0)  # glibc keeps what LLVM has freed, out of the arrays' reach
-        return int(_libraries[function][ENTRY])
 
 
 def _linked(function: Function, code: bytes) -> Any:

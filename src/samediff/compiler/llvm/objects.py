@@ -8,7 +8,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -17,6 +17,7 @@ from llvmlite.binding import ffi
 from samediff.compiler.llvm import disk_cache
 from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import Target
+from samediff.core import progress
 
 # Each takes some megabytes, and parsing stays on one at a time.
 _MOST_THREADS = 6
@@ -28,20 +29,42 @@ _idle_machines: dict[tuple[Target, int], list[Any]] = {}
 
 def object_codes(functions: Sequence[Function], threads: int) -> list[bytes]:
     codes = {function: disk_cache.read(_key(function)) for function in functions}
-    pending = sorted((f for f in functions if codes[f] is None), key=lambda f: len(f.text))
+    for reduces in (True, False):
+        if due := [f for f in codes if codes[f] is None and f.reduces_strength == reduces]:
+            with _reducing_strength(reduces):
+                _compile_all(due, codes, threads)
+    return [cast(bytes, codes[function]) for function in functions]
+
+
+@contextlib.contextmanager
+def _reducing_strength(is_wanted: bool) -> Iterator[None]:
+    """LLVM has one switch for the whole process, in which Numba may use it too."""
+    try:
+        if not is_wanted:
+            llvm.set_option("samediff", "-disable-lsr=true")
+        yield
+    finally:
+        if not is_wanted:
+            llvm.set_option("samediff", "-disable-lsr=false")
+
+
+def _compile_all(due: list[Function], codes: dict[Function, bytes | None], threads: int) -> None:
+    pending = sorted(due, key=lambda function: len(function.text))
     for function in pending:
         _llvm_target(function.target.triple)  # LLVM sets these up only on one thread
+    at_end = sum(code is not None for code in codes.values()) + len(due)
 
     def work() -> None:
         with contextlib.suppress(IndexError):
             while function := pending.pop():
+                progress.report("machine code", at_end - len(pending), len(codes))
                 codes[function] = _compiled(function)
 
     # Any other thread that calls may have a small stack, so it only waits.
     takes_part = threading.current_thread() is threading.main_thread()
     helpers: list[threading.Thread] = []
     try:
-        # Where no thread can start, as during Python 3.12's exit, the last line does it all.
+        # Where no thread can start, as during Python 3.12's exit, the last loop does it all.
         with contextlib.suppress(RuntimeError):
             for _ in range(min(threads, len(pending), _MOST_THREADS) - takes_part):
                 helpers.append(_started(work))
@@ -53,7 +76,8 @@ def object_codes(functions: Sequence[Function], threads: int) -> list[bytes]:
         pending.clear()
         for helper in helpers:
             helper.join()
-    return [codes[function] or _compiled(function) for function in functions]
+    for function in due:
+        codes[function] = codes[function] or _compiled(function)
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
@@ -67,13 +91,13 @@ def _started(work: Callable[[], None]) -> threading.Thread:
 
 
 def assembly_of(function: Function) -> str:
-    with _machine(function) as machine:
+    with _machine(function) as machine, _reducing_strength(function.reduces_strength):
         return str(machine.emit_assembly(_module(function, machine)))
 
 
 def _key(function: Function) -> str:
-    identity = (llvmlite.__version__, function.target, function.optimise, function.text)
-    return hashlib.sha256(repr(identity).encode()).hexdigest()
+    options = (llvmlite.__version__, function.target, function.optimise, function.reduces_strength)
+    return hashlib.sha256(f"{options}{function.text}".encode()).hexdigest()
 
 
 def _compiled(function: Function) -> bytes:

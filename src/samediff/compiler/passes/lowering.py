@@ -15,6 +15,7 @@ from samediff.compiler.passes.long_products import multiply_within_range
 from samediff.compiler.passes.quantization import QUANTIZATION_RULES
 from samediff.compiler.passes.ranks import has_ranks_from_sizes, rules_for_usual_ranks
 from samediff.compiler.passes.seeds import SeedWeight
+from samediff.core import progress
 from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import INT64
 from samediff.core.errors import IndexRangeError, SameDiffError, ShapeError
@@ -80,7 +81,9 @@ class LoweredGraph(RewritingGraph):
     def add_node(
         self, op: DynamicCustomOp, inputs: Sequence[SDVariable], name: str | None = None, **_: Any
     ) -> Node:
-        self._origin = name or self._origin
+        if name:
+            self._origin = name
+            progress.report("simplifying")
         return super().add_node(op, inputs)
 
     def add_as_is(self, op: DynamicCustomOp, inputs: Sequence[SDVariable]) -> Sequence[SDVariable]:

@@ -40,6 +40,7 @@ from samediff.compiler.schedule.rematerialisation import (
     cheaply_rematerialised,
     rematerialised_in_segments,
 )
+from samediff.core import progress
 from samediff.core.sizes import Symbol, as_symbol, symbols_in
 from samediff.graph.variable import Node, SDVariable, Weight
 from samediff.ops.primitives.gather_scatter import Scatter
@@ -112,7 +113,8 @@ class Scheduler:
         check(Level.PER_LOOP, invariant)
         check(Level.ALWAYS, self._bound)
         commits = [node for node in nodes if isinstance(node.op, Commit)]
-        for node in groups:
+        for number, node in enumerate(groups):
+            progress.report("choosing kernels", number, len(groups))
             is_literal = isinstance(node.op, Literal) and node not in on_host
             if (chain := chains.get(node)) is not None:
                 if node is chain.ends[-1]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from samediff.compiler.ir.buffers import RUN_NUMBER, Buffer
-from samediff.compiler.ir.steps import Boxed, Keep, Place, Step, all_steps, with_computes
+from samediff.compiler.ir.steps import Boxed, Compute, Keep, Place, Step, all_steps, with_computes
+from samediff.core import progress
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
 from samediff.ops.ml.labels import Labelling
@@ -60,7 +62,13 @@ def scheduled(
 
     scheduler = Scheduler(backend, [*symbols, RUN_NUMBER], changing)
     inputs, steps = scheduler.program(region, recompute)
-    emit = backend.emitter()
+    emitter, numbers = backend.emitter(), itertools.count()
+    total = sum(isinstance(step, Compute) for step in all_steps([*steps, *scheduler.preparation]))
+
+    def emit(step: Compute) -> Sequence[Step]:
+        progress.report("writing kernels", next(numbers), total)
+        return emitter(step)
+
     steps, preparation = with_computes(steps, emit), with_computes(scheduler.preparation, emit)
     outputs = [scheduler.places[y] for y in region.results]
     allocated = [
