@@ -48,6 +48,16 @@ def test_spelled_out_norms_and_the_masks_preparation_are_one_box_each():
     assert found == ["Preparation", "Cast", "Gather", "Add", "LayerNorm", "Block A x6"]
 
 
+def test_a_length_keeps_its_name_beside_a_slice_of_positions():
+    graph = samediff.SameDiff()
+    x = graph.placeholder("x", ("n", 4))
+    y = (x + graph.var("positions", shape=(512, 4))[: x.dim(0)]).reshape(-1)
+
+    types = {tensor["name"]: tensor["type"] for tensor in Diagram(graph).tensors}
+
+    assert types[y.name] == "float32[4*n]"
+
+
 def test_a_chain_of_identities_is_a_wire():
     graph = samediff.SameDiff()
     y = graph.placeholder("x", (2,))

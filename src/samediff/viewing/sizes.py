@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from samediff.core.sizes import (
-    Atom,
     FunctionAtom,
     Size,
     SizeExpr,
@@ -16,6 +15,8 @@ from samediff.core.sizes import (
     Symbol,
     as_symbol,
     broadcast,
+    product,
+    terms_of,
 )
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.graph import Graph
@@ -51,12 +52,16 @@ class PlainSizes(Substitution):
         sizes = [None if readable(size) is None else size for size in map(self, kind.shape)]
         return TensorType.with_dynamic_dims(kind.dtype, sizes)
 
-    def _of_atom(self, atom: Atom) -> Size:
-        """`n` and `min(512, n)`, as a slice of a table of positions has, broadcast to `n`."""
-        size = super()._of_atom(atom)
-        if sizes := _arguments(size, "broadcast"):
-            return broadcast(*(s for s in sizes if set(sizes).isdisjoint(_arguments(s, "min"))))
-        return size
+    def __call__(self, size: Size) -> Size:
+        terms = terms_of(super().__call__(size)).items()
+        return sum(n * product(_plain(atom.size) for atom in atoms) for atoms, n in terms)
+
+
+def _plain(size: Size) -> Size:
+    """`n` and `min(512, n)`, as a slice of a table of positions has, broadcast to `n`."""
+    if sizes := _arguments(size, "broadcast"):
+        return broadcast(*(s for s in sizes if set(sizes).isdisjoint(_arguments(s, "min"))))
+    return size
 
 
 def readable(size: Size) -> int | str | None:
