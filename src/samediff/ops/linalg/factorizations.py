@@ -19,6 +19,7 @@ from samediff.ops.primitives.gather_scatter import Scatter
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.shapes import SizeAt, zeros_like
 from samediff.ops.primitives.slicing import concat, split_sizes
+from samediff.ops.scipy_extra import scipy_function
 from samediff.ops.shape_checks import require_matrices, side_of_squares
 
 _lower, _upper = SolveMatrices("lower"), SolveMatrices("upper")
@@ -73,8 +74,7 @@ class LU(MatrixRoutine):
         return [tuple(x), tuple(x[:-1])]
 
     def compute(self, x: Array) -> list[Array]:
-        from scipy.linalg import lu
-
+        lu = scipy_function("linalg", "lu")
         if not x.size:
             return [x, np.zeros(x.shape[:-1], INT64)]
         places, lower, upper = lu(x, p_indices=True, check_finite=False)

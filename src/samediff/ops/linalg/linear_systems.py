@@ -20,6 +20,7 @@ from samediff.ops.linalg.matrices import transposed, tril, triu
 from samediff.ops.primitives.elementwise import sum_like
 from samediff.ops.primitives.slicing import concat, narrow
 from samediff.ops.primitives.transcendental import log
+from samediff.ops.scipy_extra import scipy_function
 from samediff.ops.shape_checks import require_matrices, side_of_squares
 from samediff.ops.tensors.creation import diagonal_numbers
 
@@ -77,8 +78,7 @@ class SolveMatrices(MatrixRoutine):
     def compute(self, a: Array, b: Array) -> list[Array]:
         if self.part == "whole":
             return [np.linalg.solve(a, b)]
-        from scipy.linalg import solve_triangular
-
+        solve_triangular = scipy_function("linalg", "solve_triangular")
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, x = (np.broadcast_to(m, batch + m.shape[-2:]) for m in (a, b))
         x = x.copy()

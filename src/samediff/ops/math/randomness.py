@@ -41,6 +41,7 @@ from samediff.ops.primitives.reductions import CumSum
 from samediff.ops.primitives.shapes import shape_of
 from samediff.ops.primitives.sources import DrawnSeed, Iota, RunNumber
 from samediff.ops.primitives.transcendental import Cos, Log1p, erf, exp, sqrt
+from samediff.ops.scipy_extra import scipy_function
 from samediff.ops.widening import float_limits
 
 # The increment and the two multipliers of SplitMix64 (Steele, Lea and Flood; Stafford's mix 13).
@@ -319,9 +320,8 @@ class RandomBinomial(RandomBernoulli):
 
     def _chances_below(self) -> Array:
         """For each count from 0 to `trials`, the probability of fewer successes."""
-        import scipy.special
-
-        return np.append(0.0, scipy.special.bdtr(np.arange(self.trials), self.trials, self.p))
+        chances_up_to = scipy_function("special", "bdtr")
+        return np.append(0.0, chances_up_to(np.arange(self.trials), self.trials, self.p))
 
 
 @op_dataclass

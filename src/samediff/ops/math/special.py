@@ -19,6 +19,7 @@ from samediff.ops.primitives.chain_rule import times
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.ops.primitives.logic import where
 from samediff.ops.primitives.transcendental import Log1p, exp, log
+from samediff.ops.scipy_extra import scipy_function
 
 
 class Special(Elementwise):
@@ -35,9 +36,7 @@ class Special(Elementwise):
         return [self.require_float(*inputs)]
 
     def in_float64(self, *inputs: Array) -> Any:
-        import scipy.special
-
-        return getattr(scipy.special, self.scipy_name)(*inputs)
+        return scipy_function("special", self.scipy_name)(*inputs)
 
     def reference(self, *inputs: Array) -> list[Array]:
         result = self.in_float64(*(x.astype(FLOAT64) for x in inputs))

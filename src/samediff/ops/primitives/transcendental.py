@@ -16,13 +16,14 @@ from samediff.ops.primitives.elementwise import Binary, FloatUnary
 from samediff.ops.primitives.logic import where
 
 
-def _special(name: str) -> Callable[[Array], Any]:
-    def function(x: Array) -> Any:
-        import scipy.special
+def _on_each(function: Callable[[float], float]) -> Callable[[Array], Any]:
+    """For a function of the C library's that NumPy lacks."""
 
-        return getattr(scipy.special, name)(x)
+    def applied(x: Array) -> Any:
+        values = map(function, x.astype(np.float64).ravel().data)
+        return np.fromiter(values, np.float64, x.size).reshape(x.shape)
 
-    return function
+    return applied
 
 
 def _erf_derivative(x: SDVariable) -> SDVariable:
@@ -100,7 +101,7 @@ class Erf(FloatUnary):
 
     op_name = "erf"
     c_function = "erf"
-    function = _special("erf")
+    function = _on_each(math.erf)
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
         return [times(grad, _erf_derivative(x))]
@@ -111,7 +112,7 @@ class Erfc(FloatUnary):
 
     op_name = "erfc"
     c_function = "erfc"
-    function = _special("erfc")
+    function = _on_each(math.erfc)
 
     def partials(self, grad: SDVariable, y: SDVariable, x: SDVariable) -> Gradients:
         return [-times(grad, _erf_derivative(x))]

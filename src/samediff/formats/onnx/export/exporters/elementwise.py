@@ -254,11 +254,17 @@ def erfc(op: DynamicCustomOp, x: SDVariable) -> Exported:
 
 @functools.cache
 def _scaled_erfc_terms(degree: int) -> list[float]:
-    from scipy.special import erfcx
-
-    chebyshev = np.polynomial.chebyshev
+    chebyshev, erfcx = np.polynomial.chebyshev, np.vectorize(_scaled_erfc)
     fit = chebyshev.chebinterpolate(lambda s: erfcx(4 / (s + 1) - 2) * 2 / (s + 1), degree)
     return list(map(float, chebyshev.cheb2poly(fit)))
+
+
+def _scaled_erfc(x: float) -> float:
+    """exp(x * x) * erfc(x). Further out it is a continued fraction, which cannot overflow."""
+    if x < 2:
+        return math.exp(x * x) * math.erfc(x)
+    denominator = functools.reduce(lambda rest, k: x + k / 2 / rest, range(100, 0, -1), x)
+    return 1 / (math.sqrt(math.pi) * denominator)
 
 
 def polynomial(terms: list[float], x: SDVariable) -> SDVariable:
