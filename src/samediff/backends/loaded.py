@@ -221,13 +221,13 @@ class Loaded:
         versions = list(map(_version, self._watched))
         sources = versions[len(program.weights) :]
         if (preparation := program.preparation) and sources != self._source_versions:
-            packing = Packing(preparation)
+            packing = Packing(preparation, self._threads)
             if packing.due.any():
                 workspace = Preparing(program, *self._setting[1:])
                 arrays = (*_arrays(preparation.sources), *packing.due)
                 if status := workspace.enter(packing.arrays, arrays):
                     return status
-                packing.share()
+            packing.share()
             self._packed, self._prepared = packing.by_edition, packing.arrays
             self._source_versions = sources
         self._arrays = self._lock.updates, versions, (*_arrays(program.weights), *self._prepared)
