@@ -18,6 +18,8 @@ from samediff.core.dtypes import INT64
 from samediff.core.sizes import Size
 
 UNROLL = 4
+# How often the unrolled steps ask for more of the next panel. A single row has no time for that.
+_FETCHES = 2
 
 # How the terms of a row lie: side by side, a stride apart, or each in a segment of its own.
 Spacing: TypeAlias = Literal["adjacent", "strided", "listed"]
@@ -52,16 +54,12 @@ class Panel(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The rows of one tile."""
+    """The rows of one tile, which has that `number` among so many `tiles`."""
 
     number: Value
     top: Value
     height: Value
-
-
-def fetch_shares(micro: MicroTile) -> int:
-    """How many micro-tiles fetch a panel between them, each at one line for its unrolled steps."""
-    return max(UNROLL * micro.nr * micro.dtype.itemsize // CACHE_LINE, 1)
+    tiles: Value
 
 
 def micro_rows(micro: MicroTile, rows: Value) -> AbstractContextManager[Rows]:
@@ -75,7 +73,7 @@ def even_rows(most: int, rows: Value) -> Iterator[Rows]:
     height, taller = rows // count, rows % count
     with builder_of(rows).loop(count) as number:
         top = number * height + number.min(taller)
-        yield Rows(number, top, height + (number < taller).convert(INT64))
+        yield Rows(number, top, height + (number < taller).convert(INT64), count)
 
 
 def call_micro_kernel(
@@ -89,15 +87,14 @@ def call_micro_kernel(
 ) -> None:
     """sums[rows, columns] = (or, if it `adds`, +=) the terms times the panel.
 
-    Weights come from main memory, so each of the first tiles fetches a share of the next panel.
+    Weights come from main memory, so each of the tiles fetches an even share of the next panel.
     """
     a, segment_offsets, segments, length, stride = terms
-    lines = segments * length // UNROLL
-    ahead = panel.following.of(BYTE) + rows.number.min(fetch_shares(micro) - 1) * (
-        lines * CACHE_LINE
-    )
+    unrolled, fetches = UNROLL * micro.nr * micro.dtype.itemsize, rows.tiles * _FETCHES
+    pace = ((fetches + (unrolled - 1)) // fetches).min(CACHE_LINE)
+    ahead = panel.following.of(BYTE) + rows.number * (segments * length // UNROLL * _FETCHES * pace)
     places = a, panel.start, sums, row_offsets + rows.top, segment_offsets, ahead
-    counts = rows.height, segments, length, stride, a.k.index(adds)
+    counts = rows.height, segments, length, stride, a.k.index(adds), pace
     function = builder_of(a).address_of(_micro_kernel(micro, terms.spacing, micro.vectors))
     if isinstance(panel.columns, int):
         last, rest = divmod(panel.columns - 1, micro.nr)
@@ -110,28 +107,29 @@ def call_micro_kernel(
 @functools.cache
 def _micro_kernel(micro: MicroTile, spacing: Spacing, vectors: int) -> Function:
     """One function serves every layer, which keeps their own code small."""
-    k = CheckedBuilder(micro.target, *[POINTER] * 6, *[INT64] * 5)
+    k = CheckedBuilder(micro.target, *[POINTER] * 6, *[INT64] * 6)
     a, b, c = (Pointer(address, micro.dtype) for address in k.parameters[:3])
     row_offsets, segment_offsets = (Pointer(address, INT64) for address in k.parameters[3:5])
-    ahead, row_count, segments, length, stride, adds = k.parameters[5:]
+    ahead, row_count, segments, length, stride, adds, pace = k.parameters[5:]
 
     def run(count: Value, offset: Callable[[Value, int], Value], panel: Pointer) -> None:
         def add(i: Value, count: int = 1) -> None:
             places = ((offset(i, j), panel + i * micro.nr + j * micro.nr) for j in range(count))
             sums.add(([row + place for row in rows], b_row) for place, b_row in places)
 
-        def fetch(distance: int) -> None:
+        def fetch(distance: Value) -> None:
             line = Pointer(fetched.value, BYTE)
             line.prefetch()
             fetched.value = (line + distance).address
 
         if micro.dtype.kind != "f":  # unrolled, LLVM regroups integer sums and spills them
             with k.loop(count) as i:
-                fetch(CACHE_LINE // UNROLL)
+                fetch(pace * _FETCHES // UNROLL)
                 add(i)
             return
         with k.loop(0, count & -UNROLL, UNROLL) as i:
-            fetch(CACHE_LINE)
+            for _ in range(min(len(rows), _FETCHES)):
+                fetch(pace)
             add(i, UNROLL)
         with k.loop(count & -UNROLL, count) as i:
             add(i)

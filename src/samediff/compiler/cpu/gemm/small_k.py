@@ -17,7 +17,6 @@ from samediff.compiler.cpu.gemm.inner_loop import (
     Rows,
     RunsOfA,
     call_micro_kernel,
-    fetch_shares,
 )
 from samediff.compiler.cpu.gemm.spec import GemmSpec, SmallKGemmSpec
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
@@ -181,7 +180,8 @@ class _Writer:
             unrolled.insert(0, looped.pop())
         # Weights come from main memory, so each of the first tiles fetches a share of the next.
         line = CACHE_LINE // c.micro.dtype.itemsize
-        ahead = k.size(c.k_size * (self.group * width)) + turn % fetch_shares(c.micro) * line
+        shares = max(UNROLL * width // line, 1)
+        ahead = k.size(c.k_size * (self.group * width)) + turn % shares * line
 
         def weights(term: Value) -> Pointer:
             if self.streams_weights:
@@ -226,7 +226,7 @@ class _Writer:
             self.row_offsets[row] = k.size(c.row_start, self._down(scope, row).bindings)
         b, part = (
             self.b + panel * k.size(c.k_size * c.micro.nr),
-            Rows(k.index(0), k.index(0), rows),
+            Rows(k.index(0), k.index(0), rows, k.index(1)),
         )
         weights = Panel(b, b, panel, extent(c.column))
         call_micro_kernel(c.micro, part, self.terms, self.row_offsets, weights, self.results)

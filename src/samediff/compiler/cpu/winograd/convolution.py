@@ -25,6 +25,8 @@ from samediff.core.sizes import ceildiv, symbols_in
 # The transformed inputs of a block are read once for each pair of panels, so they should stay in
 # a second-level cache. But each block reads all the weights, so it must not be very small.
 _LEAST_TILES, _MOST_TILES = 3, 6
+# With so many columns, the weights take more of the cache than a block of the most tiles.
+_MANY_COLUMNS, _LEAST_FOR_MANY = 64, 5
 _COLUMNS_AT_ONCE = 32
 
 
@@ -56,7 +58,8 @@ class _Writer:
             // 2
             // (self.points * self.channels * micro.dtype.itemsize * micro.mr)
         )
-        self.block_patches = min(max(fitting, _LEAST_TILES), _MOST_TILES) * micro.mr
+        least = _LEAST_FOR_MANY if c.columns >= _MANY_COLUMNS else _LEAST_TILES
+        self.block_patches = min(max(fitting, least), _MOST_TILES) * micro.mr
         # Threads share the blocks evenly or, where those are too few, each block's columns.
         self.blocks = evenly_shared(ceildiv(c.patches.count, self.block_patches))
         self.shares = spare_threads(self.blocks * self.groups, self.panels)
