@@ -59,6 +59,9 @@ CONVOLUTIONS = [
     pytest.param((2, 50, 22, 27), (44, 50, 3, 3), 1, 1, 1, "winograd", id="winograd"),
     pytest.param((1, 96, 21, 18), (80, 48, 5, 5), 1, 1, 1, "winograd", id="winograd-grouped-5x5"),
     pytest.param((5, 140, 15, 16), (104, 140, 3, 3), 1, 1, 1, "winograd", id="winograd-gradient"),
+    pytest.param((2, 3, 95, 90), (70, 3, 11, 11), 4, 1, 2, "winograd", id="winograd-strided"),
+    pytest.param((2, 20, 301), (80, 10, 15), 3, 1, 0, "winograd", id="winograd-strided-1d"),
+    pytest.param((2, 32, 41, 43), (64, 32, 4, 4), 2, 1, 1, "winograd", id="winograd-strided-4x4"),
     pytest.param((1, 64, 203), (72, 64, 3), 1, 1, 2, "winograd", id="winograd-1d"),
     pytest.param((1, 16, 15, 12, 14), (19, 16, 3, 3, 3), 1, 1, 1, "winograd", id="winograd-3d"),
 ]

@@ -132,3 +132,18 @@ def test_a_blur_of_each_channel_keeps_each_channels_zeros():
     feeds["x"][:, ::3, 5:14, 6:17] = 0
     graph, (y, *_) = layer("2d")
     assert (graph.output(feeds, [y])[y.name][:, ::3, 6:13, 7:16] == 0).all()
+
+
+@pytest.mark.parametrize("size", [1e30, np.inf, np.nan])
+def test_the_zeros_that_fill_up_a_strided_kernel_read_nothing(size, monkeypatch):
+    monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+    rng, geometry = np.random.default_rng(0), ((2, 3), (1, 1), (3, 0, 2, 4))
+    w = rng.standard_normal((64, 3, 7, 8), np.float32)
+    graph = samediff.SameDiff(threads=2)
+    y = Convolution(*geometry)(graph.placeholder("x", ("n", 3, "h", "w")), w)
+    for batch, *sizes in [(0, 9, 9), (1, 2, 4), (2, 27, 35)]:
+        x = rng.standard_normal((batch, 3, *sizes), np.float32)
+        x[:1, 0, -1, -1] = x[1:, 1, 10:11, 14:15] = size
+        expected = convolved(x, w, *geometry, 1)
+        np.testing.assert_allclose(y.eval({"x": x}), expected, rtol=1e-4, atol=1e-3)
+    assert "winograd" in [step.kind for step in graph.explain({"x": x}).kernels]

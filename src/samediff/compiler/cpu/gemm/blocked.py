@@ -34,7 +34,7 @@ from samediff.core.sizes import Symbol, ceildiv, floordiv, maximum, minimum, pro
 _LEAST_CHUNK = 256
 # Starting a segment costs more than looking up the offset of each term in a shorter one.
 _SHORTEST_RUN = 12
-_TILES_PER_BLOCK = 12
+_TILES_PER_BLOCK, _PACKED_TILES_PER_BLOCK = 12, 16
 
 
 def emit_blocked_gemm(target: Target, spec: BlockedGemmSpec) -> Kernel:
@@ -61,11 +61,12 @@ class _Writer:
         self.segment_chunks = maximum(ceildiv(self.segment_count, self.chunk_segments), 1)
 
         self.packs_a = c.is_spread(self.run) and estimate(c.panels) > 1 and estimate(c.k_size) > 32
-        self.block_rows = _TILES_PER_BLOCK * micro.mr
+        self.block_tiles = _PACKED_TILES_PER_BLOCK if self.packs_a else _TILES_PER_BLOCK
+        self.block_rows = self.block_tiles * micro.mr
         self.row_blocks = evenly_shared(ceildiv(c.row_count, self.block_rows))
         strips = estimate(self.row_blocks * c.panels * c.entries)
         # Wide blocks repay packing A, but there should be enough of them to share out evenly.
-        least_items, most_columns = (8, 256) if self.packs_a else (16, 64)
+        least_items, most_columns = (8, 768) if self.packs_a else (16, 64)
         widest = max(min(strips // least_items, most_columns // micro.nr), 1)
         panels = max(estimate(c.panels), 1)
         self.block_panels = -(-panels // -(-panels // widest))
@@ -109,7 +110,7 @@ class _Writer:
         last_panel = (first_panel + self.block_panels).min(size(c.panels))
         k_size, row_offsets = size(c.k_size), self.row_offsets
         if self.packs_a:
-            packed_a = PackedA(k, c.micro, row_offsets, rows, _TILES_PER_BLOCK, self.kc)
+            packed_a = PackedA(k, c.micro, row_offsets, rows, self.block_tiles, self.kc)
             row_offsets = packed_a.row_offsets
         with self._chunks() as (terms, done, turn):
             count = terms.segments * terms.length

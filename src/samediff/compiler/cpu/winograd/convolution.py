@@ -37,6 +37,8 @@ class WinogradSpec(OverPatches):
     # Those before their transform: row-major [group, panel, channel, tap, micro.nr].
     taps: Buffer
     epilogue: Epilogue
+    # Row-major [channel, tap], if some taps are no part of the convolution.
+    is_real: Buffer | None = None
 
 
 def emit_winograd(target: Target, spec: WinogradSpec) -> Kernel:
@@ -143,4 +145,6 @@ class _Writer:
             count.value += 1
         weights = k.pointer(c.taps) + panel * (self.channels * taps * c.micro.nr)
         sizes = taps, self.channels, guard.is_finite.convert(INT64)
-        k.call(window_product(k.target, c.micro.nr), [result, self.window, weights, *sizes])
+        mask = [k.pointer(c.is_real)] if c.is_real else []
+        function = window_product(k.target, c.micro.nr, bool(mask))
+        k.call(function, [result, self.window, weights, *sizes, *mask])

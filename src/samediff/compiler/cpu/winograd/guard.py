@@ -16,6 +16,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
+from samediff.compiler.ir.buffers import BYTE
 from samediff.compiler.llvm.bounds_checks import CheckedBuilder
 from samediff.compiler.llvm.builder import Function, KernelBuilder
 from samediff.compiler.llvm.target import Target
@@ -93,15 +94,16 @@ def has_outlier(k: KernelBuilder, peaks: Pointer, stride: int, patches: Value, l
 
 
 @functools.cache
-def window_product(target: Target, columns: int) -> Function:
+def window_product(target: Target, columns: int, has_mask: bool = False) -> Function:
     """(result, pixels, weights, taps, channels, skips): one window times [channel, tap, column].
 
     `pixels` holds the address of each tap's channels. If it `skips`, the weights are finite, and
-    pixels of zeros are passed over: beside a masked region most are.
+    pixels of zeros are passed over: beside a masked region most are. If it `has_mask`, a last
+    argument says which of [channel, tap] count.
     """
-    k = CheckedBuilder(target, *[POINTER] * 3, *[INT64] * 3)
+    k = CheckedBuilder(target, *[POINTER] * 3, *[INT64] * 3, *[POINTER] * has_mask)
     result, weights = Pointer(k.parameters[0], FLOAT32), Pointer(k.parameters[2], FLOAT32)
-    pixels, (taps, channels, skips) = Pointer(k.parameters[1], POINTER), k.parameters[3:]
+    pixels, (taps, channels, skips) = Pointer(k.parameters[1], POINTER), k.parameters[3:6]
     lanes = target.lanes(FLOAT32)
     totals = [k.variable(k.constant(0, FLOAT32).splat(columns)) for _ in range(2)]
     with k.loop(taps) as tap:
@@ -110,8 +112,12 @@ def window_product(target: Target, columns: int) -> Function:
             bits.value |= magnitude((pixel + channel.min(channels - lanes)).load(lanes))
         with k.when(bits.value.ne(0).any() | skips.eq(0)), k.loop(channels) as channel:
             row = (weights + (channel * taps + tap) * columns).load(columns)
+            element = pixel[channel]
+            if has_mask:
+                is_real = Pointer(k.parameters[6], BYTE)[channel * taps + tap].ne(0)
+                element = is_real.select(element, 0.0)
             # The totals take turns, so that neither waits for its last multiply-add.
             first, second = (total.value for total in totals)
-            totals[0].value, totals[1].value = second, row.multiply_add(pixel[channel], first)
+            totals[0].value, totals[1].value = second, row.multiply_add(element, first)
     result.store(totals[0].value + totals[1].value)
     return k.finish()

@@ -14,6 +14,13 @@ from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernels_fo
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.winograd.convolution import WinogradSpec
 from samediff.compiler.cpu.winograd.patches import Patches
+from samediff.compiler.cpu.winograd.phases import (
+    phase_images,
+    phase_kernel,
+    phase_weights,
+    real_taps,
+    suits_phases,
+)
 from samediff.compiler.cpu.winograd.toom_cook import Filtering
 from samediff.compiler.cpu.winograd.weight_gradient import WinogradGradientSpec, part_count
 from samediff.compiler.ir.buffers import Buffer, estimate
@@ -24,6 +31,7 @@ from samediff.core.dtypes import FLOAT32
 from samediff.core.sizes import Shape, Size, ceildiv
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.variable import SDVariable
+from samediff.ops.dims import as_dims
 from samediff.ops.nn.convolution import Convolve, OnWindows
 from samediff.ops.primitives.shapes import move_axis
 from samediff.ops.primitives.slicing import narrow
@@ -34,6 +42,8 @@ from samediff.ops.primitives.windows import Unfold
 _TRANSFORM_COST = 9
 _MEMORY_COST = 12
 _WEIGHT_COST = 40
+# To put one number of a strided convolution's input among its phases.
+_COPY_COST = 24
 # Rounding errors grow with the points of a patch. This many are 6 by 6 by 6.
 _MOST_POINTS = 216
 
@@ -42,7 +52,8 @@ _MOST_POINTS = 216
 class Winograd(Anchor):
     """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights.
 
-    Its last input is the weights before their transform, for the results that its guard doubts.
+    Its other inputs are for the results that its guard doubts: the weights before their transform
+    and, if some only fill up the kernel, which are real.
     """
 
     micro: MicroTile
@@ -55,9 +66,12 @@ class Winograd(Anchor):
     def spec(
         self, operands: Operands, epilogue: Epilogue, x: SDVariable, *weights: SDVariable
     ) -> KernelSpec:
-        images, (transformed, taps) = Images.of(operands, x), map(operands.row_major, weights)
+        images, (transformed, taps, *is_real) = (
+            Images.of(operands, x),
+            map(operands.row_major, weights),
+        )
         shared = self.micro, self.patches, images, self.columns
-        return WinogradSpec(*shared, transformed, taps, epilogue)
+        return WinogradSpec(*shared, transformed, taps, epilogue, *is_real)
 
 
 @dataclass(frozen=True)
@@ -90,11 +104,14 @@ def lower_to_winograd(
     *geometry: SDVariable,
 ) -> SDVariable | None:
     unfold, is_forward = op.windows, isinstance(op, Convolve)
-    if x.dtype != FLOAT32 or set(unfold.strides) != {1}:
+    if x.dtype != FLOAT32:
         return None
     offsets, sizes = op.checked_geometry(x, b, *geometry)
+    phases = math.prod(unfold.strides)
+    if phases > 1 and not (is_forward and suits_phases(unfold, sizes)):
+        return None
     rank = len(unfold.axes)
-    channels, columns = x.fixed_dim(-1), b.fixed_dim(-1)
+    channels, columns = x.fixed_dim(-1) * phases, b.fixed_dim(-1)
     if min(channels, columns) < target.lanes(FLOAT32):
         return None
 
@@ -105,10 +122,16 @@ def lower_to_winograd(
         return patches + _TRANSFORM_COST + transforms
 
     batch, guessed = guessed_extent(x.dims[1], sizes)
-    filterings = _cheapest(unfold, batch, guessed, cost_per_point)
+    direct = math.prod(unfold.kernel) / phases - (phases > 1) * _COPY_COST / columns
+    filterings = _cheapest(unfold, batch, guessed, cost_per_point, direct)
     if filterings is None:
         return None
     micro = MicroTile.for_columns(target, micro_kernels_for(target, FLOAT32)[0], columns)
+    if phases > 1:
+        patches = Patches(filterings, x.dims[1], sizes, (0,) * rank, unfold.dilations)
+        images = phase_images(unfold, x, *map(as_dims, geometry))
+        is_real = x.graph.literal(real_taps(unfold, x.fixed_dim(-1)))
+        return _convolved(micro, patches, images, phase_weights(unfold, b), is_real)
     patches = Patches(filterings, x.dims[1], sizes, offsets, unfold.dilations)
     return (_convolved if is_forward else _weight_gradient)(micro, patches, x, b)
 
@@ -120,11 +143,18 @@ def guessed_extent(batch: Size, counts: Shape) -> tuple[int, tuple[int, ...]]:
 
 
 def _cheapest(
-    windows: Unfold, batch: int, counts: Sequence[int], cost_per_point: Callable[[int], float]
+    windows: Unfold,
+    batch: int,
+    counts: Sequence[int],
+    cost_per_point: Callable[[int], float],
+    direct: float,
 ) -> tuple[Filtering, ...] | None:
-    """The filterings that beat the direct way by most, if any does. Costs are for one weight."""
-    kernel = windows.kernel
-    best, least = None, 0.9 * math.prod(kernel) * max(batch * math.prod(counts), _MEMORY_COST)
+    """The filterings that beat the `direct` cost of an output by most, if any does.
+
+    Costs are for one channel and one column.
+    """
+    kernel = phase_kernel(windows)
+    best, least = None, 0.9 * direct * max(batch * math.prod(counts), _MEMORY_COST)
     for most_products in (4, 6, 8):
         filterings = [f for taps in kernel if (f := Filtering.longest(taps, most_products))]
         points = math.prod(filtering.products for filtering in filterings)
@@ -136,7 +166,11 @@ def _cheapest(
 
 
 def _convolved(
-    micro: MicroTile, patches: Patches, images: SDVariable, weights: SDVariable
+    micro: MicroTile,
+    patches: Patches,
+    images: SDVariable,
+    weights: SDVariable,
+    *is_real: SDVariable,
 ) -> SDVariable:
     """`weights` are [group, *kernel, channel, column]."""
     rank = len(patches.filterings)
@@ -148,7 +182,7 @@ def _convolved(
     transform = PackedGemm(0, 1, math.prod(outer) * micro.nr, micro)
     by_point = transform(matrix.astype(FLOAT32), taps).reshape([-1, *outer, micro.nr])
     winograd = Winograd(micro, patches, weights.fixed_dim(-1))
-    return winograd(images, RowMajor()(move_axis(by_point, 0, 1)), taps)
+    return winograd(images, RowMajor()(move_axis(by_point, 0, 1)), taps, *is_real)
 
 
 def _weight_gradient(

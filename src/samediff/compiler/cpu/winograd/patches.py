@@ -107,8 +107,9 @@ class PatchWalker:
         entry, *corner = self.corner(patch)
         before = self._patches.before if stage == "inputs" else [0] * len(corner)
         extents = [filtering.inputs_of(stage) for filtering in self._patches.filterings]
-        with self.positions(extents) as (steps, point):
-            axes = zip(corner, before, steps, self._patches.dilations)
+        across = self.k.lane_numbers(extents[-1]) if extents[-1] > 1 else self.k.index(0)
+        with self.positions(extents[:-1]) as (steps, point):
+            axes = zip(corner, before, [*steps, across], self._patches.dilations)
             place = [entry, *(at - self.k.size(b) + step * apart for at, b, step, apart in axes)]
             pixels[point] = self._images.address([group, *place], self.zeros)
 
@@ -185,9 +186,13 @@ class PatchWriter(PatchWalker):
     def transform_back(self, stage: Stage, products: Pointer, stride: int) -> Guard:
         """From a tile's width at each point to `staged`. The guard says which results hold."""
         lanes, filterings = self._micro.nr, self._patches.filterings
+        line = CACHE_LINE // products.dtype.itemsize
 
         def read(start: Value, step: int, part: range = range(lanes)) -> Value:
-            return (products + start * stride + (step * stride + part.start)).load(len(part))
+            place = products + start * stride + (step * stride + part.start)
+            if part.start % line == 0 and start.number is None:
+                (place + lanes).prefetch(level=1)  # the next patch's
+            return place.load(len(part))
 
         def write(start: Value, step: int, part: range) -> Pointer:
             return self.staged(start, step) + part.start
