@@ -43,7 +43,7 @@ def require_possible(shape: Shape) -> None:
     if len(shape) > MOST_AXES:
         raise ShapeError(f"a tensor would have {len(shape)} axes, and the limit is {MOST_AXES}.")
     fixed = [size for size in shape if not isinstance(size, SizeExpr)]
-    if max(fixed, default=0) > LONGEST_AXIS or math.prod(filter(None, fixed)) > MOST_ELEMENTS:
+    if fixed and (max(fixed) > LONGEST_AXIS or math.prod(filter(None, fixed)) > MOST_ELEMENTS):
         raise ShapeError(
             f"a tensor would have the sizes {fixed}, and the limits are {LONGEST_AXIS:,} for an "
             f"axis and {MOST_ELEMENTS:,} in all."

@@ -68,9 +68,9 @@ class TensorType:
         """The shape, if every size in it is an integer."""
         if self.shape is None or not all(isinstance(size, int) for size in self.shape):
             return None
-        return cast(tuple[int, ...], self.shape)
+        return cast("tuple[int, ...]", self.shape)
 
-    @property
+    @lazy
     def is_small(self) -> bool:
         return self.static_shape is not None and math.prod(self.static_shape) <= MOST_KNOWN_ELEMENTS
 

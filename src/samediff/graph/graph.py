@@ -179,13 +179,14 @@ class Graph(Contents):
             name = self._variables.unused(base, self._nodes, len(kinds))
         else:
             name = self._scope + checked_name(name)
-        names = [f"{name}:{i}" if i else name for i in range(len(kinds))]
-        for i, given in zip(range(len(kinds)), output_names):
+        names = [name, *[f"{name}:{i}" for i in range(1, len(kinds))]] if kinds else []
+        for i, given in enumerate(output_names[: len(kinds)]):
             names[i] = given or names[i]
-        for output_name in names:
-            self._variables.require_unused(output_name)
-        if len(names) > 1 and len(set(names)) < len(names):
-            raise GraphError(f"the outputs of {name!r} need different names, not {names}.")
+        if len(names) > 1:  # none may be added unless all can be
+            for output_name in names:
+                self._variables.require_unused(output_name)
+            if len(set(names)) < len(names):
+                raise GraphError(f"the outputs of {name!r} need different names, not {names}.")
         outputs = tuple(map(self._add_variable, names, kinds))
         node = Node(op, inputs, outputs, self._nodes.unused(name), self, self.mark(), source)
         self._link(node)

@@ -19,16 +19,17 @@ class Names(dict[str, T]):
 
     def unused(self, base: str, also_taken: Container[str] = (), outputs: int = 0) -> str:
         """A free name that also leaves `name:0`, `name:1`, ... free for so many `outputs`."""
-        name, counts, reserved = base, self._counts, self.reserved
-        while (
-            name in self
-            or name in also_taken
-            or name in reserved
-            or any(f"{name}:{i}" in self or f"{name}:{i}" in reserved for i in range(outputs))
-        ):
-            count = counts[base] = counts.get(base, 0) + 1
+        name = base
+        while name in self or name in also_taken or self._is_spoken_for(name, outputs):
+            count = self._counts[base] = self._counts.get(base, 0) + 1
             name = f"{base}_{count}"
         return name
+
+    def _is_spoken_for(self, name: str, outputs: int) -> bool:
+        for i in range(outputs):
+            if (output := f"{name}:{i}") in self or output in self.reserved:
+                return True
+        return name in self.reserved
 
     def require_unused(self, name: str) -> None:
         if name in self:

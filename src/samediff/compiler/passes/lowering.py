@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from samediff.compiler.backend import Backend
 from samediff.compiler.ir.buffers import RUN_NUMBER
@@ -30,7 +30,7 @@ from samediff.ops.control.conditional import If
 from samediff.ops.control.loop import TapedWhile, While, settled_types
 from samediff.ops.ml.labels import Labelling
 from samediff.ops.primitives.padding import PadConstant
-from samediff.ops.primitives.shapes import Reshape
+from samediff.ops.primitives.shapes import Reshape, SizeAt, SizeVector
 from samediff.ops.primitives.sources import DrawnSeed, IsTraining, RunNumber
 from samediff.transforms.copying import copy_into
 from samediff.transforms.rewriting import Replacement, RewritingGraph, Rule
@@ -55,6 +55,7 @@ class LoweredGraph(RewritingGraph):
         super().__init__(
             [
                 Rule((DynamicCustomOp,), self._read_sizes),
+                Rule((SizeAt, SizeVector), self._known_sizes),
                 *SIMPLIFICATIONS,
                 *assuming,
                 multiply_within_range,
@@ -112,8 +113,22 @@ class LoweredGraph(RewritingGraph):
         is_settled = variable.producer is not None and isinstance(variable.producer.op, Sizes)
         if is_settled or None in kind.known.flat:
             return variable
+        return self._holding(kind)
+
+    def _holding(self, kind: TensorType) -> SDVariable:
+        if kind.constant is not None:
+            return self.literal(kind.constant)
         op = Sizes(kind.dtype, kind.elements.shape, tuple(kind.elements.flat))
         return self.add_node(op, []).outputs[0]
+
+    def _known_sizes(self, op: DynamicCustomOp, *inputs: SDVariable) -> Replacement:
+        """These are a large share of all ops, and their parts would come to the same."""
+        kinds = [x.type for x in inputs]
+        if isinstance(op, SizeAt):
+            is_known = op.size_of(*kinds) is not None
+        else:
+            is_known = all(_is_known_size(kind) for kind in kinds)
+        return self._holding(cast(TensorType, op.infer(*kinds)[0])) if is_known else None
 
     def _stored_seed(self, op: DrawnSeed) -> Replacement:
         return self.add_stored(SeedWeight(op), VariableType.VARIABLE, None)
@@ -167,6 +182,11 @@ class LoweredGraph(RewritingGraph):
             return None  # likewise, for a loop that may make no step
         carried = [self.result(x) for x in (condition.reshape(()), *state)]
         return self.add_as_is(Loop((regions[-1],), tuple(kinds)), [*carried, *invariants])
+
+
+def _is_known_size(kind: ValueType) -> bool:
+    is_size = isinstance(kind, TensorType) and (kind.dtype, kind.shape) == (INT64, ())
+    return is_size and cast(TensorType, kind).known is not None
 
 
 def lower(task: Task, kinds: Mapping[SDVariable, ValueType], backend: Backend) -> Region:

@@ -56,7 +56,7 @@ def call(
         return _computed(op.for_one_use(type_of(x, -1) for x in arrays), arrays, out)
     if out is not None:
         op.refuse("out= is for arrays. In a graph, the compiler decides where results go.")
-    if all(isinstance(operand, SDVariable) for operand in operands):
+    if {*map(type, operands)} <= {SDVariable}:
         node = _added(graph, op, operands, name)
     else:
         with graph.undoing_on_error():
@@ -121,7 +121,7 @@ def _as_size(item: Any) -> Any:
 
 
 def _holds_variables(operand: Any) -> bool:
-    return isinstance(operand, list | tuple) and any(isinstance(x, SDVariable) for x in operand)
+    return isinstance(operand, (list, tuple)) and SDVariable in map(type, operand)
 
 
 def _harmonised(op: DynamicCustomOp, operands: list[Any], name: str | None) -> list[Any]:

@@ -102,6 +102,18 @@ class SizeAt(CompositeOp):
     def calculate_output_data_types(self, x: DataType) -> list[DataType]:
         return [INT64]
 
+    def infer(self, *inputs: ValueType) -> Sequence[ValueType]:
+        if (size := self.size_of(*inputs)) is None:
+            return super().infer(*inputs)
+        return [TensorType.holding(INT64, np.array(size, object))]
+
+    def size_of(self, x: ValueType) -> Size | None:
+        """The size, if it is known and cannot overflow. That is far quicker than decomposing."""
+        if not isinstance(x, TensorType) or x.shape is None:
+            return None
+        size = x.shape[self.require_axis(self.dimension, x.shape)]
+        return size if max(map(abs, sizes.bounds(size))) < 2**62 else None
+
     def decompose(self, x: SDVariable) -> SDVariable:
         if x.shape is not None:
             self.require_axis(self.dimension, x.shape)
