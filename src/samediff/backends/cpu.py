@@ -25,6 +25,7 @@ from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
 from samediff.compiler.cpu.target import current_target
 from samediff.compiler.llvm.linking import link
+from samediff.compiler.llvm.objects import HeadStart
 from samediff.compiler.program import Program, build_program
 from samediff.core.dtypes import Array
 from samediff.core.locks import GraphLock
@@ -192,7 +193,9 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
         return self._target
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> Program:
-        return build_program(region, symbols, self._changing, self._backend, self.task.recompute)
+        settings = self._changing, self._backend, self.task.recompute
+        with HeadStart(self._threads) as head_start:
+            return build_program(region, symbols, *settings, head_start.offer)
 
     def _loaded(self, program: Program) -> Loaded:
         drivers = [x.driver for x in (program, program.preparation) if x is not None]

@@ -5,13 +5,15 @@ lower -> hoist -> fuse -> kernel specs and layouts -> schedule -> emit -> plan m
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from samediff.compiler.cpu.driver import Driver
+from samediff.compiler.cpu.kernel import Launch
 from samediff.compiler.cpu.preparation import Preparation, build_preparation
-from samediff.compiler.ir.steps import Boxed, OpStep
+from samediff.compiler.ir.steps import Boxed, OpStep, Step
+from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.schedule.scheduled import Signature, scheduled
 from samediff.core.sizes import Symbol
@@ -44,9 +46,15 @@ def build_program(
     changing: Sequence[Weight],
     backend: CpuBackend,
     recompute: bool = False,
+    on_written: Callable[[Function], None] = lambda function: None,
 ) -> Program:
-    plan, target = scheduled(region, symbols, changing, backend, recompute), backend.target
-    preparation = None
+    """`on_written` is given each kernel's function as soon as that exists."""
+
+    def on_emitted(step: Step) -> None:
+        on_written(cast(Launch, step).kernel.function)
+
+    plan = scheduled(region, symbols, changing, backend, recompute, on_emitted)
+    target, preparation = backend.target, None
     if plan.prepared:
         stored = {x.weight for x in region.graph.variables if x.weight is not None}
         preparation = build_preparation(

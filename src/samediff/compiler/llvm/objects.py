@@ -6,6 +6,8 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -18,17 +20,20 @@ from samediff.compiler.llvm import disk_cache
 from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import Target
 from samediff.core import progress
+from samediff.core.locks import LLVM_LOCK
 
 # Each takes some megabytes, and parsing stays on one at a time.
 _MOST_THREADS = 6
 # LLVM's passes recurse, and expect as much stack as a main thread has.
 _STACK_BYTES = 2**23
+# After each call of llvmlite a thread waits so long for the GIL. The default is 5 ms.
+_SWITCH_SECONDS = 1e-4
 
 _idle_machines: dict[tuple[Target, int], list[Any]] = {}
 
 
 def object_codes(functions: Sequence[Function], threads: int) -> list[bytes]:
-    codes = {function: disk_cache.read(_key(function)) for function in functions}
+    codes = {function: disk_cache.read(cache_key(function)) for function in functions}
     for reduces in (True, False):
         if due := [f for f in codes if codes[f] is None and f.reduces_strength == reduces]:
             with _reducing_strength(reduces):
@@ -51,7 +56,7 @@ def _reducing_strength(is_wanted: bool) -> Iterator[None]:
 def _compile_all(due: list[Function], codes: dict[Function, bytes | None], threads: int) -> None:
     pending = sorted(due, key=lambda function: len(function.text))
     for function in pending:
-        _llvm_target(function.target.triple)  # LLVM sets these up only on one thread
+        llvm_target(function.target.triple)  # LLVM sets these up only on one thread
     at_end = sum(code is not None for code in codes.values()) + len(due)
 
     def work() -> None:
@@ -95,7 +100,7 @@ def assembly_of(function: Function) -> str:
         return str(machine.emit_assembly(_module(function, machine)))
 
 
-def _key(function: Function) -> str:
+def cache_key(function: Function) -> str:
     options = (llvmlite.__version__, function.target, function.optimise, function.reduces_strength)
     return hashlib.sha256(f"{options}{function.text}".encode()).hexdigest()
 
@@ -112,7 +117,7 @@ def _compiled(function: Function) -> bytes:
     start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
     code = ctypes.string_at(start, size)
     ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
-    disk_cache.write(_key(function), code)
+    disk_cache.write(cache_key(function), code)
     return code
 
 
@@ -142,7 +147,7 @@ def _machine(function: Function) -> Iterator[Any]:
     try:
         machine = idle.pop()
     except IndexError:
-        machine = _llvm_target(target.triple).create_target_machine(
+        machine = llvm_target(target.triple).create_target_machine(
             target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True
         )
     yield machine
@@ -150,10 +155,55 @@ def _machine(function: Function) -> Iterator[Any]:
 
 
 @functools.cache
-def _llvm_target(triple: str) -> Any:
+def llvm_target(triple: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     if triple != llvm.get_process_triple():  # the others take memory even if never used
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple)
+
+
+class HeadStart(contextlib.ExitStack):
+    """Spare threads put the functions that are ready into the cache, while Python writes more."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__()
+        self._spare = min(threads, _MOST_THREADS) - 1
+        self._offered: set[Function] = set()
+        self._pending: queue.SimpleQueue[Function | None] = queue.SimpleQueue()
+        self._helpers: list[threading.Thread] = []
+        self._is_over = self._reduces_strength = False
+
+    def offer(self, function: Function) -> None:
+        if not self._spare or function in self._offered:
+            return
+        if not self._offered:
+            self._start(function)
+        self._offered.add(function)
+        if function.reduces_strength == self._reduces_strength:
+            self._pending.put(function)
+
+    def _start(self, first: Function) -> None:
+        self.enter_context(LLVM_LOCK.held())
+        self._reduces_strength = first.reduces_strength
+        self.enter_context(_reducing_strength(first.reduces_strength))
+        llvm_target(first.target.triple)
+        self.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        self.callback(self._stop)
+        with contextlib.suppress(RuntimeError):
+            for _ in range(self._spare):
+                self._helpers.append(_started(self._work))
+
+    def _work(self) -> None:
+        while (function := self._pending.get()) is not None and not self._is_over:
+            if disk_cache.read(cache_key(function)) is None:
+                _compiled(function)
+
+    def _stop(self) -> None:
+        self._is_over = True
+        for _ in range(self._spare):
+            self._pending.put(None)
+        for helper in self._helpers:
+            helper.join()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -56,6 +56,7 @@ def scheduled(
     changing: Sequence[Weight],
     backend: Backend,
     recompute: bool = False,
+    on_emitted: Callable[[Step], None] = lambda step: None,
 ) -> Scheduled:
     """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits."""
     from samediff.compiler.schedule.order import Scheduler  # a cached program needs no pass
@@ -67,7 +68,9 @@ def scheduled(
 
     def emit(step: Compute) -> Sequence[Step]:
         progress.report("writing kernels", next(numbers), total)
-        return emitter(step)
+        for emitted in (replacements := emitter(step)):
+            on_emitted(emitted)
+        return replacements
 
     steps, preparation = with_computes(steps, emit), with_computes(scheduler.preparation, emit)
     outputs = [scheduler.places[y] for y in region.results]
