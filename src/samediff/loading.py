@@ -99,9 +99,10 @@ def _importer(format: Format, signature: str | None, supply: Supply | None) -> A
     if signature is not None:
         raise ArgumentError("only a SavedModel has signatures. Use outputs= instead of signature=.")
     if format is Format.ONNX:
+        from samediff.compiler.type_cache import TypesEntry
         from samediff.formats.onnx.importing import import_onnx
 
-        return functools.partial(import_onnx, supply=supply)
+        return functools.partial(import_onnx, supply=supply, type_cache=TypesEntry)
     return SameDiff._load_nd4j if format is Format.ND4J else SameDiff._load_archive
 
 

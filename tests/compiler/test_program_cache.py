@@ -189,6 +189,26 @@ def test_a_warm_start_imports_no_pass_and_no_scipy(tmp_path):
     assert b"scipy" not in cold
 
 
+def deep_model(axis):
+    """Enough nodes for its types to be cached. They depend on a small constant, and on data."""
+    chain = " ".join(f"t{i + 1} = Neg (t{i})" for i in range(64))
+    ends = "y = ReduceSum <keepdims = 0> (t64, a) z = NonZero (y) half = Slice (x, a, a2, a, a2)"
+    text = f"(float[n, m] x) => (y, z, half) {{ t0 = Neg (x) {chain} {ends} }}"
+    return parsed(text, 20, a=np.array([axis]), a2=np.array([2]))
+
+
+def test_a_model_that_was_loaded_before_needs_no_inference(built, monkeypatch):
+    for _ in range(2):
+        for axis in (0, 1):
+            graph = samediff.load(deep_model(axis))
+            n, m = graph["x"].shape
+            assert graph["y"].shape == ((m, n)[axis],)
+            assert graph["half"].shape[1 - axis] == (m, n)[axis]
+            assert graph["z"].shape[1] not in (n, m)
+        monkeypatch.setattr(samediff.SameDiff, "infer_node", None)
+    np.testing.assert_allclose(graph.output({"x": X})["y"], -X.sum(1), atol=1e-5)
+
+
 def test_a_cached_training_step_changes_its_own_graph(built):
     for start in (W, V):
         graph = samediff.SameDiff()

@@ -1,28 +1,23 @@
-"""Whole programs in the disk cache, so that a graph that was compiled before needs no pass.
-
-They are pickles. The cache is trusted that far in any case, since it holds machine code.
-"""
+"""Whole programs in the disk cache, so that a graph that was compiled before needs no pass."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import hashlib
-import io
 import pickle
 import sys
-import zlib
 from collections.abc import Hashable, Sequence
 from types import FunctionType
 from typing import Any, Generic, TypeVar, cast
 
+from samediff.compiler import pickling
 from samediff.compiler.ir.buffers import RUN_NUMBER, THREADS
 from samediff.compiler.ir.printing import is_dumping
 from samediff.compiler.llvm import disk_cache
 from samediff.compiler.source import is_source_as_imported, source_digest
 from samediff.core.types import ValueType
 from samediff.graph.editing import weight_type
-from samediff.graph.seeds import FIRST_DRAWN, is_drawn
 from samediff.graph.subgraph import Subgraph, SubgraphStep
 from samediff.graph.task import Task
 from samediff.graph.variable import Weight
@@ -53,49 +48,22 @@ class ProgramEntry(Generic[Program]):
             getattr(sys.modules.get("onnx"), "__version__", None),
         )
         with contextlib.suppress(pickle.PicklingError, RecursionError, OSError):
-            if (compiler := source_digest()) is not None:
-                outline = self._pickled(_Outliner, identity)
+            if (compiler := source_digest()) is not None and is_source_as_imported():
+                outline = _Outliner.bytes_of(identity, self._outside)
                 self._key = hashlib.sha256(compiler + outline).hexdigest()
 
     def read(self) -> Program | None:
         if self._key is None or is_dumping() or (content := disk_cache.read(self._key)) is None:
             return None
-        unpickler = _Unpickler(zlib.decompress(content), self._outside)
-        return cast(Program, unpickler.load())
+        return cast(Program, pickling.loaded(content, self._outside))
 
     def write(self, program: Program) -> None:
         if self._key is not None and is_source_as_imported():
             with contextlib.suppress(pickle.PicklingError, RecursionError):
-                disk_cache.write(self._key, zlib.compress(self._pickled(_Pickler, program), 1))
-
-    def _pickled(self, kind: type[_Pickler], value: object) -> bytes:
-        kind(file := io.BytesIO(), self._outside).dump(value)
-        return file.getvalue()
+                disk_cache.write(self._key, pickling.dumped(program, self._outside))
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, outside: list[object]) -> None:
-        super().__init__(file)
-        self._outside = outside
-        self._numbers = {id(x): number for number, x in enumerate(outside)}
-
-    def persistent_id(self, x: object) -> int | None:
-        if type(x) is int and x >= FIRST_DRAWN and is_drawn(x):
-            return self._number_of_seed(x)
-        return self._numbers.get(id(x))
-
-    def _number_of_seed(self, seed: int) -> int:
-        if seed not in self._outside:
-            raise pickle.PicklingError("it may be derived from a seed that the key leaves out")
-        return self._outside.index(seed)
-
-    def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, SubgraphStep):  # without its source, which only an exporter reads
-            return SubgraphStep, (x.op, x.inputs, x.output_count, x.name)
-        return NotImplemented
-
-
-class _Outliner(_Pickler):
+class _Outliner(pickling.Pickler):
     """Its output is only hashed. It leaves out what objects have cached, which varies."""
 
     def _number_of_seed(self, seed: int) -> int:
@@ -111,12 +79,3 @@ class _Outliner(_Pickler):
         elif dataclasses.is_dataclass(x) and not isinstance(x, SubgraphStep):
             return type(x), tuple(getattr(x, field.name) for field in dataclasses.fields(x))
         return super().reducer_override(x)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes, outside: Sequence[object]) -> None:
-        super().__init__(io.BytesIO(content))
-        self._outside = outside
-
-    def persistent_load(self, number: int) -> object:
-        return self._outside[number]

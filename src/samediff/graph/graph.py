@@ -170,10 +170,14 @@ class Graph(Contents):
         output_names: Sequence[str | None] = (),
         source: object = None,
         default_name: str | None = None,
+        kinds: Sequence[ValueType] | None = None,
     ) -> Node:
-        """Apply an op. Its outputs are `name`, `name:1`, ..., but for the `output_names` given."""
+        """Apply an op. Its outputs are `name`, `name:1`, ..., but for the `output_names` given.
+
+        `kinds` are what inference would give, if the caller has them already.
+        """
         inputs = tuple(map(self.__getitem__, inputs))
-        kinds = self.infer_node(op, inputs, name)
+        kinds = self.infer_node(op, inputs, name) if kinds is None else kinds
         if name is None:
             base = self._scope + (default_name or op.op_name)
             name = self._variables.unused(base, self._nodes, len(kinds))

@@ -63,6 +63,7 @@ class KernelBuilder:
         self.target, self._result = target, result
         self.parameters = [Value(self, f"%p{i}", dtype) for i, dtype in enumerate(parameters)]
         self._numbers = itertools.count()
+        self._indices: dict[float, Value] = {}
         self._reserved: list[str] = []
         self._blocks = [_Block()]
         self._declarations: dict[str, str] = {}
@@ -86,7 +87,11 @@ class KernelBuilder:
         return Value(self, number_text(number, dtype), dtype, number=number)
 
     def index(self, number: Number) -> Value:
-        return number if isinstance(number, Value) else self.constant(number, INT64)
+        if isinstance(number, Value):
+            return number
+        if (value := self._indices.get(number)) is None:
+            value = self._indices[number] = self.constant(number, INT64)
+        return value
 
     def lane_numbers(self, lanes: int) -> Value:
         return self.indices(range(lanes))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from typing import cast
 
 from samediff.compiler.backend import Backend
@@ -63,6 +63,8 @@ class Scheduler:
         self._spare: dict[SDVariable, Buffer] = {}
         self._levels = Levels()
         self._is_nested = False
+        # It hears of the steps for a node at once, long before their order is settled.
+        self.on_steps: Callable[[Sequence[Step]], None] = lambda steps: None
 
     def program(self, region: Region, recompute: bool = False) -> tuple[list[Place], list[Step]]:
         """The places of the feeds, and the steps of a run. `recompute` trades time for memory."""
@@ -121,7 +123,8 @@ class Scheduler:
                     steps[Level.ALWAYS] += self._chain(chain, groups)
             elif not is_literal and not isinstance(node.op, Commit):
                 known = len(self._bound)
-                steps[self._levels.of(node)] += self._steps_for(node, groups[node], node in on_host)
+                self.on_steps(new := self._steps_for(node, groups[node], node in on_host))
+                steps[self._levels.of(node)] += new
                 if len(self._bound) > known:
                     check(Level.ALWAYS, self._bound)
         if commits:

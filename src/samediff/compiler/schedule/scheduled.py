@@ -56,22 +56,34 @@ def scheduled(
     changing: Sequence[Weight],
     backend: Backend,
     recompute: bool = False,
-    on_emitted: Callable[[Step], None] = lambda step: None,
+    on_emitted: Callable[[Step], None] | None = None,
 ) -> Scheduled:
-    """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits."""
+    """`symbols` are the sizes of the inputs, and `changing` the weights that the region commits.
+
+    `on_emitted` is given the back end's own steps as early as can be.
+    """
     from samediff.compiler.schedule.order import Scheduler  # a cached program needs no pass
 
     scheduler = Scheduler(backend, [*symbols, RUN_NUMBER], changing)
-    inputs, steps = scheduler.program(region, recompute)
     emitter, numbers = backend.emitter(), itertools.count()
-    total = sum(isinstance(step, Compute) for step in all_steps([*steps, *scheduler.preparation]))
+    early: dict[Step, Sequence[Step]] = {}
+
+    def emit_early(steps: Sequence[Step]) -> None:
+        for step in steps:
+            if on_emitted and isinstance(step, Compute):
+                early[step] = emitter(step)
+                for emitted in early[step]:
+                    on_emitted(emitted)
 
     def emit(step: Compute) -> Sequence[Step]:
         progress.report("writing kernels", next(numbers), total)
-        for emitted in (replacements := emitter(step)):
-            on_emitted(emitted)
-        return replacements
+        if step not in early:
+            emit_early([step])
+        return early.pop(step) if step in early else emitter(step)
 
+    scheduler.on_steps = emit_early
+    inputs, steps = scheduler.program(region, recompute)
+    total = sum(isinstance(step, Compute) for step in all_steps([*steps, *scheduler.preparation]))
     steps, preparation = with_computes(steps, emit), with_computes(scheduler.preparation, emit)
     outputs = [scheduler.places[y] for y in region.results]
     allocated = [

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import onnx
 from onnx import ModelProto
 
-from samediff.core.dtypes import Array
+from samediff.core.dtypes import STRING, Array
 from samediff.core.errors import (
     DataTypeError,
     FileError,
@@ -20,6 +21,7 @@ from samediff.core.errors import (
     UnknownNameError,
     UnsupportedError,
 )
+from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.types import TensorType, ValueType
 from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
 from samediff.formats.dynamic_dimensions.change import Types
@@ -35,6 +37,8 @@ from samediff.formats.onnx.protos import (
 )
 from samediff.formats.onnx.reading import Supply, dense_array, read_model
 from samediff.formats.onnx.source import Key, NodeSource, all_tensors, own_tensors
+from samediff.graph.contract.op_values import is_built_in
+from samediff.graph.contract.registry import overriding_classes
 from samediff.graph.graph import Graph, ShapeLike
 from samediff.graph.inference import located
 from samediff.graph.variable import SDVariable, VariableType, Weight
@@ -42,6 +46,18 @@ from samediff.ops.primitives.sources import Absent
 
 Values: TypeAlias = dict[Key, SDVariable]
 StoredKeys: TypeAlias = Sequence[tuple[Key, str]]
+NodeTypes: TypeAlias = Sequence[Sequence[ValueType]]
+
+_LEAST_CACHED_NODES = 64
+
+
+class TypesEntry(Protocol):
+    def read(self) -> NodeTypes | None: ...
+    def write(self, kinds: NodeTypes) -> None: ...
+
+
+# Gives the place where a model's types are kept, from its description and its inputs' types.
+TypeCache: TypeAlias = Callable[[bytes, Sequence[ValueType]], TypesEntry]
 
 
 def import_onnx(
@@ -51,6 +67,7 @@ def import_onnx(
     shapes: Mapping[str, ShapeLike] | None = None,
     trust_shapes: bool = False,
     supply: Supply | None = None,
+    type_cache: TypeCache | None = None,
 ) -> None:
     """Fill an empty `graph`. `samediff.load` explains the other arguments."""
     source, arrays = read_model(model, supply)
@@ -74,13 +91,34 @@ def import_onnx(
     stored = _stored_values(proto, keys, arrays, read)
     results = [y.name for y in proto.output] if outputs is None else outputs
     plan = _Plan(names, stored, nodes, results)
-    values = build_with_shapes(graph, plan.build, inputs, wanted, trust_shapes)
+    is_ours = all(map(is_built_in, overriding_classes()))  # a user's op may change in any way
+    if type_cache and is_ours and not shapes and len(nodes) >= _LEAST_CACHED_NODES:
+        entry = type_cache(_description(source.model, arrays, outputs), list(inputs.values()))
+        values = plan.build(graph, inputs, lambda _, op, __: op, known := entry.read())
+        if known is None:
+            sourced = (node for node in graph.nodes if node.source is not None)
+            entry.write([[y.type for y in node.outputs] for node in sourced])
+    else:
+        values = build_with_shapes(graph, plan.build, inputs, wanted, trust_shapes)
 
     source.stored = [values.get(key) for key, _ in keys]
     source.variables = {key: x for key, x in values.items() if isinstance(key, str) and key}
     graph.metadata.update((entry.key, entry.value) for entry in source.model.metadata_props)
     graph.unclaimed_weights = {x.weight for x in graph.variables if x.weight}
     graph.source = source
+
+
+def _description(
+    model: ModelProto, arrays: Sequence[Array], outputs: Sequence[str] | None
+) -> bytes:
+    """All that inference can see: the skeleton, and the elements of the small arrays."""
+    elements = [
+        x.tolist() if x.dtype == STRING else x.tobytes()
+        for x in arrays
+        if x.size <= MOST_KNOWN_ELEMENTS
+    ]
+    kinds = [(x.dtype.type, x.shape) for x in arrays]
+    return ascii((onnx.__version__, outputs, kinds, elements)).encode() + model.SerializeToString()
 
 
 @dataclass(frozen=True)
@@ -92,7 +130,9 @@ class _Plan:
     nodes: Sequence[NodeSource]
     outputs: Sequence[str]
 
-    def build(self, graph: Graph, inputs: Types, adapt: Adapt) -> Values:
+    def build(
+        self, graph: Graph, inputs: Types, adapt: Adapt, known: NodeTypes | None = None
+    ) -> Values:
         graph.reserve_names(self.names)
         values: Values = {name: graph.add_input(kind, name) for name, kind in inputs.items()}
         for key, (name, array) in self.stored.items():
@@ -101,8 +141,8 @@ class _Plan:
             values[key] = graph.add_stored(Weight(array), VariableType.CONSTANT, name)
         if any("" in node.reads for node in self.nodes):
             values[""] = graph.add_node(Absent(), []).outputs[0]
-        for node in self.nodes:
-            _add_node(graph, node, adapt, values)
+        for node, kinds in zip(self.nodes, known or itertools.repeat(None)):
+            _add_node(graph, node, adapt, values, kinds)
         graph.outputs = [_defined(values, name, "the model's outputs") for name in self.outputs]
         return values
 
@@ -186,14 +226,22 @@ def _stored_values(
     return {key: entry for key, entry in stored.items() if key in needed}
 
 
-def _add_node(graph: Graph, source: NodeSource, adapt: Adapt, values: Values) -> None:
+def _add_node(
+    graph: Graph,
+    source: NodeSource,
+    adapt: Adapt,
+    values: Values,
+    kinds: Sequence[ValueType] | None,
+) -> None:
     proto = source.proto
     where, given = describe(proto), listed(proto.output[:])
     inputs = [_defined(values, key, where) for key in source.reads]
     names = [name or graph.unused_name(f"{given[-1]}.unused_{i}") for i, name in enumerate(given)]
     try:
         op = adapt(names[0], source.op, inputs)
-        node = graph.add_node(op, inputs, proto.name or names[0], output_names=names, source=source)
+        node = graph.add_node(
+            op, inputs, proto.name or names[0], output_names=names, source=source, kinds=kinds
+        )
     except SameDiffError as error:
         found = ", ".join(f"{x.name!r} {x.type}" for x in inputs[: len(proto.input)])
         error.where = where + (f" of {found}" if found else "")

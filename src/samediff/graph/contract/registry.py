@@ -77,6 +77,10 @@ def override_for(format: Format, op_type: str) -> type[DynamicCustomOp] | None:
     return _overrides.get((format, op_type))
 
 
+def overriding_classes() -> set[type[DynamicCustomOp]]:
+    return set(_overrides.values())
+
+
 def op_class(name: str) -> type[DynamicCustomOp]:
     lower = str(name).lower()
     found = _classes.get(name) or _classes.get(_OTHER_NAMES.get(lower, lower))
