@@ -56,7 +56,7 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
     def explain(self, values: Sequence[Any], run_number: int) -> Plan:
         raise NotImplementedError
 
-    def _machine(self) -> Hashable:
+    def _machine(self) -> object:
         """All that programs depend on of the back end, besides its source."""
         return self._backend
 

@@ -189,7 +189,7 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
 
         return CpuBackend(self._target)
 
-    def _machine(self) -> Hashable:
+    def _machine(self) -> object:
         return self._target
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> Program:

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import pickle
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, Generic, TypeVar, cast
 
@@ -32,7 +32,7 @@ Program = TypeVar("Program")
 class ProgramEntry(Generic[Program]):
     """The place in the cache of one task, for inputs of these types."""
 
-    def __init__(self, task: Task, kinds: Sequence[ValueType], machine: Hashable) -> None:
+    def __init__(self, task: Task, kinds: Sequence[ValueType], machine: object) -> None:
         weights = {x: cast(Weight, x.weight) for x in task.stored}
         # What a program refers to but does not own.
         self._outside: list[object] = [THREADS, RUN_NUMBER, *weights.values()]

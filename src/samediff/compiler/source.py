@@ -28,9 +28,9 @@ Listing = list[tuple[str, os.stat_result]]
 def source_digest() -> bytes | None:
     """Of the package's source, and of the versions that fold constants and read pickles.
 
-    None if an upgrade or an edit has come since the import: that is not the code that runs.
+    None if there is no source, or an upgrade or an edit has come since the import.
     """
-    if _has_changed(files := _listing()):
+    if not (files := _listing()) or _has_changed(files):
         return None
     versions = f"{sys.version} {np.__version__} {ml_dtypes.__version__}"
     marks = [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in files]

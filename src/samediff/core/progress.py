@@ -39,7 +39,7 @@ def showing_progress() -> Iterator[None]:
     if not (is_wanted and terminal is sys.__stderr__ and _is_terminal(terminal)):
         yield
         return
-    token = _line.set(line := _Line(terminal))
+    token = _line.set(line := _Line(sys.stderr))
     try:
         yield
     finally:

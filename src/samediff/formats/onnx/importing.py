@@ -118,7 +118,8 @@ def _description(
         if x.size <= MOST_KNOWN_ELEMENTS
     ]
     kinds = [(x.dtype.type, x.shape) for x in arrays]
-    return ascii((onnx.__version__, outputs, kinds, elements)).encode() + model.SerializeToString()
+    skeleton: bytes = model.SerializeToString()
+    return ascii((onnx.__version__, outputs, kinds, elements)).encode() + skeleton
 
 
 @dataclass(frozen=True)

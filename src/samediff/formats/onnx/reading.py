@@ -37,7 +37,8 @@ def read_model(
     source: str | os.PathLike[str] | ModelProto, supply: Supply | None = None
 ) -> tuple[ModelSource, list[Array]]:
     """The skeleton, and the array of each stored value by number."""
-    model, path, raw_data, version, names_files = ModelProto(), None, {}, None, False
+    model, path, version, names_files = ModelProto(), None, None, False
+    raw_data: dict[int, Raw] = {}
     if isinstance(source, ModelProto):
         model.CopyFrom(source)
     else:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from google.protobuf.message import Message
 from onnx import FunctionProto, ModelProto, NodeProto
 
 from samediff.core.errors import FileError
@@ -24,9 +23,9 @@ def require_text(message: Any) -> None:
     pending = [message]
     while pending:
         for field, value in pending.pop().ListFields():
-            if (holds := _holds(field)) is Message:
-                pending += [value] if isinstance(value, Message) else value
-            elif holds is str and type(value) is not str:
+            if (holds := _holds(field)) == "messages":
+                pending += [value] if hasattr(value, "ListFields") else value
+            elif holds == "text" and type(value) is not str:
                 for item in [value] if isinstance(value, bytes) else value:
                     if isinstance(item, bytes):
                         raise FileError(
@@ -35,8 +34,8 @@ def require_text(message: Any) -> None:
 
 
 @functools.cache
-def _holds(field: Any) -> type | None:
-    kinds = {field.TYPE_STRING: str, field.TYPE_MESSAGE: Message}
+def _holds(field: Any) -> str | None:
+    kinds = {field.TYPE_STRING: "text", field.TYPE_MESSAGE: "messages"}
     return None if field.name in _PROSE else kinds.get(field.type)
 
 

@@ -30,7 +30,7 @@ def op_dataclass(cls: Any = None, /, *, kw_only: bool = False) -> Any:
     for name, method in (("__eq__", are_equal), ("__hash__", hash_of), ("__repr__", text_of)):
         if name not in vars(cls):
             setattr(cls, name, method)
-    if not dataclasses.is_dataclass(cls):  # the root of the ops
+    if not hasattr(cls, "__dataclass_fields__"):  # the root of the ops
         return dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
     _add_fields(cls, kw_only)
     cls.__init__ = _LateInit(cls)
@@ -49,7 +49,8 @@ def _add_fields(cls: Any, kw_only: bool) -> None:
     for base in (*reversed(cls.__mro__[1:]), bare):
         fields |= getattr(base, "__dataclass_fields__", {})
     cls.__dataclass_fields__ = fields
-    cls.__match_args__ = tuple(f.name for f in dataclasses.fields(cls) if not f.kw_only)
+    positional = tuple(field.name for field in dataclasses.fields(cls) if not field.kw_only)
+    setattr(cls, "__match_args__", positional)  # noqa: B010
     for name in (name for name, x in given.items() if isinstance(x, dataclasses.Field)):
         if name in vars(bare):
             setattr(cls, name, vars(bare)[name])  # its default
@@ -95,9 +96,9 @@ def is_built_in(op_class: type) -> bool:
 def are_equal(a: object, b: object) -> bool:
     """As dataclasses compare, except that 0.0 is not -0.0: a division could tell them apart."""
     kind: type = type(a)
+    compared = _compared(kind)
     if type(b) is not kind or a is b:
         return a is b
-    compared = _compared(kind)
     mine, theirs = compared(a), compared(b)
     return mine == theirs and _signs(mine) == _signs(theirs)
 
