@@ -29,6 +29,7 @@ nav:
   - Tune it:
       - fine-tuning.md
       - training.md
+      - quantizing.md
   - Differentiate it:
       - derivatives.md
       - pytorch-and-jax.md

@@ -18,6 +18,7 @@ from samediff.cli.commands.exec import execute
 from samediff.cli.commands.finetune import finetune
 from samediff.cli.commands.generate import generate
 from samediff.cli.commands.inspect import inspect
+from samediff.cli.commands.quantize import quantize
 from samediff.cli.commands.run import run
 from samediff.cli.commands.saliency import saliency
 from samediff.cli.commands.view import view
@@ -72,6 +73,11 @@ _COMMANDS: dict[Callable[..., int | None], list[str]] = {
         "finetune model.onnx data.npz -o tuned.onnx --epochs 10 --resume",
         "finetune smollm/ chats.jsonl -o tuned/",
     ],
+    quantize: [
+        "quantize resnet18.onnx photos/ -o small.onnx",
+        "quantize model.onnx inputs.npz -o small.onnx",
+        "quantize smollm/ text.txt -o small/ --bits 4",
+    ],
     evaluate: ["evaluate tuned.onnx test-photos/", "evaluate model.onnx data.npz --json"],
 }
 for _command, _examples in _COMMANDS.items():
@@ -96,7 +102,7 @@ def _samediff(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Run, inspect, compare, convert and fine-tune ONNX, TensorFlow and ND4J models."""
+    """Run, inspect, compare, convert, fine-tune and quantise ONNX, TensorFlow and ND4J models."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -47,6 +47,8 @@ from samediff.transforms.retyping import convert_data_types, float_sources
 from samediff.transforms.weights import find_weights
 
 if TYPE_CHECKING:
+    from samediff.quantizing.quantizer import Progress
+    from samediff.quantizing.report import Report
     from samediff.training.config import TrainingConfig
     from samediff.training.data import Data
     from samediff.training.evaluation.base import Evaluator
@@ -479,6 +481,23 @@ class SameDiff(Nd4jNames, Builder):
         with self._runner.lock.held(), super()._editing(), self._differentiator.deriving_anew():
             yield
         self._functions.pop(GRAD, None)
+
+    def quantize(self, data: Data, bits: int = 8) -> Self:
+        """A new graph with 8- or 4-bit weights, which is saved as ordinary ONNX.
+
+        `data` holds typical inputs, as `fit` takes them, and needs no labels. Each layer is fitted
+        to this graph's results. If held-out outputs then no longer follow these, that is an error.
+        """
+        return self._quantized(data, bits)[0]
+
+    def _quantized(
+        self, data: Data, bits: int, progress: Progress | None = None
+    ) -> tuple[Self, Report]:
+        from samediff.quantizing.quantizer import quantize
+
+        small = type(self)(**dataclasses.asdict(options := self._runner.options))
+        with self._runner.lock.held():
+            return small, quantize(self._files.for_export(), small, data, bits, options, progress)
 
     # Sub-functions
 

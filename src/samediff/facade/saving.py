@@ -42,7 +42,7 @@ class Files(Part):
             if target.suffix.lower() == ".onnx":
                 from samediff.formats.onnx.export.storing import export_onnx
 
-                export_onnx(self._for_export(), target, opset, external_data, keep_signature)
+                export_onnx(self.for_export(), target, opset, external_data, keep_signature)
             elif target.suffix.lower() != ".samediff":
                 raise ArgumentError(
                     "the name must end in .onnx or, to keep the state of training, in .samediff."
@@ -92,7 +92,7 @@ class Files(Part):
         for name, arrays in flat.updater_state.items():
             state.set_updater_state(self._graph[name], config.updaters[0], arrays)
 
-    def _for_export(self) -> Graph:
+    def for_export(self) -> Graph:
         """The graph as other formats hold it: with adapters merged, and weights quantised."""
         if not (adapters_in(self._graph) or float_copies_in(self._graph)):
             return self._graph

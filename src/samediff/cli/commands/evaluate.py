@@ -98,12 +98,16 @@ def examples_for(
     if given and not examples.preprocessing:
         raise no_pictures_in(str(path))
     note(f"Data: {counted(len(examples), 'example')} in {counted(len(examples.classes), 'class')}")
+    note_skipped(examples, path)
+    return examples
+
+
+def note_skipped(examples: Examples, path: Path) -> None:
     if skipped := examples.skipped:
-        note(f"Skipped {counted(len(skipped), 'file')} that no class can use, such as")
+        note(f"Skipped {counted(len(skipped), 'file')} that cannot be used, such as")
         one_for_each_reason = {reason: file for file, reason in reversed([*skipped.items()])}
         for reason, file in [*one_for_each_reason.items()][:_MOST_REASONS_SHOWN]:
             note(f"  {file.relative_to(path)}: {reason}")
-    return examples
 
 
 def with_preprocessing(

@@ -40,12 +40,28 @@ def labelled_texts(
     """The examples for an encoder's `inputs`."""
     if (records := labelled_records(path)) is None:
         raise FileError("a classifier needs the columns 'text' and 'label'.", str(path))
-    names = [x.name for x in inputs]
-    if "input_ids" not in names or set(names) - {"input_ids", "attention_mask", "token_type_ids"}:
+    if not is_encoder(inputs):
         raise UnsupportedError(
             f"a 'label' column is for an encoder such as BERT, but the model takes "
-            f"{some_quoted(names)}. To teach a decoder, use 'prompt' and 'completion'."
+            f"{some_quoted(x.name for x in inputs)}. To teach a decoder, use 'prompt' and "
+            "'completion'."
         )
+    columns = encoder_inputs(records, path, folder, inputs, max_length)
+    return Examples(columns, *_numbered(records, path))
+
+
+def is_encoder(inputs: Sequence[SDVariable]) -> bool:
+    return {"input_ids"} == {x.name for x in inputs} - {"attention_mask", "token_type_ids"}
+
+
+def encoder_inputs(
+    records: Records,
+    path: Path,
+    folder: ModelFolder,
+    inputs: Sequence[SDVariable],
+    max_length: int | None = None,
+) -> dict[str, Rows]:
+    """What each of an encoder's `inputs` takes for the records' texts."""
     fixed = next((n for x in inputs for n in (x.shape or ())[1:] if isinstance(n, int)), 0)
     length = min(filter(None, (max_length or _USUAL_LENGTH, folder.context_length, fixed)))
     tokenizer, texts = Tokenizer(folder), []
@@ -62,9 +78,7 @@ def labelled_texts(
         x.name: Padded([fillers.get(x.name, np.asarray)(ids).astype(x.dtype) for ids in cut], fixed)
         for x in inputs
     }
-    labels, classes = _numbered(records, path)
-    rows = np.arange(len(records))
-    return Examples({k: Rows(x, rows, None) for k, x in columns.items()}, labels, classes)
+    return {name: Rows(x, np.arange(len(records)), None) for name, x in columns.items()}
 
 
 def add_missing_head(graph: Graph) -> bool:

@@ -13,7 +13,7 @@ from samediff.core.dtypes import Array
 from samediff.core.errors import FeedError, FileError, quoted
 from samediff.graph.variable import SDVariable
 from samediff.training.classifiers.array_files import read_arrays
-from samediff.training.classifiers.folders import pictures_in
+from samediff.training.classifiers.folders import pictures_in, pictures_under
 from samediff.training.classifiers.preprocessing import Given, Preprocessing, holds_pictures
 
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
@@ -88,11 +88,7 @@ def read_examples(path: Path, inputs: Sequence[SDVariable], given: Given) -> Exa
     """The examples for a model's `inputs`."""
     if not path.is_dir():
         return _from_arrays(path, inputs, given)
-    if len(inputs) != 1:
-        raise FeedError(
-            "a folder of images feeds one input, but the model has "
-            f"{quoted(x.name for x in inputs)}. Use an .npz file with an array for each."
-        )
+    _require_one(inputs)
     pictures, skipped = pictures_in(path)
     files = [file for found in pictures.values() for file in found]
     names = [name for name, found in pictures.items() for _ in found]
@@ -109,6 +105,44 @@ def read_examples(path: Path, inputs: Sequence[SDVariable], given: Given) -> Exa
     numbers = {name: number for number, name in enumerate(classes)}
     rows = Rows(np.array(files, object), np.arange(len(files)), Preprocessing.of(inputs[0], given))
     return Examples({inputs[0].name: rows}, np.array([numbers[n] for n in names]), classes, skipped)
+
+
+def read_unlabelled(path: Path, inputs: Sequence[SDVariable], given: Given) -> Examples:
+    """As `read_examples`, but all are of one class, and pictures may lie anywhere in a folder."""
+    skipped: dict[Path, str] = {}
+    if path.is_dir():
+        _require_one(inputs)
+        files, skipped = pictures_under(path)
+        steps = Preprocessing.of(inputs[0], given)
+        columns = {inputs[0].name: Rows(np.array(files, object), np.arange(len(files)), steps)}
+    else:
+        arrays = read_arrays(path)
+        others = [array for key, array in arrays.items() if key not in (*_LABEL_KEYS, "classes")]
+        fed = {x: arrays[x.name] for x in inputs if x.name in arrays}
+        if len(inputs) == len(others) == 1 and not fed:
+            fed = {inputs[0]: others[0]}
+        if len(fed) < len(inputs):
+            needed = quoted(x.name for x in inputs)
+            raise FileError(f"it holds {quoted(arrays)}, but the model needs {needed}.", str(path))
+        if len(lengths := {array.shape[:1] for array in fed.values()}) != 1 or () in lengths:
+            found = ", ".join(f"{x.name!r} is {list(array.shape)}" for x, array in fed.items())
+            raise FileError(f"each array needs a row for each example, but {found}.", str(path))
+        columns = {x.name: _rows_of(x, array, given) for x, array in fed.items()}
+    count = len(columns[inputs[0].name].chosen)
+    return Examples(columns, np.zeros(count, np.int64), [""], skipped)
+
+
+def _require_one(inputs: Sequence[SDVariable]) -> None:
+    if len(inputs) != 1:
+        raise FeedError(
+            "a folder of images feeds one input, but the model has "
+            f"{quoted(x.name for x in inputs)}. Use an .npz file with an array for each."
+        )
+
+
+def _rows_of(x: SDVariable, array: Array, given: Given) -> Rows:
+    steps = Preprocessing.of(x, given) if holds_pictures(array, x, given) else None
+    return Rows(steps.pictures_in(array) if steps else array, np.arange(len(array)), steps)
 
 
 def _from_arrays(path: Path, inputs: Sequence[SDVariable], given: Given) -> Examples:
@@ -132,9 +166,7 @@ def _from_arrays(path: Path, inputs: Sequence[SDVariable], given: Given) -> Exam
             raise FileError(
                 f"it has {len(numbers)} labels, but {x.name!r} is {list(array.shape)}.", str(path)
             )
-        steps = Preprocessing.of(x, given) if holds_pictures(array, x, given) else None
-        source = steps.pictures_in(array) if steps else array
-        columns[x.name] = Rows(source, np.arange(len(numbers)), steps)
+        columns[x.name] = _rows_of(x, array, given)
     return Examples(columns, numbers, classes)
 
 

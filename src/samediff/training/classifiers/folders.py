@@ -19,10 +19,8 @@ def pictures_in(folder: Path) -> tuple[dict[str, list[Path]], dict[Path, str]]:
         if not entry.is_dir():
             skipped[entry] = "it is in no class's folder"
             continue
-        files = _files_under(entry, {folder.resolve(), *folder.resolve().parents})
-        faults = {x: fault_of(x) if is_picture_file(x) else _NO_PICTURE for x in files}
-        lost = {file: fault for file, fault in faults.items() if fault}
-        if kept := [file for file in faults if file not in lost]:
+        kept, lost = _sorted_out(entry, {folder.resolve(), *folder.resolve().parents})
+        if kept:
             classes[entry.name] = kept
         _require_most_pictures(entry, len(kept), lost)
         skipped |= lost
@@ -32,6 +30,21 @@ def pictures_in(folder: Path) -> tuple[dict[str, list[Path]], dict[Path, str]]:
             str(folder),
         )
     return classes, skipped
+
+
+def pictures_under(folder: Path) -> tuple[list[Path], dict[Path, str]]:
+    """As `pictures_in`, at any depth and without classes."""
+    kept, lost = _sorted_out(folder, set(folder.resolve().parents))
+    if not kept:
+        raise FileError("it has no images that Pillow reads.", str(folder))
+    return kept, lost
+
+
+def _sorted_out(folder: Path, seen: set[Path]) -> tuple[list[Path], dict[Path, str]]:
+    files = _files_under(folder, seen)
+    faults = {x: fault_of(x) if is_picture_file(x) else _NO_PICTURE for x in files}
+    lost = {file: fault for file, fault in faults.items() if fault}
+    return [file for file in faults if file not in lost], lost
 
 
 def _entries(folder: Path) -> Iterator[Path]:
