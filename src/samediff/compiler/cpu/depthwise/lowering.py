@@ -163,7 +163,8 @@ def lower_to_few_channels(
 ) -> SDVariable | None:
     if x.dtype != FLOAT32:
         return None
-    strips = Strips(op.windows, x.dims[1], *op.checked_geometry(x, b, *geometry), members=1)
+    before, counts = op.checked_geometry(x, b, *geometry)
+    strips = Strips(op.windows, x.dims[1], before, counts, members=1)
     channels, columns, lanes = x.fixed_dim(-1), b.fixed_dim(-1), target.lanes(FLOAT32)
     if not (x.dims[0] == 1 and 0 < 2 * columns <= lanes <= channels and strips.has_room):
         return None

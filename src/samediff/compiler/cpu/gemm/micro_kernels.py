@@ -162,7 +162,7 @@ class MicroTile:
             return cls(target, kernel, 2)
         if rows in (1, 2):  # only a wide one has accumulators enough to fill the pipeline
             vectors = -(-columns // target.lanes(kernel.accumulator))
-            most = 4 if kernel.k_step > 1 else 8 // rows
+            most = 8 if rows == 1 and kernel.k_step == 1 else 4
             return cls(target, kernel, min(max(vectors, 1), most))
         choices = [cls(target, kernel, vectors) for vectors in (4, 2, 3, 1)]
         return min(
