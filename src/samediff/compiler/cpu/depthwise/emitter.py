@@ -78,7 +78,7 @@ def emit_depthwise(target: Target, c: DepthwiseSpec) -> Kernel:
             # The last vector overlaps the one before it, rather than being shorter.
             channel = start.min(channels - lanes) if channels % lanes else start
             writer.fetch(start, lanes)
-            for stream in streams:
+            for stream in streams if writer.fetches else ():
                 fetch_share(stream, length, start, lanes)
             sums = [k.variable(k.constant(0, dtype).splat(lanes)) for _ in range(length)]
             with writer.each_row() as row:

@@ -28,6 +28,8 @@ LONGEST_STRIP, _TAPS_AT_ONCE = 8, 7
 _ADDRESSES_AT_ONCE = 4
 # How many rows of the next strip's inputs are fetched ahead.
 _MOST_AHEAD = 2
+# Images count as small if they fit the second-level caches of so many cores.
+_MOST_CACHES = 2
 _PRODUCTS_PER_ITEM = 2**15
 
 
@@ -116,6 +118,9 @@ class StripWriter:
         self._pixels = sorted(self._readers)
         self._width = -(-len(self._pixels) // _ADDRESSES_AT_ONCE) * _ADDRESSES_AT_ONCE
         self._table, self._zeros = k.array(POINTER, self.rows * self._width), images.zeros(k)
+        # Small images are in a near cache already, where fetching ahead only gets in the way.
+        size = product(images.shape) * images.element.dtype.itemsize
+        self.fetches = not isinstance(size, int) or size > _MOST_CACHES * k.target.l2_bytes
         self._ahead: list[Pointer] = []
         # Of a transposed kernel's rows, only some fall on pixels. These are the strip's.
         self._used_rows, self._used_count = k.array(INT64, self.rows), k.variable(0)
@@ -193,7 +198,7 @@ class StripWriter:
     def fetch(self, channel: Value, lanes: int) -> None:
         """Ask for a vector's share of the next strip's inputs. In order, they come sooner."""
         pixels = self._strips.length * self._strips.windows.strides[-1]
-        for line in self._ahead:
+        for line in self._ahead if self.fetches else ():
             fetch_share(line, pixels, channel, lanes)
 
     def tap_groups(self) -> Iterator[range]:
