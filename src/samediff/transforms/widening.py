@@ -226,6 +226,10 @@ def _wide_between(inputs: Sequence[SDVariable], outputs: Sequence[SDVariable]) -
 
 def _joined(body: Subgraph, nodes: Sequence[Node]) -> Subgraph:
     """`body`, with the wide form of the node that stands for each of its steps."""
+    kinds = (x.type for node in nodes for x in (*node.inputs, *node.outputs))
+    ops = {id(node.op): node.op for node in nodes}.values()
+    if not _has_halves(kinds) and not any(has_ops_inside(op) and is_container(op) for op in ops):
+        return body
     forms = list(map(wide_form, nodes))
     if all(len(f.steps) == 1 and f.steps[0].op == s.op for f, s in zip(forms, body.steps)):
         return body
@@ -280,7 +284,7 @@ def _types(variables: Iterable[SDVariable]) -> list[ValueType]:
 
 
 def _has_halves(kinds: Iterable[ValueType]) -> bool:
-    return any(is_half(kind.dtype) for kind in kinds)
+    return any(map(is_half, {kind.dtype for kind in kinds}))
 
 
 def _wide(kind: ValueType) -> ValueType:
