@@ -53,6 +53,7 @@ _NARROWED = {
 _STARTING = {
     "resnet50": Starting("ResNet-50", _INFERENCE["resnet50"], "onnxruntime"),
     "minilm": Starting("MiniLM", PUBLISHED["minilm"], "onnxruntime"),
+    "piper": Starting("Piper", PUBLISHED["piper"], "onnxruntime"),
     "resnet18": Starting("Training ResNet-18", _TRAINING["resnet18"], "torch"),
 }
 _TREES = {"forest": Trees("Random forest", False), "boosted": Trees("Gradient boosting", True)}

@@ -16,6 +16,7 @@ import samediff
 from samediff.backends import cpu
 from samediff.compiler import cache, source
 from samediff.graph.contract import registry
+from samediff.ops.primitives.shapes import Permute
 
 rng = np.random.default_rng(0)
 X, W, V = (rng.standard_normal((20, 20), dtype=np.float32) for _ in range(3))
@@ -110,6 +111,14 @@ def test_a_cached_program_takes_odd_inputs(text, runs, programs, built):
         graph = samediff.load(parsed(text, 20, word=np.array(["b"], object)))
         np.testing.assert_allclose(graph.output(feeds)["y"], expected, atol=1e-5)
     assert len(built) == programs
+
+
+def test_the_key_is_the_same_whether_equal_ops_are_one_object_or_two(built):
+    shared = Permute((1, 0))
+    for first, second in ((shared, shared), (Permute((1, 0)), Permute((1, 0)))):
+        found = run(lambda g, x, a=first, b=second: b(-a(x)))
+        np.testing.assert_array_equal(found, -X)
+    assert len(built) == 1
 
 
 def test_a_cached_program_with_a_pinned_input_is_found_without_lowering(built, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import io
 import pickle
 import sys
 from collections.abc import Sequence
@@ -16,14 +17,18 @@ from samediff.compiler.ir.buffers import RUN_NUMBER, THREADS
 from samediff.compiler.ir.printing import is_dumping
 from samediff.compiler.llvm import disk_cache
 from samediff.compiler.source import is_source_as_imported, source_digest
-from samediff.core.types import ValueType
+from samediff.core.sizes import Atom
+from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.editing import weight_type
-from samediff.graph.subgraph import Subgraph, SubgraphStep
+from samediff.graph.subgraph import Subgraph
 from samediff.graph.task import Task
 from samediff.graph.variable import Weight
 
 # Those whose code the key accounts for. What a user's op does may change under the same name.
 _KNOWN_PACKAGES = ("samediff", "numpy", "ml_dtypes", "builtins")
+# Each is spelled out once.
+_NUMBERED = (type, Atom, DynamicCustomOp)
 
 
 Program = TypeVar("Program")
@@ -64,7 +69,22 @@ class ProgramEntry(Generic[Program]):
 
 
 class _Outliner(pickling.Pickler):
-    """Its output is only hashed. It leaves out what objects have cached, which varies."""
+    """Its output is only hashed. It leaves out what varies between processes with one graph.
+
+    That is what objects have cached, and which equal values are the same object.
+    """
+
+    def __init__(self, file: io.BytesIO, outside: list[object]) -> None:
+        super().__init__(file, outside)
+        self.fast = True  # without pickle's own memo, which goes by identity
+        self._met: dict[object, int] = {}
+
+    def persistent_id(self, x: object) -> int | None:
+        if (number := super().persistent_id(x)) is not None or not isinstance(x, _NUMBERED):
+            return number
+        count = len(self._met)
+        number = self._met.setdefault(x, count)
+        return None if number == count else -1 - number
 
     def _number_of_seed(self, seed: int) -> int:
         """Each process draws others, so only which of them are equal counts."""
@@ -73,9 +93,19 @@ class _Outliner(pickling.Pickler):
         return super()._number_of_seed(seed)
 
     def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, type | FunctionType):
+        """The bulk goes as text, since each object that is pickled costs a call of Python."""
+        if isinstance(x, TensorType) and not x.symbols:
+            return TensorType, (x.fingerprint(),)
+        if isinstance(x, Subgraph):
+            ops: dict[DynamicCustomOp, int] = {}
+            steps = [
+                (ops.setdefault(step.op, len(ops)), step.inputs, step.output_count, step.name)
+                for step in x.steps
+            ]
+            return Subgraph, (ascii((x.input_count, steps, x.outputs)), list(ops))
+        if isinstance(x, (type, FunctionType)):
             if x.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
                 raise pickle.PicklingError(x.__qualname__)
-        elif dataclasses.is_dataclass(x) and not isinstance(x, SubgraphStep):
+        elif dataclasses.is_dataclass(x):
             return type(x), tuple(getattr(x, field.name) for field in dataclasses.fields(x))
-        return super().reducer_override(x)
+        return NotImplemented

@@ -101,6 +101,10 @@ class TensorType:
         symbolic = self.known is not None and self.constant is None
         return symbols_in(*(self.shape or ()), *(self.elements.flat if symbolic else ()))
 
+    def fingerprint(self) -> str:
+        """For a type without symbols: text that tells it from every other, in any process."""
+        return ascii((self.dtype.type, *self._identity[1:]))
+
     def without_elements(self) -> TensorType:
         return self if self.known is None else TensorType(self.dtype, self.shape)
 

@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 import onnx
 from onnx import ModelProto
 
-from samediff.core.dtypes import STRING, Array
+from samediff.core.dtypes import Array
 from samediff.core.errors import (
     DataTypeError,
     FileError,
@@ -21,7 +21,6 @@ from samediff.core.errors import (
     UnknownNameError,
     UnsupportedError,
 )
-from samediff.core.limits import MOST_KNOWN_ELEMENTS
 from samediff.core.types import TensorType, ValueType
 from samediff.formats.dynamic_dimensions.building import Adapt, build_with_shapes
 from samediff.formats.dynamic_dimensions.change import Types
@@ -112,14 +111,9 @@ def _description(
     model: ModelProto, arrays: Sequence[Array], outputs: Sequence[str] | None
 ) -> bytes:
     """All that inference can see: the skeleton, and the elements of the small arrays."""
-    elements = [
-        x.tolist() if x.dtype == STRING else x.tobytes()
-        for x in arrays
-        if x.size <= MOST_KNOWN_ELEMENTS
-    ]
-    kinds = [(x.dtype.type, x.shape) for x in arrays]
+    kinds = [TensorType.of(array).fingerprint() for array in arrays]
     skeleton: bytes = model.SerializeToString()
-    return ascii((onnx.__version__, outputs, kinds, elements)).encode() + skeleton
+    return ascii((onnx.__version__, outputs, kinds)).encode() + skeleton
 
 
 @dataclass(frozen=True)
