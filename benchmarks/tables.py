@@ -4,6 +4,7 @@ from benchmarks.adversarial import WganGp
 from benchmarks.language import Generation, LoraStep
 from benchmarks.published import PUBLISHED
 from benchmarks.quantized import Narrowed
+from benchmarks.quantizing import EIGHT_BITS, Accuracy, four_bits
 from benchmarks.racing import Race
 from benchmarks.scaling import AnyBatch, Run, Scaling
 from benchmarks.single_ops import single_ops
@@ -66,6 +67,7 @@ def tables(smollm_folders):
         "small": Race("Network and batch", _SMALL),
         "published": Race("Model", PUBLISHED),
         "quantized": Race("Network, batch and form", _NARROWED),
+        "quantize": Accuracy(EIGHT_BITS | four_bits(forms.values())),
         "trees": Race("Model", _TREES),
         "generate": Race(
             "Export and work", {name: Generation(f) for name, f in forms.items()}, shows_memory=True

@@ -244,6 +244,26 @@ def test_a_built_graph_is_left_as_it_was_and_shares_nothing(tmp_path):
     np.testing.assert_array_equal(again.output_single(unseen[0]), small.output_single(unseen[0]))
 
 
+@pytest.mark.parametrize(
+    ("model", "data", "bits"),
+    [(mobile(), PICTURES, 8), (encoder(), IDS, 8), (dense(70), {"x": correlated(8, 70)}, 4)],
+    ids=["integer-convolutions", "integer-products", "cast-weights"],
+)
+def test_the_result_can_be_tuned_and_stays_small(model, data, bits, tmp_path):
+    data = {name: x[:8] for name, x in data.items()}
+    small = samediff.load(model, backend="reference").quantize(data, bits)
+    before = saved(small, tmp_path)
+    names = {w.name for w in small.make_trainable()}
+    small.training_config = samediff.TrainingConfig((small["y"] ** 2).mean(), samediff.Adam(3e-3))
+    small.fit(data, epochs=3)
+    after = saved(small, tmp_path)
+
+    assert not any(name.endswith("_scale") and "table" not in name for name in names)
+    assert op_types(after) == op_types(before) and after.ByteSize() < 1.05 * before.ByteSize()
+    old, new = (np.square(outputs(model, [data])[0]).mean() for model in (before, after))
+    assert new < 0.9 * old
+
+
 def test_the_same_data_gives_the_same_file(tmp_path):
     first, second = (quantized(dense(), {"x": correlated(16)}, tmp_path) for _ in range(2))
     assert first == second

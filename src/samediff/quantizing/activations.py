@@ -15,7 +15,7 @@ from samediff.quantizing.layers import op_type_of
 from samediff.quantizing.survey import Channels
 
 TOP_CODE = 255
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Relu", "LeakyRelu", "Elu", "Erf"),
     *("Gelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Softplus", "Mish", "Swish"),
 }
@@ -101,8 +101,10 @@ def grid_for(channels: Ranges, evenness: float, is_dynamic: bool) -> Grid:
     factors = np.maximum(needs / steps, _LEAST_FACTOR) ** evenness
     sensitivity = channels.sensitivity + (channels.sensitivity.mean() or 1) / 100
     best = np.argmin((factors * steps) ** 2 @ sensitivity)
-    chosen = factors[best].astype(FLOAT32) if evenness else None
-    return Grid(float(np.float32(steps[best, 0])), int(zeros[best, 0]), chosen, is_dynamic)
+    # Factors around 1 leave the weights at their usual size, which tuning's rates are meant for.
+    middle = np.median(factors[best])
+    chosen = (factors[best] / middle).astype(FLOAT32) if evenness else None
+    return Grid(float(np.float32(steps[best, 0] * middle)), int(zeros[best, 0]), chosen, is_dynamic)
 
 
 def telling_range(x: SDVariable, low: float, high: float) -> tuple[float, float]:
@@ -116,7 +118,7 @@ def telling_range(x: SDVariable, low: float, high: float) -> tuple[float, float]
         ready = [
             node
             for node in readers
-            if op_type_of(node) in _ELEMENTWISE
+            if op_type_of(node) in ELEMENTWISE
             and all(v in made or _is_one_number(v) for v in node.inputs)
         ]
         if not ready:

@@ -16,8 +16,8 @@ import numpy as np
 
 from samediff.core.dtypes import Array
 from samediff.graph.variable import SDVariable
-from samediff.quantizing.activations import Grid, Ranges, grid_for, telling_range
-from samediff.quantizing.layers import Kind, Layer, Matrix
+from samediff.quantizing.activations import ELEMENTWISE, Grid, Ranges, grid_for, telling_range
+from samediff.quantizing.layers import Kind, Layer, Matrix, op_type_of
 from samediff.quantizing.rounding import BYTES, FLOAT, PAIRED_BYTES, Format
 from samediff.quantizing.survey import Findings
 
@@ -31,8 +31,8 @@ _OVERHEAD_BYTES = 200
 _INTEGER_TIME = 0.5
 # For each element: of any layer's result, of one more pass over a tensor, and of the changes of
 # layout around a float convolution.
-_RESULT_TIME, _PASS_TIME, _LAYOUT_TIME = 40, 8, 10
-_SPARE_TIME = 0.12
+_RESULT_TIME, _PASS_TIME, _LAYOUT_TIME = 20, 10, 18
+_SPARE_TIME = 0.14
 # Where integers are quicker still, as with VNNI, more than this would show.
 _MOST_FLOAT_WORK = 0.15
 # Nothing is spent on less than this share of the error.
@@ -218,6 +218,7 @@ class _Activations:
     def _granted(self) -> set[_Favour]:
         favours: set[_Favour] = set()
         error, time = self._total([*self._layers, *self._sites], favours)
+        time += _PASS_TIME * self._elementwise_work()
         spare_time = _SPARE_TIME * time
         spare_work = _MOST_FLOAT_WORK * self._work(self._layers)
         # Rounding between two layers goes only when both are left to floats.
@@ -241,6 +242,15 @@ class _Activations:
                 spare_time - price,
                 spare_work - self._work(new),
             )
+
+    def _elementwise_work(self) -> int:
+        """How many numbers the activation functions and shortcuts between the layers give."""
+        sizes, total = {layer.y: self._sizes[layer].y for layer in self._layers}, 0
+        for node in next(iter(sizes)).graph.nodes if sizes else ():
+            if op_type_of(node) in ELEMENTWISE and node.outputs[0] not in sizes:
+                sizes[node.outputs[0]] = max(sizes.get(x, 0) for x in node.inputs)
+                total += sizes[node.outputs[0]]
+        return total
 
     def _work(self, parts: Sequence[_Favour]) -> int:
         return sum(multiply_adds(x, self._sizes[x]) for x in parts if isinstance(x, Layer))
@@ -271,7 +281,9 @@ class _Activations:
         is_direct = site.producer in integers and not (floats or site.has_other_readers)
         choices = self._choices(site, integers)
         best = min(choices, key=lambda x: x.error) if is_direct or may_spend else choices[0]
-        passes = 0 if is_direct else 1 + (_factors(best.grid) is not None)
+        passes = 0 if is_direct else 1 if _factors(best.grid) is None else 2
+        if passes == 1 and site.producer in integers:  # ONNX Runtime dequantises for each reader
+            passes = max(len(site.x.consumers) - len(integers) + 1, 1)
         return best._replace(error=error + best.error, time=passes * _PASS_TIME * site.size)
 
     def _new_choices(self, site: _Site, integers: tuple[Layer, ...]) -> list[_Outcome]:

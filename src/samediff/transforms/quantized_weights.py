@@ -124,6 +124,9 @@ class _Search:
             forms = [form for form in quantized_inputs(node.op) if form.codes == place.position]
             if forms:
                 yield _reading(forms[0], place, is_moved)
+            elif scale := _factor_of_cast(place):
+                form = QuantizedInput(0, 1, 2, axis=-1)
+                yield None if is_moved else Reading(form, place, scale, None, None)
             elif bodies := self._bodies(node):
                 for parameters in bodies:
                     offset = len(node.inputs) - len(parameters)
@@ -174,6 +177,18 @@ def _reading(form: QuantizedInput, codes: Place, is_moved: bool) -> Reading | No
     return Reading(
         form, codes, scale, place_in(node, form.zero), bias and factor and (bias, factor)
     )
+
+
+def _factor_of_cast(place: Place) -> Place | None:
+    """Codes may be cast and multiplied, which runtimes fold as they do not fold a dequantiser."""
+    y = place.node.outputs[0]
+    if place.value.dtype != "int8" or not (is_float(y.dtype) and len(y.consumers) == 1):
+        return None
+    (node,) = y.consumers
+    if not (len(node.inputs) == 2 and _is_only(place.node, Cast) and _is_only(node, Multiply)):
+        return None
+    factor = Place(node, 1 if node.inputs[0] is y else 0)
+    return factor if factor.value.weight and node.outputs[0].shape == y.shape else None
 
 
 def _factor_after(product: Node, codes: SDVariable) -> Place | None:
