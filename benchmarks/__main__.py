@@ -36,7 +36,7 @@ def parser():
         default=[],
         type=Path,
         metavar="FOLDER",
-        help="an ONNX export of SmolLM2-135M-Instruct, for generate, lora and quantize; may be repeated",
+        help="an export of SmolLM2-135M-Instruct, for generate, lora and quantize; repeatable",
     )
     add("--prepare", action="store_true", help="only fetch and write the models")
     add("--write", action="store_true", help="replace those tables in docs/performance.md")
