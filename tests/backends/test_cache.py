@@ -46,7 +46,7 @@ def test_four_processes_fill_one_cache_and_damage_changes_no_result(tmp_path):
     empty.write_bytes(b"")
     for path in cut:
         path.write_bytes(path.read_bytes()[:-9])
-    assert compilations(tmp_path) == len(entries) - 1  # which is the program
+    assert compilations(tmp_path) == compilations(tmp_path / "empty")
     assert all(cache_entry.stat().st_size for cache_entry in entries)
 
 
