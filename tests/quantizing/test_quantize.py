@@ -100,7 +100,17 @@ LOOP = """
     => (bool on, float[1, 64] new) {
         on = Identity(go) product = MatMul(h, w) new = Tanh(product)
     }>"""
+BRANCH = """
+    h = MatMul(x, w)
+    total = ReduceSum <keepdims = 0> (x)
+    zero = Constant <value = float {0}> ()
+    is_up = Greater(total, zero)
+    z = If(is_up) <
+        then_branch = up () => (float[1, 64] a) <float gain = {3}> { a = Mul(h, gain) },
+        else_branch = down () => (float[1, 64] b) <float shift = {-1}> { b = Add(h, shift) }>
+    y = MatMul(z, v)"""
 CASES = [
+    case("branch", (64,), BRANCH, has="MatMulInteger", w=(64, 64), v=(64, 64)),
     case("conv-1d", (4, 30), "y = Conv <dilations = [3], strides = [2], pads = [4, 1]> (x, w, b)",
          has="QLinearConv", w=(8, 4, 3), b=(8,)),
     case("conv-3d", (2, 5, 6, 4), 'y = Conv <auto_pad = "SAME_LOWER"> (x, w)',
@@ -190,6 +200,14 @@ def test_the_layer_that_matters_most_is_left_wider(tmp_path):
     products = [node for node in ours.graph.node if node.op_type == "MatMulNBits"]
     widths = {n.input[1]: onnx.helper.get_node_attr_value(n, "bits") for n in products}
     assert [name for name, bits in widths.items() if bits == 8] == ["w5_quantized"]
+
+
+def test_the_extremes_that_a_max_pool_takes_are_not_cut_off(tmp_path):
+    body = "h = Conv(x, w) y = GlobalMaxPool(h)"
+    signature = "(float[n, 2, 20000] x) => (float[n, 8, 1] y)"
+    model = parsed(f"{signature} {{ {body} }}", **weights(w=(8, 2, 3)))
+    x = np.random.default_rng(0).laplace(size=(70, 2, 20000)).astype("f")
+    assert error(quantized(model, {"x": x[:10]}, tmp_path), model, [{"x": x[10:]}]) < 0.015
 
 
 def test_a_table_that_is_only_made_smaller_is_stored_so(tmp_path):

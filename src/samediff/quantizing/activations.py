@@ -73,11 +73,13 @@ class Ranges(NamedTuple):
         cuts off e times less. It stops where coarser steps would cost more than that saves.
         """
         low, high = channels.lows.min(0), channels.highs.max(0)
-        width, seen = np.maximum(high, 0) - np.minimum(low, 0), len(channels.lows) * size / len(low)
+        width, total = np.maximum(high, 0) - np.minimum(low, 0), channels.sensitivity.sum() or 1
+        # Of the sensitivity in a batch, that of the number which may be cut off.
+        share = max(channels.at_ends.sum() / total / 2, len(low) / size)
 
         def margin(ends: Array) -> Array:
             spread = ends.std(0) * math.sqrt(6) / math.pi
-            odds = 12 * TOP_CODE**2 * _CUT_TOGETHER * spread / (seen * width + 1e-30)
+            odds = 12 * TOP_CODE**2 * _CUT_TOGETHER * share * spread / (len(ends) * width + 1e-30)
             return np.asarray(spread * np.log(np.maximum(odds, 1)))
 
         # What has kept to one side of 0 is likely to have come through a ReLU.

@@ -17,6 +17,7 @@ from samediff.core.dtypes import FLOAT32, Array
 # Without VNNI, x86 adds the products of two neighbouring weights and their activations in 16 bits.
 # That cannot saturate while the two weights sum to no more than this, of either sign.
 PAIR_LIMIT = 128
+_LEAST_DAMPING, _DAMPING_PER_ROW = 0.01, 0.1
 _PANEL = 64
 # So many weights stay in the cache while their ranges are searched.
 _PIECE = 2**16
@@ -89,7 +90,7 @@ class Curvature:
         typical = np.sqrt(diagonal).mean(1, keepdims=True) ** 2  # which outliers hardly move
         typical[typical < _TINY] = 1
         # The fewer the rows, the less it can be believed that some directions do not matter.
-        damping = 0.01 + 0.1 * depth / rows
+        damping = _LEAST_DAMPING + _DAMPING_PER_ROW * depth / rows
         extra = damping * (diagonal + typical) / 2
         self.diagonal = ((diagonal + extra) / typical).astype(FLOAT32)
         # The last are rounded first, when most others are left to make up for them.

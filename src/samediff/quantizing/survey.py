@@ -41,6 +41,8 @@ class Channels:
     lows: Array
     highs: Array
     sensitivity: Array
+    # The part of that which lies at the ends. Before a global max pool, it is all of it.
+    at_ends: Array
 
 
 @dataclass
@@ -141,11 +143,15 @@ def _measures(
     if with_ranges:
         (back,) = backpropagate([(sums, gradient)], [x], given=[x])
         assert back is not None
-        back, y = by_channel(back, layer.input_channels), copies[layer.y]
-        found["x_sensitivity"] = where(rows.eq(0), 0, back * back).sum(others)  # 0 has a code
-        found |= {"x_low": rows.min(others), "x_high": rows.max(others)}
+        back = by_channel(back, layer.input_channels)
+        sides = {"x": (rows, where(rows.eq(0), 0, back * back))}  # 0 is never rounded
         if layer.kind is Kind.CONVOLUTION:
-            found |= {"y_low": y.min(others), "y_high": y.max(others)}
+            sides["y"] = copies[layer.y], g * g
+        for side, (values, squares) in sides.items():
+            low, high = values.min(others, keepdims=True), values.max(others, keepdims=True)
+            found |= {f"{side}_low": low.reshape(-1), f"{side}_high": high.reshape(-1)}
+            found[f"{side}_sensitivity"] = squares.sum(others)
+            found[f"{side}_ends"] = where(values.eq(low) | values.eq(high), squares, 0).sum(others)
     return found
 
 
@@ -166,7 +172,7 @@ def _findings(layer: Layer, totals: dict[str, Any]) -> Findings:
         Channels(
             *(
                 np.array(totals[f"{side}_{name}"], np.float64)
-                for name in ("low", "high", "sensitivity")
+                for name in ("low", "high", "sensitivity", "ends")
             )
         )
         if f"{side}_low" in totals

@@ -31,13 +31,15 @@ def write_layers(
     """`graph` is the draft as it was."""
     writer = _Writer(draft, plan, fitted)
     results = {(x.y if x in plan.outputs else x.sums).name: x for x in layers}
-    computed = {proto_of(node).output[0] for node in graph.nodes if proto_of(node).output}
-    writer.nodes += [node for node in draft.model.graph.node if node.output[0] not in computed]
-    for node in graph.nodes:
+    # The graph has the order. Its own copies of the nodes number their tensors otherwise.
+    nodes = {tuple(node.output): node for node in draft.model.graph.node}
+    computed = {node: nodes.pop(tuple(proto_of(node).output), None) for node in graph.nodes}
+    writer.nodes += nodes.values()
+    for node, proto in computed.items():
         if layer := results.get(node.outputs[0].name):
             writer.write(layer, node.outputs[0])
-        elif proto_of(node).output:
-            writer.nodes.append(proto_of(node))
+        elif proto is not None:
+            writer.nodes.append(proto)
     draft.set_nodes(writer.nodes)
 
 
