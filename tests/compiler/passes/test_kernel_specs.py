@@ -120,12 +120,24 @@ def test_the_graph_is_dumped_after_each_pass_even_if_it_is_cached(monkeypatch, c
     assert titles == [f"== {name} ==" for name in passes]
 
 
+def weights(q, k):
+    return q.graph.nn.softmax(q @ k.permute(0, 1, 3, 2))
+
+
+ATTENTIONS = {
+    "whole": Attention(),
+    "causal": Attention(causal=True),
+    "spelled-out": lambda q, k, v: weights(q, k) @ v,
+    "dropout": lambda q, k, v: q.graph.nn.dropout(weights(q, k), 0.1, training=True) @ v,
+}
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 6000, 16), ("batch", 4, "length", 16)])
-@pytest.mark.parametrize("is_spelled_out", [False, True])
-def test_attention_s_backward_pass_takes_memory_in_proportion_to_the_length(shape, is_spelled_out):
+@pytest.mark.parametrize("form", ATTENTIONS)
+def test_attention_s_backward_pass_takes_memory_in_proportion_to_the_length(shape, form):
     graph = samediff.SameDiff()
     q, k, v = (graph.placeholder(name, shape) for name in "qkv")
-    y = graph.nn.softmax(q @ k.permute(0, 1, 3, 2)) @ v if is_spelled_out else Attention()(q, k, v)
+    y = ATTENTIONS[form](q, k, v)
     sizes = Substitution({s: n for s, n in zip(map(as_symbol, q.dims), (1, 4, 6000)) if s})
 
     steps = planned(*graph.grad((y * y).sum(), [q, k, v]))

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import samediff
+from samediff.ops.primitives.logic import where
+from samediff.ops.primitives.reductions import positions_along
 
 rng = np.random.default_rng(0)
 
@@ -74,6 +76,25 @@ def test_the_gradients_of_a_long_text_are_summed_over_tiles(batch, length):
 
     np.testing.assert_allclose(found[1], found[0], atol=1e-5)
     np.testing.assert_array_equal(found[1], found[2])
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 300), ("batch", "length")])
+def test_both_passes_make_the_same_causal_and_dropout_masks(batch, length, monkeypatch):
+    monkeypatch.setenv("SAMEDIFF_CHECK", "1")
+    feeds, found = feeds_for(1, 300), []
+    for backend in "reference", "compiled":
+        graph = samediff.SameDiff(backend=backend)
+        q, k, v = (graph.placeholder(name, (batch, 4, length, 10)) for name in "qkv")
+        scores = q @ k.permute(0, 1, 3, 2)
+        is_past = positions_along(scores, -1) <= positions_along(scores, -2)
+        is_seen = is_past & (graph.placeholder("mask", (batch, 1, 1, length)) > -1)
+        weights = graph.nn.softmax(scores + where(is_seen, np.float32(0), np.float32(-50)))
+        y = graph.nn.dropout(weights, 0.3, training=True, seed=1) @ v
+        outputs = [y, *graph.grad((y * y).sum(), [q, k, v])]
+        found.append(list(graph.output(feeds, outputs).values()))
+
+    np.testing.assert_allclose(found[1], found[0], rtol=1e-3, atol=1e-3)
+    assert max(step.bytes for step in graph.explain(feeds, outputs).kernels) < 4 * 300 * 300 * 4
 
 
 def test_weights_that_are_asked_for_are_stored():

@@ -1,7 +1,8 @@
 """Fusion: which values get memory, and so a kernel, and which are computed where they are read.
 
 A value is computed in its reader's kernel if that kernel is its only reader and asks for each
-element once. Views are always computed there, since they are only arithmetic on indices.
+element once. Views are always computed there, since they are only arithmetic on indices. So are
+counters and causal masks, which are about as quick to compute as to load.
 """
 
 from __future__ import annotations
@@ -13,12 +14,15 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from samediff.compiler.ir.ops import Sizes
 from samediff.compiler.passes.primitives import Pattern, pattern_of, primitive_of
-from samediff.core.sizes import product
+from samediff.core.dtypes import BOOL
+from samediff.core.sizes import Size, product
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.primitives.arithmetic import Multiply, Subtract
-from samediff.ops.primitives.logic import Cast
+from samediff.ops.primitives.elementwise import Elementwise
+from samediff.ops.primitives.logic import Cast, Where
 from samediff.ops.primitives.reductions import Reduce
-from samediff.ops.primitives.shapes import BroadcastTo
+from samediff.ops.primitives.shapes import BroadcastTo, Reshape
+from samediff.ops.primitives.sources import Iota
 
 # Bounds on one kernel, which keep its code small and Python's recursion shallow.
 _MOST_OPS = 96
@@ -30,6 +34,7 @@ _LONGEST_REPEATED = 4
 _MOST_NESTED_REDUCTIONS = 2
 # Each may divide the indices again, and LLVM takes exponential time over nested divisions.
 _MOST_RESHAPES = 8
+_MOST_IN_CACHE = 2**16
 
 
 class Use(NamedTuple):
@@ -101,6 +106,8 @@ def _can_join(
         return False
     if pattern is Pattern.VIEW:
         return all(_has_room_for(node, use) for use in uses if isinstance(use, Use))
+    if _is_counter(node) or _is_outer_mask(node):
+        return all(_computes_freely(use, groups) for use in uses)
     if len(uses) > 1 and (
         _is_standardising(node) or (len(uses) <= _MOST_REPEATS and _is_cheaper_to_repeat(node))
     ):
@@ -136,6 +143,42 @@ def _can_join(
         around = sum(pattern_of(outer) is Pattern.REDUCTION for outer, _ in use.path)
         return not group.row_reductions and around < _MOST_NESTED_REDUCTIONS
     return pattern is Pattern.ANCHOR and takes_anchor
+
+
+def _computes_freely(use: Use | Need, groups: dict[Node, Group]) -> bool:
+    return isinstance(use, Use) and groups[use.root].size < _MOST_OPS
+
+
+def _is_counter(node: Node | None, steps: int = _LONGEST_REPEATED) -> bool:
+    """Whether it is a multiple of the elements' positions, such as random numbers are made from."""
+    if node is None or not steps or not isinstance(node.op, Iota | Reshape | Cast | Multiply):
+        return False
+    if node.outputs[0].dtype.kind not in "iu":
+        return False
+    x, *others = node.inputs
+    if isinstance(node.op, Multiply) and (
+        others[0].shape or others[0].tensor_type.constant is None
+    ):
+        return False
+    return isinstance(node.op, Iota) or _is_counter(x.producer, steps - 1)
+
+
+def _is_outer_mask(node: Node | None, steps: int = _LONGEST_REPEATED) -> bool:
+    """Whether it is a long mask that a few ops make of smaller tensors, as a causal one is."""
+    if node is None or not steps or not isinstance(node.op, Elementwise | BroadcastTo | Reshape):
+        return False
+    y = node.outputs[0]
+    if y.shape is None or not is_long(count := product(y.dims)):
+        return False
+    if not (y.dtype == BOOL or isinstance(node.op, Where | BroadcastTo | Reshape)):
+        return False
+    as_large = (x for x in node.inputs if x.shape is None or product(x.dims) == count)
+    return all(_is_outer_mask(x.producer, steps - 1) for x in as_large)
+
+
+def is_long(count: Size) -> bool:
+    """Whether so many elements may be too many for the cache."""
+    return not isinstance(count, int) or count > _MOST_IN_CACHE
 
 
 def _requantises(node: Node) -> bool:

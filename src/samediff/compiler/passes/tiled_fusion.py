@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from samediff.compiler.ir.buffers import TILE_NUMBERS, estimate_count
 from samediff.compiler.ir.ops import Gemm, Result
 from samediff.compiler.ir.tiles import Tile
-from samediff.compiler.passes.fusion import Group
+from samediff.compiler.passes.fusion import Group, is_long
 from samediff.compiler.passes.primitives import primitive_of
+from samediff.core.dtypes import BOOL
 from samediff.core.sizes import Shape, Size, product
 from samediff.graph.variable import Node
 
@@ -25,7 +26,6 @@ from samediff.graph.variable import Node
 _LEAST_TILES = 8
 # How many times longer than the sum both sides of the product must be.
 _LEAST_GROWTH = 1.5
-_MOST_IN_CACHE = 2**16
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Chain:
         rows = _domain(self.stages[0], groups)[: len(self.batch) + 1]
         products = (node for node in self.stages if groups[node].anchor is not None)
         # A GEMM's columns lie in panels, which cannot be cut.
-        most_axes = min(len(_domain(node, groups)) - 1 for node in products)
+        most_axes = min((len(_domain(node, groups)) - 1 for node in products), default=len(rows))
         for tile in (Tile.of_rows(rows), Tile(self.batch)):
             count = estimate_count(list(tile.grid.values()))
             if len(tile.axes) <= most_axes and count >= _LEAST_TILES:
@@ -49,17 +49,24 @@ class Chain:
 
     def is_long(self, groups: Mapping[Node, Group]) -> bool:
         """Whether the values of one batch entry may be too large for the cache."""
-        count = product(_domain(self.stages[0], groups)[len(self.batch) :])
-        return not isinstance(count, int) or count > _MOST_IN_CACHE
+        return is_long(product(_domain(self.stages[0], groups)[len(self.batch) :]))
 
 
 def find_chains(
     groups: Mapping[Node, Group], is_eligible: Callable[[Node], bool]
 ) -> dict[Node, Chain]:
     """For each group that is a stage, the last chain that it is in. `groups` are in order."""
-    if not any(_grown_batch(group.anchor) for group in groups.values()):
+    grown = {_domain(node, groups) for node, group in groups.items() if _grown_batch(group.anchor)}
+    if not grown:
         return {}
     sources, readers = _links(groups)
+
+    def masked_batch(node: Node) -> Shape:
+        """The batch axes of a mask with the shape of long scores, as dropout's has."""
+        is_mask = groups[node].anchor is None and primitive_of(node.op).element is not None
+        if not is_mask or (y := node.outputs[0]).dtype != BOOL or y.shape not in grown:
+            return ()
+        return y.dims[:-2] if is_long(product(y.dims[-2:])) else ()
 
     def fits(node: Node, batch: Shape) -> bool:
         anchor = groups[node].anchor
@@ -75,7 +82,7 @@ def find_chains(
     chains: list[Chain] = []
     for node, group in groups.items():
         earlier = [inner[source] for source in sources[node] if source in inner]
-        batch = earlier[0][0] if earlier else _grown_batch(group.anchor)
+        batch = earlier[0][0] if earlier else _grown_batch(group.anchor) or masked_batch(node)
         if not batch or not fits(node, batch):
             continue
         stages = {node}.union(*(stages for _, stages in earlier))
