@@ -6,7 +6,7 @@ lower -> hoist -> fuse -> kernel specs and layouts -> schedule -> emit -> plan m
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import TYPE_CHECKING, cast
 
 from samediff.compiler.cpu.driver import Driver
@@ -16,6 +16,7 @@ from samediff.compiler.ir.steps import Boxed, OpStep, Step
 from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.schedule.scheduled import Signature, scheduled
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Symbol
 from samediff.graph.variable import Weight
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from samediff.compiler.ir.ops import Region
 
 
-@dataclass(frozen=True)
+@frozen
 class Program(Signature):
     """`driver` takes the arrays of `inputs`, `allocated`, `weights` and the prepared results."""
 

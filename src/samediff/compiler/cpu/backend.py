@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from samediff.compiler.cpu.attention.few_queries import (
@@ -64,6 +64,7 @@ from samediff.compiler.llvm.storage import is_native
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.loops.operations import has_machine_code
 from samediff.core.dtypes import DataType
+from samediff.core.frozen import frozen
 from samediff.ops.nn.convolution import Convolve, ConvolveStridedTransposed, ConvolveWeightGradient
 from samediff.ops.nn.quantization import IntegerConvolution, IntegerMatMul
 from samediff.ops.primitives.contraction import Contract
@@ -92,7 +93,7 @@ EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class CpuBackend:
     target: Target
 

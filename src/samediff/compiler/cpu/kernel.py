@@ -16,6 +16,7 @@ from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.compiler.loops.writer import SpecWriter
 from samediff.core.dtypes import INT64, DataType
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Atom, Size, ceildiv, symbols_in
 
 # A core's prefetcher follows strides far beyond their end. Were the next thread's scratch there, it
@@ -23,7 +24,7 @@ from samediff.core.sizes import Atom, Size, ceildiv, symbols_in
 _SCRATCH_GAP = 65536
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel:
     """`function(frame, begin, end, thread)` does a range of `items`, which are independent."""
 

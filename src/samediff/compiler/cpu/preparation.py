@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from samediff.compiler.cpu.driver import Driver
@@ -19,6 +18,7 @@ from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.passes.seeds import SeedWeight
 from samediff.core.dtypes import BOOL
+from samediff.core.frozen import frozen
 from samediff.graph.variable import Weight
 
 
@@ -37,7 +37,7 @@ class Packed(NamedTuple):
     jobs: frozenset[int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Preparation:
     """`driver` takes the arrays of `results`, of `sources`, and a boolean for each job to do."""
 

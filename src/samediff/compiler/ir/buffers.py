@@ -6,12 +6,12 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 
 from samediff.core.dtypes import DataType
+from samediff.core.frozen import frozen
 from samediff.core.sizes import (
     Atom,
     Shape,
@@ -36,7 +36,7 @@ _GUESSES = {THREADS: 2} | dict.fromkeys(TILE_NUMBERS, 0)
 _guessed_calls: weakref.WeakKeyDictionary[Atom, int] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Buffer:
     """Dense memory for a tensor. `order` lists its axes from the outermost to the innermost."""
 

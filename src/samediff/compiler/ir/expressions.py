@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from samediff.compiler.ir.buffers import Buffer
 from samediff.core.dtypes import DataType
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, Symbol, product, symbols_in
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.ops.primitives.reductions import Reduce
@@ -16,7 +16,7 @@ from samediff.ops.primitives.reductions import Reduce
 VECTOR_FUNCTIONS = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Expr:
     dtype: DataType
 
@@ -40,12 +40,12 @@ class Expr:
         return inner.difference(self.binds)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Constant(Expr):
     number: float
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class SizeValue(Expr):
     size: Size
 
@@ -54,7 +54,7 @@ class SizeValue(Expr):
         return (self.size,)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Load(Expr):
     buffer: Buffer
     offset: Size
@@ -64,7 +64,7 @@ class Load(Expr):
         return (self.offset,)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Store(Load):
     """Writes `values` to consecutive elements."""
 
@@ -75,7 +75,7 @@ class Store(Load):
         return self.values
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Accumulated(Expr):
     """The result of the kernel's own GEMM or convolution at these indices."""
 
@@ -86,7 +86,7 @@ class Accumulated(Expr):
         return symbols_in(*self.index)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Apply(Expr):
     op: Elementwise
     arguments: tuple[Expr, ...]
@@ -96,7 +96,7 @@ class Apply(Expr):
         return self.arguments
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Guarded(Expr):
     """`value` where no margin is negative. Elsewhere it is `otherwise`, and `value` is not read."""
 
@@ -113,7 +113,7 @@ class Guarded(Expr):
         return self.margins
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Reduction(Expr):
     op: Reduce
     axes: tuple[Symbol, ...]
@@ -128,7 +128,7 @@ class Reduction(Expr):
         return self.axes
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Indexed(Expr):
     """`body`, with `symbol` set to an index from data. One outside `size` fails the run."""
 

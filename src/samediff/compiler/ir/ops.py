@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,18 @@ import numpy as np
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands
 from samediff.core.dtypes import INT32, DataType
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, Symbol
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.graph import Graph
 from samediff.graph.variable import SDVariable
 from samediff.ops.ml.labels import Labelling
 from samediff.ops.primitives.elementwise import Elementwise
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Lowered(DynamicCustomOp):
     """These are in no registry, have no reference, and are never folded."""
 
@@ -31,7 +32,7 @@ class Lowered(DynamicCustomOp):
         cls.op_name = cls.__name__.lower()
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Sizes(Lowered):
     """A small tensor whose elements are symbolic sizes."""
 
@@ -43,7 +44,7 @@ class Sizes(Lowered):
         return [TensorType.holding(self.dtype, np.array(self.elements, object).reshape(self.shape))]
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class ReadSizes(Lowered):
     """Its input, with a symbol for each element that was unknown. A run reads them from memory."""
 
@@ -54,7 +55,7 @@ class ReadSizes(Lowered):
         return [TensorType.holding(x.dtype, np.array(sizes, object).reshape(x.elements.shape))]
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Stored(Lowered):
     """Its input, in memory."""
 
@@ -62,17 +63,17 @@ class Stored(Lowered):
         return [x.without_elements() if isinstance(x, TensorType) else x]
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class RowMajor(Stored):
     """Its input, in memory and in row-major order."""
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Result(RowMajor):
     """A `RowMajor` in memory that nothing else uses, so that it can be handed on."""
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Commit(Lowered):
     """Takes stored values and then their new contents, and overwrites the first with the second."""
 
@@ -80,12 +81,12 @@ class Commit(Lowered):
         return []
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class MultiplyAdd(Lowered, Elementwise):
     """a * b + c, which may be rounded only once."""
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class WholeToInt(Lowered, Elementwise):
     """A float32 that is known to be a whole number, as an int32."""
 
@@ -93,7 +94,7 @@ class WholeToInt(Lowered, Elementwise):
         return [INT32]
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Anchor(Lowered):
     """An op with a kernel of its own, whose epilogue takes in the elementwise ops after it."""
 
@@ -101,7 +102,7 @@ class Anchor(Lowered):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Gemm(Anchor):
     """A `Contract` with one axis of `columns`, whose B is [*batch, panel, *summed, width].
 
@@ -113,7 +114,7 @@ class Gemm(Anchor):
     columns: Size
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Standalone(Lowered):
     """An op with a kernel of its own, which writes a row-major result and has no epilogue."""
 
@@ -121,7 +122,7 @@ class Standalone(Lowered):
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Region:
     """A lowered graph: the whole program, a branch, or the body of a loop."""
 
@@ -132,7 +133,7 @@ class Region:
     labellings: Sequence[tuple[int, Labelling]] = ()
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Regional(Lowered):
     """Control flow. Its inputs are a boolean scalar, then the parameters of its regions."""
 
@@ -143,11 +144,11 @@ class Regional(Lowered):
         return self.kinds
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Branch(Regional):
     """A lowered `If`."""
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Loop(Regional):
     """A lowered `While`. The results of its region are the condition and the state."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -26,6 +25,7 @@ from samediff.compiler.ir.expressions import (
 )
 from samediff.compiler.ir.indexing import Index
 from samediff.compiler.ir.tiles import Tile, TileBuffer
+from samediff.core.frozen import frozen
 from samediff.core.sizes import (
     Atom,
     FunctionAtom,
@@ -45,7 +45,7 @@ from samediff.graph.variable import SDVariable
 _KNOWN_BY_IDENTITY = (Buffer, Expr, Atom)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class KernelSpec:
     """Its fields are all that its code depends on. They hold no node and no variable."""
 
@@ -75,7 +75,7 @@ class KernelSpec:
         return tuple(buffer for buffer in self.outline[1] if buffer.base is None)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class LoopSpec(KernelSpec):
     """Runs `statements` for every value of `symbols`, which go from the outermost to the innermost.
 
@@ -98,7 +98,7 @@ class LoopSpec(KernelSpec):
         return each * product(map(extent, self.symbols))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Variants(KernelSpec):
     """Two ways to the same result. A run takes `small` if `size` is at most `limit`."""
 
@@ -132,7 +132,7 @@ def by_size(size: Size, limit: int, small: KernelSpec, large: KernelSpec) -> Ker
     return small if high <= limit else large if low > limit else Variants(size, limit, small, large)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class InTurn(KernelSpec):
     """Several kernels, each of which is done before the next begins. The first is the chief one."""
 
@@ -151,7 +151,7 @@ class InTurn(KernelSpec):
         return sum(stage.multiply_adds for stage in self.stages)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class TiledSpec(KernelSpec):
     """Takes one `tile` at a time through all the `stages`."""
 

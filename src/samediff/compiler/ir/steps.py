@@ -9,17 +9,18 @@ from typing import NamedTuple, TypeAlias
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.specs import KernelSpec
 from samediff.core.dtypes import DataType
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, Symbol
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.ops.control.lists import Pop
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Boxed:
     """A value that stays a Python object: text, an optional, an unknown rank or an odd type."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Linked:
     """A list on the run's heap. The driver keeps its address as it keeps a size: in a symbol."""
 

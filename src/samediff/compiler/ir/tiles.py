@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from samediff.compiler.ir.buffers import TILE_NUMBERS, Buffer
 from samediff.compiler.ir.indexing import Index, loop_index
+from samediff.core.frozen import frozen
 from samediff.core.sizes import (
     Shape,
     Size,
@@ -28,7 +28,7 @@ class OutsideTileError(Exception):
     """A kernel wants an element from another tile, so it cannot be a stage of tiled fusion."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     """One position along each of the leading `axes`, or `rows` positions along the last of them.
 
@@ -94,7 +94,7 @@ class Tile:
 WHOLE = Tile()
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class TileBuffer(Buffer):
     """It is indexed as the whole value is. Each thread has its own."""
 

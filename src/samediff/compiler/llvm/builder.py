@@ -17,6 +17,7 @@ from typing import cast
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Number, Pointer, Value, number_text, type_text
 from samediff.core.dtypes import INT64, DataType
+from samediff.core.frozen import frozen
 
 ENTRY = "entry_point"
 
@@ -27,7 +28,7 @@ class _Block:
     known: dict[tuple[str, DataType], Value] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Function:
     """A function's IR, and the other generated functions that it calls, by their names there."""
 

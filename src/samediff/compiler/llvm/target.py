@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from samediff.core.dtypes import DataType
+from samediff.core.frozen import frozen
 
 CACHE_LINE = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     triple: str
     cpu: str

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from samediff.compiler.ir.expressions import extent
 from samediff.compiler.llvm.builder import KernelBuilder
 from samediff.compiler.llvm.values import Value
 from samediff.compiler.loops.writer import SpecWriter
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, Symbol, ceildiv, coefficient_of, maximum, minimum
 
 
@@ -108,7 +108,7 @@ def overlapping_vectors(
         yield position if is_even else position.min(stop - last), last
 
 
-@dataclass(frozen=True)
+@frozen
 class Pieces:
     """An axis cut into items of `length`. The last takes in a rest that is shorter than `least`."""
 

@@ -7,7 +7,7 @@ import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Self, cast
 
 from samediff.compiler.ir.expressions import (
@@ -28,6 +28,7 @@ from samediff.compiler.loops import operations
 from samediff.compiler.loops.axes import Axis, Region
 from samediff.compiler.loops.writer import SpecWriter
 from samediff.core.dtypes import INT32, INT64, UINT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import (
     Size,
     Substitution,
@@ -47,7 +48,7 @@ WIDEST_SHUFFLED_STRIDE = 4
 _FAR = 2**30
 
 
-@dataclass(frozen=True)
+@frozen
 class Scope:
     """A place in a kernel: the loop indices, and the values that are at hand there."""
 

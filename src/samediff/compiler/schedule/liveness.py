@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.steps import Compute, Place, Step, all_steps
 from samediff.compiler.schedule.memory_plan import estimate_bytes
+from samediff.core.frozen import frozen
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Job:
     """The kernels that make one value, or any other step with all that is inside it."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from samediff.compiler.ir.buffers import RUN_NUMBER, Buffer
 from samediff.compiler.ir.steps import Boxed, Compute, Keep, Place, Step, all_steps, with_computes
 from samediff.core import progress
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Symbol, symbols_in
 from samediff.graph.variable import Weight
 from samediff.ops.ml.labels import Labelling
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from samediff.compiler.ir.ops import Region
 
 
-@dataclass(frozen=True)
+@frozen
 class Signature:
     """What a run is given, and what it gives."""
 
@@ -34,7 +34,7 @@ class Signature:
     labellings: Sequence[tuple[int, Labelling]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Scheduled(Signature):
     """The `preparation` makes what the `steps` read as `prepared`, from the weights `sources`."""
 

@@ -29,12 +29,13 @@ from samediff.core.errors import (
     UnsupportedError,
     quoted,
 )
+from samediff.core.frozen import are_equal
 from samediff.core.sizes import Shape, Size, SizeExpr, fresh_size
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract import arguments, calling, records, registry
 from samediff.graph.contract.foreign import Attributes, FormatMapping, mapped_properties
 from samediff.graph.contract.identity import Descriptor, OpType, name_hash, signed
-from samediff.graph.contract.op_values import Immutable, are_equal, op_dataclass
+from samediff.graph.contract.op_values import Immutable, op_dataclass
 from samediff.graph.contract.requirements import Requirements
 from samediff.graph.declarations import symbolic_shapes
 from samediff.graph.plumbing import HidesPlumbing

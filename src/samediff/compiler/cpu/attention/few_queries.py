@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from samediff.compiler.cpu.attention.spec import (
@@ -28,6 +27,7 @@ from samediff.compiler.llvm.target import CACHE_LINE, Target
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.compiler.llvm.vector_math import exp_below_one
 from samediff.core.dtypes import FLOAT32, INT32
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, ceildiv, minimum, product
 
 # More queries than this fill enough of a vector for the other kernel.
@@ -39,7 +39,7 @@ _KEYS_PER_TWO_PARTS, _MOST_PARTS = 512, 16
 _TOP, _TOTAL, _EXTRA = 0, 1, 16
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class FewQueriesSpec(AttentionSpec):
     """Its bias is [batch, head, query, key]. It writes only `parts`."""
 
@@ -53,7 +53,7 @@ class FewQueriesSpec(AttentionSpec):
         return k.pointer(self.parts) + offset
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class JoinPartsSpec(FewQueriesSpec):
     """Writes the result from the parts."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from samediff.compiler.cpu.attention.few_queries import (
@@ -23,6 +22,7 @@ from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import FLOAT32, INT32, INT64
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract.op import DynamicCustomOp
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import Dim, Node, SDVariable
 from samediff.ops.dims import as_scalar
 from samediff.ops.primitives.logic import where
@@ -37,7 +37,7 @@ _FEWEST_LANES = 4
 _HIDING_GAP = 1e30
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class FusedAttention(Standalone):
     """Its inputs are as `AttentionSpec` has them: queries, starts, ends, the keys and the values of
     each segment, the bias as each kernel wants it if there is one, and the sinks if there are any.

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.attention.spec import (
     BLOCK,
@@ -27,13 +26,14 @@ from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.compiler.llvm.vector_math import exp_below_one
 from samediff.core.dtypes import FLOAT32, INT32
+from samediff.core.frozen import frozen
 from samediff.core.sizes import ceildiv, product
 
 # By 4 keys, 12 sums, 3 vectors of queries and a splat take all of 16 registers.
 _STRIPS = 3
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class ManyQueriesSpec(AttentionSpec):
     """Its bias is [batch, head, strip, key, lane]."""
 

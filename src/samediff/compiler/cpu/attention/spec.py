@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -18,6 +17,7 @@ from samediff.compiler.ir.specs import KernelSpec, Operands
 from samediff.compiler.llvm import vector_math
 from samediff.compiler.llvm.storage import from_memory
 from samediff.compiler.llvm.values import Pointer, Value
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Shape, Size, coefficient_of, product
 from samediff.graph.variable import SDVariable
 
@@ -71,7 +71,7 @@ class Block(NamedTuple):
     length: Value
 
 
-@dataclass(frozen=True)
+@frozen
 class Formula:
     """How scores become weights."""
 
@@ -90,7 +90,7 @@ class Formula:
         return (total.ne(0.0) if self.zeroed == "blind" else total > 0.0).select(mean, 0.0)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class AttentionSpec(KernelSpec):
     """Queries are [batch, head, length, features]; `result` is [batch, length, head, features].
 

@@ -7,7 +7,6 @@ that an input is loaded once for all the taps that fall on it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from samediff.compiler.cpu.depthwise.strips import Strips, StripWriter, fetch_share
@@ -21,10 +20,11 @@ from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.compiler.loops.axes import Axis
 from samediff.compiler.loops.scope import Scope
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, as_symbol, ceildiv, symbols_in
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class OverStrips(KernelSpec):
     kind = "depthwise"
 
@@ -40,14 +40,14 @@ class OverStrips(KernelSpec):
         return self.multiply_adds
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class DepthwiseSpec(OverStrips):
     # Row-major [*kernel, member, channel].
     weights: Buffer
     epilogue: Epilogue
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class DepthwiseGradientSpec(OverStrips):
     """If `gradients` has fewer channels than `images`, each of them is multiplied with all."""
 

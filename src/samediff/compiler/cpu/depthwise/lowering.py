@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.depthwise.emitter import DepthwiseGradientSpec, DepthwiseSpec
 from samediff.compiler.cpu.depthwise.narrow import NarrowSpec
@@ -18,6 +17,7 @@ from samediff.core.checks import collecting_checks, may_be_nonnegative
 from samediff.core.dtypes import FLOAT32, FLOAT64
 from samediff.core.sizes import ceildiv, maximum, minimum
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 from samediff.ops.nn.convolution import Convolve, ConvolveStridedTransposed, OnWindows
 from samediff.ops.primitives.shapes import move_axis
@@ -27,7 +27,7 @@ _STRIPS_PER_PART, _MOST_PARTS = 16, 32
 _MOST_STRIPS_PER_PART = 512
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Depthwise(Anchor):
     """Convolves [1, batch, *sizes, channel] images with [*kernel, member, channel] weights.
 
@@ -54,7 +54,7 @@ class Depthwise(Anchor):
         )
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Narrow(Anchor):
     """Convolves [1, batch, *sizes, channel] images with [column, *kernel, channel] weights."""
 
@@ -69,7 +69,7 @@ class Narrow(Anchor):
         return NarrowSpec(self.strips, Images.of(operands, x), operands.row_major(w), epilogue)
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class DepthwiseGradient(Standalone):
     """The weights' gradient in parts to add: [part, column, *kernel, member, channel]."""
 

@@ -6,7 +6,6 @@ As in a depthwise one, vectors run along the input's channels. Their lanes are a
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
 from typing import cast
 
 from samediff.compiler.cpu.depthwise.emitter import DepthwiseSpec
@@ -16,10 +15,11 @@ from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.loops.epilogue import run_epilogue
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.loops.scope import Scope
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, ceildiv
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class NarrowSpec(DepthwiseSpec):
     """Its weights have an axis of columns in front."""
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import cast
 
 from samediff.compiler.cpu.images import Images
@@ -18,6 +17,7 @@ from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.compiler.loops.axes import Axis, coordinates
 from samediff.core.dtypes import FLOAT32, INT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv, floordiv, product
 from samediff.ops.primitives.windows import Fold, Sliding
 
@@ -33,7 +33,7 @@ _MOST_CACHES = 2
 _PRODUCTS_PER_ITEM = 2**15
 
 
-@dataclass(frozen=True)
+@frozen
 class Strips:
     """The strips that cover `counts` windows, for each of `batch` images.
 

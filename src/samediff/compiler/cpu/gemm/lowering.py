@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernels_for
@@ -19,6 +18,7 @@ from samediff.compiler.llvm.target import Target
 from samediff.compiler.passes.contractions import as_reduction, is_vector_product, with_even_k
 from samediff.core.sizes import Symbol, product
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import Dim, SDVariable
 from samediff.ops.dims import dim_product
 from samediff.ops.primitives.contraction import Contract
@@ -30,7 +30,7 @@ _LEAST_ENTRIES = 4
 _SHORTEST_PART, _MOST_PARTS = 512, 16
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class PackedGemm(Gemm):
     micro: MicroTile
 

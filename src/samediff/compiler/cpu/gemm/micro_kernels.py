@@ -7,7 +7,6 @@ from that, so a new instruction is one row and one small function.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from samediff.compiler.llvm.builder import Function, KernelBuilder
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Value, in_pieces
 from samediff.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8, DataType
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size
 
 # Each row takes a general register for its address; x86-64 has none left for a ninth.
@@ -145,7 +145,7 @@ def mismatches(target: Target, kernel: MicroKernel) -> Function:
     return k.finish()
 
 
-@dataclass(frozen=True)
+@frozen
 class MicroTile:
     """The results that stay in registers: `mr` rows of `vectors`, which are `nr` columns."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
@@ -12,6 +11,7 @@ from samediff.compiler.ir.expressions import Expr, Load, extent
 from samediff.compiler.ir.specs import Epilogue, KernelSpec
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.loops.axes import Axis, merged
+from samediff.core.frozen import frozen
 from samediff.core.sizes import (
     Size,
     Substitution,
@@ -26,7 +26,7 @@ from samediff.core.sizes import (
 _CROSSING_COST = 2
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class GemmSpec(KernelSpec):
     """For each of `batch`, `rows` and `column`: sum a * b over `summed`, and run `epilogue`."""
 
@@ -97,12 +97,12 @@ class GemmSpec(KernelSpec):
         return abs(estimate(self.stride_along(terms))) * self.micro.dtype.itemsize > 2 * CACHE_LINE
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class BlockedGemmSpec(GemmSpec):
     """It calls the shared micro-kernel on chunks of K that fit the cache."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class SmallKGemmSpec(GemmSpec):
     """It has a micro-kernel of its own, whose epilogue reads the registers."""
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
 from samediff.compiler.cpu.gemm.spec import GemmSpec
@@ -25,6 +24,7 @@ from samediff.compiler.llvm.values import Value
 from samediff.compiler.loops.axes import Axis, coordinates, merged, overlapping_vectors, vectors
 from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import INT32, INT64, extremes
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, Symbol, ceildiv, floordiv, is_less, maximum, minimum
 
 _TILES_PER_BLOCK = 12
@@ -32,7 +32,7 @@ _TILES_PER_BLOCK = 12
 _CENTRED = 80
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class IntegerGemmSpec(GemmSpec):
     """A holds codes, in runs along K. B is int8: [panel, K / 4, NR, 4], filled up with zeros."""
 

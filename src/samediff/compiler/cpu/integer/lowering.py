@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -30,6 +30,7 @@ from samediff.compiler.passes.contractions import with_even_k
 from samediff.core.dtypes import FLOAT32, INT32, UINT8
 from samediff.core.sizes import Shape
 from samediff.core.types import ABSENT, TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import Node, SDVariable
 from samediff.ops.dims import dim_product
 from samediff.ops.nn.convolution import Convolve
@@ -50,7 +51,7 @@ _MEMORY_COST = 5
 _MOST_FLOAT_TAPS = 2**24 // 255**2
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class IntegerGemm(Gemm):
     """It takes A, packed B, the table of B's columns, and A's zero point."""
 
@@ -68,7 +69,7 @@ class IntegerGemm(Gemm):
         return IntegerGemmSpec(self.micro, *shared, epilogue, self.centred, columns, a_zero)
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class IntegerWinograd(Anchor):
     """It takes [group, batch, *sizes, channel] codes, transformed weights, and the zero point."""
 

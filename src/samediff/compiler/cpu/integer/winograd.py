@@ -6,7 +6,6 @@ An item takes a block of patches through all three stages while they are in cach
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
 from samediff.compiler.cpu.gemm.micro_kernels import INT16
@@ -20,12 +19,13 @@ from samediff.compiler.ir.specs import Epilogue
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT32, INT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import ceildiv
 
 _LEAST_TILES, _MOST_TILES = 3, 6
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class IntegerWinogradSpec(OverPatches):
     kind = "integer winograd"
 

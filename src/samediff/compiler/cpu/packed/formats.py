@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from samediff.compiler.llvm.storage import from_memory, memory_type
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DataType
+from samediff.core.frozen import frozen
 
 
 class WeightFormat(NamedTuple):
@@ -62,7 +62,7 @@ FLOAT_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     """A matrix is panels of `nr` columns, and a panel is blocks of `block` weights of each.
 

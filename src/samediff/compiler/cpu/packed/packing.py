@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.packed.formats import Layout
@@ -11,12 +10,14 @@ from samediff.compiler.ir.buffers import BYTE, Buffer
 from samediff.compiler.ir.ops import Standalone
 from samediff.compiler.ir.specs import KernelSpec, Operands
 from samediff.compiler.llvm.target import Target
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, ceildiv
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Pack(Standalone):
     """[column, byte] codes and [column, block] scales and zero points as [panel, block, byte]."""
 
@@ -31,7 +32,7 @@ class Pack(Standalone):
         return PackSpec(self.layout, inputs[0].dims[0], [*map(operands.row_major, inputs)], result)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class PackSpec(KernelSpec):
     kind = "packing"
 

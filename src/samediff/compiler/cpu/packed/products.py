@@ -7,7 +7,6 @@ where a block of rows repays that. Both only call shared functions, and then run
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
@@ -30,8 +29,10 @@ from samediff.compiler.llvm.values import Pointer, Value
 from samediff.compiler.loops.axes import coordinates, merged
 from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import FLOAT32, INT32, INT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv, floordiv, minimum, product
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 
 # An item of a GEMM is at most so many rows by so many panels. Its share of the activations stays
@@ -40,7 +41,7 @@ _BLOCK_ROWS, _BLOCK_PANELS = 144, 6
 _WIDE_BYTES = 18 * 1024
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class PackedProduct(Anchor):
     """[*rows, k_size] activations times a packed matrix, or times its transpose."""
 
@@ -65,7 +66,7 @@ class PackedProduct(Anchor):
         return many if self.is_transposed else by_size(few.row_count, FEW_ROWS, few, many)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class PackedSpec(KernelSpec):
     op: PackedProduct
     rows: Sequence[Symbol]
@@ -110,12 +111,12 @@ class PackedSpec(KernelSpec):
         return floordiv(self.multiply_adds, 2) + self.op.columns * self.op.k_size
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class PackedGemvSpec(PackedSpec):
     """An item is a panel."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class PackedGemmSpec(PackedSpec):
     """An item is a block of rows by a few panels."""
 

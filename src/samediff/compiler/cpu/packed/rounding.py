@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +17,10 @@ from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import FLOAT32, INT32, INT64, DataType
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, product
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 
 # Adding this to a small float32 rounds it, and leaves the integer in the low bits.
@@ -54,7 +55,7 @@ def rounded_shares(x: Value, largest: int) -> tuple[Value, Value]:
     return shifted.bits_as(INT32) - int(_ROUNDER.view(INT32)), size
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class RoundRows(Standalone):
     """[*rows, K] floats as [row, group, word]."""
 
@@ -68,7 +69,7 @@ class RoundRows(Standalone):
         return RoundRowsSpec(self, operands.row_major(x), result)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class RoundRowsSpec(KernelSpec):
     kind = "rounding"
 

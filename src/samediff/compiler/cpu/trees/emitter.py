@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -22,6 +21,7 @@ from samediff.compiler.ir.specs import KernelSpec
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import INT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, ceildiv
 from samediff.ops.ml.trees import NEUTRAL, Combine
 
@@ -36,7 +36,7 @@ _WORK_PER_STEP = 8
 _COMBINING = {"add": operator.add, "minimum": Value.min, "maximum": Value.max}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class TreesSpec(KernelSpec):
     """All its buffers are row-major."""
 

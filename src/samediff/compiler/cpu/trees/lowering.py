@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.trees.emitter import TreesSpec
 from samediff.compiler.cpu.trees.tables import Tables, tables_of
@@ -12,12 +11,13 @@ from samediff.compiler.ir.ops import RowMajor, Standalone
 from samediff.compiler.ir.specs import KernelSpec, Operands
 from samediff.core.dtypes import FLOAT64
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 from samediff.ops.ml.trees import Combine, TreeEnsemble
 from samediff.transforms.rewriting import rewrite
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class WalkTrees(Standalone):
     """A `TreeEnsemble`'s totals, from the rows and then its `Tables`. A row takes up to `steps`."""
 

@@ -7,7 +7,6 @@ inputs, multiply by the transformed weights at each point, and transform back in
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
 from samediff.compiler.cpu.images import bindings_of
@@ -20,6 +19,7 @@ from samediff.compiler.ir.specs import Epilogue
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.core.dtypes import INT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import ceildiv, symbols_in
 
 # The transformed inputs of a block are read once for each pair of panels, so they should stay in
@@ -30,7 +30,7 @@ _MANY_COLUMNS, _LEAST_FOR_MANY = 64, 5
 _COLUMNS_AT_ONCE = 32
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class WinogradSpec(OverPatches):
     # Row-major [group, point, panel, channel, micro.nr].
     weights: Buffer

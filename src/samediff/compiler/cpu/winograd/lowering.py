@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -30,6 +29,7 @@ from samediff.compiler.llvm.target import Target
 from samediff.core.dtypes import FLOAT32
 from samediff.core.sizes import Shape, Size, ceildiv
 from samediff.core.types import TensorType, ValueType
+from samediff.graph.contract.op_values import op_dataclass
 from samediff.graph.variable import SDVariable
 from samediff.ops.dims import as_dims
 from samediff.ops.nn.convolution import Convolve, OnWindows
@@ -48,7 +48,7 @@ _COPY_COST = 24
 _MOST_POINTS = 216
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class Winograd(Anchor):
     """A convolution of [group, batch, *sizes, channel] images with transformed, packed weights.
 
@@ -74,7 +74,7 @@ class Winograd(Anchor):
         return WinogradSpec(*shared, transformed, taps, epilogue, *is_real)
 
 
-@dataclass(frozen=True)
+@op_dataclass
 class WinogradGradient(Standalone):
     """The weights' gradient in `parts` to add: [group, part, *kernel, channel, whole panels]."""
 

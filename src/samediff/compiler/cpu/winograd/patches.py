@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -22,10 +21,11 @@ from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
 from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import INT32, INT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Shape, Size, ceildiv, product
 
 
-@dataclass(frozen=True)
+@frozen
 class Patches:
     """The patches that cover a convolution's `counts` outputs, for each of `batch` images."""
 
@@ -54,7 +54,7 @@ class Patches:
         return math.prod(filtering.products for filtering in self.filterings)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class OverPatches(KernelSpec):
     """A kernel that multiplies the channels of `images` with `columns`, at each point."""
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from samediff.compiler.llvm.values import Value
 from samediff.core.dtypes import Array
+from samediff.core.frozen import frozen
 
 # What is transformed: inputs and output gradients go to the points. Outputs, and the gradients of
 # filters, come from there.
@@ -32,7 +32,7 @@ _TELLING_POINTS = {1: (0,), 4: (0, 1, 2, 3), 6: (0, 1, 5), 8: (0, 1, 3, 4, 7)}
 _LONG_FILTER = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Filtering:
     outputs: int
     taps: int

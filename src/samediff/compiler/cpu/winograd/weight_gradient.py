@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from dataclasses import dataclass
 
 from samediff.compiler.cpu.gemm.inner_loop import Panel, RunsOfA, call_micro_kernel, micro_rows
 from samediff.compiler.cpu.images import Images
@@ -20,6 +19,7 @@ from samediff.compiler.ir.buffers import Buffer, spare_threads
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import INT32, INT64
+from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, ceildiv, floordiv, maximum, minimum
 
 # Each block is transformed back, so a long one is quicker even if it overflows the second cache.
@@ -46,7 +46,7 @@ def _block_length(patches: Patches, channels: int, columns: int) -> int:
     return min(length, max(patches.count, 1)) if isinstance(patches.count, int) else length
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class WinogradGradientSpec(OverPatches):
     gradients: Images
     # Row-major [group, part, *kernel, channel, column], with whole panels of columns.
