@@ -4,7 +4,7 @@ import numpy as np
 import scipy.linalg
 from ops.harness import case, checks, integers, normal
 
-from samediff.ops.linalg.eigenvalues import SymmetricEigen
+from samediff import make_op
 from samediff.ops.linalg.linear_systems import Cofactors
 
 SINGULAR = np.array([[1.0, 2, 3], [2, 4, 6], [1, 0, 5]])
@@ -132,7 +132,7 @@ CASES = [
     case("linalg.qr", [normal(3, 5)], scipy.linalg.qr, id="linalg.qr-wide"),
     case("linalg.qr", [normal(5, 3)], scipy.linalg.qr, full_matrices=True, derivatives=0),
     case(
-        lambda graph, x: [abs(y) for y in SymmetricEigen().outputs(x)],  # signs are arbitrary
+        lambda graph, x: [abs(y) for y in make_op("self_adjoint_eig")(x)],  # signs are arbitrary
         [normal(4, 4)],
         lambda x: [abs(y) for y in scipy.linalg.eigh(x, lower=True)],
         id="self_adjoint_eig",

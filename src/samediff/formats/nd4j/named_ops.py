@@ -18,7 +18,7 @@ from samediff.graph.contract.arguments import LIST_NAMES, b_arg, d_arg, i_arg, t
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.op import DynamicCustomOp
 from samediff.graph.contract.op_values import op_dataclass
-from samediff.graph.contract.registry import REGISTRY
+from samediff.graph.contract.registry import OTHER_NAMES, REGISTRY
 from samediff.graph.variable import SDVariable
 from samediff.ops.namespaces import eager
 
@@ -89,10 +89,10 @@ def _known_as(name: str) -> str:
     """Case and underscores count only where they tell two names apart."""
     if (name := str(name)) in REGISTRY or name in _translations():
         return name
-    names = [*REGISTRY, *_translations(), *_functions()]
+    names = [*REGISTRY, *_translations(), *_functions(), *OTHER_NAMES]
     for known in names:
         if known.lower().replace("_", "") == name.lower().replace("_", ""):
-            return known if known in REGISTRY else _OP_NAMES.get(known, known)
+            return known if known in REGISTRY else (_OP_NAMES | OTHER_NAMES).get(known, known)
     raise UnknownNameError.among("op", name, dict.fromkeys(names))
 
 

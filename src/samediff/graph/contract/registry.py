@@ -20,7 +20,7 @@ BEGUN_AT = time.time()
 _classes: dict[str, type[DynamicCustomOp]] = {}
 REGISTRY: Mapping[str, type[DynamicCustomOp]] = MappingProxyType(_classes)
 # What ND4J, and saved files, may call an op.
-_OTHER_NAMES = {"self_adjoint_eig": "eigh"}
+OTHER_NAMES = {"self_adjoint_eig": "eigh"}
 
 Format: TypeAlias = Literal["onnx", "tensorflow"]
 _overrides: dict[tuple[Format, str], type[DynamicCustomOp]] = {}
@@ -83,7 +83,7 @@ def overriding_classes() -> set[type[DynamicCustomOp]]:
 
 def op_class(name: str) -> type[DynamicCustomOp]:
     lower = str(name).lower()
-    found = _classes.get(name) or _classes.get(_OTHER_NAMES.get(lower, lower))
+    found = _classes.get(name) or _classes.get(OTHER_NAMES.get(lower, lower))
     if found is None:
         raise UnknownNameError.among("op", name, _classes)
     return found
