@@ -191,18 +191,24 @@ def test_a_second_ctrl_c_stops_an_endless_training_step():
 
 
 @in_own_process
-def test_ctrl_c_during_compilation_leaves_the_compiler_working():
-    link = llvm.JITLibraryBuilder.link
+def test_ctrl_c_inside_llvmlite_leaves_the_compiler_working(tmp_path):
+    os.environ["SAMEDIFF_CACHE_DIR"] = str(tmp_path)
+    calls, presses, callers = itertools.count(1), set(), set()
 
-    def link_until_ctrl_c(*arguments):
-        llvm.JITLibraryBuilder.link = link
-        link(*arguments)
-        raise KeyboardInterrupt  # Python handles a signal as soon as LLVM returns
+    def on_lock_taken():
+        callers.add(threading.current_thread())
+        if next(calls) in presses:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    llvm.JITLibraryBuilder.link, graph = link_until_ctrl_c, dense_layer()
-    with pytest.raises(KeyboardInterrupt):
-        check(graph, batch(900))
-    check(graph, batch(900))
+    llvm.ffi.register_lock_callback(on_lock_taken, lambda: None)
+    x = samediff.SameDiff(threads=2).placeholder("x", ())
+    for later in (1, 3, 9, 20):
+        y = x * later + 0.5  # a new kernel
+        presses.add(next(calls) + later)
+        with pytest.raises(KeyboardInterrupt):
+            y.eval({"x": 2})
+        assert y.eval({"x": 2}) == 2 * later + 0.5
+    assert threading.main_thread() not in callers
 
 
 @in_own_process

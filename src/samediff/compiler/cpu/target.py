@@ -10,6 +10,7 @@ from dataclasses import replace
 import llvmlite.binding as llvm
 
 from samediff.compiler.cpu.gemm.micro_kernels import MICRO_KERNELS, MicroKernel, mismatches
+from samediff.compiler.llvm.helpers import off_main_thread
 from samediff.compiler.llvm.linking import address_of
 from samediff.compiler.llvm.target import Target
 from samediff.core.errors import ArgumentError, quoted
@@ -49,13 +50,14 @@ def _target(level: str, checks: bool) -> Target:
     # A CPU's name implies features that a virtual machine may hide, such as FMA beside AVX2.
     flags = {name: on for name, on in _host_features().items() if not (level and on)}
     features = ",".join(f"{'+' if on else '-'}{name}" for name, on in flags.items())
-    cpu = _LEVELS[level][0] if level else llvm.get_host_cpu_name()
+    triple, host = _host_names()
+    cpu = _LEVELS[level][0] if level else host
     is_native, level = not level, level or next(iter(levels), "")
     vector_bytes = {"avx512": 64, "avx2": 32}.get(level, 16)
     registers = 32 if level in ("avx512", "neon") else 16
     extensions = tuple(filter(_host_features().get, _LEVELS[level][1] if level else ()))
     shape = vector_bytes, registers, extensions
-    target = Target(llvm.get_process_triple(), cpu, features, *shape, checks=checks)
+    target = Target(triple, cpu, features, *shape, checks=checks)
     for kernel in MICRO_KERNELS if is_native else ():
         needs = kernel.needs or ""
         is_offered = DOT_PRODUCTS.get(needs) == level and _host_features().get(needs)
@@ -69,7 +71,13 @@ def is_as_defined(target: Target, kernel: MicroKernel) -> bool:
     return not ctypes.CFUNCTYPE(ctypes.c_int64)(address_of(check))()
 
 
+@off_main_thread
+def _host_names() -> tuple[str, str]:
+    return llvm.get_process_triple(), llvm.get_host_cpu_name()
+
+
 @functools.cache
+@off_main_thread
 def _host_features() -> dict[str, bool]:
     features = dict(sorted(llvm.get_host_cpu_features().items()))  # empty where LLVM cannot ask
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):

@@ -15,6 +15,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from samediff.compiler.llvm.builder import ENTRY, Function
+from samediff.compiler.llvm.helpers import off_main_thread
 from samediff.compiler.llvm.objects import object_codes
 from samediff.core.errors import UnsupportedError
 from samediff.core.locks import LLVM_LOCK
@@ -45,14 +46,19 @@ def link(functions: Sequence[Function], threads: int) -> None:
     """Compiling several at once keeps the threads busier."""
     with LLVM_LOCK.held():
         _in_use.update((id(function), function) for function in functions)
-        missing = _with_callees(functions, known=_libraries)
-        if missing and len(_libraries) + len(missing) > MOST_FUNCTIONS:
-            _unlink_unused()
-        for each, code in zip(missing, object_codes(missing, threads)):
-            # The key is a copy, so as not to keep it in use. A signal handler may have been first.
-            _libraries.setdefault(replace(each), _linked(each, code))
-        if len(missing) >= _MANY_FUNCTIONS and hasattr(_c_library(), "malloc_trim"):
-            _c_library().malloc_trim(0)  # glibc keeps what LLVM has freed, out of the arrays' reach
+        if missing := _with_callees(functions, known=_libraries):
+            _add(missing, object_codes(missing, threads))
+
+
+@off_main_thread
+def _add(functions: Sequence[Function], codes: Sequence[bytes]) -> None:
+    if len(_libraries) + len(functions) > MOST_FUNCTIONS:
+        _unlink_unused()
+    for each, code in zip(functions, codes):
+        # The key is a copy, so as not to keep it in use. A signal handler may have been first.
+        _libraries.setdefault(replace(each), _linked(each, code))
+    if len(functions) >= _MANY_FUNCTIONS and hasattr(_c_library(), "malloc_trim"):
+        _c_library().malloc_trim(0)  # glibc keeps what LLVM has freed, out of the arrays' reach
 
 
 def _linked(function: Function, code: bytes) -> Any:
@@ -66,7 +72,7 @@ def _linked(function: Function, code: bytes) -> Any:
 
 def _unlink_unused() -> None:
     used = set(_with_callees(_in_use.values()))
-    # Callers go first, so that none is left without its callees if Ctrl-C comes in between.
+    # Callers go first, so that none is left without its callees.
     for function in [each for each in reversed(_libraries) if each not in used]:
         _libraries.pop(function).close()
 

@@ -8,8 +8,7 @@ import functools
 import hashlib
 import queue
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import llvmlite
@@ -18,14 +17,13 @@ from llvmlite.binding import ffi
 
 from samediff.compiler.llvm import disk_cache
 from samediff.compiler.llvm.builder import Function
+from samediff.compiler.llvm.helpers import Helpers, off_main_thread
 from samediff.compiler.llvm.target import Target
 from samediff.core import progress
 from samediff.core.locks import LLVM_LOCK
 
 # Each takes some megabytes, and parsing stays on one at a time.
 _MOST_THREADS = 6
-# LLVM's passes recurse, and expect as much stack as a main thread has.
-_STACK_BYTES = 2**23
 # After each call of llvmlite a thread waits so long for the GIL. The default is 5 ms.
 _SWITCH_SECONDS = 1e-4
 
@@ -46,11 +44,16 @@ def _reducing_strength(is_wanted: bool) -> Iterator[None]:
     """LLVM has one switch for the whole process, in which Numba may use it too."""
     try:
         if not is_wanted:
-            llvm.set_option("samediff", "-disable-lsr=true")
+            _set_option("-disable-lsr=true")
         yield
     finally:
         if not is_wanted:
-            llvm.set_option("samediff", "-disable-lsr=false")
+            _set_option("-disable-lsr=false")
+
+
+@off_main_thread
+def _set_option(option: str) -> None:
+    llvm.set_option("samediff", option)
 
 
 def _compile_all(due: list[Function], codes: dict[Function, bytes | None], threads: int) -> None:
@@ -61,38 +64,15 @@ def _compile_all(due: list[Function], codes: dict[Function, bytes | None], threa
 
     def work() -> None:
         with contextlib.suppress(IndexError):
-            while function := pending.pop():
-                progress.report("machine code", at_end - len(pending), len(codes))
+            while not helpers.is_over:
+                function = pending.pop()
                 codes[function] = _compiled(function)
 
-    # Any other thread that calls may have a small stack, so it only waits.
-    takes_part = threading.current_thread() is threading.main_thread()
-    helpers: list[threading.Thread] = []
-    try:
-        # Where no thread can start, as during Python 3.12's exit, the last loop does it all.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(min(threads, len(pending), _MOST_THREADS) - takes_part):
-                helpers.append(_started(work))
-        if takes_part:
-            work()
-        for helper in helpers:
-            helper.join()
-    finally:
-        pending.clear()
-        for helper in helpers:
-            helper.join()
-    for function in due:
-        codes[function] = codes[function] or _compiled(function)
+    def report() -> None:
+        progress.report("machine code", at_end - len(pending), len(codes))
 
-
-def _started(work: Callable[[], None]) -> threading.Thread:
-    """Python has one stack size for all new threads, so the user's is put back at once."""
-    thread, usual = threading.Thread(target=work), threading.stack_size(_STACK_BYTES)
-    try:
-        thread.start()
-    finally:
-        threading.stack_size(usual)
-    return thread
+    with Helpers() as helpers:
+        helpers.finish(work, min(threads, len(pending), _MOST_THREADS), report)
 
 
 def assembly_of(function: Function) -> str:
@@ -155,6 +135,7 @@ def _machine(function: Function) -> Iterator[Any]:
 
 
 @functools.cache
+@off_main_thread
 def llvm_target(triple: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -172,8 +153,8 @@ class HeadStart(contextlib.ExitStack):
         self._spare = min(threads, _MOST_THREADS) - 1
         self._offered: set[Function] = set()
         self._pending: queue.SimpleQueue[Function | None] = queue.SimpleQueue()
-        self._helpers: list[threading.Thread] = []
-        self._is_over = self._reduces_strength = False
+        self._helpers = Helpers()
+        self._reduces_strength = False
 
     def offer(self, function: Function) -> None:
         if not self._spare or function in self._offered:
@@ -191,19 +172,16 @@ class HeadStart(contextlib.ExitStack):
         llvm_target(first.target.triple)
         self.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
+        self.enter_context(self._helpers)
         self.callback(self._stop)
-        with contextlib.suppress(RuntimeError):
-            for _ in range(self._spare):
-                self._helpers.append(_started(self._work))
+        self._helpers.start(self._work, self._spare)
 
     def _work(self) -> None:
-        while (function := self._pending.get()) is not None and not self._is_over:
+        while (function := self._pending.get()) is not None and not self._helpers.is_over:
             if disk_cache.read(cache_key(function)) is None:
                 _compiled(function)
 
     def _stop(self) -> None:
-        self._is_over = True
+        self._helpers.is_over = True
         for _ in range(self._spare):
             self._pending.put(None)
-        for helper in self._helpers:
-            helper.join()
