@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from samediff.core.checks import collecting_checks
 from samediff.core.dtypes import is_float
-from samediff.core.errors import NotKnownYetError
+from samediff.core.errors import SameDiffError
 from samediff.graph.contract.composite import CompositeOp
 from samediff.graph.contract.registry import op_named
 from samediff.graph.graph import nodes_needed_for
@@ -101,7 +101,7 @@ def _unwrapped(node: Node) -> tuple[Node | None, bool]:
     try:
         with collecting_checks([]):  # only looking must ask nothing of the sizes
             body = op.definition([x.type for x in node.inputs])
-    except NotKnownYetError:
+    except SameDiffError:  # it must wait, or refuses an input whose cast was passed over
         return None, False
 
     def apply(step: SubgraphStep, inputs: list[Any]) -> list[Any]:

@@ -213,3 +213,11 @@ def test_normalisation_of_huge_values(node, size, expected, backend):
     found = loaded(f"y = {node}(x)", backend).output({"x": x * size})["y"]
 
     np.testing.assert_allclose(found, x * expected, 1e-6)
+
+
+def test_looking_for_idioms_accepts_an_input_that_only_a_cast_makes_fit(backend):
+    graph = samediff.SameDiff(backend=backend)
+    y = graph.image.image_resize(
+        graph.placeholder("mask", (2, 2, 1), bool), [3, 5], method="bicubic"
+    )
+    np.testing.assert_allclose(y.eval({"mask": np.ones((2, 2, 1), bool)}), np.ones((3, 5, 1)), 1e-6)
