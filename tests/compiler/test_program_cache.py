@@ -207,6 +207,7 @@ def deep_model(axis):
 
 
 def test_a_model_that_was_loaded_before_needs_no_inference(built, monkeypatch):
+    monkeypatch.setattr(registry, "_overrides", {})  # other tests' ops would turn this cache off
     for _ in range(2):
         for axis in (0, 1):
             graph = samediff.load(deep_model(axis))
