@@ -177,7 +177,7 @@ class SizeExpr:
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, SizeExpr):
-            if (factor := _whole(other)) in (0, 1):
+            if (factor := other if type(other) is int else _whole(other)) in (0, 1):
                 return self if factor else 0
             return SizeExpr({monomial: c * factor for monomial, c in self.terms.items()})
         counts = len(self.terms), len(other.terms)
@@ -190,7 +190,7 @@ class SizeExpr:
                 if left and right and left[-1].serial > right[0].serial:
                     monomial = tuple(sorted(monomial, key=_serial))
                 terms[monomial] = terms.get(monomial, 0) + coefficient * factor
-        return from_terms(terms)
+        return from_terms(terms) if min(counts) > 1 else SizeExpr(terms)  # else none can cancel
 
     __radd__, __rmul__ = __add__, __mul__
 

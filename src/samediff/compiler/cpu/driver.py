@@ -113,9 +113,11 @@ class _DriverWriter(FrameWriter):
                 holds = self._holds(condition)
                 if commits:
                     frame[cells.WORK_DONE] = -(2**62)
-                for block, is_taken in ((then, holds), (otherwise, ~holds)):
-                    with k.when(is_taken), self._nested():
-                        self.block(block)
+                with k.when(holds), self._nested():
+                    self.block(then)
+                if otherwise:
+                    with k.when(~holds), self._nested():
+                        self.block(otherwise)
                 self._load(binds)
             case Repeat(condition, body, binds):
                 with k.repeat() as done, self._nested():

@@ -103,13 +103,11 @@ class FrameWriter:
         return result
 
     def _leave_on_failure(self) -> None:
-        with self.k.when(self.frame[cells.STATUS].ne(0)):
-            self.k.leave()
+        self.k.leave_when(self.frame[cells.STATUS].ne(0))
 
     def fail_when(self, condition: Value, status: int = cells.FAILED) -> None:
-        with self.k.when(condition):
-            self.frame[cells.STATUS] = status
-            self.k.leave()
+        self.frame[cells.STATUS] = condition.select(status, 0)
+        self.k.leave_when(condition)
 
     def address(self, buffer: Buffer) -> Value:
         return self.frame[self.layout.buffer_cells[buffer.owner]]

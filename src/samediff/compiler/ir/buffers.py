@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import cast
@@ -70,10 +72,15 @@ class Buffer:
 def flat_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     """The row-major position of an element."""
     position: Size = 0
-    stride: Size = 1
-    for coordinate, size in zip(index[::-1], shape[::-1]):
-        position, stride = position + coordinate * stride, stride * size
+    for coordinate, stride in zip(index[::-1], _strides(tuple(shape))):
+        position = position + coordinate * stride
     return position
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: Shape) -> list[Size]:
+    """From the innermost axis outwards."""
+    return list(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))
 
 
 def evenly_shared(blocks: Size) -> Size:

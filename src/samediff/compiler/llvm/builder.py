@@ -64,11 +64,12 @@ class KernelBuilder:
         self.target, self._result = target, result
         self.parameters = [Value(self, f"%p{i}", dtype) for i, dtype in enumerate(parameters)]
         self._numbers = itertools.count()
-        self._indices: dict[float, Value] = {}
+        self._integers: dict[tuple[float, DataType], Value] = {}
         self._reserved: list[str] = []
         self._blocks = [_Block()]
         self._declarations: dict[str, str] = {}
         self._callees: dict[Function, str] = {}
+        self._has_exit = False
 
     def finish(self, optimise: bool = True) -> Function:
         self.statement("ret void" if self._result is None else "unreachable")
@@ -85,14 +86,15 @@ class KernelBuilder:
     # Values
 
     def constant(self, number: float, dtype: DataType) -> Value:
-        return Value(self, number_text(number, dtype), dtype, number=number)
+        if dtype.kind == "f":
+            return Value(self, number_text(number, dtype), dtype, number=number)
+        if (value := self._integers.get(key := (number, dtype))) is None:
+            value = Value(self, number_text(number, dtype), dtype, number=int(number))
+            self._integers[key] = value
+        return value
 
     def index(self, number: Number) -> Value:
-        if isinstance(number, Value):
-            return number
-        if (value := self._indices.get(number)) is None:
-            value = self._indices[number] = self.constant(number, INT64)
-        return value
+        return number if isinstance(number, Value) else self.constant(number, INT64)
 
     def lane_numbers(self, lanes: int) -> Value:
         return self.indices(range(lanes))
@@ -135,7 +137,7 @@ class KernelBuilder:
 
     def effect(self, text: str, dtype: DataType, lanes: int = 1) -> Value:
         value = Value(self, f"%v{next(self._numbers)}", dtype, lanes, len(self._blocks) - 1)
-        self.statement(f"{value.name} = {text}")
+        self._blocks[-1].lines.append(f"{value.name} = {text}")
         return value
 
     @contextmanager
@@ -166,9 +168,8 @@ class KernelBuilder:
         if isinstance(function, Value):
             callee = function.name
         else:
-            signature = f"({', '.join(value.type for value in values)})"
-            callee = self._declared(function, result, signature)
-        text = f"call {result} {callee}({', '.join(map(str, values))})"
+            callee = self._declared(function, result, values)
+        text = f"call {result} {callee}({', '.join([f'{x.type} {x.name}' for x in values])})"
         if dtype is None:
             self.statement(text)
             return self.index(0)
@@ -189,12 +190,14 @@ class KernelBuilder:
         return memory.address
 
     def address_of(self, function: Function) -> Value:
-        return Value(self, self._declared(function, "void", "()"), POINTER)
+        return Value(self, self._declared(function, "void", ()), POINTER)
 
-    def _declared(self, function: str | Function, result: str, signature: str) -> str:
+    def _declared(self, function: str | Function, result: str, arguments: Sequence[Value]) -> str:
         if isinstance(function, Function):
             function = self._callees.setdefault(function, f"callee{len(self._callees)}")
-        self._declarations.setdefault(function, f"declare {result} @{function}{signature}")
+        if function not in self._declarations:
+            signature = ", ".join(x.type for x in arguments)
+            self._declarations[function] = f"declare {result} @{function}({signature})"
         return f"@{function}"
 
     # Control
@@ -240,6 +243,13 @@ class KernelBuilder:
     def leave(self, result: Number | None = None) -> None:
         """Return from the function."""
         self.jump("ret void" if result is None else f"ret {self.index(result)}")
+
+    def leave_when(self, condition: Value) -> None:
+        """Return without a result. All such places share one block, which saves LLVM time."""
+        (onward,), is_first = self._labels(1), not self._has_exit
+        self.statement(f"br {condition}, label %exit, label %{onward}")
+        self.statement("exit:\nret void\n" * is_first + f"{onward}:")
+        self._has_exit = True
 
     def jump(self, terminator: str) -> None:
         (unreachable,) = self._labels(1)

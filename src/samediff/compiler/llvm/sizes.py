@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -21,6 +22,7 @@ from samediff.core.sizes import (
 )
 
 _LONGEST_SUM = 12
+_depth = operator.attrgetter("depth")
 
 
 def floor_divide(a: Value, b: Value) -> Value:
@@ -85,12 +87,18 @@ def size_value(
         return found
 
     def of_size(size: Size) -> Value:
+        if isinstance(size, int):
+            return k.index(size)
+        if size.atom is not None:
+            return of_atom(size.atom)
         # Outer values first, so that each partial result is computed outside the inner loops.
         # A constant comes last, where it can be part of the instruction that uses the address.
         terms = []
         for monomial, coefficient in condensed(terms_of(size)).items():
-            factors = sorted(map(of_atom, monomial), key=lambda value: value.depth)
-            terms.append(functools.reduce(lambda a, b: b * a, factors, k.index(coefficient)))
+            term = k.index(coefficient)
+            for factor in sorted(map(of_atom, monomial), key=_depth):
+                term = factor * term
+            terms.append(term)
         terms.sort(key=lambda value: (value.number is not None, value.depth))
         return functools.reduce(Value.__add__, terms)
 

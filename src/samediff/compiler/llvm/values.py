@@ -73,7 +73,7 @@ class Value:
     `depth` is that of the outermost block in which the value exists.
     """
 
-    __slots__ = ("depth", "dtype", "k", "lanes", "name", "number")
+    __slots__ = ("depth", "dtype", "k", "lanes", "name", "number", "type")
 
     def __init__(
         self,
@@ -85,14 +85,10 @@ class Value:
         number: float | None = None,
     ) -> None:
         self.k, self.name, self.dtype, self.lanes = k, name, dtype, lanes
-        self.depth, self.number = depth, number
-
-    @property
-    def type(self) -> str:
-        return type_text(self.dtype, self.lanes)
+        self.depth, self.number, self.type = depth, number, type_text(dtype, lanes)
 
     def __str__(self) -> str:
-        return f"{type_text(self.dtype, self.lanes)} {self.name}"
+        return f"{self.type} {self.name}"
 
     def like(self, other: Number) -> Value:
         return other if isinstance(other, Value) else self.k.constant(other, self.dtype)
@@ -101,7 +97,7 @@ class Value:
         """This value and the others, with as many lanes as the widest."""
         values = [self, *map(self.like, others)]
         lanes = max(map(_lanes, values))
-        return values if lanes == 1 else [value.splat(lanes) for value in values]
+        return [x if x.lanes == lanes else x.splat(lanes) for x in values]
 
     def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -131,7 +127,7 @@ class Value:
             result = _FOLDED[opcode](a.number, b.number)
             if abs(result) < 2**63:
                 return self.k.constant(result, dtype or INT64)
-        return self.k.pure(f"{opcode} {a}, {b.name}", dtype or a.dtype, a.lanes, a, b)
+        return self.k.pure(f"{opcode} {a.type} {a.name}, {b.name}", dtype or a.dtype, a.lanes, a, b)
 
     def __add__(self, other: Number) -> Value:
         other = self.like(other)
@@ -312,9 +308,10 @@ class Pointer:
         offset = self.k.index(offset)
         if offset.number == 0 and offset.lanes == 1:
             return self
-        text = f"getelementptr {type_text(self.dtype)}, {self.address}, {offset}"
-        lanes = max(offset.lanes, self.address.lanes)
-        return Pointer(self.k.pure(text, POINTER, lanes, self.address, offset), self.dtype)
+        address, kind = self.address, type_text(self.dtype)
+        text = f"getelementptr {kind}, {address.type} {address.name}, {offset.type} {offset.name}"
+        lanes = max(offset.lanes, address.lanes)
+        return Pointer(self.k.pure(text, POINTER, lanes, address, offset), self.dtype)
 
     def __getitem__(self, offset: Value | int) -> Value:
         return (self + offset).load()
