@@ -60,6 +60,9 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         """All that programs depend on of the back end, besides its source."""
         return self._backend
 
+    def _before_lowering(self) -> None:
+        """A program has to be compiled. Work that does not depend on the graph may begin."""
+
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> ProgramT:
         raise NotImplementedError
 
@@ -103,6 +106,7 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         if program is None or isinstance(program, Pinnable):
             from samediff.compiler.passes.lowering import lower  # a cached program needs no pass
 
+            self._before_lowering()
             try:
                 region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._backend)
             except SameDiffError as error:

@@ -24,8 +24,8 @@ from samediff.compiler.cpu.runtime import calls
 from samediff.compiler.cpu.runtime import frame as cells
 from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
 from samediff.compiler.cpu.target import current_target
-from samediff.compiler.llvm.linking import link
-from samediff.compiler.llvm.objects import HeadStart
+from samediff.compiler.llvm.linking import link, with_callees
+from samediff.compiler.llvm.objects import HeadStart, compile_meanwhile
 from samediff.compiler.program import Program, build_program
 from samediff.core.dtypes import Array
 from samediff.core.locks import GraphLock
@@ -36,6 +36,9 @@ from samediff.graph.task import Task
 if TYPE_CHECKING:
     from samediff.compiler.cpu.backend import CpuBackend
     from samediff.compiler.ir.ops import Region
+
+# A graph with fewer is lowered in a moment, and may have no matrix product.
+_WEIGHTS_OF_A_NETWORK = 16
 
 
 class Call(NamedTuple):
@@ -191,6 +194,10 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
 
     def _machine(self) -> object:
         return self._target
+
+    def _before_lowering(self) -> None:
+        if self._threads > 1 and len(self.task.stored) >= _WEIGHTS_OF_A_NETWORK:
+            compile_meanwhile(with_callees(self._backend.usual_functions()))
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> Program:
         settings = self._changing, self._backend, self.task.recompute

@@ -31,7 +31,9 @@ from samediff.compiler.cpu.depthwise.lowering import (
 from samediff.compiler.cpu.depthwise.narrow import NarrowSpec, emit_narrow
 from samediff.compiler.cpu.gemm.blocked import emit_blocked_gemm
 from samediff.compiler.cpu.gemm.convolutions import lower_narrow_convolution, lower_to_implicit_gemm
+from samediff.compiler.cpu.gemm.inner_loop import micro_kernel
 from samediff.compiler.cpu.gemm.lowering import lower_contraction
+from samediff.compiler.cpu.gemm.micro_kernels import MicroTile, micro_kernels_for
 from samediff.compiler.cpu.gemm.small_k import emit_small_k_gemm
 from samediff.compiler.cpu.gemm.spec import BlockedGemmSpec, SmallKGemmSpec
 from samediff.compiler.cpu.integer.gemm import IntegerGemmSpec, emit_integer_gemm
@@ -49,6 +51,7 @@ from samediff.compiler.cpu.packed.products import (
     emit_packed_gemv,
 )
 from samediff.compiler.cpu.packed.rounding import RoundRowsSpec, emit_round_rows
+from samediff.compiler.cpu.runtime import calls, pool
 from samediff.compiler.cpu.trees.emitter import TreesSpec, emit_trees
 from samediff.compiler.cpu.trees.lowering import lower_trees
 from samediff.compiler.cpu.winograd.convolution import WinogradSpec, emit_winograd
@@ -60,16 +63,19 @@ from samediff.compiler.cpu.winograd.weight_gradient import (
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.specs import InTurn, KernelSpec, LoopSpec, TiledSpec, Variants
 from samediff.compiler.ir.steps import Compute, Step
+from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.storage import is_native
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.loops.operations import has_machine_code
-from samediff.core.dtypes import DataType
+from samediff.core.dtypes import FLOAT32, DataType
 from samediff.core.frozen import frozen
 from samediff.ops.nn.convolution import Convolve, ConvolveStridedTransposed, ConvolveWeightGradient
 from samediff.ops.nn.quantization import IntegerConvolution, IntegerMatMul
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.transforms.rewriting import Rule
+
+_MOST_UNOPTIMISED_WORK = 2**19
 
 EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
     LoopSpec: emit_loops,
@@ -125,6 +131,13 @@ class CpuBackend:
     def computes(self, op: Elementwise, dtype: DataType) -> bool:
         return has_machine_code(op, dtype)
 
+    def usual_functions(self) -> list[Function]:
+        """Those that nearly every network calls, and which are known before it is lowered."""
+        target = self.target
+        micro = MicroTile(target, micro_kernels_for(target, FLOAT32)[0], vectors=2)
+        shared = micro_kernel(micro, "adjacent", micro.vectors)
+        return [calls.enter(target), calls.launch(target), pool.worker(target), shared]
+
     def emitter(self) -> Callable[[Compute], Sequence[Step]]:
         return _Emitter(self.target).launches
 
@@ -139,6 +152,8 @@ class _Emitter:
     def launches(self, step: Compute) -> list[Launch]:
         substitutes = dict(zip(step.spec.buffers, step.buffers))
         kernels = (_on(kernel, substitutes) for kernel in self._kernels(step.spec))
+        if step.prepares:
+            kernels = (_for_one_run(kernel) for kernel in kernels)
         return [Launch(x, step.origin, step.continues or i > 0) for i, x in enumerate(kernels)]
 
     def _kernels(self, spec: KernelSpec) -> list[Kernel]:
@@ -157,6 +172,13 @@ class _Emitter:
             stages = [kernel for stage in spec.stages for kernel in self._kernels(stage)]
             return [emit_tiled(self._target, spec, stages)]
         return [EMITTERS[type(spec)](self._target, spec)]
+
+
+def _for_one_run(kernel: Kernel) -> Kernel:
+    """Optimising a short one would take many times as long as it saves."""
+    if isinstance(kernel.work, int) and kernel.work <= _MOST_UNOPTIMISED_WORK:
+        return replace(kernel, function=replace(kernel.function, optimise=False))
+    return kernel
 
 
 def _on(kernel: Kernel, others: Mapping[Buffer, Buffer], renews: bool = False) -> Kernel:

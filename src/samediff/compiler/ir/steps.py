@@ -60,6 +60,8 @@ class Compute(Step):
     origin: Origin
     # Whether it goes on with the value that the step before it began.
     continues: bool = False
+    # Whether it runs only when the weights have changed.
+    prepares: bool = False
     # What it uses in the place of the spec's buffers, as a value that is computed again does.
     substitutes: Sequence[Buffer] = ()
 

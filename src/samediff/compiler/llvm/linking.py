@@ -46,7 +46,7 @@ def link(functions: Sequence[Function], threads: int) -> None:
     """Compiling several at once keeps the threads busier."""
     with LLVM_LOCK.held():
         _in_use.update((id(function), function) for function in functions)
-        if missing := _with_callees(functions, known=_libraries):
+        if missing := with_callees(functions, known=_libraries):
             _add(missing, object_codes(missing, threads))
 
 
@@ -71,18 +71,18 @@ def _linked(function: Function, code: bytes) -> Any:
 
 
 def _unlink_unused() -> None:
-    used = set(_with_callees(_in_use.values()))
+    used = set(with_callees(_in_use.values()))
     # Callers go first, so that none is left without its callees.
     for function in [each for each in reversed(_libraries) if each not in used]:
         _libraries.pop(function).close()
 
 
-def _with_callees(functions: Iterable[Function], known: Container[Function] = ()) -> list[Function]:
+def with_callees(functions: Iterable[Function], known: Container[Function] = ()) -> list[Function]:
     """They and all that they call, callees first, but for those that are `known`."""
     found = []
     for function in functions:
         if function not in known:
-            found += [*_with_callees((callee for _, callee in function.callees), known), function]
+            found += [*with_callees((callee for _, callee in function.callees), known), function]
     return list(dict.fromkeys(found))
 
 

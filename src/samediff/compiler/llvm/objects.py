@@ -25,7 +25,7 @@ from samediff.core.locks import LLVM_LOCK
 # Each takes some megabytes, and parsing stays on one at a time.
 _MOST_THREADS = 6
 # After each call of llvmlite a thread waits so long for the GIL. The default is 5 ms.
-_SWITCH_SECONDS = 1e-4
+_SWITCH_SECONDS = 2e-5
 
 _idle_machines: dict[tuple[Target, int], list[Any]] = {}
 
@@ -103,8 +103,7 @@ def _compiled(function: Function) -> bytes:
 
 def _module(function: Function, machine: Any) -> Any:
     # LLVM's global context never frees what a module leaves in it.
-    module = llvm.parse_assembly(function.text, llvm.create_context())
-    module.triple, module.data_layout = function.target.triple, str(machine.target_data)
+    module = llvm.parse_assembly(_preamble(function.target) + function.text, llvm.create_context())
     module.verify()
     if function.optimise:
         with (
@@ -116,6 +115,12 @@ def _module(function: Function, machine: Any) -> Any:
             passes.add_simplify_cfg_pass()
             passes.run(module, builder)
     return module
+
+
+@functools.cache
+def _preamble(target: Target) -> str:
+    with _machine(Function("", target)) as machine:
+        return f'target datalayout = "{machine.target_data}"\ntarget triple = "{target.triple}"\n'
 
 
 @contextlib.contextmanager
@@ -145,6 +150,34 @@ def llvm_target(triple: str) -> Any:
     return llvm.Target.from_triple(triple)
 
 
+@contextlib.contextmanager
+def _switching_often() -> Iterator[None]:
+    """Only the holder of `LLVM_LOCK` uses this, so what it puts back is the user's setting."""
+    usual = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+
+
+def compile_meanwhile(functions: Sequence[Function]) -> None:
+    """Another thread puts them into the cache. Whoever needs LLVM next waits for that."""
+
+    def work() -> None:
+        with LLVM_LOCK.held(), _switching_often():
+            for function in functions:
+                with _reducing_strength(function.reduces_strength):
+                    _put_in_cache(function)
+
+    Helpers().start(work, 1)
+
+
+def _put_in_cache(function: Function) -> None:
+    if disk_cache.read(cache_key(function)) is None:
+        _compiled(function)
+
+
 class HeadStart(contextlib.ExitStack):
     """Spare threads put the functions that are ready into the cache, while Python writes more."""
 
@@ -170,16 +203,14 @@ class HeadStart(contextlib.ExitStack):
         self._reduces_strength = first.reduces_strength
         self.enter_context(_reducing_strength(first.reduces_strength))
         llvm_target(first.target.triple)
-        self.callback(sys.setswitchinterval, sys.getswitchinterval())
-        sys.setswitchinterval(_SWITCH_SECONDS)
+        self.enter_context(_switching_often())
         self.enter_context(self._helpers)
         self.callback(self._stop)
         self._helpers.start(self._work, self._spare)
 
     def _work(self) -> None:
         while (function := self._pending.get()) is not None and not self._helpers.is_over:
-            if disk_cache.read(cache_key(function)) is None:
-                _compiled(function)
+            _put_in_cache(function)
 
     def _stop(self) -> None:
         self._helpers.is_over = True

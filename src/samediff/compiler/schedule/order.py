@@ -182,7 +182,8 @@ class Scheduler:
             if buffer.base is None and buffer.is_row_major:
                 self._spare[node.outputs[0]] = buffer
         origin = _origin(group.in_order(node), group.anchor or node)
-        return [*(Compute(x, origin, i > 0) for i, x in enumerate(builder.specs)), *steps]
+        prepares = self._levels.of(node) is Level.WITH_WEIGHTS
+        return [*(Compute(x, origin, i > 0, prepares) for i, x in enumerate(builder.specs)), *steps]
 
     def _can_hand_on(self, x: SDVariable) -> bool:
         """Whether the memory that a region computed `x` in can be its result, with no copy."""

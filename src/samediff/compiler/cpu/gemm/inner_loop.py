@@ -95,17 +95,17 @@ def call_micro_kernel(
     ahead = panel.following.of(BYTE) + rows.number * (segments * length // UNROLL * _FETCHES * pace)
     places = a, panel.start, sums, row_offsets + rows.top, segment_offsets, ahead
     counts = rows.height, segments, length, stride, a.k.index(adds), pace
-    function = builder_of(a).address_of(_micro_kernel(micro, terms.spacing, micro.vectors))
+    function = builder_of(a).address_of(micro_kernel(micro, terms.spacing, micro.vectors))
     if isinstance(panel.columns, int):
         last, rest = divmod(panel.columns - 1, micro.nr)
         if (vectors := rest // micro.lanes + 1) < micro.vectors:
-            narrow = builder_of(a).address_of(_micro_kernel(micro, terms.spacing, vectors))
+            narrow = builder_of(a).address_of(micro_kernel(micro, terms.spacing, vectors))
             function = panel.number.eq(last).select(narrow, function)
     builder_of(a).call(function, [*places, *counts])
 
 
 @functools.cache
-def _micro_kernel(micro: MicroTile, spacing: Spacing, vectors: int) -> Function:
+def micro_kernel(micro: MicroTile, spacing: Spacing, vectors: int) -> Function:
     """One function serves every layer, which keeps their own code small."""
     k = CheckedBuilder(micro.target, *[POINTER] * 6, *[INT64] * 6)
     a, b, c = (Pointer(address, micro.dtype) for address in k.parameters[:3])

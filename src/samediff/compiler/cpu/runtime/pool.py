@@ -68,7 +68,7 @@ class Pool:
                 _python.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
                 row = _PER_THREAD + thread * 2 * _LINE
                 self._state[row + _LOCK : row + _LOCK + 3] = lock, thread, self.address
-                main = ctypes.c_void_p(address_of(_worker(target)) if thread else 0)
+                main = ctypes.c_void_p(address_of(worker(target)) if thread else 0)
                 # Jobs do without a worker that fails to start, but two of one number would share
                 # their scratch memory. So it is counted first, in case Ctrl-C comes in between.
                 self.threads = thread + 1
@@ -113,7 +113,7 @@ def _take_items(k: KernelBuilder, pool: Pointer, thread: Value) -> None:
 
 
 @functools.cache
-def _worker(target: Target) -> Function:
+def worker(target: Target) -> Function:
     k = KernelBuilder(target, POINTER)
     row = Pointer(k.parameters[0], INT64)
     lock, thread = row.of(POINTER)[_LOCK], row[_LOCK + 1]
