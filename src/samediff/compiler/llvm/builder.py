@@ -80,6 +80,8 @@ class KernelBuilder:
         head = f"define {result} @{ENTRY}({', '.join(map(str, self.parameters))}) {attributes} {{"
         lines = [*self._declarations.values(), head, *self._reserved, *self._blocks[0].lines, "}"]
         callees = tuple((name, function) for function, name in self._callees.items())
+        # Values refer to their builder, so only the cycle collector would free these.
+        self._blocks.clear()
         # Checked code is slow whatever LLVM does with it, so it is at least compiled quickly.
         return Function("\n".join(lines), self.target, callees, optimise and not self.target.checks)
 

@@ -18,7 +18,6 @@ from samediff.core.sizes import (
     as_one_atom,
     from_terms,
     is_nonnegative,
-    terms_of,
 )
 
 _LONGEST_SUM = 12
@@ -44,23 +43,49 @@ def size_value(
     outside: Callable[[Atom], Value | None],
 ) -> Value:
     """Evaluate `size`. `outside` may supply an atom in which no bound symbol occurs."""
-    if isinstance(size, int):
-        return k.index(size)
+    return (
+        k.index(size) if isinstance(size, int) else _Evaluation(k, bindings, outside).of_size(size)
+    )
 
-    values: dict[Atom, Value] = {}
 
-    def of_atom(atom: Atom) -> Value:
-        if atom not in values:
-            values[atom] = computed(atom)
-        return values[atom]
+class _Evaluation:
+    def __init__(
+        self,
+        k: KernelBuilder,
+        bindings: Mapping[Symbol, Value],
+        outside: Callable[[Atom], Value | None],
+    ) -> None:
+        self._k, self._bindings, self._outside = k, bindings, outside
+        self._values: dict[Atom, Value] = {}
 
-    def computed(atom: Atom) -> Value:
-        if isinstance(atom, Symbol) and atom in bindings:
-            return bindings[atom]
-        if atom.symbols.isdisjoint(bindings) and (value := outside(atom)) is not None:
+    def of_size(self, size: Size) -> Value:
+        if isinstance(size, int):
+            return self._k.index(size)
+        if size.atom is not None:
+            return self._of_atom(size.atom)
+        # Outer values first, so that each partial result is computed outside the inner loops.
+        # A constant comes last, where it can be part of the instruction that uses the address.
+        terms = []
+        for monomial, coefficient in self._condensed(size.terms).items():
+            term = self._k.index(coefficient)
+            for factor in sorted(map(self._of_atom, monomial), key=_depth):
+                term = factor * term
+            terms.append(term)
+        terms.sort(key=lambda value: (value.number is not None, value.depth))
+        return functools.reduce(Value.__add__, terms)
+
+    def _of_atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Symbol) and atom in self._bindings:
+            return self._bindings[atom]
+        if atom not in self._values:
+            self._values[atom] = self._computed(atom)
+        return self._values[atom]
+
+    def _computed(self, atom: Atom) -> Value:
+        if self._is_unbound(atom) and (value := self._outside(atom)) is not None:
             return value
         assert isinstance(atom, FunctionAtom), f"{atom} has no value here"
-        first, *others = map(of_size, atom.arguments)
+        first, *others = map(self.of_size, atom.arguments)
         if atom.function == "floordiv":
             dividend, divisor = atom.arguments
             if is_nonnegative(dividend) and is_nonnegative(divisor - 1):
@@ -70,36 +95,21 @@ def size_value(
             return functools.reduce(lambda a, b: a.eq(1).select(b, a), others, first)
         return first.min(others[0]) if atom.function == "min" else first.max(others[0])
 
-    def condensed(terms: Mapping[Monomial, int]) -> Mapping[Monomial, int]:
+    def _is_unbound(self, atom: Atom) -> bool:
+        return atom.symbols.isdisjoint(self._bindings)
+
+    def _condensed(self, terms: Mapping[Monomial, int]) -> Mapping[Monomial, int]:
         """Long sums come from outside if they can, since LLVM takes minutes over them."""
         if len(terms) <= _LONGEST_SUM:
             return terms
         strides: dict[Monomial, dict[Monomial, int]] = defaultdict(dict)
         for monomial, coefficient in terms.items():
-            inner = tuple(atom for atom in monomial if not atom.symbols.isdisjoint(bindings))
+            inner = tuple(atom for atom in monomial if not self._is_unbound(atom))
             strides[inner][tuple(atom for atom in monomial if atom not in inner)] = coefficient
         found = {}
         for inner, stride in strides.items():
             atom = as_one_atom(from_terms(stride)).atom if len(stride) > _LONGEST_SUM else None
-            is_at_hand = atom is not None and outside(atom) is not None
+            is_at_hand = atom is not None and self._outside(atom) is not None
             for outer, coefficient in ({(atom,): 1} if atom and is_at_hand else stride).items():
                 found[inner + outer] = coefficient
         return found
-
-    def of_size(size: Size) -> Value:
-        if isinstance(size, int):
-            return k.index(size)
-        if size.atom is not None:
-            return of_atom(size.atom)
-        # Outer values first, so that each partial result is computed outside the inner loops.
-        # A constant comes last, where it can be part of the instruction that uses the address.
-        terms = []
-        for monomial, coefficient in condensed(terms_of(size)).items():
-            term = k.index(coefficient)
-            for factor in sorted(map(of_atom, monomial), key=_depth):
-                term = factor * term
-            terms.append(term)
-        terms.sort(key=lambda value: (value.number is not None, value.depth))
-        return functools.reduce(Value.__add__, terms)
-
-    return of_size(size)

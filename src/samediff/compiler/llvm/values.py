@@ -35,6 +35,12 @@ def type_text(dtype: DataType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.lru_cache(maxsize=256)
+def _picks_text(lanes: tuple[int, ...]) -> str:
+    return f"{type_text(INT32, len(lanes))} <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+
+
+@functools.cache
 def mangled(dtype: DataType, lanes: int = 1) -> str:
     """A type as it appears in an intrinsic's name."""
     element = {"b": "i1", "V": "p0"}.get(dtype.kind)
@@ -111,9 +117,10 @@ class Value:
         """The chosen lanes, where those of `other` follow this vector's."""
         if len(lanes) == 1:
             return self.k.pure(f"extractelement {self}, i32 {lanes[0]}", self.dtype, 1, self)
+        if lanes == range(self.lanes):
+            return self
         other = other or self
-        picks = f"{type_text(INT32, len(lanes))} <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        text = f"shufflevector {self}, {other}, {picks}"
+        text = f"shufflevector {self}, {other}, {_picks_text(tuple(lanes))}"
         return self.k.pure(text, self.dtype, len(lanes), self, other)
 
     def _instruction(self, other: Number, *opcodes: str, dtype: DataType | None = None) -> Value:
@@ -131,8 +138,10 @@ class Value:
 
     def __add__(self, other: Number) -> Value:
         other = self.like(other)
-        if self.dtype.kind != "f" and other.number == 0 and other.lanes == 1:
+        if other.number == 0 and other.lanes == 1 and self.dtype.kind != "f":
             return self
+        if self.number == 0 and self.lanes == 1 and self.dtype == other.dtype == INT64:
+            return other
         return self._instruction(other, "fadd", "add")
 
     def __sub__(self, other: Number) -> Value:
