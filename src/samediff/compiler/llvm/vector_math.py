@@ -17,10 +17,10 @@ _EXP = (0.4999999345, 0.1666652069, 0.04166838736, 0.008368709832, 0.00138146130
 _LOG = (0.666667771, 0.3997744347, 0.2987459604)
 # erf(x) / x - 1 in x^2, for |x| <= 1; 4e-8.
 _ERF_NEAR = (0.1283791286, -0.3761235568, 0.1128041161, -0.02671770756, 4.9247897e-3, -5.660156e-4)
-# erfc(x) ** (-1 / 8) in x - 1, for 1 <= x <= 4; 1e-8 in erfc.
+# erfc(x) ** (1 / 8) in x - 1, for 1 <= x <= 4; 2e-8 in erfc.
 _ERF_FAR = (
-    *(1.260112093, 0.4156759124, 0.2013291905, 0.05811777841),
-    *(0.01468701746, 5.1918146e-3, -2.169312077e-4, 5.478977922e-4),
+    *(0.7935801973, -0.2617800685, -0.04044141988, 0.01862957737),
+    *(2.824932557e-3, -1.570625451e-3, 1.498469147e-4),
 )
 # Taylor's series, for float64: 2 atanh(s) / s and sin(x) / x, each in the square.
 _ATANH = tuple(2 / n for n in range(1, 13, 2))
@@ -133,12 +133,12 @@ def _sine(x: Value, phase: float) -> Value:
 
 def erf(x: Value) -> Value:
     # From 4 on it is exactly 1, as it must be for x * (1 + erf(x)) to vanish on the left.
-    size = x.intrinsic("fabs").min(4.5)
+    size = x.intrinsic("fabs").min(4.0)
     near = size.multiply_add(_polynomial(size * size, _ERF_NEAR), size)
     root = _polynomial(size - 1.0, _ERF_FAR)
-    for _ in range(3):
+    for _ in range(2):
         root *= root
-    return (size < 1.0).select(near, 1.0 - 1.0 / root).intrinsic("copysign", x)
+    return (size < 1.0).select(near, root.multiply_add(-root, 1.0)).intrinsic("copysign", x)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
