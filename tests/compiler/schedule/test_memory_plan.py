@@ -37,6 +37,16 @@ def test_near_multiples_of_the_batch_take_turns_in_one_memory():
     assert Substitution({N: 100})(arena.bytes) < 1.02 * 100 * 65536 * 4
 
 
+@pytest.mark.parametrize("batch", [1, n])
+def test_a_network_s_layers_take_turns_around_two_centres(batch):
+    layers = [floats(batch, size, 1024) for size in (64, 96, 32, 80, 16, 24)]
+    plan = plan_memory([Keep(pair) for pair in itertools.pairwise(layers)], (), [N])
+    ((arena, offsets),), actual = plan.arenas.items(), Substitution({N: 1})
+    centres = [actual(2 * offsets[x] + x.bytes) // 2 for x in layers]
+    assert centres == [(96 + 32) * 4096, 48 * 4096] * 3
+    assert actual(arena.bytes) == (96 + 64) * 4096
+
+
 def test_a_small_state_of_a_loop_never_gets_the_memory_of_a_large_value():
     large, state, following = floats(m, 2048), floats(2048), floats(2048)
     slots = plan_memory([Keep([large]), Move([(state, following)])], (), []).slots

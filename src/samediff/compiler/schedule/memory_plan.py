@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from samediff.compiler.ir.buffers import BYTE, Buffer, estimate_count
@@ -21,6 +21,8 @@ _ALIGNMENT = 64
 _LEAST_ARENA_BYTES = 2**16
 # Placing them takes quadratic time.
 _MOST_IN_ARENA = 2000
+# Centring is for the few buffers that take turns in a cache, and is worth only a little memory.
+_MOST_ROOMS, _MOST_CACHED_BYTES, _MOST_GROWTH = 8, 2**25, 4 / 3
 
 Lifetimes = Mapping[Buffer, Sequence[int]]
 
@@ -74,21 +76,58 @@ def _as_multiple(size: Size) -> tuple[int, Shape]:
 
 
 def _arena(members: Sequence[Buffer], lifetimes: Lifetimes) -> tuple[Buffer, dict[Buffer, Size]]:
-    """The largest go first, each into the lowest gap that is free for all its life."""
-    sizes = {member: -(-_factored(member)[0] // _ALIGNMENT) * _ALIGNMENT for member in members}
-    starts: dict[Buffer, int] = {}
-    for member in sorted(members, key=lambda member: -sizes[member]):
-        (first, last), start = lifetimes[member], 0
-        living = (b for b in starts if lifetimes[b][0] <= last and first <= lifetimes[b][1])
-        for other in sorted(living, key=starts.__getitem__):
-            if start + sizes[member] <= starts[other]:
-                break
-            start = max(start, starts[other] + sizes[other])
-        starts[member] = start
-    total, unit = max(starts[b] + sizes[b] for b in members), _factored(members[0])[1]
+    largest_first = sorted(members, key=lambda member: -_factored(member)[0])
+    sizes = {b: -(-_factored(b)[0] // _ALIGNMENT) * _ALIGNMENT for b in largest_first}
+
+    def end(starts: Mapping[Buffer, int]) -> int:
+        return max(starts[b] + sizes[b] for b in members)
+
+    starts, centred = _packed(sizes, lifetimes), _centred(sizes, lifetimes)
+    if centred and end(centred) <= min(end(starts) * _MOST_GROWTH, _MOST_CACHED_BYTES):
+        starts = centred
+    total, unit = end(starts), _factored(members[0])[1]
     if any(_factored(b)[0] * product(unit) != b.bytes for b in members):
         unit = tuple(maximum(size, 1) for size in unit)  # what was rounded up needs room at 0 too
     return Buffer.row_major(BYTE, (total, *unit)), {b: starts[b] * product(unit) for b in members}
+
+
+def _packed(sizes: Mapping[Buffer, int], lifetimes: Lifetimes) -> dict[Buffer, int]:
+    """Each in turn goes into the lowest gap that is free for all its life."""
+    starts: dict[Buffer, int] = {}
+    for member, size in sizes.items():
+        start = 0
+        for other in sorted(_living_with(member, starts, lifetimes), key=starts.__getitem__):
+            if start + size <= starts[other]:
+                break
+            start = max(start, starts[other] + sizes[other])
+        starts[member] = start
+    return starts
+
+
+def _centred(sizes: Mapping[Buffer, int], lifetimes: Lifetimes) -> dict[Buffer, int] | None:
+    """Each in turn goes in the middle of a larger one's room, if a few such rooms hold them all.
+
+    Threads share out a buffer in order, so each then writes where it wrote before, and need not
+    take those lines from another core's cache.
+    """
+    starts, rooms, end = dict[Buffer, int](), list[list[Buffer]](), 0
+    for member, size in sizes.items():
+        if room := next((x for x in rooms if not _living_with(member, x, lifetimes)), None):
+            starts[member] = (
+                starts[room[0]] + (sizes[room[0]] - size) // _ALIGNMENT // 2 * _ALIGNMENT
+            )
+            room.append(member)
+        elif len(rooms) < _MOST_ROOMS:
+            starts[member], end = end, end + size
+            rooms.append([member])
+        else:
+            return None
+    return starts
+
+
+def _living_with(buffer: Buffer, others: Iterable[Buffer], lifetimes: Lifetimes) -> list[Buffer]:
+    first, last = lifetimes[buffer]
+    return [b for b in others if lifetimes[b][0] <= last and first <= lifetimes[b][1]]
 
 
 def _slots(lifetimes: Lifetimes, swapped: Container[Buffer]) -> dict[Buffer, int]:
