@@ -32,6 +32,13 @@ def test_one_matmul_serves_sizes_that_miss_the_tile(dtype, transposed, cpu_level
         assert_close(actual, left.astype(np.float64) @ right)
 
 
+def test_a_tile_three_vectors_wide_with_a_long_epilogue(cpu_level):
+    graph = samediff.SameDiff(threads=2)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in [(16, 20), (20, 48)])
+    y = graph.math.tanh(graph.placeholder("x", x.shape) @ graph.var("w", w))
+    assert_close(y.eval({"x": x}), np.tanh(x.astype(np.float64) @ w))
+
+
 # The input, the weights, the stride, the dilation, the padding, and the generator that must run,
 # if that is the same at every width of vector.
 CONVOLUTIONS = [

@@ -38,6 +38,16 @@ def names(steps):
     return [type(step.spec).__name__ for step in steps]
 
 
+@pytest.mark.parametrize(
+    ("rows", "k", "tile"),
+    [(128, 64, "4 by 24"), (120, 64, "6 by 16"), (128, 600, "6 by 16"), ("rows", 64, "6 by 16")],
+)
+def test_a_small_k_gets_a_tile_that_divides_the_result(rows, k, tile):
+    graph = samediff.SameDiff()
+    y = graph.placeholder("x", (rows, k)) @ graph.var("w", np.ones((k, 96), "f4"))
+    assert tile in steps_text(planned(y))
+
+
 def test_a_layer_is_one_gemm_with_its_bias_and_activation():
     graph = samediff.SameDiff()
     w, bias = graph.var("w", np.ones((600, 32), "f4")), graph.var("b", np.ones(32, "f4"))

@@ -88,7 +88,12 @@ def as_gemm(
     shared, summed = op.batch_axes + op.summed_axes, a.ndim - op.summed_axes
     shape, columns = [*a.sizes[:summed], *b.sizes[shared:]], product(b.dims[shared:])
     kernel = micro_kernels_for(target, a.dtype)[0]
-    micro = MicroTile.for_columns(target, kernel, columns, product(a.dims[op.batch_axes : summed]))
+    rows = product(a.dims[op.batch_axes : summed])
+    micro = MicroTile.for_columns(target, kernel, columns, rows)
+    # For a small K, where the tile is written into the kernel, its shape costs no compilation.
+    is_small = op.summed_axes == 1 and not splits_k and a.dims[-1] in range(MOST_K + 1)
+    if is_small and isinstance(rows, int) and isinstance(columns, int):
+        micro = micro.without_remainders(rows, columns)
     packed = RowMajor()(move_axis(in_panels(b, shared, micro.nr), -2, op.batch_axes))
     return PackedGemm(op.batch_axes, op.summed_axes, columns, micro)(a, packed).reshape(shape)
 

@@ -169,6 +169,13 @@ class MicroTile:
             (x for x in choices if x.mr >= 4 or x.vectors == 1), key=lambda x: x._time(columns)
         )
 
+    def without_remainders(self, rows: int, columns: int) -> MicroTile:
+        """This tile or, if only that divides the result, a wider one with as many accumulators."""
+        wider = MicroTile(self.target, self.kernel, self.vectors + 1)
+        is_full = wider.vectors <= 4 and wider.mr * wider.vectors >= self.mr * self.vectors
+        divides = rows % wider.mr == 0 and columns % wider.nr == 0
+        return wider if is_full and divides and rows % self.mr != 0 else self
+
     def _time(self, columns: int) -> float:
         """One vector cannot fill the pipeline. Beyond that, fewer loads are a little quicker."""
         loads = (self.mr + 2 * self.vectors) / (self.mr * self.vectors)

@@ -33,7 +33,7 @@ def finish_row(epilogue: Epilogue, scope: Scope, results: Pointer, panel: Value,
     total, left, native = extent(column), panel * nr, k.target.lanes(results.dtype)
     is_even = isinstance(total, int) and total % nr == 0
     width = k.index(nr) if is_even else (k.size(total) - left).min(nr)
-    widths = [nr] if is_even and nr // native in (1, 2, 4) else [native, min(4, native)]
+    widths = [nr] if is_even and nr // native in (1, 2, 3, 4) else [native, min(4, native)]
     scope.hoist([epilogue.statement], [column])
     for position, lanes in vectors(k, k.index(0), width, total, widths):
         element = scope.along(Axis(column, total), left + position, lanes)
