@@ -73,11 +73,16 @@ def test_four_bits_lose_half_as_much_as_rounding_to_the_nearest(tmp_path):
     assert ours.ByteSize() < 0.19 * model.ByteSize()
 
 
-@pytest.mark.parametrize("op_type", ["Conv", "MatMul"])
-def test_no_pair_of_weights_can_saturate_a_16_bit_sum(op_type, tmp_path):
+@pytest.mark.parametrize(
+    ("op_type", "x", "w", "y"),
+    [
+        ("Conv", (5, 6, 6), (8, 5, 3, 3), (8, 4, 4)),
+        ("MatMul", (64,), (64, 8), (8,)),
+        ("MatMul", (1001,), (1001, 8), (8,)),
+    ],
+)
+def test_no_pair_of_weights_can_saturate_a_16_bit_sum(op_type, x, w, y, tmp_path):
     """Weights of one sign and inputs at the top of their range are the worst case."""
-    shapes = {"Conv": [(5, 6, 6), (8, 5, 3, 3), (8, 4, 4)], "MatMul": [(64,), (64, 8), (8,)]}
-    x, w, y = shapes[op_type]
     signature = f"(float{['n', *x]} x) => (float{['n', *y]} y)".replace("'", "")
     model = parsed(f"{signature} {{ y = {op_type}(x, w) }}", w=1 + normal(*w) / 10)
     seen, unseen = halves({"x": 1 + normal(40, *x) / 20})
@@ -136,6 +141,8 @@ CASES = [
          has="MatMulNBits", w=(64, 64)),
     case("product-transposed", (64,), "t = Transpose(w) h = MatMul(x, t) y = Gemm(h, w)",
          has="MatMulInteger", w=(64, 64)),
+    case("far-more-inputs-than-examples", (1024,), "y = MatMul(x, w)",
+         has="MatMulInteger", w=(1024, 16)),
     case("no-whole-blocks", (70,), "y = MatMul(x, w)", bits=4, has="Cast", w=(70, 40)),
     case("float16", (64,),
          "a = Cast <to = 10> (x) v = Cast <to = 10> (w) h = MatMul(a, v) y = Cast <to = 1> (h)",
@@ -220,6 +227,14 @@ def test_a_table_that_is_only_made_smaller_is_stored_so(tmp_path):
     )
     ours = quantized(model, seen, tmp_path)
     assert error(ours, model, unseen) < 0.02 and ours.ByteSize() < 4000
+
+
+def test_an_output_may_be_masked_with_infinities(tmp_path):
+    stored = weights(w=(32, 4)) | {"mask": np.float32([0, 0, -np.inf, 0])}
+    body = "h = MatMul(x, w) y = Add(h, mask)"
+    model = parsed(f"(float[n, 32] x) => (float[n, 4] y) {{ {body} }}", **stored)
+    ours, unseen = quantized(model, {"x": normal(16, 32)}, tmp_path), [{"x": normal(9, 32, seed=5)}]
+    np.testing.assert_allclose(outputs(ours, unseen), outputs(model, unseen), atol=0.05)
 
 
 def test_a_model_that_gives_only_labels_keeps_them(tmp_path):

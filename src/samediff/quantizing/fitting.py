@@ -13,7 +13,7 @@ from samediff.quantizing.activations import Grid
 from samediff.quantizing.layers import Kind, Layer, Matrix, op_type_of
 from samediff.quantizing.planning import Plan
 from samediff.quantizing.programs import Programs
-from samediff.quantizing.rounding import Codes, Curvature
+from samediff.quantizing.rounding import Codes, Curvature, nearest
 from samediff.quantizing.rows import Rows
 from samediff.quantizing.samples import Batch
 from samediff.quantizing.streams import Streams, Values
@@ -22,7 +22,7 @@ from samediff.quantizing.survey import Findings
 # An int32 bias has room for this many steps, with the sums beside it.
 _MOST_BIAS_STEPS = 2**29
 # For a matrix of which only the survey knows the inputs.
-_EXTRA_DAMPING = 0.05
+_EXTRA_DAMPING = 0.15
 
 
 class Fitted(NamedTuple):
@@ -36,10 +36,8 @@ def siblings_in(layers: Sequence[Layer], plan: Plan) -> list[list[Layer]]:
     """Layers that read the same rows, as the three projections before attention do."""
     groups: dict[object, list[Layer]] = {}
     for layer in layers:
-        is_product = layer.kind is Kind.PRODUCT
-        groups.setdefault((layer.x, layer in plan.inputs) if is_product else layer, []).append(
-            layer
-        )
+        key = (layer.x, layer in plan.inputs) if layer.kind is Kind.PRODUCT else layer
+        groups.setdefault(key, []).append(layer)
     return list(groups.values())
 
 
@@ -100,9 +98,8 @@ class Fitter:
         groups, _, count = layer.matrix.values.shape
         if layer not in self._plan.outputs:
             return np.zeros((groups, 1, count), FLOAT32)
-        return abs(bias).reshape(groups, 1, count) / (
-            self._plan.inputs[layer].step * _MOST_BIAS_STEPS
-        )
+        most = self._plan.inputs[layer].step * _MOST_BIAS_STEPS
+        return abs(bias).reshape(groups, 1, count) / most
 
     def _fit_to(self, rows: Rows, layer: Layer) -> None:
         matrix, codes = layer.matrix, self._fitted.codes
@@ -111,9 +108,11 @@ class Fitter:
         if shortcut := self._shortcut_of(layer):
             drift, mean = rows.of_results(shortcut)
             aim += mean
-        if matrix not in codes:
+        least = self._least_scale(layer, abs(layer.bias) + abs(aim).ravel())
+        if matrix not in codes and rows.are_too_few:
+            codes[matrix] = nearest(weights, self._plan.formats[matrix], least)
+        elif matrix not in codes:
             wanted = weights + rows.curvature.correction(*rows.times_error(weights, drift))
-            least = self._least_scale(layer, abs(layer.bias) + abs(aim).ravel())
             codes[matrix] = rows.curvature.rounded(wanted, self._plan.formats[matrix], least)
         shortfall = aim - rows.mean @ codes[matrix].values
         self._fitted.biases[layer] = layer.bias + shortfall.ravel()

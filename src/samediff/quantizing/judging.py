@@ -88,6 +88,8 @@ class Objective:
             count += 1
             for i, pair in enumerate(zip(found, expected)):
                 a, b = (y.astype(FLOAT32, copy=False) for y in pair)
+                if not self.are_tokens:  # an infinity that both have is a mask
+                    a, b = (np.where(np.isinf(b) & (a == b), 0, y) for y in (a, b))
                 errors[i] += _divergence(a, b) if self.are_tokens else _squares(a - b)
                 scales[i] += math.prod(b.shape[:-1]) if self.are_tokens else _squares(b)
                 if i == 0 and (self.are_tokens or b.ndim == 2) and b.shape[-1] > 1:

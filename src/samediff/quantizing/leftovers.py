@@ -14,7 +14,7 @@ from samediff.formats.onnx.source import own_tensors, stored_number
 from samediff.graph.graph import Graph
 from samediff.quantizing.draft import Draft
 from samediff.quantizing.layers import Constants
-from samediff.quantizing.rounding import BYTES, Curvature, Format
+from samediff.quantizing.rounding import BYTES, Format, nearest
 from samediff.quantizing.writing import block_settings, stored_blocks
 from samediff.transforms.weights import find_weights
 
@@ -83,7 +83,7 @@ def _in_blocks(draft: Draft, body: GraphProto, name: str, array: Array) -> list[
         return []
     if array.dtype != FLOAT32 or array.ndim != 2 or len(array) % _BLOCKS.block:
         return []
-    codes = Curvature(np.eye(len(array))[None]).rounded(array[None], _BLOCKS)
+    codes = nearest(array[None], _BLOCKS)
     inputs, cast = stored_blocks(draft, name, codes)
     for node in readers:
         settings = block_settings(codes) | {"name": node.name}

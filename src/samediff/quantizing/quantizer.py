@@ -138,7 +138,7 @@ class _Runner:
         if self._count == 1:
             return [1.0]
         norms = [
-            [np.linalg.norm(y.astype(np.float64).ravel()) for y in self.outputs(b)]
+            [np.linalg.norm(y[np.isfinite(y)].astype(np.float64)) for y in self.outputs(b)]
             for b in batches[:8]
         ]
         return list(map(float, np.mean(norms, 0)))

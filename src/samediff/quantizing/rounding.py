@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samediff.core.dtypes import FLOAT32, Array
+from samediff.core.dtypes import FLOAT32, Array, DataType
 
 # Without VNNI, x86 adds the products of two neighbouring weights and their activations in 16 bits.
 # That cannot saturate while the two weights sum to no more than this, of either sign.
 PAIR_LIMIT = 128
-_LEAST_DAMPING, _DAMPING_PER_ROW = 0.01, 0.1
+# Ten times what GPTQ takes. It costs nothing on data like that seen, and helps on other data.
+_LEAST_DAMPING = 0.1
 _PANEL = 64
 # So many weights stay in the cache while their ranges are searched.
 _PIECE = 2**16
@@ -40,6 +41,10 @@ class Format(NamedTuple):
     @property
     def ends(self) -> tuple[int, int]:
         return (0, 2**self.bits - 1) if self.block else (-127, 127)
+
+    @property
+    def dtype(self) -> DataType:
+        return np.dtype(np.uint8 if self.block else np.int8)
 
     def bits_per_weight(self, depth: int) -> float:
         if self == FLOAT:
@@ -90,7 +95,7 @@ class Curvature:
         typical = np.sqrt(diagonal).mean(1, keepdims=True) ** 2  # which outliers hardly move
         typical[typical < _TINY] = 1
         # The fewer the rows, the less it can be believed that some directions do not matter.
-        damping = _LEAST_DAMPING + _DAMPING_PER_ROW * depth / rows
+        damping = _LEAST_DAMPING + depth / rows
         extra = damping * (diagonal + typical) / 2
         self.diagonal = ((diagonal + extra) / typical).astype(FLOAT32)
         # The last are rounded first, when most others are left to make up for them.
@@ -119,8 +124,7 @@ class Curvature:
 
     def rounded(self, weights: Array, format: Format, least_scale: Array | float = 0) -> Codes:
         if format == FLOAT:
-            ones = np.ones_like(weights[:, :1])
-            return Codes(format, weights, ones, np.zeros_like(ones))
+            return nearest(weights, format)
         scales, zeros = _searched(weights, format, self.diagonal)
         scales = np.maximum(scales, least_scale, dtype=FLOAT32)
         depth, (low, high) = weights.shape[1], format.ends
@@ -143,7 +147,22 @@ class Curvature:
                     code = np.minimum(np.maximum(code, -PAIR_LIMIT - partner), PAIR_LIMIT - partner)
                 codes[:, k] = code = np.minimum(np.maximum(code, low), high)
                 errors[:, i] -= (code - zero) * scale
-        return Codes(format, codes.astype(np.uint8 if format.block else np.int8), scales, zeros)
+        return Codes(format, codes.astype(format.dtype), scales, zeros)
+
+
+def nearest(weights: Array, format: Format, least_scale: Array | float = 0) -> Codes:
+    """For weights whose inputs are unknown, so that none can make up for another."""
+    if format == FLOAT:
+        ones = np.ones_like(weights[:, :1])
+        return Codes(format, weights, ones, np.zeros_like(ones))
+    scales, zeros = _searched(weights, format, np.ones(weights.shape[:2], FLOAT32))
+    scales = np.maximum(scales, least_scale, dtype=FLOAT32)
+    steps = _in_blocks(weights, format.block or weights.shape[1]) / scales[:, :, None]
+    codes = (np.rint(steps) + zeros[:, :, None]).clip(*format.ends).reshape(weights.shape)
+    if format.is_paired:
+        partners = codes[:, :-1:2]
+        codes[:, 1::2] = codes[:, 1::2].clip(-PAIR_LIMIT - partners, PAIR_LIMIT - partners)
+    return Codes(format, codes.astype(format.dtype), scales, zeros)
 
 
 def _inverse_of_triangle(lower: Array) -> Array:
@@ -177,12 +196,12 @@ def _searched(weights: Array, format: Format, importance: Array) -> tuple[Array,
     (low, high), tried = format.ends, []
     for scale, zero in _grids(blocks, format):
         steps = blocks / scale
-        nearest = np.minimum(np.maximum(np.rint(steps), low - zero), high - zero)
+        kept = np.minimum(np.maximum(np.rint(steps), low - zero), high - zero)
         if format.is_paired and depth > 1:
-            sums = nearest[:, :, :-1:2] + nearest[:, :, 1::2]
+            sums = kept[:, :, :-1:2] + kept[:, :, 1::2]
             excess = (sums - np.clip(sums, -PAIR_LIMIT, PAIR_LIMIT)) / 2
-            nearest[:, :, : depth // 2 * 2] -= excess.repeat(2, 2)
-        steps -= nearest
+            kept[:, :, : depth // 2 * 2] -= excess.repeat(2, 2)
+        steps -= kept
         tried.append((importance @ np.square(steps, out=steps) * scale**2, scale, zero))
     errors, scales_tried, zeros_tried = map(np.array, zip(*tried))
     best = errors.argmin(0)[None]

@@ -13,8 +13,9 @@ from samediff.quantizing.layers import Kind, Layer
 from samediff.quantizing.rounding import Curvature
 from samediff.quantizing.streams import Values
 
-_ROWS_PER_INPUT, _USUAL_ROWS, _USUAL_NUMBERS = 16, 2**14, 2**23
+_ROWS_PER_INPUT, _USUAL_ROWS, _USUAL_NUMBERS = 8, 2**14, 2**23
 _LEAST_WEIGHT = 0.2
+_MOST_INPUTS_PER_ROW = 32
 
 
 class Rows:
@@ -40,6 +41,11 @@ class Rows:
         self._inputs, self.mean = self._centred(lambda i, chosen: read(x.rounded[i], i, chosen))
         self._errors, self.exact_mean = self._centred(lambda i, chosen: read(x.exact[i], i, chosen))
         self._errors -= self._inputs
+
+    @property
+    def are_too_few(self) -> bool:
+        """To say anything that would repay a Gram matrix, which is huge after a flattened image."""
+        return bool(len(self._weights) * _MOST_INPUTS_PER_ROW < self._inputs.shape[2])
 
     @functools.cached_property
     def curvature(self) -> Curvature:
