@@ -22,7 +22,7 @@ from samediff.backends.specialisation import SizePattern, Specialisation
 from samediff.backends.workspace import Workspace
 from samediff.compiler.cpu.runtime import calls
 from samediff.compiler.cpu.runtime import frame as cells
-from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads
+from samediff.compiler.cpu.runtime.pool import MOST_THREADS, default_threads, worker
 from samediff.compiler.cpu.target import current_target
 from samediff.compiler.llvm.linking import link, with_callees
 from samediff.compiler.llvm.objects import HeadStart, compile_meanwhile
@@ -197,7 +197,8 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
 
     def _before_lowering(self) -> None:
         if self._threads > 1 and len(self.task.stored) >= _WEIGHTS_OF_A_NETWORK:
-            compile_meanwhile(with_callees(self._backend.usual_functions()))
+            runtime = [write(self._target) for write in (calls.enter, calls.launch, worker)]
+            compile_meanwhile(with_callees([*runtime, self._backend.usual_micro_kernel()]))
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> Program:
         settings = self._changing, self._backend, self.task.recompute

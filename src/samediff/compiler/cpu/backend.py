@@ -51,7 +51,6 @@ from samediff.compiler.cpu.packed.products import (
     emit_packed_gemv,
 )
 from samediff.compiler.cpu.packed.rounding import RoundRowsSpec, emit_round_rows
-from samediff.compiler.cpu.runtime import calls, pool
 from samediff.compiler.cpu.trees.emitter import TreesSpec, emit_trees
 from samediff.compiler.cpu.trees.lowering import lower_trees
 from samediff.compiler.cpu.winograd.convolution import WinogradSpec, emit_winograd
@@ -131,12 +130,10 @@ class CpuBackend:
     def computes(self, op: Elementwise, dtype: DataType) -> bool:
         return has_machine_code(op, dtype)
 
-    def usual_functions(self) -> list[Function]:
-        """Those that nearly every network calls, and which are known before it is lowered."""
-        target = self.target
-        micro = MicroTile(target, micro_kernels_for(target, FLOAT32)[0], vectors=2)
-        shared = micro_kernel(micro, "adjacent", micro.vectors)
-        return [calls.enter(target), calls.launch(target), pool.worker(target), shared]
+    def usual_micro_kernel(self) -> Function:
+        """Nearly every network calls it, so it is known before one is lowered."""
+        micro = MicroTile(self.target, micro_kernels_for(self.target, FLOAT32)[0], vectors=2)
+        return micro_kernel(micro, "adjacent", micro.vectors)
 
     def emitter(self) -> Callable[[Compute], Sequence[Step]]:
         return _Emitter(self.target).launches
