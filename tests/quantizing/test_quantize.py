@@ -266,7 +266,7 @@ def test_a_built_graph_is_left_as_it_was_and_shares_nothing(tmp_path):
     x = graph.placeholder("x", (None, 4, 6, 6))
     maps = graph.math.tanh(graph.cnn.conv2d(x, graph.var("w", stored["w"])))
     graph.outputs = [(maps.mean([2, 3]) * graph.var("gain", stored["gain"])).rename("y")]
-    (seen, unseen), before = halves({"x": normal(32, 4, 6, 6)}), saved(graph, tmp_path)
+    (seen, unseen), before = halves({"x": normal(72, 4, 6, 6)}), saved(graph, tmp_path)
     small = graph.quantize(seen)
 
     assert saved(graph, tmp_path) == before

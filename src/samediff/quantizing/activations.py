@@ -19,8 +19,9 @@ ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Relu", "LeakyRelu", "Elu", "Erf"),
     *("Gelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Softplus", "Mish", "Swish"),
 }
-# What an activation function may still change by, beyond the point where it counts as flat.
-_FLATNESS = 1e-3
+# What an activation function may still change by, beyond the point where it counts as flat. It is
+# small, since nearly all of a detector's scores lie on the flat end of a sigmoid.
+_FLATNESS = 1e-4
 # A channel that was quiet in these few examples may be louder in the next. So its range is at least
 # this share of the median channel's, and of the widest one's.
 _QUIETEST, _LEAST_FACTOR = 0.2, 1 / 64

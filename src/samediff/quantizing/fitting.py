@@ -65,9 +65,8 @@ class Fitter:
             if matrix not in codes and (matrix.is_shared or matrix.is_table):
                 codes[matrix] = self._rounded_for_all_readers(matrix)
         if first.kind is not Kind.LOOKUP:
-            positions = [
-                np.sum(p, 0) for p in zip(*(self._findings[s].positions for s in siblings))
-            ]
+            each = zip(*(self._findings[layer].positions for layer in siblings))
+            positions = [np.sum(sensitivities, 0) for sensitivities in each]
             rows = Rows(first, x, positions, _factors(first, self._plan.inputs.get(first)))
             for layer in siblings:
                 self._fit_to(rows, layer)
@@ -135,14 +134,12 @@ class Fitter:
         weights = self._fitted.codes[matrix].values
         weights = weights / _factors(layer, self._plan.inputs.get(layer))[..., None]
         exact = self._applied(layer, x.exact, matrix.values, layer.bias)
-        rounded = self._applied(
-            layer, x.rounded, weights, self._fitted.biases.get(layer, layer.bias)
-        )
+        bias = self._fitted.biases.get(layer, layer.bias)
+        rounded = self._applied(layer, x.rounded, weights, bias)
         if grid:
             rounded = (grid.rounded(y, layer.axis) for y in rounded)
-        return Values(
-            *([y.astype(layer.y.dtype, copy=False) for y in ys] for ys in (exact, rounded))
-        )
+        dtype = layer.y.dtype
+        return Values(*([y.astype(dtype, copy=False) for y in ys] for ys in (exact, rounded)))
 
     def _applied(
         self, layer: Layer, xs: list[Array], weights: Array, bias: Array
@@ -154,9 +151,8 @@ class Fitter:
         body = Subgraph(3, (SubgraphStep(layer.convolution, (0, 1, 2), 1),), (3,))
         stored = layer.matrix.as_filters(weights), bias
         results = self._programs.run(body, [xs, *([w] * len(xs) for w in stored)], len(xs))
-        return (
-            y if layer.y is layer.sums else np.clip(y, 0, layer.ceiling, out=y) for (y,) in results
-        )
+        is_clipped = layer.y is not layer.sums
+        return (y.clip(0, layer.ceiling, out=y) if is_clipped else y for (y,) in results)
 
 
 def _is_like_result(layer: Layer, exact: Array, rounded: Array, positions: Array) -> bool:

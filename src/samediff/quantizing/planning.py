@@ -35,7 +35,7 @@ _RESULT_TIME, _PASS_TIME, _LAYOUT_TIME = 20, 10, 18
 _SPARE_TIME = 0.14
 # Where integers are quicker still, as with VNNI, more than this would show.
 _MOST_FLOAT_WORK = 0.15
-# Nothing is spent on less than this share of the error.
+# A hundredth of the time must remove at least this share of the error.
 _LEAST_GAIN = 0.003
 
 _SAMPLED_OUTPUTS = 256
@@ -70,12 +70,8 @@ def make_plan(findings: Mapping[Layer, Findings], sizes: Mapping[Layer, Sizes], 
     plan = Plan(errors=dict.fromkeys(findings, 0.0))
     if bits == 8:
         _Activations(findings, sizes).add_to(plan)
-    choices = {
-        matrix: [PAIRED_BYTES]
-        if any(x in plan.inputs for x in matrix.layers)
-        else _formats(matrix, bits)
-        for matrix in dict.fromkeys(layer.matrix for layer in findings)
-    }
+    choices = {layer.matrix: _formats(layer.matrix, bits) for layer in findings}
+    choices |= {layer.matrix: [PAIRED_BYTES] for layer in plan.inputs}
     if bits == 8:
         budget = (1 + _SPARE_BYTES_FOR_8) * sum(_bytes(matrix, BYTES) for matrix in choices)
     else:
@@ -121,10 +117,8 @@ def _weight_error(layer: Layer, found: Findings, format: Format, factors: Array 
     some = slice(None, None, math.ceil(count / _SAMPLED_OUTPUTS))
     weights, depths = matrix.values[:, :, some], matrix.along_k(found.depths)
     if factors is not None:
-        weights, depths = (
-            weights * matrix.along_k(factors)[..., None],
-            depths / matrix.along_k(factors**2),
-        )
+        factors = matrix.along_k(factors)
+        weights, depths = weights * factors[..., None], depths / factors**2
     shares = found.shares.reshape(groups, 1, count)[:, :, some]
     shares = shares / shares.sum() if shares.any() else shares
     steps = format.steps(weights).astype(np.float64)
@@ -237,11 +231,9 @@ class _Activations:
                 return favours
             _, gain, price, new = max(bargains, key=lambda bargain: bargain[0])
             favours.update(new)
-            error, spare_time, spare_work = (
-                error - gain,
-                spare_time - price,
-                spare_work - self._work(new),
-            )
+            error -= gain
+            spare_time -= price
+            spare_work -= self._work(new)
 
     def _elementwise_work(self) -> int:
         """How many numbers the activation functions and shortcuts between the layers give."""

@@ -58,9 +58,8 @@ class Rows:
         def read(i: int, chosen: Array) -> Array:
             error = np.moveaxis(y.exact[i] - y.rounded[i], axis, -1)
             rows = error[np.unravel_index(chosen, error.shape[:-1])]
-            return np.asarray(
-                rows.reshape(len(chosen), groups, error.shape[-1] // groups).swapaxes(0, 1)
-            )
+            rows = rows.reshape(len(chosen), groups, error.shape[-1] // groups)
+            return np.asarray(rows.swapaxes(0, 1))
 
         return self._centred(read)
 
@@ -119,6 +118,5 @@ def _patches(layer: Layer, x: Array, shape: tuple[int, ...], chosen: Array) -> A
         is_inside = is_inside & (index == indices[-1])
     patches = np.moveaxis(x, 1, -1)[example[:, None], *indices] * np.expand_dims(is_inside, -1)
     patches = patches.reshape(len(chosen), math.prod(kernel), groups, x.shape[1] // groups)
-    return np.asarray(
-        patches.transpose(2, 0, 1, 3).reshape(groups, len(chosen), layer.matrix.values.shape[1])
-    )
+    depth = layer.matrix.values.shape[1]
+    return np.asarray(patches.transpose(2, 0, 1, 3).reshape(groups, len(chosen), depth))

@@ -76,9 +76,7 @@ class _Writer:
     def _main(self, op_type: str, inputs: Sequence[str], layer: Layer, **settings: Any) -> str:
         """It has the name of the layer's node, by which adapters are placed."""
         if layer.kind is Kind.CONVOLUTION:
-            settings |= {
-                name: value for name, value in attributes_of(layer.node).items() if value != []
-            }
+            settings |= {k: value for k, value in attributes_of(layer.node).items() if value != []}
         return self._add(op_type, inputs, layer.y.name, name=proto_of(layer.node).name, **settings)
 
     def _scaled(self, x: str, factors: Array | None, layer: Layer) -> str:
@@ -88,12 +86,11 @@ class _Writer:
         return self._add("Mul", [x, self._draft.constant(f"{x}_factors", shaped)], x)
 
     def _input(self, layer: Layer) -> str:
-        x = layer.x
-        return (
-            x.name
-            if x.dtype == FLOAT32
-            else self._add("Cast", [x.name], x.name, to=TensorProto.FLOAT)
-        )
+        name = layer.x.name
+        return name if layer.x.dtype == FLOAT32 else self._widened(name)
+
+    def _widened(self, x: str) -> str:
+        return self._add("Cast", [x], x, to=TensorProto.FLOAT)
 
     def _bias(self, layer: Layer, bias: Array | None = None) -> str:
         bias = self._fitted.biases[layer] if bias is None else bias
@@ -110,12 +107,11 @@ class _Writer:
     def _codes_of_input(self, layer: Layer) -> list[str]:
         if (key := (layer.x, layer.kind)) not in self._rounded:
             grid, name = self._plan.inputs[layer], layer.x.name
-            x = self._scaled(
-                self._input(layer), None if grid.factors is None else 1 / grid.factors, layer
-            )
+            inverses = None if grid.factors is None else 1 / grid.factors
+            x = self._scaled(self._input(layer), inverses, layer)
             if grid.is_dynamic:
                 found = [
-                    self._draft.fresh_name(f"{name}_{end}") for end in ("codes", "scale", "zero")
+                    self._draft.fresh_name(name + end) for end in ("_codes", "_scale", "_zero")
                 ]
                 self.nodes.append(self._draft.node("DynamicQuantizeLinear", [x], found))
             else:
@@ -127,10 +123,8 @@ class _Writer:
     def _integer_convolution(self, layer: Layer) -> str:
         matrix, grid = layer.matrix, self._plan.outputs[layer]
         scales = self._fitted.codes[matrix].scales.ravel()
-        steps = self._fitted.biases[layer] / (
-            scales.astype(np.float64) * self._plan.inputs[layer].step
-        )
-        bias = np.rint(steps).clip(-(2**30), 2**30).astype(np.int32)
+        units = scales.astype(np.float64) * self._plan.inputs[layer].step
+        bias = np.rint(self._fitted.biases[layer] / units).clip(-(2**30), 2**30).astype(np.int32)
         scales = scales if grid.factors is None else scales / grid.factors
         weights = [
             self._bytes(matrix),
@@ -139,10 +133,8 @@ class _Writer:
         ]
         own = self._grid(layer.y, grid.step, grid.zero)
         inputs = [*self._codes_of_input(layer), *weights, *own, self._bias(layer, bias)]
-        codes = self._rounded[layer.y, layer.kind] = [
-            self._main("QLinearConv", inputs, layer),
-            *own,
-        ]
+        codes = [self._main("QLinearConv", inputs, layer), *own]
+        self._rounded[layer.y, layer.kind] = codes
         return self._scaled(self._add("DequantizeLinear", codes, layer.y.name), grid.factors, layer)
 
     def _integer_product(self, layer: Layer) -> str:
@@ -151,12 +143,10 @@ class _Writer:
         (x, x_scale, x_zero), w = self._codes_of_input(layer), self._bytes(matrix)
         w = self._add("Transpose", [w], w) if matrix.is_table else w
         scales = self._fitted.codes[matrix].scales.ravel()
+        w_scale = self._draft.constant(f"{matrix.name}_scale", scales)
         w_zero = self._draft.constant(f"{matrix.name}_zero", np.zeros((), np.int8))
-        sums = self._main("MatMulInteger", [x, w, x_zero, w_zero], layer)
-        sums = self._add("Cast", [sums], name, to=TensorProto.FLOAT)
-        scale = self._add(
-            "Mul", [x_scale, self._draft.constant(f"{matrix.name}_scale", scales)], x_scale
-        )
+        sums = self._widened(self._main("MatMulInteger", [x, w, x_zero, w_zero], layer))
+        scale = self._add("Mul", [x_scale, w_scale], x_scale)
         return self._add("Add", [self._add("Mul", [sums, scale], name), self._bias(layer)], name)
 
     # Layers that take floats
@@ -184,56 +174,44 @@ class _Writer:
             return self._main("Gather", [self._floats(matrix), ids], layer)
         if codes.format.block:
             return self._looked_up_in_blocks(matrix, ids, name)
-        rows = self._main("Gather", [self._bytes(matrix), ids], layer)
-        rows = self._add("Cast", [rows], name, to=TensorProto.FLOAT)
+        rows = self._widened(self._main("Gather", [self._bytes(matrix), ids], layer))
         scales = self._draft.constant(f"{matrix.name}_scale", codes.scales.reshape(-1, 1))
         return self._add("Mul", [rows, self._add("Gather", [scales, ids], scales)], name)
 
     def _looked_up_in_blocks(self, matrix: Matrix, ids: str, name: str) -> str:
         (table, *grid), format = self._blocks(matrix), self._plan.formats[matrix]
-        layout = {"bits": format.bits, "block_size": format.block}
-        return self._add(
-            "GatherBlockQuantized", [table, ids, *grid], name, domain=MICROSOFT, **layout
-        )
+        settings = {"domain": MICROSOFT, "bits": format.bits, "block_size": format.block}
+        return self._add("GatherBlockQuantized", [table, ids, *grid], name, **settings)
 
     # Weights. What turns them into floats reads only constants, so runtimes do it as they load.
 
     def _reshaped(self, x: str, *shape: int) -> str:
-        return self._add(
-            "Reshape", [x, self._draft.constant(f"{x}_shape", np.array(shape, np.int64))], x
-        )
+        sizes = self._draft.constant(f"{x}_shape", np.array(shape, np.int64))
+        return self._add("Reshape", [x, sizes], x)
 
     def _new_bytes(self, matrix: Matrix) -> str:
-        return self._draft.constant(
-            f"{matrix.name}_quantized", _laid_out(matrix, self._fitted.codes[matrix].codes)
-        )
+        codes = _laid_out(matrix, self._fitted.codes[matrix].codes)
+        return self._draft.constant(f"{matrix.name}_quantized", codes)
 
     def _new_floats(self, matrix: Matrix) -> str:
         codes, name = self._fitted.codes[matrix], matrix.name
-        groups, _, count = codes.codes.shape
+        count, rank = codes.codes[:, 0].size, 2 + len(matrix.kernel)
         if codes.format == FLOAT:
             return self._draft.constant(name, _laid_out(matrix, codes.codes))
         if codes.format.block:  # no convolution takes blocks, so every filter is looked up
-            every = self._draft.constant(
-                f"{name}_filters", np.arange(groups * count, dtype=np.int32)
-            )
+            every = self._draft.constant(f"{name}_filters", np.arange(count, dtype=np.int32))
             rows = self._looked_up_in_blocks(matrix, every, name)
-            filters, rank = (
-                self._reshaped(rows, groups * count, *matrix.kernel, -1),
-                2 + len(matrix.kernel),
-            )
+            filters = self._reshaped(rows, count, *matrix.kernel, -1)
             return self._add("Transpose", [filters], name, perm=[0, rank - 1, *range(1, rank - 1)])
         scales = codes.scales.ravel()
         if matrix.kernel or matrix.is_table:
-            scales = along(scales, 0, 2 + len(matrix.kernel))
-        steps = self._add("Cast", [self._bytes(matrix)], name, to=TensorProto.FLOAT)
+            scales = along(scales, 0, rank)
+        steps = self._widened(self._bytes(matrix))
         return self._add("Mul", [steps, self._draft.constant(f"{name}_scale", scales)], name)
 
     def _new_blocks(self, matrix: Matrix) -> list[str]:
-        is_looked_up = matrix.is_table or bool(matrix.kernel)
-        names, cast = stored_blocks(
-            self._draft, matrix.name, self._fitted.codes[matrix], is_looked_up
-        )
+        codes, is_looked_up = self._fitted.codes[matrix], matrix.is_table or bool(matrix.kernel)
+        names, cast = stored_blocks(self._draft, matrix.name, codes, is_looked_up)
         self.nodes.append(cast)
         return names
 
@@ -245,14 +223,11 @@ def stored_blocks(
     format, *parts = codes
     rows, scales, zeros = (x.transpose(0, 2, 1).reshape(-1, x.shape[1]) for x in parts)
     rows = _packed(rows, format.bits)
-    halves, floats = (
-        draft.constant(f"{name}_scale", scales.astype(np.float16)),
-        draft.fresh_name(f"{name}_scale"),
-    )
+    rows = rows if is_looked_up else rows.reshape(*scales.shape, -1)
+    halves = draft.constant(f"{name}_scale", scales.astype(np.float16))
+    floats = draft.fresh_name(halves)
     names = [
-        draft.constant(
-            f"{name}_quantized", rows if is_looked_up else rows.reshape(*scales.shape, -1)
-        ),
+        draft.constant(f"{name}_quantized", rows),
         floats,
         draft.constant(f"{name}_zero", _packed(zeros.astype(np.uint8), format.bits)),
     ]
