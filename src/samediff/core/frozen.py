@@ -10,6 +10,9 @@ from typing import Any, TypeVar, dataclass_transform, overload
 
 T = TypeVar("T")
 
+# The default of a field that has a factory.
+_NEW = object()
+
 
 @overload
 def frozen(cls: type[T], /) -> type[T]: ...
@@ -61,17 +64,38 @@ def _add_fields(cls: Any, kw_only: bool) -> None:
 
 
 class _LateInit:
-    """Gives way to the `__init__` that `dataclass` writes for a subclass with no more fields."""
+    """Gives way to the real `__init__` when that is first looked up."""
 
     def __init__(self, cls: Any) -> None:
         self._class = cls
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
-        about = {"__module__": self._class.__module__, "__doc__": "The same."}
-        twin: Any = type(self._class.__name__, (self._class,), about)
-        dataclasses.dataclass(twin, frozen=True, eq=False, repr=False)
-        self._class.__init__ = twin.__init__
-        return twin.__init__.__get__(instance, kind)
+        self._class.__init__ = init = _init_for(self._class)
+        return init.__get__(instance, kind)
+
+
+def _init_for(cls: Any) -> Any:
+    """`dataclass` would write two more methods with it, which takes four times as long."""
+    fields, missing = dataclasses.fields(cls), dataclasses.MISSING
+    scope: dict[str, Any] = {"__name__": cls.__module__, "_set": object.__setattr__, "_new": _NEW}
+    parameters: dict[bool, list[str]] = {False: ["self"], True: []}
+    lines = []
+    for field in fields:
+        name = parameter = value = field.name
+        if field.default is not missing:
+            scope[f"_{name}"], parameter = field.default, f"{name}=_{name}"
+        elif field.default_factory is not missing:
+            scope[f"_{name}"], parameter = field.default_factory, f"{name}=_new"
+            value = f"_{name}() if {name} is _new else {name}"
+        parameters[field.kw_only is True].append(parameter)
+        lines.append(f"_set(self, {name!r}, {value})")
+    lines.append("self.__post_init__()" if hasattr(cls, "__post_init__") else "pass")
+    listed = [*parameters[False], *["*"] * bool(parameters[True]), *parameters[True]]
+    exec(f"def __init__({', '.join(listed)}): {'; '.join(lines)}", scope)
+    init = scope["__init__"]
+    init.__qualname__ = f"{cls.__qualname__}.__init__"
+    init.__annotations__ = {field.name: field.type for field in fields} | {"return": None}
+    return init
 
 
 def _refuse_change(_: object, name: str, *__: object) -> None:

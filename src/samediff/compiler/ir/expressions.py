@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 
 from samediff.compiler.ir.buffers import Buffer
 from samediff.core.dtypes import DataType
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 from samediff.core.sizes import Size, Symbol, product, symbols_in
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.ops.primitives.reductions import Reduce
@@ -33,7 +33,7 @@ class Expr:
     def binds(self) -> tuple[Symbol, ...]:
         return ()
 
-    @cached_property
+    @lazy
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that its value depends on."""
         inner = symbols_in(*self.sizes).union(*(operand.symbols for operand in self.operands))
@@ -81,7 +81,7 @@ class Accumulated(Expr):
 
     index: tuple[Size, ...]
 
-    @cached_property
+    @lazy
     def symbols(self) -> frozenset[Symbol]:
         return symbols_in(*self.index)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +25,7 @@ from samediff.compiler.ir.expressions import (
 from samediff.compiler.ir.indexing import Index
 from samediff.compiler.ir.tiles import Tile, TileBuffer
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 from samediff.core.sizes import (
     Atom,
     FunctionAtom,
@@ -64,12 +64,12 @@ class KernelSpec:
         """Those of its matrix products, without any that only fill a register."""
         return 0
 
-    @cached_property
+    @lazy
     def outline(self) -> tuple[Hashable, list[Buffer]]:
         """A key, equal for specs that differ only in buffers and loop symbols, and the buffers."""
         return _outline(self)
 
-    @cached_property
+    @lazy
     def buffers(self) -> tuple[Buffer, ...]:
         """The memory that it reads and writes."""
         return tuple(buffer for buffer in self.outline[1] if buffer.base is None)
@@ -90,7 +90,7 @@ class LoopSpec(KernelSpec):
     def kind(self) -> str:
         return "reduction" if reductions_in(self.statements) else "loop"
 
-    @cached_property
+    @lazy
     def work(self) -> Size:
         inner = set(self.symbols[-1:])
         per_row = [r for r in reductions_in(self.statements) if inner - r.symbols]
@@ -162,16 +162,16 @@ class TiledSpec(KernelSpec):
     # So many neighbours along the last axis add to the same memory, and so go in order.
     in_order: Size = 1
 
-    @cached_property
+    @lazy
     def buffers(self) -> tuple[Buffer, ...]:
         every = dict.fromkeys(buffer for stage in self.stages for buffer in stage.buffers)
         return tuple(buffer for buffer in every if not isinstance(buffer, TileBuffer))
 
-    @cached_property
+    @lazy
     def work(self) -> Size:
         return self.tile.total(sum(stage.work for stage in self.stages))
 
-    @cached_property
+    @lazy
     def multiply_adds(self) -> Size:
         return self.tile.total(sum(stage.multiply_adds for stage in self.stages))
 

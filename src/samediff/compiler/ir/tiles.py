@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from samediff.compiler.ir.buffers import TILE_NUMBERS, Buffer
 from samediff.compiler.ir.indexing import Index, loop_index
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 from samediff.core.sizes import (
     Shape,
     Size,
@@ -54,12 +54,12 @@ class Tile:
         counts = zip(TILE_NUMBERS, map(ceildiv, self.axes, self.lengths))
         return {number: count for number, count in counts if count != 1}
 
-    @functools.cached_property
+    @lazy
     def corner(self) -> Index:
         steps = zip(TILE_NUMBERS, self.lengths)
         return tuple(number.size * step if number in self.grid else 0 for number, step in steps)
 
-    @functools.cached_property
+    @lazy
     def extents(self) -> Shape:
         return tuple(
             length if size % length == 0 else minimum(size - start, length)

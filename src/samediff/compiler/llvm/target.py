@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 
 from samediff.core.dtypes import DataType
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 
 CACHE_LINE = 64
 
@@ -26,7 +26,7 @@ class Target:
     # Whether kernels check their loads and stores.
     checks: bool = False
 
-    @functools.cached_property
+    @lazy
     def unchecked(self) -> Target:
         return replace(self, checks=False)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from functools import cached_property
 
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.steps import Compute, Place, Step, all_steps
 from samediff.compiler.schedule.memory_plan import estimate_bytes
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 
 
 @frozen(eq=False)
@@ -21,7 +21,7 @@ class Job:
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
 
-    @cached_property
+    @lazy
     def computes(self) -> list[Compute]:
         """If it has any, it does nothing but fill its `writes`: it can wait, or be done again."""
         return [step for step in self.steps if isinstance(step, Compute)]

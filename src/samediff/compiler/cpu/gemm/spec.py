@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
 from samediff.compiler.ir.buffers import estimate
@@ -12,6 +11,7 @@ from samediff.compiler.ir.specs import Epilogue, KernelSpec
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.loops.axes import Axis, merged
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 from samediff.core.sizes import (
     Size,
     Substitution,
@@ -42,19 +42,19 @@ class GemmSpec(KernelSpec):
     b: Load
     epilogue: Epilogue
 
-    @cached_property
+    @lazy
     def entries(self) -> Size:
         return product(map(extent, self.batch))
 
-    @cached_property
+    @lazy
     def row_count(self) -> Size:
         return product(map(extent, self.rows))
 
-    @cached_property
+    @lazy
     def k_size(self) -> Size:
         return product(map(extent, self.summed))
 
-    @cached_property
+    @lazy
     def panels(self) -> Size:
         return ceildiv(extent(self.column), self.micro.nr)
 
@@ -78,11 +78,11 @@ class GemmSpec(KernelSpec):
         rows, k_size, columns = map(estimate, (self.row_count, self.k_size, extent(self.column)))
         return k_size * columns > _CROSSING_COST * rows * (k_size + columns)
 
-    @cached_property
+    @lazy
     def row_start(self) -> Size:
         return Substitution(dict.fromkeys(self.summed, 0))(self.a.offset)
 
-    @cached_property
+    @lazy
     def term_offset(self) -> Size:
         return self.a.offset - self.row_start
 

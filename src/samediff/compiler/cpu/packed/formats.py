@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from samediff.compiler.llvm.storage import from_memory, memory_type
 from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DataType
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 
 
 class WeightFormat(NamedTuple):
@@ -86,7 +86,7 @@ class Layout:
     def has_zeros(self) -> bool:
         return not isinstance(self.zero, int)
 
-    @functools.cached_property
+    @lazy
     def _ends(self) -> tuple[int, int, int]:
         words = self.words * self.format.word.itemsize * self.nr
         scales = words + (0 if self.scale is None else self.scale.itemsize * self.nr)

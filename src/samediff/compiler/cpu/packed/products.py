@@ -7,7 +7,6 @@ where a block of rows repays that. Both only call shared functions, and then run
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import cast
 
 from samediff.compiler.cpu.gemm.inner_loop import Panel, Rows, RunsOfA, call_micro_kernel, even_rows
@@ -30,6 +29,7 @@ from samediff.compiler.loops.axes import coordinates, merged
 from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import FLOAT32, INT32, INT64
 from samediff.core.frozen import frozen
+from samediff.core.lazy import lazy
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv, floordiv, minimum, product
 from samediff.core.types import TensorType, ValueType
 from samediff.graph.contract.op_values import op_dataclass
@@ -78,7 +78,7 @@ class PackedSpec(KernelSpec):
     def kind(self) -> str:
         return f"{self.op.layout.format} by {'int8' if self.op.rounding else 'float32'}"
 
-    @cached_property
+    @lazy
     def row_count(self) -> Size:
         return product(map(extent, self.rows))
 
