@@ -40,6 +40,7 @@ from samediff.compiler.cpu.integer.gemm import IntegerGemmSpec, emit_integer_gem
 from samediff.compiler.cpu.integer.lowering import lower_integer_convolution, lower_integer_matmul
 from samediff.compiler.cpu.integer.winograd import IntegerWinogradSpec, emit_integer_winograd
 from samediff.compiler.cpu.kernel import Kernel, Launch
+from samediff.compiler.cpu.loops.copying import emit_plain_copy
 from samediff.compiler.cpu.loops.emitter import emit_loops
 from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
 from samediff.compiler.cpu.packed.lowering import PackedProducts
@@ -68,13 +69,15 @@ from samediff.compiler.llvm.target import Target
 from samediff.compiler.loops.operations import has_machine_code
 from samediff.core.dtypes import FLOAT32, DataType
 from samediff.core.frozen import frozen
+from samediff.core.sizes import bounds
 from samediff.ops.nn.convolution import Convolve, ConvolveStridedTransposed, ConvolveWeightGradient
 from samediff.ops.nn.quantization import IntegerConvolution, IntegerMatMul
 from samediff.ops.primitives.contraction import Contract
 from samediff.ops.primitives.elementwise import Elementwise
 from samediff.transforms.rewriting import Rule
 
-_MOST_UNOPTIMISED_WORK = 2**19
+# Such a kernel of the preparation runs for less time than optimising it would take.
+_MOST_BRIEF_WORK = 2**19
 
 EMITTERS: dict[type[KernelSpec], Callable[[Target, Any], Kernel]] = {
     LoopSpec: emit_loops,
@@ -148,10 +151,16 @@ class _Emitter:
 
     def launches(self, step: Compute) -> list[Launch]:
         substitutes = dict(zip(step.spec.buffers, step.buffers))
-        kernels = (_on(kernel, substitutes) for kernel in self._kernels(step.spec))
-        if step.prepares:
-            kernels = (_for_one_run(kernel) for kernel in kernels)
+        is_brief = step.prepares and bounds(step.spec.work)[1] <= _MOST_BRIEF_WORK
+        written = self._quickly_compiled(step.spec) if is_brief else self._kernels(step.spec)
+        kernels = (_on(kernel, substitutes) for kernel in written)
         return [Launch(x, step.origin, step.continues or i > 0) for i, x in enumerate(kernels)]
+
+    def _quickly_compiled(self, spec: KernelSpec) -> list[Kernel]:
+        if (copy := emit_plain_copy(self._target, spec)) is not None:
+            return [copy]
+        kernels = self._kernels(spec)
+        return [replace(x, function=replace(x.function, optimise=False)) for x in kernels]
 
     def _kernels(self, spec: KernelSpec) -> list[Kernel]:
         key, buffers = spec.outline
@@ -169,13 +178,6 @@ class _Emitter:
             stages = [kernel for stage in spec.stages for kernel in self._kernels(stage)]
             return [emit_tiled(self._target, spec, stages)]
         return [EMITTERS[type(spec)](self._target, spec)]
-
-
-def _for_one_run(kernel: Kernel) -> Kernel:
-    """Optimising a short one would take many times as long as it saves."""
-    if isinstance(kernel.work, int) and kernel.work <= _MOST_UNOPTIMISED_WORK:
-        return replace(kernel, function=replace(kernel.function, optimise=False))
-    return kernel
 
 
 def _on(kernel: Kernel, others: Mapping[Buffer, Buffer], renews: bool = False) -> Kernel:

@@ -61,6 +61,17 @@ class Launch(Step):
         return [argument for argument in self.kernel.arguments if isinstance(argument, Buffer)]
 
 
+class _Given(Atom):
+    """A fixed number among a kernel's arguments."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.size = number  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return str(self.size)
+
+
 def first_argument(target: Target) -> int:
     """The cell of a kernel's first argument. In the checking mode, its report comes before that."""
     return ARGUMENTS + bounds_checks.REPORT_CELLS * target.checks
@@ -78,6 +89,10 @@ class KernelWriter(SpecWriter):
 
     def pointer(self, buffer: Buffer) -> Pointer:
         return self._within(buffer, 0, buffer.owner.bytes)
+
+    def given(self, number: int) -> Value:
+        """It is passed at run time, so kernels that differ only in such numbers share code."""
+        return self._argument(_Given(number), INT64)
 
     def scratch(self, dtype: DataType, count: Size) -> Pointer:
         """Room that this thread has to itself. It starts on a cache line."""
