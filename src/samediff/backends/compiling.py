@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 from samediff.backends.diagnosis import Diagnosis
@@ -60,8 +61,9 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         """All that programs depend on of the back end, besides its source."""
         return self._backend
 
-    def _before_lowering(self) -> None:
-        """A program has to be compiled. Work that does not depend on the graph may begin."""
+    def _while_compiling(self) -> AbstractContextManager[None]:
+        """Surrounds the lowering, building and keeping of a program that is not in the cache."""
+        return nullcontext()
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> ProgramT:
         raise NotImplementedError
@@ -106,15 +108,15 @@ class CompilingExecutable(Generic[ProgramT, LoadedT]):
         if program is None or isinstance(program, Pinnable):
             from samediff.compiler.passes.lowering import lower  # a cached program needs no pass
 
-            self._before_lowering()
-            try:
-                region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._backend)
-            except SameDiffError as error:
-                self._raise_cause(values, run_number, error)
-            if self._pins(pinnable := pinnable_inputs(region), values):
-                entry.write(pinnable)
-                return
-            entry.write(program := self._built(region, list(sizes)))
+            with self._while_compiling():
+                try:
+                    region = lower(self.task, dict(zip(self.task.inputs, kinds)), self._backend)
+                except SameDiffError as error:
+                    self._raise_cause(values, run_number, error)
+                if self._pins(pinnable := pinnable_inputs(region), values):
+                    entry.write(pinnable)
+                    return
+                entry.write(program := self._built(region, list(sizes)))
         remember(self._programs, key, self._loaded(program), _MOST_PROGRAMS)
 
     def _pins(self, pinnable: Pinnable, values: Sequence[Any]) -> bool:

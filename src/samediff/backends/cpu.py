@@ -6,7 +6,8 @@ import functools
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -195,15 +196,17 @@ class CompiledExecutable(CompilingExecutable[Program, Loaded]):
     def _machine(self) -> object:
         return self._target
 
-    def _before_lowering(self) -> None:
+    @contextmanager
+    def _while_compiling(self) -> Iterator[None]:
         if self._threads > 1 and len(self.task.stored) >= _WEIGHTS_OF_A_NETWORK:
             runtime = [write(self._target) for write in (calls.enter, calls.launch, worker)]
             compile_meanwhile(with_callees([*runtime, self._backend.usual_micro_kernel()]))
+        with HeadStart(self._threads) as self._head_start:
+            yield
 
     def _built(self, region: Region, symbols: Sequence[Symbol]) -> Program:
         settings = self._changing, self._backend, self.task.recompute
-        with HeadStart(self._threads) as head_start:
-            return build_program(region, symbols, *settings, head_start.offer)
+        return build_program(region, symbols, *settings, self._head_start.offer)
 
     def _loaded(self, program: Program) -> Loaded:
         drivers = [x.driver for x in (program, program.preparation) if x is not None]

@@ -83,7 +83,8 @@ class KernelBuilder:
         # Values refer to their builder, so only the cycle collector would free these.
         self._blocks.clear()
         # Checked code is slow whatever LLVM does with it, so it is at least compiled quickly.
-        return Function("\n".join(lines), self.target, callees, optimise and not self.target.checks)
+        optimise = optimise and not self.target.checks
+        return Function("\n".join(lines), self.target, callees, optimise, reduces_strength=optimise)
 
     # Values
 
