@@ -23,6 +23,23 @@ def test_a_repeated_layer_is_written_once(monkeypatch, no_cached_programs):
     assert len(written) == 1
 
 
+def test_small_weights_of_different_sizes_are_packed_by_one_function(
+    monkeypatch, no_cached_programs
+):
+    copies, emit = [], backend.emit_plain_copy
+    monkeypatch.setattr(
+        backend, "emit_plain_copy", lambda *a: copies.append(emit(*a)) or copies[-1]
+    )
+    graph, rng = samediff.SameDiff(), np.random.default_rng(3)
+    y, expected = graph.placeholder("x", ("rows", 8)), X
+    for number, shape in enumerate([(8, 192), (192, 384), (384, 192)]):
+        w = rng.normal(0, 0.1, shape).astype(np.float32)
+        y, expected = y @ graph.constant(f"w{number}", w), expected @ w
+    np.testing.assert_allclose(graph.output({"x": X}, [y])[y.name], expected, atol=1e-4)
+    assert len(copies) == 3
+    assert len({copy.function for copy in copies}) == 1
+
+
 @pytest.mark.parametrize(
     "pair",
     [

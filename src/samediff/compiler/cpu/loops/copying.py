@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import ExitStack
 from typing import cast
 
@@ -27,7 +28,7 @@ def emit_plain_copy(target: Target, spec: KernelSpec) -> Kernel | None:
     axes = merged(symbols, offsets)
     starts = list(map(Substitution(dict.fromkeys(symbols, 0)), offsets))
     steps = [[axis.extent, *(coefficient_of(x, axis.symbol) for x in offsets)] for axis in axes]
-    if not all(isinstance(n, int) for numbers in (starts, *steps) for n in numbers):
+    if not all(isinstance(n, int) for n in itertools.chain(starts, *steps)):
         return None
 
     k = KernelWriter(target)
