@@ -23,7 +23,7 @@ from samediff.core.sizes import (
     symbols_in,
 )
 
-_CROSSING_COST = 2
+_CROSSING_COST = 3
 
 
 @frozen(eq=False)
