@@ -106,6 +106,7 @@ def test_an_encoder_reads_a_text_from_each_line(name, header, samediff, tmp_path
         ("model.onnx few.npz -o model.onnx", "would be lost"),
         ("model.onnx few.npz -o small.onnx --mean 0.5", "apply to image files"),
         ("model.onnx float -o small.onnx", "no images"),
+        ("model.onnx short.txt -o small.onnx", "the model takes no tokens"),
         ("float short.txt -o small", "too few tokens"),
         ("float short.txt -o float", "would be lost"),
     ],

@@ -311,6 +311,7 @@ def test_the_same_data_gives_the_same_file(tmp_path):
         ({"y": normal(20, 128)}, 8, "has 'y', but the model needs 'x'"),
         ({"x": normal(20, 127)}, 8, "feed 'x'.*127"),
         ({"x": np.full((20, 128), np.nan, "f")}, 8, "not finite"),
+        ({"x": np.zeros((20, 128), "f")}, 8, "examples are all the same"),
         (normal(20, 128), 8, "a dict of arrays"),
         ({"x": normal(20, 128)}, 3, "bits cannot be 3"),
     ],
@@ -318,6 +319,31 @@ def test_the_same_data_gives_the_same_file(tmp_path):
 def test_bad_arguments_are_explained(data, bits, words):
     with pytest.raises(samediff.SameDiffError, match=words):
         samediff.load(dense(), backend="reference").quantize(data, bits)
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf])
+def test_a_bad_number_among_the_held_out_examples_is_blamed_on_the_data(number):
+    batches = rows({"x": normal(8, 128)})
+    batches[-1]["x"][0, 3] = number
+    with pytest.raises(samediff.SameDiffError, match="Check the data for NaN"):
+        samediff.load(dense(), backend="reference").quantize(batches)
+
+
+def test_a_detectors_boxes_are_judged_beside_its_logits():
+    signature = "(float[n, 3, 32] x) => (float[n, 3, 32] logits, float[n, 3, 32] boxes)"
+    body = "logits = MatMul(x, v) [touchy] h = MatMul(x, w) boxes = Sin(h)"
+    stored = {"v": normal(32, 32) / 6, "w": 1000 * normal(32, 32, seed=2)}
+    graph = samediff.load(parsed(f"{signature} {{ {body} }}", **stored), backend="reference")
+    with pytest.raises(samediff.SameDiffError, match=r"does not follow.*'touchy'"):
+        graph.quantize({"x": normal(16, 3, 32)})
+
+
+def test_a_single_logit_for_each_position_is_judged_by_its_value():
+    signature = "(float[n, 3, 32] x) => (float[n, 3, 1] logits)"
+    body = "h = MatMul(x, w) s = Sin(h) logits = MatMul(s, v)"
+    model = parsed(f"{signature} {{ {body} }}", **weights(w=(32, 32), v=(32, 1)))
+    with pytest.raises(samediff.SameDiffError, match="does not follow"):
+        samediff.load(model, backend="reference").quantize({"x": 1000 * normal(16, 3, 32)})
 
 
 @pytest.mark.parametrize(("model", "bits"), [(dense(), 8), (dense(), 4), (dense(70), 4)])
@@ -328,8 +354,20 @@ def test_a_quantised_model_is_refused(model, bits):
         small.quantize(data)
 
 
-def test_a_model_without_weights_is_refused():
-    graph = samediff.load(parsed("(float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"))
+def test_labels_may_come_from_weights_that_are_not_fitted(tmp_path):
+    body = "t = Transpose(x) scores = MatMul(w, t) y = ArgMax <axis = 0> (scores)"
+    model = parsed(f"(float[n, 64] x) => (int64[1, n] y) {{ {body} }}", w=(w := normal(64, 64)))
+    ours = quantized(model, {"x": normal(8, 64)}, tmp_path)
+
+    assert outputs(ours, [{"x": w}])[0].tolist() == (w @ w.T).argmax(0).tolist()
+    assert ours.ByteSize() < 0.3 * model.ByteSize()
+
+
+@pytest.mark.parametrize(
+    "result", ["(float[n, 4] y) { y = Relu(x) }", "(int64[n, 1] y) { y = ArgMax <axis = 1> (x) }"]
+)
+def test_a_model_without_weights_is_refused(result):
+    graph = samediff.load(parsed(f"(float[n, 4] x) => {result}"))
     with pytest.raises(samediff.SameDiffError, match="no weights to quantise"):
         graph.quantize({"x": normal(8, 4)})
 

@@ -44,17 +44,20 @@ class Objective:
 
     @classmethod
     def of(cls, graph: Graph, layers: Sequence[Layer]) -> Objective:
-        """Scores for tokens stand alone, since a decoder's other outputs are only its cache."""
-        outputs = [
-            y for y in graph.outputs if isinstance(y.type, TensorType) and y.is_differentiable
-        ]
+        """Scores for tokens stand alone if no other output has a layer of its own.
+
+        That is so of a decoder's cache, but not of a detector's boxes.
+        """
+        outputs = list(filter(_holds_floats, graph.outputs))
         for y in outputs:
-            if y.name == "logits" and len(y.shape or ()) == 3:
-                return cls([y], are_tokens=True)
+            if y.name == "logits" and len(shape := y.shape or ()) == 3 and shape[-1] != 1:
+                others = set(nodes_needed_for(outputs)).difference(nodes_needed_for([y]))
+                if others.isdisjoint(layer.node for layer in layers):
+                    return cls([y], are_tokens=True)
         if not outputs:  # they are labels, so the scores behind them serve
             inner = set(nodes_needed_for(layer.x for layer in layers))
             outputs = [layer.y for layer in layers if layer.node not in inner]
-        return cls(outputs, are_tokens=False)
+        return cls(outputs or _last_floats(graph), are_tokens=False)
 
     @staticmethod
     def noise_for(y: SDVariable) -> SDVariable:
@@ -103,6 +106,17 @@ class Objective:
         disagrees = agreement is not None and agreement < _LEAST_AGREEMENT
         is_lost = disagrees and errors[0] > _MOST_ERROR**2 * spread
         return Verdict(error**0.5, agreement, bool(is_lost or not error <= _MOST_ERROR**2))
+
+
+def _last_floats(graph: Graph) -> list[SDVariable]:
+    """The computed float tensors that only steps without floats separate from the outputs."""
+    floats = [y for y in graph.variables if _holds_floats(y)]
+    read = (x for node in nodes_needed_for(graph.outputs, given=floats) for x in node.inputs)
+    return [x for x in dict.fromkeys(read) if _holds_floats(x) and x.producer]
+
+
+def _holds_floats(y: SDVariable) -> bool:
+    return isinstance(y.type, TensorType) and y.is_differentiable
 
 
 def _squares(x: Array) -> float:

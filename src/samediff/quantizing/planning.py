@@ -205,9 +205,18 @@ class _Activations:
             outcome = self._at(site, favours)
             if outcome.grid is not None:
                 integers = [layer for layer in site.layers if layer not in favours]
-                plan.errors[integers[0]] += outcome.rounding
+                plan.errors[self._most_affected(site, integers)] += outcome.rounding
                 for layer in integers:
                     (plan.outputs if layer is site.producer else plan.inputs)[layer] = outcome.grid
+
+    def _most_affected(self, site: _Site, integers: Sequence[Layer]) -> Layer:
+        """The layer under whose name the error of rounding this tensor is reported."""
+        if site.producer in integers:
+            return integers[0]
+        totals = {
+            layer: x.sensitivity.sum() for layer in integers if (x := self._findings[layer].x)
+        }
+        return max(totals, key=totals.__getitem__)
 
     def _granted(self) -> set[_Favour]:
         favours: set[_Favour] = set()

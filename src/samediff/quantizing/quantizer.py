@@ -23,7 +23,7 @@ from samediff.quantizing.leftovers import fold_reductions, large_weights, narrow
 from samediff.quantizing.planning import Sizes, make_plan, multiply_adds
 from samediff.quantizing.programs import Programs, program_of
 from samediff.quantizing.report import Report, layer_reports, uselessness
-from samediff.quantizing.samples import Batch, Sampler
+from samediff.quantizing.samples import Batch, Sampler, not_finite
 from samediff.quantizing.survey import survey
 from samediff.quantizing.writing import write_layers
 from samediff.training.data import Data, leading_size
@@ -34,6 +34,9 @@ T = TypeVar("T")
 # The examples that are used may take so many multiply-adds, and so many numbers at a layer's input.
 _MOST_WORK, _MOST_NUMBERS = 1.25e12, 2**26
 _QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
+_NO_WEIGHTS = (
+    "the model has no weights to quantise: no matrix products, convolutions or embeddings."
+)
 
 
 class Progress(Protocol):
@@ -62,7 +65,13 @@ def quantize(
     graph = draft.into(Graph.scratch())
     weights = large_weights(draft, graph)
     layers = find_layers(graph, constants := Constants(graph))
+    if not (layers or weights):
+        raise UnsupportedError(_NO_WEIGHTS)
     objective = Objective.of(graph, layers)
+    if not objective.outputs:
+        raise UnsupportedError(
+            "the model gives no floats by which to judge the result. Export it with its scores."
+        )
     wanted = [*objective.outputs, *(layer.y for layer in layers)]
     sampler = Sampler(graph, [x for x in sources_of(wanted) if x.weight is None], data)
     teacher = _Runner(graph, objective, layers, options)
@@ -80,11 +89,8 @@ def quantize(
     fitted = fitter.fit(progress("Fitting layers", siblings_in(layers, plan)))
     write_layers(draft, graph, layers, plan, fitted)
     fold_reductions(draft, graph, constants)
-    leftovers = narrow_leftovers(draft, weights, bits)
-    if not (layers or leftovers):
-        raise UnsupportedError(
-            "the model has no weights to quantise: no matrix products, convolutions or embeddings."
-        )
+    if not (narrow_leftovers(draft, weights, bits) or layers):
+        raise UnsupportedError(_NO_WEIGHTS)
     pupil = _Runner(draft.into(target, shares_arrays=False), objective, (), options)
 
     def judged(batches: Iterable[Batch]) -> Verdict:
@@ -101,6 +107,10 @@ def quantize(
         sum(multiply_adds(layer, sizes[layer]) for layer in integers) / (work or 1),
     )
     if report.verdict.is_useless:
+        for batch in held_out:  # which the survey has not seen
+            for y, value in zip(objective.outputs, teacher.outputs(batch)):
+                if not (value < np.inf).all():  # -inf is a mask
+                    raise not_finite(y.name)
         raise uselessness(report, judged(calibration[: len(held_out)]), bits)
     return report
 

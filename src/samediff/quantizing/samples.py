@@ -58,6 +58,11 @@ class Sampler:
         taken = list(itertools.islice(batches, max(min(affordable, _MOST_BATCHES), least)))
         if len(taken) < _LEAST_BATCHES or _examples_in(taken) < LEAST_EXAMPLES:
             raise _too_few(_examples_in(taken), len(taken))
+        if all(_are_equal(batch, taken[0]) for batch in taken[1:]):
+            raise FeedError(
+                "the examples are all the same, so the model would suit no others. Give inputs "
+                "like those that it will meet."
+            )
         held = math.ceil(len(taken) * _HELD_OUT_SHARE)
         return Samples(taken[:-held], taken[-held:])
 
@@ -95,6 +100,20 @@ def _in_any_order(columns: Mapping[str, Any]) -> Iterator[list[Any]]:
     count = min(_shape(column)[0] for column in columns.values())
     for i in np.random.default_rng(0).permutation(count):
         yield [column[i : i + 1][0] for column in columns.values()]
+
+
+def _are_equal(one: Batch, other: Batch) -> bool:
+    return all(
+        isinstance(value, np.ndarray) and np.array_equal(value, other[x])
+        for x, value in one.items()
+    )
+
+
+def not_finite(place: str) -> FeedError:
+    return FeedError(
+        f"on this data, the float model's values at {place!r} are not finite. "
+        "Check the data for NaN, and for its scale."
+    )
 
 
 def _examples_in(batches: Sequence[Batch]) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 
 from samediff.backends.options import Options
 from samediff.core.dtypes import FLOAT32, Array
-from samediff.core.errors import FeedError, GradientError
+from samediff.core.errors import GradientError
 from samediff.graph.graph import Graph
 from samediff.graph.reverse import backpropagate
 from samediff.graph.variable import SDVariable
@@ -26,7 +26,7 @@ from samediff.quantizing.judging import Objective
 from samediff.quantizing.layers import Kind, Layer
 from samediff.quantizing.programs import program_of, types_of
 from samediff.quantizing.rounding import Curvature
-from samediff.quantizing.samples import Batch
+from samediff.quantizing.samples import Batch, not_finite
 from samediff.transforms.copying import copy_into
 
 _USUALLY_LEFT = 0.5
@@ -98,10 +98,7 @@ def survey(
     for step in steps:
         for (layer, name), value in zip(keys, program([c[step] for c in columns], step)):
             if not np.isfinite(value).all():
-                raise FeedError(
-                    f"on this data, the float model's values at {layer.name!r} are not finite. "
-                    "Check the data for NaN, and for its scale."
-                )
+                raise not_finite(layer.name)
             known = totals[layer]
             if name in _LISTED:
                 known.setdefault(name, []).append(value)

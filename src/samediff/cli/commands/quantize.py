@@ -27,7 +27,7 @@ from samediff.cli.commands.evaluate import note_skipped, with_preprocessing
 from samediff.cli.feeds import no_pictures_in
 from samediff.cli.targets import MODEL_SUFFIXES, require_folder, require_target, save_model
 from samediff.cli.terminal import counted, note, print_table, show, working
-from samediff.core.errors import SameDiffError
+from samediff.core.errors import FeedError, SameDiffError
 from samediff.facade.samediff import SameDiff
 from samediff.graph.variable import SDVariable
 from samediff.language.folder import ModelFolder
@@ -116,6 +116,11 @@ def _texts(graph: SameDiff, path: Path, given: Given, folder: ModelFolder) -> Da
 
     if given:
         raise no_pictures_in(str(path))
+    if all(x.is_differentiable for x in graph.inputs):
+        raise FeedError(
+            "it is read as text, but the model takes no tokens. Give numbers as an .npz file.",
+            str(path),
+        )
     with working(f"Reading {path}"):
         return text_inputs(path, folder, graph)
 
