@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from samediff.cli.arguments import Model, Outputs, Shapes, TrustShapes, parsed_shapes
+from samediff.cli.arguments import Model, Outputs, Shapes, TrustShapes
+from samediff.cli.models import load_model
 from samediff.cli.targets import MODEL_SUFFIXES, require_target, save_model
 from samediff.cli.terminal import note, working
 from samediff.core.errors import ArgumentError, some_quoted
-from samediff.loading import load
 from samediff.training.gradient_outputs import add_gradient_outputs, add_jacobian_outputs
 
 
@@ -55,10 +55,7 @@ def convert(
         raise ArgumentError("--loss, --wrt and --cotangents need --gradients. Add that.")
     if per_example and not jacobian:
         raise ArgumentError("--per-example needs --jacobian. Add that.")
-    with working(f"Loading {model}"):
-        graph = load(
-            model, outputs=outputs, shapes=parsed_shapes(shapes), trust_shapes=trust_shapes
-        )
+    graph = load_model(model, outputs, shapes, trust_shapes)
     targets = losses or graph.outputs  # before any gradients join them
     if gradients:
         added = add_gradient_outputs(graph, losses or (), wrt or (), cotangents)

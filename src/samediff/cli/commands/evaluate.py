@@ -27,16 +27,15 @@ from samediff.cli.arguments import (
     Threads,
     TrustShapes,
     parsed_preprocessing,
-    parsed_shapes,
 )
 from samediff.cli.feeds import no_pictures_in
+from samediff.cli.models import load_model
 from samediff.cli.terminal import counted, note, show, working
 from samediff.core.errors import FeedError, UnknownNameError
 from samediff.graph.variable import SDVariable
 from samediff.language.folder import ModelFolder
 from samediff.language.tuning.classifier import labelled_texts
 from samediff.language.tuning.data_files import is_text_file
-from samediff.loading import load
 from samediff.training.classifiers.batch_size import inputs_of, judged
 from samediff.training.classifiers.conventions import settled_for_scoring
 from samediff.training.classifiers.datasets import Examples, read_examples
@@ -63,15 +62,7 @@ def evaluate(
 ) -> None:
     """Measure a classifier on labelled data."""
     model = ModelFolder.at(model).graph_file if is_text_file(data) else model
-    with working(f"Loading {model}"):
-        graph = load(
-            model,
-            outputs=[scores] if scores else None,
-            shapes=parsed_shapes(shapes),
-            trust_shapes=trust_shapes,
-            backend=backend.value,
-            threads=threads,
-        )
+    graph = load_model(model, [scores] if scores else None, shapes, trust_shapes, backend, threads)
     y = class_scores(graph, scores)
     examples = examples_for(y, data, parsed_preprocessing(mean, std, size, is_bgr), model)
     examples = _in_classes_of(y, examples)

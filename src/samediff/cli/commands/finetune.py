@@ -23,9 +23,9 @@ from samediff.cli.arguments import (
     Threads,
     TrustShapes,
     parsed_preprocessing,
-    parsed_shapes,
 )
 from samediff.cli.commands.evaluate import examples_for, with_preprocessing
+from samediff.cli.models import load_model
 from samediff.cli.targets import MODEL_SUFFIXES, require_folder, require_target, save_model
 from samediff.cli.teaching import Lesson, choose_weights, decoder_at, print_losses
 from samediff.cli.terminal import counted, note, print_table, show, working
@@ -205,15 +205,7 @@ def finetune(
             print_losses(history)
         return
     batch_size = batch_size or _BATCH_SIZE
-    with working(f"Loading {model}"):
-        graph = samediff.load(
-            model,
-            outputs=[scores] if scores else None,
-            shapes=parsed_shapes(shapes),
-            trust_shapes=trust_shapes,
-            backend=backend.value,
-            threads=threads,
-        )
+    graph = load_model(model, [scores] if scores else None, shapes, trust_shapes, backend, threads)
     graph.training_state = TrainingState()  # the schedule starts at 0, whatever the model has seen
     has_new_head = is_text and not scores and add_missing_head(graph)
     name = class_scores(graph, scores).name

@@ -21,10 +21,10 @@ from samediff.cli.arguments import (
     Threads,
     TrustShapes,
     parsed_preprocessing,
-    parsed_shapes,
 )
 from samediff.cli.commands.evaluate import note_skipped, with_preprocessing
 from samediff.cli.feeds import no_pictures_in
+from samediff.cli.models import load_model
 from samediff.cli.targets import MODEL_SUFFIXES, require_folder, require_target, save_model
 from samediff.cli.terminal import counted, note, print_table, show, working
 from samediff.core.errors import FeedError, SameDiffError
@@ -33,7 +33,6 @@ from samediff.graph.variable import SDVariable
 from samediff.language.folder import ModelFolder
 from samediff.language.tuning.data_files import is_text_file
 from samediff.language.tuning.saving import require_no_other_model, save_folder
-from samediff.loading import load
 from samediff.training.classifiers.conventions import settled_for_tuning, settled_without_labels
 from samediff.training.classifiers.datasets import Examples, read_examples, read_unlabelled
 from samediff.training.classifiers.head import class_count
@@ -91,14 +90,7 @@ def quantize(
     else:
         require_target(out, MODEL_SUFFIXES, [model, data])
     given = parsed_preprocessing(mean, std, size, is_bgr)
-    with working(f"Loading {model}"):
-        graph = load(
-            model,
-            shapes=parsed_shapes(shapes),
-            trust_shapes=trust_shapes,
-            backend=backend.value,
-            threads=threads,
-        )
+    graph = load_model(model, None, shapes, trust_shapes, backend, threads)
     inputs = _texts(graph, data, given, folder) if folder else _arrays(graph, data, given)
     small, report = graph._quantized(inputs, bits, _progress)
     with working(f"Writing {out}"):

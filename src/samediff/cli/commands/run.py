@@ -24,9 +24,9 @@ from samediff.cli.arguments import (
     Threads,
     TrustShapes,
     parsed_preprocessing,
-    parsed_shapes,
 )
 from samediff.cli.feeds import feeds_from, files_in
+from samediff.cli.models import load_model
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, print_table, show, working
 from samediff.core.dtypes import STRING, Array, is_float
@@ -35,7 +35,6 @@ from samediff.core.text import printable
 from samediff.core.types import MapType, TensorType, type_of
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
-from samediff.loading import load
 from samediff.training.classifiers.head import probabilities, recorded_classes
 
 _MOST_EXAMPLES_SHOWN, _MOST_CLASSES_SHOWN, _MOST_MAPS_SHOWN = 20, 5, 6
@@ -60,15 +59,7 @@ def run(
 ) -> None:
     """Run a model, and show or save its outputs."""
     require_target(save, (".npz", ".npy"), [model, *files_in(inputs)])
-    with working(f"Loading {model}"):
-        graph = load(
-            model,
-            outputs=outputs,
-            shapes=parsed_shapes(shapes),
-            trust_shapes=trust_shapes,
-            backend=backend.value,
-            threads=threads,
-        )
+    graph = load_model(model, outputs, shapes, trust_shapes, backend, threads)
     if save is not None:
         _require_room(
             save, sum(isinstance(y.type, TensorType | MapType) for y in set(graph.outputs)) or 1

@@ -20,15 +20,14 @@ from samediff.cli.arguments import (
     Threads,
     TrustShapes,
     parsed_preprocessing,
-    parsed_shapes,
 )
 from samediff.cli.commands.run import likeliest
 from samediff.cli.feeds import feeds_from, files_in
+from samediff.cli.models import load_model
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, print_table, working
 from samediff.core.errors import FeedError, quoted
 from samediff.formats.files import replacing
-from samediff.loading import load
 from samediff.training.classifiers.batch_size import inputs_of
 from samediff.training.classifiers.conventions import settled_without_labels
 from samediff.training.classifiers.preprocessing import Preprocessing
@@ -69,15 +68,7 @@ def saliency(
 ) -> None:
     """Show which pixels a classifier's answer depends on."""
     require_target(out, (*_FORMATS, ".npy"), [model, image, *files_in(inputs)])
-    with working(f"Loading {model}"):
-        graph = load(
-            model,
-            outputs=[scores] if scores else None,
-            shapes=parsed_shapes(shapes),
-            trust_shapes=trust_shapes,
-            backend=backend.value,
-            threads=threads,
-        )
+    graph = load_model(model, [scores] if scores else None, shapes, trust_shapes, backend, threads)
     y, others = scores_to_explain(graph, scores), feeds_from(graph, inputs or [], may_guess=False)
     fed = graph.resolve(others)
     if len(free := [x for x in inputs_of(y) if x not in fed]) != 1:

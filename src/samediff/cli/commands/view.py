@@ -15,16 +15,15 @@ from samediff.cli.arguments import (
     Shapes,
     Threads,
     TrustShapes,
-    parsed_shapes,
 )
 from samediff.cli.feeds import feeds_from, files_in, made_up
+from samediff.cli.models import load_model
 from samediff.cli.targets import require_target
 from samediff.cli.terminal import note, working
 from samediff.core.dtypes import Array
 from samediff.core.errors import SameDiffError, quoted
 from samediff.facade.samediff import SameDiff
 from samediff.formats.files import replacing
-from samediff.loading import load
 from samediff.viewing.branches import branches_run
 from samediff.viewing.page import Run, page
 
@@ -48,14 +47,7 @@ def view(
     source = model.expanduser().absolute()
     out = (out or Path(f"{source.stem}.html")).expanduser()
     require_target(out, (".html", ".htm"), [model, *files_in(inputs)])
-    with working(f"Loading {model}"):
-        graph = load(
-            model,
-            outputs=outputs,
-            shapes=parsed_shapes(shapes),
-            trust_shapes=trust_shapes,
-            threads=threads,
-        )
+    graph = load_model(model, outputs, shapes, trust_shapes, threads=threads)
     given = feeds_from(graph, inputs or [])
     run, remark = _timed(graph, given) if timing else (None, "")
     with working("Drawing"), replacing(out) as file:
