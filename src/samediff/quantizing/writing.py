@@ -222,12 +222,12 @@ def stored_blocks(
     """The packed codes, the scales and the zero points, and the node that widens the scales."""
     format, *parts = codes
     rows, scales, zeros = (x.transpose(0, 2, 1).reshape(-1, x.shape[1]) for x in parts)
-    rows = _packed(rows, format.bits)
-    rows = rows if is_looked_up else rows.reshape(*scales.shape, -1)
+    packed = _packed(rows, format.bits)
+    packed = packed if is_looked_up else packed.reshape(*scales.shape, -1)
     halves = draft.constant(f"{name}_scale", scales.astype(np.float16))
     floats = draft.fresh_name(halves)
     names = [
-        draft.constant(f"{name}_quantized", rows),
+        draft.constant(f"{name}_quantized", packed),
         floats,
         draft.constant(f"{name}_zero", _packed(zeros.astype(np.uint8), format.bits)),
     ]
