@@ -32,7 +32,7 @@ def test_arrays_give_a_small_file_and_a_report(samediff, tmp_path):
     assert "Fitting layers" in printed.err
 
 
-@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("is_flat", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_pictures_need_no_classes(is_flat, samediff, photos):
     onnx.save(mobile(), "model.onnx")
     if is_flat:
@@ -73,7 +73,14 @@ def test_a_decoders_folder_still_generates_and_learns(bits, samediff):
     assert not np.allclose(pupils.logits_by_onnxruntime("tuned", ids), found, atol=1e-2)
 
 
-@pytest.mark.parametrize("form", ["spelled", "fused", "uncached", "merged"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "fused",
+        "merged",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("spelled", "uncached")),
+    ],
+)
 def test_each_form_of_decoder_reads_chats(form, samediff, tmp_path):
     decoders.write(tmp_path / "float", form)
     chats = [{"messages": pupils.chat(f"what is {i} squared?", str(i * i))} for i in range(12)]

@@ -1,5 +1,6 @@
 """`graph.quantize`, judged by ONNX Runtime on data that it has not seen."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -248,9 +249,16 @@ def test_a_model_that_gives_only_labels_keeps_them(tmp_path):
 
 
 def test_batches_may_differ_in_size_and_come_only_once(tmp_path):
-    batches = [{"x": normal(1 + i % 2, 3, 8 + i % 3, 10, seed=i), "labels": 0} for i in range(24)]
+    batches = [{"x": normal(1 + i % 2, 3, 8 + i % 3, 10, seed=i), "labels": 0} for i in range(16)]
     ours = quantized(model := mobile(), iter(batches), tmp_path)
     assert error(ours, model, rows(PICTURES, -8)) < 0.04
+
+
+def test_only_a_sample_of_endless_data_is_read(tmp_path):
+    numbers = itertools.count()
+    ours = quantized(dense(32), ({"x": normal(4, 32, seed=i)} for i in numbers), tmp_path)
+    assert next(numbers) <= 128
+    assert error(ours, dense(32), [{"x": normal(20, 32, seed=999)}]) < 0.02
 
 
 def test_an_array_with_one_more_axis_has_a_batch_in_each_row(tmp_path):
@@ -279,7 +287,11 @@ def test_a_built_graph_is_left_as_it_was_and_shares_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "data", "bits"),
-    [(mobile(), PICTURES, 8), (encoder(), IDS, 8), (dense(70), {"x": correlated(8, 70)}, 4)],
+    [
+        pytest.param(mobile(), PICTURES, 8, marks=pytest.mark.slow),
+        (encoder(), IDS, 8),
+        (dense(70), {"x": correlated(8, 70)}, 4),
+    ],
     ids=["integer-convolutions", "integer-products", "cast-weights"],
 )
 def test_the_result_can_be_tuned_and_stays_small(model, data, bits, tmp_path):
