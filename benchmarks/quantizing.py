@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import THREADS, engines
-from benchmarks.measuring import apart, timed
+from benchmarks import THREADS
+from benchmarks.measuring import apart
 from benchmarks.published import PUBLISHED, Published
 from benchmarks.racing import prepared, row
 from benchmarks.workload import relative_error
@@ -82,12 +83,12 @@ class EightBits:
     def compare(self, path, work):
         samples = self.samples(_SEEN + _UNSEEN)
         seen, unseen = samples[:_SEEN], samples[_SEEN:]
-        expected = _outputs(engines.onnxruntime_session(path), unseen)
+        expected = _outputs(_session(path), unseen)
 
         def judged(file, is_literal=False):
-            session = engines.onnxruntime_session(file)
-            found = _outputs(_literal_session(file) if is_literal else session, unseen)
-            seconds = timed(lambda: session.run(None, unseen[0])).seconds
+            session = _session(file)
+            found = _outputs(_session(file, is_literal), unseen)
+            seconds = _seconds(lambda: session.run(None, unseen[0]))
             return Result(relative_error(found, expected), file.stat().st_size, seconds)
 
         np.savez(work / "data.npz", **{k: np.concatenate([x[k] for x in seen]) for k in seen[0]})
@@ -100,13 +101,20 @@ def _outputs(session, samples):
     return np.concatenate([session.run(None, feeds)[0] for feeds in samples])
 
 
-def _literal_session(path):
-    """It computes each node as written, so the peer's sums do not saturate."""
+def _session(path, is_literal=False):
+    """A literal one computes each node as written, so the peer's sums do not saturate."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    if is_literal:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options)
+
+
+def _seconds(run):
+    """On one thread and in CPU time, since the two files are not timed side by side."""
+    return min(timeit.repeat(run, timer=time.process_time, number=4, repeat=10))
 
 
 def _by_peer(path, work, samples, method):
@@ -165,14 +173,14 @@ class FourBits:
                 [np.exp(p) * (p - run(x)) for p, x in zip(expected, windows)], dtype="f8"
             )
             size = sum(file.stat().st_size for file in folder.glob("model.onnx*"))
-            seconds = timed(lambda: run(windows[0, :, :1])).seconds
+            seconds = _seconds(lambda: run(windows[0, :, :1]))
             return Result(error * expected[0].shape[-1], size, seconds)
 
         return judged(work / "ours"), judged(self.peer), took
 
 
 def _log_probabilities(folder):
-    session = engines.onnxruntime_session(folder / "model.onnx")
+    session = _session(folder / "model.onnx")
 
     def run(ids):
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
@@ -222,13 +230,15 @@ def _pages(count):
 
 def _passages(count):
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(PUBLISHED["minilm"].source, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(64)
-    starts = np.linspace(0, len(_PROSE) - 600, count).astype(int)
-    rows = (np.array([tokenizer.encode(_PROSE[start : start + 600]).ids]) for start in starts)
+    from samediff.language.folder import ModelFolder
+    from samediff.language.tokenizer import Tokenizer
+
+    file = Path(hf_hub_download(PUBLISHED["minilm"].source, "tokenizer.json"))
+    tokenizer = Tokenizer(ModelFolder(file.parent, file))
+    starts = np.linspace(0, len(_PROSE) - 900, count).astype(int)
+    texts = (tokenizer.encode(_PROSE[start : start + 900]) for start in starts)
+    rows = (np.array([[*ids[:63], ids[-1]]]) for ids in texts)
     return [{"input_ids": x, "attention_mask": 0 * x + 1, "token_type_ids": 0 * x} for x in rows]
 
 
