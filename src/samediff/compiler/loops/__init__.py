@@ -1,1 +1,1 @@
-"""The code of expressions and reductions, which the kernels of every machine share."""
+"""The code of expressions and reductions, which every family of kernels uses."""
