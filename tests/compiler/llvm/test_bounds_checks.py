@@ -6,7 +6,7 @@ import pytest
 import samediff
 from samediff.compiler.cpu.gemm import blocked
 from samediff.compiler.cpu.kernel import KernelWriter
-from samediff.compiler.loops import scope
+from samediff.compiler.cpu.loops import scope
 from samediff.ops.primitives.gather_scatter import Gather, Scatter
 from samediff.ops.primitives.padding import PadConstant
 

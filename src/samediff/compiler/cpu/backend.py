@@ -43,6 +43,7 @@ from samediff.compiler.cpu.kernel import Kernel, Launch
 from samediff.compiler.cpu.loops.copying import emit_plain_copy
 from samediff.compiler.cpu.loops.emitter import emit_loops
 from samediff.compiler.cpu.loops.lowering import reduce_in_blocks, share_out_reduction
+from samediff.compiler.cpu.loops.operations import has_machine_code
 from samediff.compiler.cpu.packed.lowering import PackedProducts
 from samediff.compiler.cpu.packed.packing import PackSpec, emit_pack
 from samediff.compiler.cpu.packed.products import (
@@ -66,7 +67,6 @@ from samediff.compiler.ir.steps import Compute, Step
 from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.storage import is_native
 from samediff.compiler.llvm.target import Target
-from samediff.compiler.loops.operations import has_machine_code
 from samediff.core.dtypes import FLOAT32, DataType
 from samediff.core.frozen import frozen
 from samediff.core.sizes import bounds

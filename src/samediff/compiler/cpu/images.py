@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import flat_index
 from samediff.compiler.ir.expressions import Expr, Load
 from samediff.compiler.ir.indexing import loop_index, loop_symbols
 from samediff.compiler.ir.specs import Operands
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops.scope import Scope
 from samediff.core.sizes import Shape, Size, Symbol, as_symbol, coefficient_of
 from samediff.graph.variable import SDVariable
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from samediff.compiler.cpu.runtime.frame import ARGUMENTS, FAILED, STATUS
@@ -10,14 +10,15 @@ from samediff.compiler.ir.buffers import THREADS, Buffer
 from samediff.compiler.ir.specs import KernelSpec
 from samediff.compiler.ir.steps import Origin, Step
 from samediff.compiler.llvm import bounds_checks
+from samediff.compiler.llvm.bounds_checks import CheckedBuilder
 from samediff.compiler.llvm.builder import Function
+from samediff.compiler.llvm.sizes import size_value
 from samediff.compiler.llvm.storage import memory_type
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
-from samediff.compiler.loops.writer import SpecWriter
 from samediff.core.dtypes import INT64, DataType
 from samediff.core.frozen import frozen
-from samediff.core.sizes import Atom, Size, ceildiv, symbols_in
+from samediff.core.sizes import Atom, Size, Symbol, ceildiv, symbols_in
 
 # A core's prefetcher follows strides far beyond their end. Were the next thread's scratch there, it
 # would take that from the other core again and again, and two threads would be no quicker than one.
@@ -77,8 +78,11 @@ def first_argument(target: Target) -> int:
     return ARGUMENTS + bounds_checks.REPORT_CELLS * target.checks
 
 
-class KernelWriter(SpecWriter):
-    """Its arguments lie in the frame."""
+class KernelWriter(CheckedBuilder):
+    """Buffers and sizes become arguments as they are first used.
+
+    No name or address gets into the text, so equal kernels are compiled once.
+    """
 
     def __init__(self, target: Target) -> None:
         super().__init__(target, POINTER, INT64, INT64, INT64)
@@ -109,7 +113,11 @@ class KernelWriter(SpecWriter):
         bounds_checks.poison(memory, room)
         return self._bound(memory, room, label=-1)
 
+    def size(self, size: Size, bindings: Mapping[Symbol, Value] | None = None) -> Value:
+        return size_value(self, size, bindings or {}, lambda atom: self._argument(atom, INT64))
+
     def fail(self) -> None:
+        """End the run once this kernel is done."""
         self.report(STATUS, FAILED)
 
     def report(self, cell: int, value: Value | int) -> None:

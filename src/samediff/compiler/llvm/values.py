@@ -308,10 +308,8 @@ def in_pieces(function: Callable[..., Value], most_lanes: int, *operands: Value)
 class Pointer:
     """An address, and the type of the elements there. Adding to it counts elements."""
 
-    def __init__(self, address: Value, dtype: DataType, alignment: int = 0) -> None:
-        """The address is a multiple of `alignment` bytes, or else of one element."""
+    def __init__(self, address: Value, dtype: DataType) -> None:
         self.address, self.dtype, self.k = address, dtype, address.k
-        self._alignment = alignment or dtype.itemsize
 
     def __add__(self, offset: Value | int) -> Pointer:
         offset = self.k.index(offset)
@@ -339,7 +337,7 @@ class Pointer:
         """Consecutive elements, or one from each lane's address. Lanes off the mask read zero."""
         k, dtype, address = self.k, self.dtype, self.k.accessed(self, lanes, mask)
         if mask is None and address.lanes == 1:
-            text = f"load {type_text(dtype, lanes)}, {address}, align {self._alignment}"
+            text = f"load {type_text(dtype, lanes)}, {address}, align {dtype.itemsize}"
             return k.effect(text, dtype, lanes)
         arguments = [address, *self._masking(lanes, mask), k.constant(0, dtype).splat(lanes)]
         name = self._masked("gather" if address.lanes > 1 else "load", lanes, address)
@@ -349,7 +347,7 @@ class Pointer:
         value = value if isinstance(value, Value) else self.k.constant(value, self.dtype)
         address = self.k.accessed(self, max(value.lanes, self.address.lanes))
         if (lanes := address.lanes) == 1:
-            self.k.statement(f"store {value}, {address}, align {self._alignment}")
+            self.k.statement(f"store {value}, {address}, align {self.dtype.itemsize}")
         else:
             arguments = [value.splat(lanes), address, *self._masking(lanes, None)]
             self.k.call(self._masked("scatter", lanes, address), arguments)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter, first_argument
+from samediff.compiler.cpu.loops.axes import Axis, coordinates
 from samediff.compiler.cpu.runtime.frame import ARGUMENTS, STATUS
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.specs import TiledSpec
 from samediff.compiler.ir.tiles import TileBuffer
 from samediff.compiler.llvm.builder import KernelBuilder
 from samediff.compiler.llvm.target import Target
-from samediff.compiler.loops.axes import Axis, coordinates
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import ceildiv, product
 

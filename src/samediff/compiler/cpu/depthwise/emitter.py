@@ -12,14 +12,14 @@ from typing import cast
 from samediff.compiler.cpu.depthwise.strips import Strips, StripWriter, fetch_share
 from samediff.compiler.cpu.images import Images, bindings_of
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
+from samediff.compiler.cpu.loops.axes import Axis
 from samediff.compiler.cpu.loops.epilogue import is_short, run_epilogue
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import Buffer
 from samediff.compiler.ir.specs import Epilogue, KernelSpec
 from samediff.compiler.llvm.builder import Variable
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops.axes import Axis
-from samediff.compiler.loops.scope import Scope
 from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, as_symbol, ceildiv, symbols_in
 

@@ -13,8 +13,8 @@ from samediff.compiler.cpu.depthwise.strips import StripWriter
 from samediff.compiler.cpu.images import bindings_of
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
 from samediff.compiler.cpu.loops.epilogue import run_epilogue
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.llvm.target import Target
-from samediff.compiler.loops.scope import Scope
 from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, ceildiv
 

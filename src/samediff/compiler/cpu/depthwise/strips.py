@@ -12,10 +12,10 @@ from typing import cast
 
 from samediff.compiler.cpu.images import Images
 from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.loops.axes import Axis, coordinates
 from samediff.compiler.llvm.builder import Variable
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
-from samediff.compiler.loops.axes import Axis, coordinates
 from samediff.core.dtypes import FLOAT32, INT64
 from samediff.core.frozen import frozen
 from samediff.core.sizes import Shape, Size, Symbol, ceildiv, floordiv, product

@@ -20,14 +20,14 @@ from samediff.compiler.cpu.gemm.inner_loop import (
 from samediff.compiler.cpu.gemm.packing_a import PackedA
 from samediff.compiler.cpu.gemm.spec import BlockedGemmSpec, GemmSpec
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
+from samediff.compiler.cpu.loops.axes import Axis, coordinates, merged
 from samediff.compiler.cpu.loops.epilogue import finish_row, prefetch
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import estimate, evenly_shared
 from samediff.compiler.ir.expressions import extent
 from samediff.compiler.ir.strides import index_expressions
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops.axes import Axis, coordinates, merged
-from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import Symbol, ceildiv, floordiv, maximum, minimum, product
 

@@ -20,14 +20,14 @@ from samediff.compiler.cpu.gemm.inner_loop import (
 )
 from samediff.compiler.cpu.gemm.spec import GemmSpec, SmallKGemmSpec
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
+from samediff.compiler.cpu.loops.axes import Axis, coordinates, merged
 from samediff.compiler.cpu.loops.epilogue import finish_row, is_short, prefetch, run_epilogue
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import estimate, evenly_shared
 from samediff.compiler.ir.expressions import extent
 from samediff.compiler.ir.strides import index_expressions
 from samediff.compiler.llvm.target import CACHE_LINE, Target
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops.axes import Axis, coordinates, merged
-from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import INT64
 from samediff.core.sizes import Size, Substitution, ceildiv, product
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
+from samediff.compiler.cpu.loops.axes import Axis, merged
 from samediff.compiler.ir.buffers import estimate
 from samediff.compiler.ir.expressions import Expr, Load, extent
 from samediff.compiler.ir.specs import Epilogue, KernelSpec
 from samediff.compiler.llvm.target import CACHE_LINE
-from samediff.compiler.loops.axes import Axis, merged
 from samediff.core.frozen import frozen
 from samediff.core.lazy import lazy
 from samediff.core.sizes import (

@@ -14,15 +14,15 @@ from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
 from samediff.compiler.cpu.gemm.spec import GemmSpec
 from samediff.compiler.cpu.integer.blocks import ENTRY_FIELDS, Block, multiply_block, scan_rows
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
+from samediff.compiler.cpu.loops.axes import Axis, coordinates, merged, overlapping_vectors, vectors
 from samediff.compiler.cpu.loops.epilogue import is_short, prefetch, run_epilogue
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.buffers import THREADS, evenly_shared
 from samediff.compiler.ir.expressions import Expr, Load, extent
 from samediff.compiler.ir.strides import index_expressions
 from samediff.compiler.llvm.builder import Function
 from samediff.compiler.llvm.target import CACHE_LINE, Target
 from samediff.compiler.llvm.values import Value
-from samediff.compiler.loops.axes import Axis, coordinates, merged, overlapping_vectors, vectors
-from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import INT32, INT64, extremes
 from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, Symbol, ceildiv, floordiv, is_less, maximum, minimum

@@ -1,1 +1,1 @@
-"""Loop nests as threads and vectors take them, and the epilogues of all other kernels."""
+"""Loop nests: elementwise ops, views, reductions, and the epilogues of all other kernels."""

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from typing import cast
 
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
+from samediff.compiler.cpu.loops.axes import merged
+from samediff.compiler.cpu.loops.splitting import without_divisions
 from samediff.compiler.ir.expressions import Load, Store
 from samediff.compiler.ir.specs import KernelSpec, LoopSpec
 from samediff.compiler.llvm.target import Target
-from samediff.compiler.loops.axes import merged
-from samediff.compiler.loops.splitting import without_divisions
 from samediff.core.sizes import Substitution, coefficient_of
 
 

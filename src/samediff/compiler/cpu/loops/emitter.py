@@ -6,6 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
+from samediff.compiler.cpu.loops.axes import (
+    Axis,
+    Pieces,
+    coordinates,
+    merged,
+    overlapping_vectors,
+    vectors,
+)
+from samediff.compiler.cpu.loops.reductions import ReducingScope
+from samediff.compiler.cpu.loops.scope import Scope
+from samediff.compiler.cpu.loops.splitting import without_divisions
 from samediff.compiler.cpu.loops.transposing import Staging, Tiling
 from samediff.compiler.ir.buffers import estimate
 from samediff.compiler.ir.expressions import (
@@ -23,17 +34,6 @@ from samediff.compiler.ir.expressions import (
 from samediff.compiler.ir.specs import LoopSpec
 from samediff.compiler.ir.strides import estimate_stride, index_expressions, main_load
 from samediff.compiler.llvm.target import Target
-from samediff.compiler.loops.axes import (
-    Axis,
-    Pieces,
-    coordinates,
-    merged,
-    overlapping_vectors,
-    vectors,
-)
-from samediff.compiler.loops.reductions import ReducingScope
-from samediff.compiler.loops.scope import Scope
-from samediff.compiler.loops.splitting import without_divisions
 from samediff.core.dtypes import BOOL, FLOAT32
 from samediff.core.sizes import Size, Symbol, coefficient_of, minimum, product, symbols_in
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from samediff.compiler.cpu.loops.axes import Axis, vectors
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.expressions import Apply, Load, Store, cost_of, extent, walk
 from samediff.compiler.ir.specs import Epilogue
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops.axes import Axis, vectors
-from samediff.compiler.loops.scope import Scope
 from samediff.core.sizes import symbols_in
 
 # A longer epilogue is not written out for each register: it would spill them, and compile slowly.

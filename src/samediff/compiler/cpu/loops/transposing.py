@@ -10,13 +10,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from samediff.compiler.cpu.kernel import KernelWriter
-from samediff.compiler.ir.buffers import estimate_count
-from samediff.compiler.ir.expressions import Apply, Constant, Expr, Load, Store, walk
-from samediff.compiler.ir.strides import estimate_stride, index_expressions, main_load
-from samediff.compiler.llvm.storage import from_memory, memory_type, to_memory
-from samediff.compiler.llvm.target import Target
-from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops.axes import (
+from samediff.compiler.cpu.loops.axes import (
     Axis,
     Pieces,
     coordinates,
@@ -24,8 +18,14 @@ from samediff.compiler.loops.axes import (
     overlapping_vectors,
     vectors,
 )
-from samediff.compiler.loops.reductions import ReducingScope
-from samediff.compiler.loops.scope import WIDEST_SHUFFLED_STRIDE, Scope, interleaved
+from samediff.compiler.cpu.loops.reductions import ReducingScope
+from samediff.compiler.cpu.loops.scope import WIDEST_SHUFFLED_STRIDE, Scope, interleaved
+from samediff.compiler.ir.buffers import estimate_count
+from samediff.compiler.ir.expressions import Apply, Constant, Expr, Load, Store, walk
+from samediff.compiler.ir.strides import estimate_stride, index_expressions, main_load
+from samediff.compiler.llvm.storage import from_memory, memory_type, to_memory
+from samediff.compiler.llvm.target import Target
+from samediff.compiler.llvm.values import Pointer, Value
 from samediff.core.dtypes import FLOAT32
 from samediff.core.sizes import Size, Symbol, coefficient_of, product
 

@@ -12,7 +12,9 @@ from typing import cast
 from samediff.compiler.cpu.gemm.inner_loop import Panel, Rows, RunsOfA, call_micro_kernel, even_rows
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
 from samediff.compiler.cpu.kernel import Kernel, KernelWriter
+from samediff.compiler.cpu.loops.axes import coordinates, merged
 from samediff.compiler.cpu.loops.epilogue import finish_row
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.cpu.packed import float_kernels, int8_gradient, int8_kernels
 from samediff.compiler.cpu.packed.float_kernels import FEW_ROWS
 from samediff.compiler.cpu.packed.formats import Layout
@@ -25,8 +27,6 @@ from samediff.compiler.ir.specs import Epilogue, KernelSpec, Operands, by_size
 from samediff.compiler.ir.strides import index_expressions
 from samediff.compiler.llvm.target import Target
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops.axes import coordinates, merged
-from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import FLOAT32, INT32, INT64
 from samediff.core.frozen import frozen
 from samediff.core.lazy import lazy

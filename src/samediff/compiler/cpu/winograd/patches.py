@@ -13,13 +13,13 @@ import numpy as np
 from samediff.compiler.cpu.gemm.micro_kernels import MicroTile
 from samediff.compiler.cpu.images import Images, bindings_of
 from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.cpu.winograd.guard import Guard, magnitude
 from samediff.compiler.cpu.winograd.toom_cook import Filtering, Stage
 from samediff.compiler.ir.indexing import Index
 from samediff.compiler.ir.specs import KernelSpec
 from samediff.compiler.llvm.target import CACHE_LINE
 from samediff.compiler.llvm.values import POINTER, Pointer, Value
-from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import INT32, INT64
 from samediff.core.frozen import frozen
 from samediff.core.sizes import Shape, Size, ceildiv, product

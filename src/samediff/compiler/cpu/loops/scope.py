@@ -8,8 +8,11 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import field, replace
-from typing import Self, cast
+from typing import cast
 
+from samediff.compiler.cpu.kernel import KernelWriter
+from samediff.compiler.cpu.loops import operations
+from samediff.compiler.cpu.loops.axes import Axis, Region
 from samediff.compiler.ir.expressions import (
     Apply,
     Constant,
@@ -24,9 +27,6 @@ from samediff.compiler.ir.expressions import (
 )
 from samediff.compiler.llvm.storage import from_memory, register_type, to_memory
 from samediff.compiler.llvm.values import Pointer, Value
-from samediff.compiler.loops import operations
-from samediff.compiler.loops.axes import Axis, Region
-from samediff.compiler.loops.writer import SpecWriter
 from samediff.core.dtypes import INT32, INT64, UINT64
 from samediff.core.frozen import frozen
 from samediff.core.sizes import (
@@ -52,7 +52,7 @@ _FAR = 2**30
 class Scope:
     """A place in a kernel: the loop indices, and the values that are at hand there."""
 
-    k: SpecWriter
+    k: KernelWriter
     bindings: Mapping[Symbol, Value] = field(default_factory=dict)
     known: ChainMap[Expr, Value] = field(default_factory=ChainMap)
     # The index that goes up by one from lane to lane. Its binding is that of the first lane.
@@ -66,12 +66,12 @@ class Scope:
     taps: Mapping[Symbol, int] = field(default_factory=dict)
     region: Region = Region.ANYWHERE
 
-    def inside(self, bindings: Mapping[Symbol, Value] | None = None) -> Self:
+    def inside(self, bindings: Mapping[Symbol, Value] | None = None) -> Scope:
         """The scope of a nested block."""
         both = {**self.bindings, **(bindings or {})}
         return replace(self, bindings=both, known=self.known.new_child())
 
-    def along(self, axis: Axis, position: Value, lanes: int) -> Self:
+    def along(self, axis: Axis, position: Value, lanes: int) -> Scope:
         lane = axis.symbol if lanes > 1 else None
         return replace(self.inside(axis.at(position)), lane=lane, lanes=lanes, mask=None)
 
@@ -164,10 +164,6 @@ class Scope:
         widest = min(WIDEST_SHUFFLED_STRIDE, lanes // 2)
         return lanes > 1 and stride != 1 and (self.mask is not None or not -1 <= stride <= widest)
 
-    def _first(self, memory: Pointer, offset: Size) -> Pointer:
-        """Where the first lane's element is."""
-        return memory + self.k.size(offset, self.bindings)
-
     def _load(self, memory: Pointer, offset: Size) -> Value:
         k, lanes = self.k, self.lanes_of(symbols_in(offset))
         if lanes == 1:
@@ -175,7 +171,7 @@ class Scope:
         stride = self._stride(offset)
         if stride is None:
             return (memory + self._size(offset)).load(lanes, self.mask)
-        first = self._first(memory, offset)
+        first = memory + k.size(offset, self.bindings)
         step = k.size(stride, self.bindings)
         if stride == 1:
             return first.load(lanes, self.mask)
@@ -195,7 +191,7 @@ class Scope:
         assert self.mask is None, "a statement is guarded only as a whole"
         if self._stride(offset) == len(values):
             vectors = [value.splat(self.lanes) for value in values]
-            self._first(memory, offset).store(interleaved(vectors))
+            (memory + self.k.size(offset, self.bindings)).store(interleaved(vectors))
         else:
             for step, value in enumerate(values):
                 (memory + self._size(offset + step)).store(value)

@@ -6,10 +6,10 @@ import enum
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from samediff.compiler.cpu.kernel import KernelWriter
 from samediff.compiler.ir.expressions import extent
 from samediff.compiler.llvm.builder import KernelBuilder
 from samediff.compiler.llvm.values import Value
-from samediff.compiler.loops.writer import SpecWriter
 from samediff.core.frozen import frozen
 from samediff.core.sizes import Size, Symbol, ceildiv, coefficient_of, maximum, minimum
 
@@ -84,7 +84,7 @@ def vectors(
 
 
 def overlapping_vectors(
-    k: SpecWriter, start: Value, stop: Value, total: Size, widths: Sequence[int]
+    k: KernelWriter, start: Value, stop: Value, total: Size, widths: Sequence[int]
 ) -> Iterator[tuple[Value, int]]:
     """As `vectors`, for work that may be done twice: the last vector steps back to end at `stop`.
 
@@ -122,7 +122,7 @@ class Pieces:
             return minimum(self.size, 1)
         return maximum(ceildiv(self.size - (self.least - 1), self.length), minimum(self.size, 1))
 
-    def range_of(self, k: SpecWriter, piece: Value) -> tuple[Value, Value]:
+    def range_of(self, k: KernelWriter, piece: Value) -> tuple[Value, Value]:
         if self.length == self.size or self.count == 1:
             return k.index(0), k.size(self.size)
         start, is_last = piece * k.size(self.length), piece.eq(k.size(self.count - 1))

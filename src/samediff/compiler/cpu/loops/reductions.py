@@ -11,14 +11,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import cast
 
+from samediff.compiler.cpu.loops import operations
+from samediff.compiler.cpu.loops.axes import Axis, Region, merged, vectors
+from samediff.compiler.cpu.loops.scope import Scope
 from samediff.compiler.ir.expressions import Apply, Expr, Load, Reduction, extent, walk
 from samediff.compiler.ir.strides import in_memory_order, index_expressions, main_load
 from samediff.compiler.llvm.builder import Variable
 from samediff.compiler.llvm.storage import register_type, rounded
 from samediff.compiler.llvm.values import Value
-from samediff.compiler.loops import operations
-from samediff.compiler.loops.axes import Axis, Region, merged, vectors
-from samediff.compiler.loops.scope import Scope
 from samediff.core.dtypes import FLOAT32, FLOAT64
 from samediff.core.sizes import product
 from samediff.ops.primitives.arithmetic import Multiply
@@ -49,12 +49,8 @@ class ReducingScope(Scope):
             return super()._computed(expr)
         return rounded(_result(self, expr), expr.dtype)
 
-    def total(self, writer: ReductionWriter) -> Value:
-        lanes = self.lanes_of(writer.expr.symbols)
-        return writer.in_each_lane(lanes) if lanes > 1 else writer.across_lanes()
 
-
-def _result(scope: ReducingScope, expr: Reduction) -> Value:
+def _result(scope: Scope, expr: Reduction) -> Value:
     if (narrow := _in_float32(expr)) is None:
         return _reduced(scope, expr)
     # Float64 is there for its range, which is seldom needed.
@@ -74,17 +70,19 @@ def _in_float32(expr: Reduction) -> Reduction | None:
     return None
 
 
-def _reduced(scope: ReducingScope, expr: Reduction) -> Value:
+def _reduced(scope: Scope, expr: Reduction) -> Value:
+    writer = _Writer(scope, expr)
     scope.hoist([expr.body], expr.axes)
-    return scope.total(ReductionWriter(scope, expr)).convert(register_type(expr.dtype))
+    lanes = scope.lanes_of(expr.symbols)
+    total = writer.in_each_lane(lanes) if lanes > 1 else writer.across_lanes()
+    return total.convert(register_type(expr.dtype))
 
 
-class ReductionWriter:
-    def __init__(self, scope: Scope, expr: Reduction, sharers: int = 1) -> None:
-        """Each of `sharers` has a running total of its own."""
+class _Writer:
+    def __init__(self, scope: Scope, expr: Reduction) -> None:
         self.scope, self.k, self.expr = scope, scope.k, expr
         self.count, dtype = product(map(extent, expr.axes)), register_type(expr.dtype)
-        is_long = not isinstance(self.count, int) or self.count > sharers * _LONGEST_FLOAT32_SUM
+        is_long = not isinstance(self.count, int) or self.count > _LONGEST_FLOAT32_SUM
         self.is_sum = isinstance(expr.op, ReduceSum)
         self.dtype = FLOAT64 if dtype == FLOAT32 and self.is_sum and is_long else dtype
         self.identity = self.k.constant(expr.op.identity(self.dtype), self.dtype)
@@ -105,7 +103,7 @@ class ReductionWriter:
             for position, width in vectors(
                 k, k.index(0), k.size(inner.extent), inner.extent, [*totals]
             ):
-                self.add(scope.along(inner, position, width), totals[width])
+                self._add(scope.along(inner, position, width), totals[width])
                 used.append(width)
         parts = [totals[width].value.reduced(self.combine) for width in used]
         return functools.reduce(self.combine, parts or [self.identity])
@@ -119,10 +117,10 @@ class ReductionWriter:
         for start in self.scope.regions(self.expr):
             if is_small and start.region is not Region.SELDOM:
                 for tap in itertools.product(*(range(cast(int, a.extent)) for a in self.axes)):
-                    self.add(start.at_tap(self.axes, tap), total)
+                    self._add(start.at_tap(self.axes, tap), total)
             else:
                 with self._loops(start, self.axes) as scope:
-                    self.add(scope, total)
+                    self._add(scope, total)
         return total.value
 
     def _code_size(self, expr: Expr) -> int:
@@ -141,7 +139,7 @@ class ReductionWriter:
                 )
             yield scope
 
-    def add(self, scope: Scope, total: Variable) -> None:
+    def _add(self, scope: Scope, total: Variable) -> None:
         body: Expr = self.expr.body
         is_product = isinstance(body, Apply) and isinstance(body.op, Multiply)
         if self.is_sum and is_product and self.dtype == body.dtype:

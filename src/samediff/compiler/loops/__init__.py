@@ -1,1 +1,0 @@
-"""The code of expressions and reductions, which every family of kernels uses."""
